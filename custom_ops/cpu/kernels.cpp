@@ -1,0 +1,31 @@
+// Compiled once for each instruction set, with POPSPARSE_ISA naming the table to define and
+// POPSPARSE_VECTOR_BYTES the vector width. Everything in kernels/ has internal linkage; otherwise
+// the linker could give one instruction set another's copy of a function.
+#include "kernels/attention_backward.hpp"
+#include "kernels/attention_forward.hpp"
+#include "kernels/matmul.hpp"
+#include "kernels/peak.hpp"
+#include "kernels/sampled.hpp"
+#include "kernels/softmax.hpp"
+
+namespace popsparse_py::cpu {
+namespace {
+
+template <class Problem, void (*single)(const Layout &, const Problem &, int),
+          void (*precise)(const Layout &, const Problem &, int)>
+void byPrecision(const Layout &layout, const Problem &problem, int threads) {
+  (problem.out.dtype == DType::Float64 ? precise : single)(layout, problem, threads);
+}
+
+} // namespace
+
+const Kernels POPSPARSE_ISA = {
+    byPrecision<Matmul, matmul<float>, matmul<double>>,
+    byPrecision<Sampled, sampled<float>, sampled<double>>,
+    byPrecision<Softmax, softmax<float>, softmax<double>>,
+    byPrecision<Attention, attentionForward<float>, attentionForward<double>>,
+    byPrecision<Attention, attentionBackward<float>, attentionBackward<double>>,
+    peakLoop,
+};
+
+} // namespace popsparse_py::cpu

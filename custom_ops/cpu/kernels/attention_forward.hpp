@@ -1,0 +1,111 @@
+// Fused attention with an online softmax: no score outlives its chunk of keys.
+#pragma once
+
+#include "attention_decode.hpp"
+#include "attention_scores.hpp"
+
+namespace popsparse_py::cpu {
+namespace {
+
+template <class T> class ForwardPass {
+public:
+  explicit ForwardPass(const Head &head)
+      : head_(head), panel_(head), out_(head.valueDepth * kPanelStride<T>) {}
+
+  void run(Range queries, const KeyList &list) {
+    panel_.startPanel(queries);
+    zero<T>(out_, head_.valueDepth * kPanelStride<T>);
+    // Starting from the lowest finite value spares an empty row the NaN of inf - inf.
+    for (Index lane = 0; lane < kPanelQueries; ++lane)
+      statistics_[kPeak][lane] = kLowest<T>, statistics_[kSum][lane] = 0;
+    list.forEachChunk(kChunkKeys, [&](const KeyChunk &chunk) {
+      panel_.startChunk(chunk);
+      for (Index lane = 0; lane < queries.size(); lane += kStrip<T>) {
+        const Strip strip = Strip::find<T>(chunk, lane);
+        if (strip.count > 0)
+          add(chunk, strip);
+      }
+    });
+    for (Index lane = 0; lane < queries.size(); lane += kLanes<T>) {
+      const Vec<T> sum = load(statistics_[kSum] + lane), scale = sum == 0 ? Vec<T>{} : 1 / sum;
+      store(statistics_[kSum] + lane, scale);
+      scaleOutput(lane, scale);
+    }
+    const Attention &problem = head_.problem;
+    unpack<T>(out_, kPanelStride<T>, head_.valueDepth, queries.size(),
+              head_.rows(problem.out, queries.begin).transposed());
+    unpack<T>(statistics_[0], kPanelQueries, 2, queries.size(),
+              head_.rows(problem.statistics, queries.begin).transposed());
+  }
+
+private:
+  enum { kPeak, kSum };
+
+  void scaleOutput(Index lane, Vec<T> factor) const {
+    T *out = out_ + lane;
+    for (Index d = head_.valueDepth; d > 0; --d, out += kPanelStride<T>)
+      store(out, load(out) * factor);
+  }
+
+  void add(const KeyChunk &chunk, const Strip &strip) {
+    T *const oldPeaks = statistics_[kPeak] + strip.lane, *const oldSums =
+                                                             statistics_[kSum] + strip.lane;
+    T *const scores = panel_.scores + strip.lane;
+    Vec<T> peaks[DenseTile::kVectors], sums[DenseTile::kVectors] = {};
+    forEachVector<T>([&](int v, Index lane) { peaks[v] = load(oldPeaks + lane); });
+    panel_.compute(chunk, strip, peaks);
+    strip.forEachKey([&](Index n) {
+      forEachVector<T>([&](int v, Index lane) {
+        T *const score = scores + n * kPanelStride<T> + lane;
+        const Vec<T> weight = exponential<T>(load(score) - peaks[v]);
+        sums[v] += weight;
+        store(score, weight);
+      });
+    });
+    forEachVector<T>([&](int v, Index lane) {
+      const Vec<T> decay = exponential<T>(load(oldPeaks + lane) - peaks[v]);
+      store(oldPeaks + lane, peaks[v]);
+      store(oldSums + lane, load(oldSums + lane) * decay + sums[v]);
+      scaleOutput(strip.lane + lane, decay);
+    });
+    if (panel_.dropout.active)
+      strip.forEachKey([&](Index n) {
+        T factors[kStrip<T>], *const row = scores + n * kPanelStride<T>;
+        panel_.dropoutFactors(strip, n, factors);
+        forEachVector<T>(
+            [&](int, Index lane) { store(row + lane, load(row + lane) * load(factors + lane)); });
+      });
+    addWeightedRows<T>(strip, panel_.values, panel_.valueStride, head_.valueDepth, panel_.scores,
+                       out_);
+  }
+
+  const Head &head_;
+  PanelScores<T> panel_;
+  const Buffer<T> out_;
+  T statistics_[2][kPanelQueries];
+};
+
+template <class T>
+void attentionForward(const Layout &layout, const Attention &problem, int threads) {
+  threads = attentionThreads(layout, problem, threads);
+  if (layout.rows <= kFewQueries)
+    return attendFewQueries<T>(layout, problem, threads);
+  const Index heads = problem.q.size[1], allHeads = problem.q.size[0] * heads;
+  const Index parts =
+      threads == 1 ? 1
+                   : lesser(ceilDiv(32 * threads, allHeads), ceilDiv(layout.rows, kPanelQueries));
+  parallelFor(allHeads * parts, threads, [&](Index task) {
+    const Head head(problem, task / parts / heads, task / parts % heads);
+    const QueryPanels panels(layout, head.head);
+    const Range share = panels.share(task % parts, parts);
+    KeyList list(layout, problem, panels, share);
+    ForwardPass<T> pass(head);
+    for (Index panel = share.begin; panel < share.end; ++panel) {
+      list.collect(head.batch, panel);
+      pass.run(panels.queries(panel), list);
+    }
+  });
+}
+
+} // namespace
+} // namespace popsparse_py::cpu

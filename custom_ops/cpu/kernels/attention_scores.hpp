@@ -1,0 +1,162 @@
+// What the forward and backward passes share: the scores of a panel of queries against a chunk of
+// keys. Queries lie in the vector lanes, so every matrix here is [key or depth][query], and softmax
+// needs no sum across lanes. A strip is as many queries as one register tile is wide.
+#pragma once
+
+#include "attention_head.hpp"
+#include "attention_keys.hpp"
+#include "register_tile.hpp"
+
+namespace popsparse_py::cpu {
+namespace {
+
+template <class T> constexpr Index kStrip = DenseTile::kWidth<T>;
+template <class T> constexpr Index kPanelStride = paddedStride<T>(kPanelQueries);
+constexpr Index kChunkKeys = 192;
+
+/// Calls `f(lane)` for the first lane of each vector of a strip.
+template <class T, class F> POPSPARSE_INLINE void forEachVector(const F &f) {
+  POPSPARSE_UNROLL
+  for (int v = 0; v < DenseTile::kVectors; ++v)
+    f(v, v * kLanes<T>);
+}
+
+/// The keys of a chunk that one strip sees, as ranges of positions in the chunk.
+struct Strip {
+  template <class T> static Strip find(const KeyChunk &chunk, Index lane) {
+    constexpr Index shortestGap = 4; // computing and masking a shorter one is cheaper
+    Strip strip;
+    strip.lane = lane;
+    const QueryBits own = lowBits(kStrip<T>) << lane;
+    for (Index n = 0; n < chunk.count;) {
+      while (n < chunk.count && !(chunk.seenBy[n] & own))
+        ++n;
+      const Index first = n;
+      while (n < chunk.count && chunk.seenBy[n] & own)
+        ++n;
+      if (first == n)
+        break;
+      if (strip.count > 0 && first - strip.ranges[strip.count - 1].end < shortestGap)
+        strip.ranges[strip.count - 1].end = n;
+      else
+        strip.ranges[strip.count++] = {first, n};
+    }
+    return strip;
+  }
+
+  const Range *begin() const { return ranges; }
+  const Range *end() const { return ranges + count; }
+
+  template <class F> POPSPARSE_INLINE void forEachKey(const F &f) const {
+    for (const Range range : *this)
+      for (Index n = range.begin; n < range.end; ++n)
+        f(n);
+  }
+
+  Index lane, count = 0;
+  Range ranges[kChunkKeys / 4 + 1];
+};
+
+/// Packs the queries' rows of a matrix as [depth][query], times `scale`.
+template <class T>
+void packTransposed(const Matrix &from, Index queries, Index depth, T scale, T *to) {
+  const Index lanes = roundUp(queries, kStrip<T>);
+  pack(from.transposed(), depth, queries, to, kPanelStride<T>, lanes);
+  for (Index d = 0; d < depth && scale != 1; ++d)
+    for (Index lane = 0; lane < lanes; lane += kLanes<T>)
+      store(to + d * kPanelStride<T> + lane, load(to + d * kPanelStride<T> + lane) * scale);
+}
+
+/// out[key][query] = rows[key] . columns[query], for the strip's keys.
+template <class T>
+void dotKeys(const Strip &strip, const T *rows, Index stride, Index depth, const T *columns,
+             T *out) {
+  for (const Range range : strip)
+    for (Index k = 0; k == 0 || k < depth; k += kLongestSum)
+      multiplyRows<DenseTile>(
+          range.size(), Scalars<T>{rows + range.begin * stride + k, stride, 1},
+          StridedRows<T>{columns + k * kPanelStride<T> + strip.lane, kPanelStride<T>},
+          lesser(kLongestSum, depth - k), out + range.begin * kPanelStride<T> + strip.lane,
+          kPanelStride<T>, k > 0);
+}
+
+/// out[d][query] += the sum of rows[key][d] * weights[key][query] over the strip's keys.
+template <class T>
+void addWeightedRows(const Strip &strip, const T *rows, Index stride, Index depth, const T *weights,
+                     T *out) {
+  for (const Range range : strip)
+    multiplyRows<DenseTile>(
+        depth, Scalars<T>{rows + range.begin * stride, 1, stride},
+        StridedRows<T>{weights + range.begin * kPanelStride<T> + strip.lane, kPanelStride<T>},
+        range.size(), out + strip.lane, kPanelStride<T>, true);
+}
+
+template <class T> class PanelScores {
+public:
+  explicit PanelScores(const Head &head)
+      : keyStride(paddedStride<T>(head.depth)), valueStride(paddedStride<T>(head.valueDepth)),
+        keys(kChunkKeys * keyStride), values(kChunkKeys * valueStride),
+        scores(kChunkKeys * kPanelStride<T>), dropout(head.problem), head_(head),
+        queries_(head.depth * kPanelStride<T>),
+        bias_(head.problem.bias.data ? kChunkKeys * kPanelStride<T> : 0) {}
+
+  const Index keyStride, valueStride;
+  const Buffer<T> keys, values, scores;
+  const Dropout<T> dropout;
+
+  void startPanel(Range queries) {
+    range_ = queries;
+    packTransposed<T>(head_.rows(head_.problem.q, queries.begin), queries.size(), head_.depth,
+                      T(head_.problem.scale), queries_);
+    for (Index lane = 0; lane < kPanelQueries && dropout.active; ++lane)
+      queryCodes_[lane] = dropout.queryCode(head_, queries.begin + lane);
+  }
+
+  void startChunk(const KeyChunk &chunk) {
+    chunk.packRows<T>(head_.keys(), head_.depth, keys, keyStride);
+    chunk.packRows<T>(head_.values(), head_.valueDepth, values, valueStride);
+    if (head_.problem.bias.data)
+      chunk.packRows<T>(head_.rows(head_.problem.bias, range_.begin).transposed(), range_.size(),
+                        bias_, kPanelStride<T>, roundUp(range_.size(), kStrip<T>));
+    for (Index n = 0; n < chunk.count && dropout.active; ++n)
+      keyCodes_[n] = dropout.keyCode(chunk.keys[n]);
+  }
+
+  /// Fills the strip's part of `scores`, with -inf where masked, and raises `peaks` to cover it.
+  POPSPARSE_INLINE void compute(const KeyChunk &chunk, const Strip &strip,
+                                Vec<T> (&peaks)[DenseTile::kVectors]) const {
+    dotKeys<T>(strip, keys, keyStride, head_.depth, queries_, scores);
+    T *const first = scores + strip.lane;
+    if (head_.problem.bias.data)
+      strip.forEachKey([&](Index n) {
+        forEachVector<T>([&](int, Index lane) {
+          const Index at = n * kPanelStride<T> + lane;
+          store(first + at, load(first + at) + load(bias_ + strip.lane + at));
+        });
+      });
+    strip.forEachKey([&](Index n) {
+      T *const row = first + n * kPanelStride<T>;
+      const QueryBits bits = chunk.seenBy[n] >> strip.lane;
+      if (~bits & lowBits(kStrip<T>))
+        forEachVector<T>([&](int, Index lane) {
+          store(row + lane, keepLanes(bits >> lane, load(row + lane), -kInfinity<T>));
+        });
+      forEachVector<T>([&](int v, Index lane) { peaks[v] = larger(load(row + lane), peaks[v]); });
+    });
+  }
+
+  /// The dropout factors of a strip for the chunk's n-th key.
+  POPSPARSE_INLINE void dropoutFactors(const Strip &strip, Index n, T (&factors)[kStrip<T>]) const {
+    for (Index lane = 0; lane < kStrip<T>; ++lane)
+      factors[lane] = dropout.factor(queryCodes_[strip.lane + lane], keyCodes_[n]);
+  }
+
+private:
+  const Head &head_;
+  const Buffer<T> queries_, bias_;
+  Range range_ = {0, 0};
+  std::uint32_t queryCodes_[kPanelQueries], keyCodes_[kChunkKeys];
+};
+
+} // namespace
+} // namespace popsparse_py::cpu

@@ -1,0 +1,108 @@
+// The two inner loops that do nearly all the arithmetic.
+#pragma once
+
+#include "vec.hpp"
+
+namespace popsparse_py::cpu {
+namespace {
+
+/// Rows x Vectors accumulators, which with one row of the right operand fill the registers.
+template <int RowCount, int VectorCount> struct TileShape {
+  static constexpr int kRows = RowCount, kVectors = VectorCount;
+  template <class T> static constexpr Index kWidth = VectorCount * kLanes<T>;
+};
+
+/// For small dense products: inside attention, and the sampled product's blocks.
+using DenseTile =
+    std::conditional_t<kRegisters == 16, TileShape<6, 2>,
+                       std::conditional_t<kVectorBytes == 64, TileShape<8, 2>, TileShape<6, 4>>>;
+/// For sparse x dense. Its height divides the usual block sizes.
+using BlockTile = std::conditional_t<kRegisters == 16, TileShape<4, 3>, TileShape<4, 4>>;
+/// For single rows: wide enough to hide the latency of a multiply-add.
+using RowTile = TileShape<1, 8>;
+
+/// A longer sum in one float accumulator would be less accurate than torch's.
+constexpr Index kLongestSum = 256;
+
+/// A left operand, whose elements are broadcast.
+template <class T> struct Scalars {
+  const T *data;
+  Index rowStride, depthStride;
+};
+
+/// A right operand, with evenly spaced rows.
+template <class T> struct StridedRows {
+  const T *data;
+  Index stride;
+  const T *operator()(Index k) const { return data + k * stride; }
+};
+
+/// c = a @ b, or c += a @ b. `b(k)` points to the right operand's row k.
+template <int Rows, int Vectors, class T, class RightRows>
+POPSPARSE_INLINE void multiplyTile(Scalars<T> a, RightRows b, Index depth, T *c, Index cStride,
+                                   bool accumulate) {
+  Vec<T> sums[Rows][Vectors] = {};
+#pragma GCC unroll 2
+  for (Index k = 0; k < depth; ++k) {
+    const T *row = b(k);
+    Vec<T> right[Vectors];
+    POPSPARSE_UNROLL
+    for (int v = 0; v < Vectors; ++v)
+      right[v] = load(row + v * kLanes<T>);
+    POPSPARSE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const T left = a.data[r * a.rowStride + k * a.depthStride];
+      POPSPARSE_UNROLL
+      for (int v = 0; v < Vectors; ++v)
+        sums[r][v] += left * right[v];
+    }
+  }
+  POPSPARSE_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    POPSPARSE_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      T *target = c + r * cStride + v * kLanes<T>;
+      store(target, accumulate ? load(target) + sums[r][v] : sums[r][v]);
+    }
+  }
+}
+
+/// The same for any number of rows, with the last two tiles sharing what is left, so that neither
+/// is thin.
+template <class Shape, class T, class RightRows>
+__attribute__((noinline)) void multiplyRows(Index rows, Scalars<T> a, RightRows b, Index depth,
+                                            T *c, Index cStride, bool accumulate) {
+  for (Index tiles = ceilDiv(rows, Shape::kRows); tiles > 0; --tiles) {
+    const Index height = tiles == 2 ? (rows + 1) / 2 : lesser(rows, Shape::kRows);
+    withConstant<Shape::kRows>(height, [&](auto constant) __attribute__((always_inline)) {
+      multiplyTile<decltype(constant)::value, Shape::kVectors>(a, b, depth, c, cStride, accumulate);
+    });
+    a.data += height * a.rowStride;
+    c += height * cStride;
+    rows -= height;
+  }
+}
+
+/// The dot products of `x` with one row for each lane; `depth` is a multiple of the lanes.
+template <class T, class Rows> POPSPARSE_INLINE Vec<T> dotEach(const T *x, Rows row, Index depth) {
+  constexpr int lanes = kLanes<T>;
+  const T *rows[lanes];
+  POPSPARSE_UNROLL
+  for (int n = 0; n < lanes; ++n)
+    rows[n] = row(n);
+  Vec<T> total = {};
+  for (Index start = 0; start < depth; start += kLongestSum * lanes) {
+    Vec<T> sums[lanes] = {};
+    for (Index k = start, end = lesser(depth, k + kLongestSum * lanes); k < end; k += lanes) {
+      const Vec<T> shared = load(x + k);
+      POPSPARSE_UNROLL
+      for (int n = 0; n < lanes; ++n)
+        sums[n] += shared * load(rows[n] + k);
+    }
+    total += sumEach<T>(sums);
+  }
+  return total;
+}
+
+} // namespace
+} // namespace popsparse_py::cpu

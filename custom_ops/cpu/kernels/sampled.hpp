@@ -1,0 +1,162 @@
+// a @ b at the stored blocks only.
+#pragma once
+
+#include "panels.hpp"
+#include "register_tile.hpp"
+#include "sparse_rows.hpp"
+
+namespace popsparse_py::cpu {
+namespace {
+
+/// For blocks at least a vector wide: each block column of b is packed as panels, and each block
+/// is a small dense product.
+template <class T, class Shape> class PanelsOfB {
+public:
+  static constexpr Index kWidth = Shape::template kWidth<T>;
+
+  static Index packedPerBlock(Index width, Index depth) { return roundUp(width, kWidth) * depth; }
+
+  PanelsOfB(const SparseRows &sparse, const Matrix &b, Index depth, Range columns, int threads)
+      : sparse_(sparse), depth_(depth), firstColumn_(columns.begin),
+        perBlock_(ceilDiv(sparse.width, kWidth)),
+        count_(ceilDiv(columns.size(), sparse.width) * perBlock_),
+        panels_(count_ * kWidth * depth) {
+    const auto columnsOf = [&](Index panel) {
+      const Index block = columns.begin + panel / perBlock_ * sparse.width;
+      const Range inside = piece(panel % perBlock_, kWidth, sparse.width);
+      return Range{lesser(block + inside.begin, columns.end),
+                   lesser(block + inside.end, columns.end)};
+    };
+    packPanels<T>(b, depth, depth, count_, kWidth, columnsOf, panels_, threads);
+  }
+
+  /// Writes the band's blocks side by side, and may overrun each row by a tile's width.
+  void multiply(const T *a, Index aStride, const Band &band, T *out, Index outStride) const {
+    for (Index block = band.blocks.begin; block < band.blocks.end; ++block, out += sparse_.width) {
+      const Index first = (sparse_.firstColumn(block) - firstColumn_) / sparse_.width * perBlock_;
+      for (Index n = 0; n < perBlock_; ++n) {
+        const T *panel = panels_ + (first + n) * depth_ * kWidth;
+        for (Index k = 0; k == 0 || k < depth_; k += kLongestSum)
+          multiplyRows<Shape>(band.rows, Scalars<T>{a + k, aStride, 1},
+                              StridedRows<T>{panel + k * kWidth, kWidth},
+                              lesser(kLongestSum, depth_ - k), out + n * kWidth, outStride, k > 0);
+      }
+    }
+  }
+
+private:
+  const SparseRows &sparse_;
+  const Index depth_, firstColumn_, perBlock_, count_;
+  const Buffer<T> panels_;
+};
+
+/// For narrower blocks: the columns of b are packed as rows, and each element is a dot product.
+template <class T> class ColumnsOfB {
+public:
+  static Index packedPerBlock(Index width, Index depth) {
+    return width * roundUp(depth, kLanes<T>);
+  }
+
+  ColumnsOfB(const SparseRows &sparse, const Matrix &b, Index depth, Range columns, int threads)
+      : sparse_(sparse), depth_(roundUp(depth, kLanes<T>)), columns_(columns),
+        rows_(columns.size() * depth_) {
+    constexpr Index step = 64;
+    parallelFor(ceilDiv(columns.size(), step), threads, [&](Index n) {
+      const Range part = piece(n, step, columns.size());
+      pack(b.transposed().at(columns.begin + part.begin, 0), part.size(), depth,
+           rows_ + part.begin * depth_, depth_, depth_);
+    });
+  }
+
+  /// Writes the band's blocks side by side, and may overrun each row by a vector.
+  void multiply(const T *a, Index aStride, const Band &band, T *out, Index outStride) const {
+    const Index length = band.blocks.size() * sparse_.width;
+    const Buffer<std::uint32_t> columns(length + kLanes<T>);
+    sparse_.listColumns(band.blocks, columns);
+    // Only the last block can reach past the matrix.
+    for (Index n = length - sparse_.width; n < length + kLanes<T>; ++n)
+      columns[n] =
+          n < length && columns[n] < columns_.end ? columns[n] : std::uint32_t(columns_.begin);
+    for (Index n = 0; n < length; n += kLanes<T>) {
+      const auto row = [&](int lane) {
+        return rows_ + (columns[n + lane] - columns_.begin) * depth_;
+      };
+      for (Index r = 0; r < band.rows; ++r)
+        store(out + r * outStride + n, dotEach(a + r * aStride, row, depth_));
+    }
+  }
+
+private:
+  const SparseRows &sparse_;
+  const Index depth_;
+  const Range columns_;
+  const Buffer<T> rows_;
+};
+
+template <class T, class PackedB>
+void sampleBands(const SparseRows &sparse, const Matrix &a, Index depth, const PackedB &b,
+                 Range columns, Range bands, const Tensor &out, Index batch) {
+  // Several thin bands are packed together, as a transposing copy needs a vector's worth of rows.
+  const Index bandRows = lesser(sparse.height, SparseRows::kBandRows);
+  const Index bandsAtOnce = greater(1, 32 / sparse.height), aStride = paddedStride<T>(depth);
+  const Index blocksAtOnce = greater(1, 4096 / bandRows / sparse.width);
+  const Index stride = paddedStride<T>(blocksAtOnce * sparse.width + DenseTile::kWidth<T>);
+  const Buffer<T> rows(bandsAtOnce * bandRows * aStride), results(bandRows * stride);
+  Range packed = {0, 0};
+  for (Index n = bands.begin; n < bands.end; ++n) {
+    Band band = sparse.band(n, true);
+    const Index end = sparse.blocksLeftOf(band.blocks, columns.end).end;
+    Index block =
+        columns.begin ? sparse.blocksLeftOf(band.blocks, columns.begin).end : band.blocks.begin;
+    const Index inside = clamped(sparse.rows - band.row, 0, band.rows);
+    if (block < end && inside > 0 && band.row + inside > packed.end) {
+      packed = {band.row, lesser(band.row + bandsAtOnce * bandRows, sparse.rows)};
+      pack<T>(a.at(band.row, 0), packed.size(), depth, rows, aStride, roundUp(depth, kLanes<T>));
+    }
+    for (; block < end; block += blocksAtOnce) {
+      band.blocks = {block, lesser(block + blocksAtOnce, end)};
+      if (inside > 0)
+        b.multiply(rows + (band.row - packed.begin) * aStride, aStride,
+                   {band.row, inside, band.rowInBlock, band.blocks}, results, stride);
+      zero(results + inside * stride, (band.rows - inside) * stride);
+      sparse.scatter<T>(results, stride, band, out, batch);
+    }
+  }
+}
+
+template <class T, class PackedB>
+void sampleMatrix(const SparseRows &sparse, const Sampled &problem, Index batch, Index group,
+                  int threads) {
+  const Matrix a = matrixOf(problem.a, batch, group), b = matrixOf(problem.b, batch, group);
+  const Index depth = problem.a.size[3], parts = threads == 1 ? 1 : 8 * threads;
+  const Index blockBytes = greater(1, PackedB::packedPerBlock(sparse.width, depth) * sizeof(T));
+  const Index step = greater(1, 2 * kPackedDenseBytes / blockBytes) * sparse.width;
+  for (Index round = 0; round * step < sparse.cols && sparse.blockCount() > 0; ++round) {
+    const Range columns = piece(round, step, sparse.cols);
+    const PackedB packed(sparse, b, depth, columns, threads);
+    parallelFor(parts, threads, [&](Index part) {
+      sampleBands<T>(sparse, a, depth, packed, columns, sparse.share(part, parts), problem.out,
+                     batch);
+    });
+  }
+}
+
+template <class T> void sampled(const Layout &layout, const Sampled &problem, int threads) {
+  using OneVectorTile = TileShape<8, 1>;
+  const Index *size = problem.out.size, width = layout.blockWidth;
+  threads = threadsFor((problem.a.size[3] + 8.0) * size[0] * size[1] * size[2] * size[3], threads);
+  forEachProblem(size[0] * layout.groups, threads, [&](Index n, int team) {
+    const Index batch = n / layout.groups, group = n % layout.groups;
+    const SparseRows sparse(layout, group);
+    const auto fills = [&](Index tile) { return 4 * width >= 3 * roundUp(width, tile); };
+    if (layout.blockHeight >= 4 && fills(DenseTile::kWidth<T>))
+      sampleMatrix<T, PanelsOfB<T, DenseTile>>(sparse, problem, batch, group, team);
+    else if (layout.blockHeight >= 4 && fills(kLanes<T>))
+      sampleMatrix<T, PanelsOfB<T, OneVectorTile>>(sparse, problem, batch, group, team);
+    else
+      sampleMatrix<T, ColumnsOfB<T>>(sparse, problem, batch, group, team);
+  });
+}
+
+} // namespace
+} // namespace popsparse_py::cpu

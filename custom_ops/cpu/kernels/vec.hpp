@@ -1,0 +1,152 @@
+// The vector type, from the compiler's generic vectors, and the operations on it.
+#pragma once
+
+#include "support.hpp"
+
+#include <utility>
+
+namespace popsparse_py::cpu {
+namespace {
+
+constexpr int kVectorBytes = POPSPARSE_VECTOR_BYTES;
+#if defined(__aarch64__) || POPSPARSE_VECTOR_BYTES == 64
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
+template <class T, int Count> struct VectorOf {
+  typedef T type __attribute__((vector_size(Count * sizeof(T))));
+};
+
+template <class T> constexpr int kLanes = kVectorBytes / sizeof(T);
+template <class T> using Vec = typename VectorOf<T, kLanes<T>>::type;
+template <class T> using IntOf = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+template <class T> using IntVec = Vec<IntOf<T>>;
+
+template <class T> constexpr T kInfinity = __builtin_inf();
+template <class T> constexpr T kLowest = sizeof(T) == 4 ? -__FLT_MAX__ : -__DBL_MAX__;
+
+template <class To, class From> POPSPARSE_INLINE To bitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T> POPSPARSE_INLINE Vec<T> splat(T x) { return x - Vec<T>{}; }
+
+template <class T> POPSPARSE_INLINE Vec<T> load(const T *from) {
+  typedef Vec<T> Unaligned __attribute__((aligned(sizeof(T))));
+  return *reinterpret_cast<const Unaligned *>(from);
+}
+
+template <class T> POPSPARSE_INLINE void store(T *to, Vec<T> x) {
+  typedef Vec<T> Unaligned __attribute__((aligned(sizeof(T))));
+  *reinterpret_cast<Unaligned *>(to) = x;
+}
+
+/// A NaN in `a` is passed over.
+template <class V> POPSPARSE_INLINE V larger(V a, V b) { return a > b ? a : b; }
+
+template <class T, std::size_t... Lane>
+POPSPARSE_INLINE IntVec<T> laneBits(std::index_sequence<Lane...>) {
+  return IntVec<T>{IntOf<T>(1) << Lane...};
+}
+
+/// `x` in the lanes whose bit is set, and `fill` in the others.
+template <class T> POPSPARSE_INLINE Vec<T> keepLanes(std::uint64_t bits, Vec<T> x, T fill) {
+  const IntVec<T> lanes = laneBits<T>(std::make_index_sequence<kLanes<T>>{});
+  return (lanes & IntOf<T>(bits & 0xffff)) == lanes ? x : splat(fill);
+}
+
+/// e^x for x <= 0, within about 2 ulp. It is exactly 1 at 0, and exactly 0 where it would
+/// underflow.
+template <class T> POPSPARSE_INLINE Vec<T> exponential(Vec<T> x) {
+  constexpr bool single = sizeof(T) == 4;
+  constexpr int mantissa = single ? 23 : 52, bias = single ? 127 : 1023, degree = single ? 6 : 13;
+  // Adding this leaves round(x / ln 2) + bias in the lowest bits.
+  constexpr T shifter = T(3) * T(IntOf<T>(1) << (mantissa - 1)) + bias;
+  const Vec<T> shifted = x * T(1.4426950408889634) + shifter;
+  const Vec<T> rest = x - (shifted - shifter) * T(0.6931471805599453);
+  double coefficient = 1;
+  POPSPARSE_UNROLL
+  for (int n = 2; n <= degree; ++n)
+    coefficient /= n;
+  Vec<T> series = splat(T(coefficient));
+  POPSPARSE_UNROLL
+  for (int n = degree; n > 0; --n)
+    series = series * rest + T(coefficient *= n);
+  using Bits = Vec<std::make_unsigned_t<IntOf<T>>>;
+  const Vec<T> power = bitCast<Vec<T>>(bitCast<Bits>(shifted) << mantissa);
+  return x < T(single ? -87 : -708) ? Vec<T>{} : series * power;
+}
+
+/// Interleaves runs of `Run` lanes from `a` and `b`, taken from the low or the high half of each
+/// group of `Group` lanes.
+template <class T, int Run, int Group, bool High, std::size_t... Lane>
+POPSPARSE_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::index_sequence<Lane...>) {
+#define POPSPARSE_SOURCE_LANE                                                                      \
+  Lane / Group *Group + High *Group / 2 + Lane % Group / (2 * Run) * Run + Lane % Run +            \
+      Lane / Run % 2 * kLanes<T>
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (POPSPARSE_SOURCE_LANE)...);
+#else
+  return __builtin_shuffle(a, b, IntVec<T>{IntOf<T>(POPSPARSE_SOURCE_LANE)...});
+#endif
+#undef POPSPARSE_SOURCE_LANE
+}
+
+/// Transposes a square of vectors: first within 128-bit groups, where shuffles are cheapest.
+template <class T, int Distance = 1> POPSPARSE_INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
+  if constexpr (Distance < kLanes<T>) {
+    constexpr int near = 16 / sizeof(T);
+    constexpr bool within = Distance < near;
+    constexpr int apart = within ? near / 2 / Distance : Distance;
+    constexpr int run = within ? 1 : Distance, group = within ? near : 2 * Distance;
+    constexpr auto lanes = std::make_index_sequence<kLanes<T>>{};
+    POPSPARSE_UNROLL
+    for (int n = 0; n < kLanes<T>; ++n) {
+      if (n & apart)
+        continue;
+      const Vec<T> a = rows[n], b = rows[n + apart];
+      rows[n] = interleave<T, run, group, false>(a, b, lanes);
+      rows[n + apart] = interleave<T, run, group, true>(a, b, lanes);
+    }
+    transpose<T, 2 * Distance>(rows);
+  }
+}
+
+/// Lane n of the result is the sum of the lanes of `rows[n]`, which are overwritten.
+template <class T, int Distance = 1> POPSPARSE_INLINE Vec<T> sumEach(Vec<T> (&rows)[kLanes<T>]) {
+  if constexpr (Distance < kLanes<T>) {
+    constexpr int group = greater(16 / sizeof(T), 2 * Distance);
+    constexpr auto lanes = std::make_index_sequence<kLanes<T>>{};
+    POPSPARSE_UNROLL
+    for (int n = 0; n < kLanes<T>; n += 2 * Distance) {
+      const Vec<T> a = rows[n], b = rows[n + Distance];
+      rows[n] = interleave<T, Distance, group, false>(a, b, lanes) +
+                interleave<T, Distance, group, true>(a, b, lanes);
+    }
+    return sumEach<T, 2 * Distance>(rows);
+  } else {
+    return rows[0];
+  }
+}
+
+template <class T> POPSPARSE_INLINE T sumLanes(Vec<T> x) {
+  T sum = 0;
+  for (int n = 0; n < kLanes<T>; ++n)
+    sum += x[n];
+  return sum;
+}
+
+template <class T> POPSPARSE_INLINE T largestLane(Vec<T> x) {
+  T largest = x[0];
+  for (int n = 1; n < kLanes<T>; ++n)
+    largest = larger<T>(x[n], largest);
+  return largest;
+}
+
+} // namespace
+} // namespace popsparse_py::cpu

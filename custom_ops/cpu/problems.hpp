@@ -1,0 +1,70 @@
+// What the Python module hands to the kernels. Plain data only: this header is shared by code
+// compiled for different instruction sets.
+#pragma once
+
+#include "../core/layout_view.hpp"
+
+#include <cstdint>
+
+namespace popsparse_py::cpu {
+
+using Index = std::int64_t;
+
+/// The kernels compute in double for Float64 and in float for the other floats.
+enum class DType { Float32, Float16, BFloat16, Float64, Bool, Int64 };
+
+/// Strides count elements. A dimension of size 1 has stride 0, so it broadcasts.
+struct Tensor {
+  void *data = nullptr;
+  DType dtype = DType::Float32;
+  Index size[4] = {1, 1, 1, 1};
+  Index stride[4] = {0, 0, 0, 0};
+};
+
+/// A layout, with the derived tables that only some kernels need.
+struct Layout : LayoutView {
+  // The blocks in column order: CSC offsets, block rows, and where each block is stored.
+  const std::int32_t *colOffsets = nullptr, *blockRows = nullptr, *storageOrder = nullptr;
+  const std::uint8_t *transposedTiles = nullptr;
+};
+
+/// out = S @ dense, or with `byColumns` the transpose of S @ dense.
+struct Matmul {
+  Tensor values, dense, out;
+  bool byColumns = false;
+};
+
+/// out = a @ b at the kept elements.
+struct Sampled {
+  Tensor a, b, out;
+};
+
+/// out = softmax(values). Given `grad`, values holds that result, and out is the input's gradient.
+struct Softmax {
+  Tensor values, grad, out;
+};
+
+struct Attention {
+  Tensor q, k, v, out;
+  Tensor statistics; ///< [B, H, Lq, 2]: each row's largest score, and 1 / its sum of weights.
+  Tensor keyMask, qSegments, kSegments, bias; ///< Optional; the first three are [1, 1, B, length].
+  Tensor gradOut, gradQ, gradK, gradV;        ///< For the backward pass.
+  double scale = 1, dropout = 0;
+  std::uint64_t seed = 0;
+};
+
+struct Kernels {
+  void (*matmul)(const Layout &, const Matmul &, int threads);
+  void (*sampled)(const Layout &, const Sampled &, int threads);
+  void (*softmax)(const Layout &, const Softmax &, int threads);
+  void (*attentionForward)(const Layout &, const Attention &, int threads);
+  void (*attentionBackward)(const Layout &, const Attention &, int threads);
+  /// Runs nothing but multiply-adds, and returns how many float operations that was.
+  double (*peakLoop)(Index steps, int threads);
+};
+
+// kernels.cpp, once for each instruction set. `wide` has the tile shapes of avx512 and the
+// instructions of baseline, so that those shapes can be tested on any machine.
+extern const Kernels baseline, wide, avx2, avx512, neon;
+
+} // namespace popsparse_py::cpu
