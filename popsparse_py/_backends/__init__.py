@@ -1,0 +1,64 @@
+"""Chooses the back end for each call."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+import threading
+from typing import Iterator
+
+import torch
+
+from .. import _checks
+from .interface import Backend
+
+NAMES = ("portable", "cpu", "ipu", "cuda")
+
+_loaded: dict[str, Backend] = {}
+
+
+class _Choice(threading.local):
+    name: str | None = None
+
+
+_choice = _Choice()
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's operations on the named back end: portable, cpu, ipu or cuda."""
+    if name not in NAMES:
+        raise ValueError(f"name must be one of {', '.join(NAMES)}, got {name!r}")
+    previous, _choice.name = _choice.name, name
+    try:
+        yield
+    finally:
+        _choice.name = previous
+
+
+def backend_for(tensor: torch.Tensor) -> str:
+    """The name of the back end that an operation on this tensor would use here."""
+    _checks.tensor("tensor", tensor)
+    return _name_for(tensor)
+
+
+def running_on_ipu() -> bool:
+    """Whether PopTorch is tracing the caller."""
+    poptorch = sys.modules.get("poptorch")
+    return poptorch is not None and poptorch.isRunningOnIpu()
+
+
+def _name_for(tensor: torch.Tensor) -> str:
+    if _choice.name is not None:
+        return _choice.name
+    if running_on_ipu():
+        return "ipu"
+    return "cpu" if tensor.is_cpu else "portable"
+
+
+def select(tensor: torch.Tensor) -> Backend:
+    name = _name_for(tensor)
+    if name not in _loaded:
+        _loaded[name] = importlib.import_module(f"{__name__}.{name}").BACKEND
+    return _loaded[name]

@@ -1,0 +1,106 @@
+"""Moves data between dense and block form with plain torch ops, all of which PopTorch lowers."""
+
+from __future__ import annotations
+
+from typing import Callable, Hashable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .. import _compat, _tiles
+from .._index import BlockIndex
+from . import running_on_ipu
+
+
+def table(
+    index: BlockIndex, key: Hashable, make: Callable[[BlockIndex], np.ndarray], like: Tensor
+) -> Tensor:
+    """A constant of the index as a tensor beside `like`, copied to each device once."""
+    array = index.derived(key, lambda index: np.ascontiguousarray(make(index)))
+    if running_on_ipu():  # PopTorch makes constants of CPU tensors; its own die with the trace
+        return torch.from_numpy(array)
+    if like.is_cpu or type(like) not in (Tensor, torch.nn.Parameter):
+        return torch.from_numpy(array).to(like.device)
+
+    def copy(_: BlockIndex) -> Tensor:
+        with _compat.ordinary_tensors():
+            return torch.from_numpy(array).to(like.device)
+
+    return index.derived((key, like.device), copy)
+
+
+def lines(index: BlockIndex, axis: int, like: Tensor, stacked: bool = True) -> Tensor:
+    """Each block's block row (axis 0) or column (axis 1); if `stacked`, through all groups."""
+
+    def make(index: BlockIndex) -> np.ndarray:
+        coordinates = index.coordinates()
+        return coordinates[1 + axis] + coordinates[0] * index.grid[axis] * stacked
+
+    return table(index, ("lines", axis, stacked), make, like)
+
+
+def fill_masked(values: Tensor, index: BlockIndex, fill: float = 0) -> Tensor:
+    """`values`, `[..., blocks, height, width]`, with `fill` in the slots outside the mask."""
+    if not len(index.tiles):
+        return values
+
+    def hidden(index: BlockIndex) -> np.ndarray:
+        return ~_tiles.unpack(np.concatenate([_tiles.full(index.block), index.tiles]), index.block)
+
+    pool = table(index, "hidden tiles", hidden, values)
+    ids = table(index, "tile rows", lambda index: index.tile_ids + np.int64(1), values)
+    return values.masked_fill(pool.index_select(0, ids), fill)
+
+
+def split_rows(dense: Tensor, size: int) -> Tensor:
+    """`[batch, groups, rows, n]` as `[batch, groups * block rows, size, n]`, padded with zeros."""
+    batch, groups, rows, n = dense.shape
+    if rows % size:
+        dense = functional.pad(dense, (0, 0, 0, -rows % size))
+    return dense.reshape(batch, groups * -(-rows // size), size, n)
+
+
+def sum_into(total: Tensor, line: Tensor, parts: Tensor) -> Tensor:
+    """Adds each of `parts`, `[batch, blocks, a, b]`, to its line of `total`."""
+    return total.scatter_add(1, line.view(1, -1, 1, 1).expand(parts.shape), parts)
+
+
+def gather(dense: Tensor, index: BlockIndex) -> Tensor:
+    """The stored blocks of `[batch, groups or 1, rows or 1, columns or 1]`, never expanded.
+
+    The result broadcasts to `[batch, blocks, height, width]`. Slots past the edge repeat it.
+    """
+    batch, groups, rows, cols = dense.shape
+
+    def positions(axis: int, size: int) -> Tensor:
+        def make(index: BlockIndex) -> np.ndarray:
+            group, *line = index.coordinates()
+            within = np.arange(index.block[axis] if size > 1 else 1)
+            position = np.minimum(line[axis][:, None] * index.block[axis] + within, size - 1)
+            return position + group[:, None] * (size if groups > 1 and axis == 0 else 0)
+
+        return table(index, ("positions", axis, size > 1, groups > 1), make, dense)
+
+    stacked = dense.reshape(batch, groups * rows, cols)
+    return stacked[:, positions(0, rows)[:, :, None], positions(1, cols)[:, None, :]]
+
+
+def scatter(values: Tensor, index: BlockIndex) -> Tensor:
+    """`[batch, blocks, height, width]` of any dtype as `[batch, groups, rows, columns]`."""
+
+    def sources(index: BlockIndex) -> np.ndarray:
+        source = np.zeros((index.groups, *index.grid), np.int64)
+        source[index.coordinates()] = np.arange(1, index.num_blocks + 1)
+        return source.ravel()
+
+    batch, (rows, cols), (height, width) = len(values), index.grid, index.block
+    nothing = values.new_zeros(batch, 1, height, width)
+    choices = torch.cat([nothing, fill_masked(values, index)], dim=1)
+    # Not cached: this table is as large as the whole block grid.
+    source = torch.from_numpy(sources(index))
+    grid = choices.index_select(1, source if running_on_ipu() else source.to(values.device))
+    grid = grid.view(batch, index.groups, rows, cols, height, width).transpose(3, 4)
+    padded = grid.reshape(batch, index.groups, rows * height, cols * width)
+    return padded[:, :, : index.shape[0], : index.shape[1]].contiguous()

@@ -1,0 +1,153 @@
+"""Makes a differentiable back end of plain kernels.
+
+The sampled product, the product and its transpose are each other's gradients, so they and softmax
+differentiate to any order. Fused attention differentiates once.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .._checks import Pair
+from .._index import BlockIndex
+from . import blocks, stepwise
+from .interface import AttentionOptions, Kernels, accumulator
+
+
+class KernelBackend:
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+
+    def matmul(
+        self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
+    ) -> Tensor:
+        if torch.is_grad_enabled() and (values.requires_grad or dense.requires_grad):
+            return _Matmul.apply(values, dense, self, index, transpose, dense_first)
+        return self.kernels.matmul(values, index, dense, transpose, dense_first)
+
+    def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
+        if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
+            return _Sampled.apply(a, b, self, index)
+        return self.kernels.sampled(a, b, index)
+
+    def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
+        if torch.is_grad_enabled() and values.requires_grad:
+            return _Softmax.apply(values, self, index)
+        return self.kernels.softmax(values, index)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
+    ) -> Tensor:
+        tracking = torch.is_grad_enabled()
+        if tracking and options.bias is not None and options.bias.requires_grad:
+            return stepwise.attention(self, q, k, v, index, options, accumulator(q.dtype))
+        seed = torch.randint(2**62, (1,), device=q.device) if options.dropout_p else None
+        if tracking and (q.requires_grad or k.requires_grad or v.requires_grad):
+            return _Attention.apply(q, k, v, self, index, options, seed)
+        return self.kernels.attention_forward(q, k, v, index, options, seed)[0]
+
+    def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
+        return self.kernels.pattern_block(q, k)
+
+
+class _Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        values: Tensor,
+        dense: Tensor,
+        backend: KernelBackend,
+        index: BlockIndex,
+        transpose: bool,
+        dense_first: bool,
+    ) -> Tensor:
+        ctx.call = backend, index, transpose, dense_first
+        for_values, for_dense = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(values if for_dense else None, dense if for_values else None)
+        return backend.kernels.matmul(values, index, dense, transpose, dense_first)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        backend, index, transpose, dense_first = ctx.call
+        values, dense = ctx.saved_tensors
+        grad_values = grad_dense = None
+        if dense is not None:
+            a, b = (dense.mT, grad) if dense_first else (grad, dense.mT)
+            a, b = (b.mT, a.mT) if transpose else (a, b)
+            grad_values = backend.sampled(a, b, index)
+        if values is not None:
+            grad_dense = backend.matmul(values, index, grad, not transpose, dense_first)
+        return grad_values, grad_dense, None, None, None, None
+
+
+class _Sampled(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, backend: KernelBackend, index: BlockIndex
+    ) -> Tensor:
+        ctx.call = backend, index
+        for_a, for_b = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(a if for_b else None, b if for_a else None)
+        return backend.kernels.sampled(a, b, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        backend, index = ctx.call
+        a, b = ctx.saved_tensors
+        grad_a = None if b is None else backend.matmul(grad, index, b.mT, False, False)
+        grad_b = None if a is None else backend.matmul(grad, index, a.mT, False, True)
+        return grad_a, grad_b, None, None
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, backend: KernelBackend, index: BlockIndex) -> Tensor:
+        probabilities = backend.kernels.softmax(values, index)
+        ctx.call = backend, index
+        ctx.save_for_backward(probabilities)
+        return probabilities
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        backend, index = ctx.call
+        (probabilities,) = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return backend.kernels.softmax_grad(probabilities, grad, index), None, None
+        # A higher derivative is wanted, so the formula has to be visible to autograd.
+        weighted = probabilities * blocks.fill_masked(grad, index)
+        ones = grad.new_ones(()).expand(len(grad), index.groups, index.shape[1], 1)
+        row_sums = backend.matmul(weighted, index, ones, False, False)
+        return weighted - probabilities * blocks.gather(row_sums, index), None, None
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        backend: KernelBackend,
+        index: BlockIndex,
+        options: AttentionOptions,
+        seed: Tensor | None,
+    ) -> Tensor:
+        out, statistics = backend.kernels.attention_forward(q, k, v, index, options, seed)
+        ctx.call = backend, index, options[:2]
+        ctx.save_for_backward(q, k, v, out, statistics, seed, *options[2:])
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        backend, index, numbers = ctx.call
+        q, k, v, out, statistics, seed, *masks = ctx.saved_tensors
+        options = AttentionOptions(*numbers, *masks)
+        grads = backend.kernels.attention_backward(
+            grad, q, k, v, out, statistics, index, options, seed
+        )
+        return (*grads, None, None, None, None)

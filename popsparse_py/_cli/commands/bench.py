@@ -1,0 +1,91 @@
+"""Time the operations against their fastest peers, after checking that the results agree."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+import torch
+
+from .. import machine, modules_of, positive, suites, timing
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("words", nargs="*", help="run only the rows whose name has all of these")
+    parser.add_argument(
+        "--all", action="store_true", help="add the long sweeps over sizes and densities"
+    )
+    parser.add_argument("--list", action="store_true", help="name the rows, and run nothing")
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--threads", type=positive, help="default: torch's")
+    parser.add_argument("--rounds", type=positive, default=11, help="timings of each contender")
+
+
+def _cases(arguments: argparse.Namespace) -> list[timing.Case]:
+    cases = [
+        timing.Case(f"{suite}: {case.name}", case.prepare)
+        for suite, module in modules_of(suites).items()
+        if getattr(module, "DEVICE", "cpu") == arguments.device
+        and (arguments.all or arguments.words or not getattr(module, "OPTIONAL", False))
+        for case in module.CASES
+    ]
+    words = [word.lower() for word in arguments.words]
+    chosen = [case for case in cases if all(word in case.name.lower() for word in words)]
+    if not chosen:
+        raise ValueError(f"no row has all of {arguments.words} in its name; see --list")
+    return chosen
+
+
+def _row(name: str, result: timing.Result, peak: float | None) -> dict[str, Any]:
+    return {
+        "name": name,
+        "seconds": result.seconds,
+        "share_of_peak": result.flops / result.seconds / peak if peak and result.flops else None,
+        "difference": result.difference,
+        "peers": {
+            peer: {"seconds": seconds, "speedup": seconds / result.seconds}
+            for peer, seconds in result.peer_seconds.items()
+        },
+    }
+
+
+def _line(row: dict[str, Any], width: int) -> str:
+    share = "" if row["share_of_peak"] is None else f"{row['share_of_peak']:.0%}"
+    peers = ", ".join(
+        f"{peer['speedup']:.2f}x {name} ({peer['seconds'] * 1e3:.3g} ms)"
+        for name, peer in row["peers"].items()
+    )
+    return f"{row['name']:{width}}  {row['seconds'] * 1e3:8.3f} ms  {share:>4}  {peers}"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    cases = _cases(arguments)
+    if arguments.list:
+        print("\n".join(case.name for case in cases))
+        return
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError("--device cuda needs a GPU and a CUDA build of torch")
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    facts = machine.describe()
+    peak = None
+    if arguments.device == "cuda":
+        facts["gpu"] = torch.cuda.get_device_name()
+    else:
+        peak = machine.peak_flops()
+        facts["peak"] = f"{peak / 1e9:.0f} GFLOP/s"
+    width = max(len(case.name) for case in cases)
+    if not arguments.json:
+        print("; ".join(f"{name} {value}" for name, value in facts.items() if value))
+        print(f"{'':{width}}  {'ours':>11}  peak  speed-up over each peer")
+    rows = []
+    for case in cases:
+        torch.manual_seed(0)
+        result = timing.hold(case.prepare(), arguments.rounds, arguments.device)
+        rows.append(_row(case.name, result, peak))
+        if not arguments.json:
+            print(_line(rows[-1], width), flush=True)
+    if arguments.json:
+        print(json.dumps({"machine": facts, "rows": rows}, indent=2))

@@ -1,0 +1,38 @@
+"""Remembers the patterns that attention has lowered lately."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from typing import Hashable, Sequence
+
+from .._checks import Pair
+from .._index import BlockIndex, Geometry
+from ..patterns import Pattern
+from .search import lower
+
+_MAX_ENTRIES = 64
+_MAX_BYTES = 2**27  # the latest entry stays whatever its size, as the next layer will want it
+
+_entries: collections.OrderedDict[Hashable, BlockIndex] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+def lower_cached(patterns: Sequence[Pattern], shape: Pair, block: Pair, offset: Pair) -> BlockIndex:
+    geometry = Geometry(shape, block, len(patterns), len(patterns) > 1)
+    for pattern in patterns:
+        if pattern._calls_function:  # it may answer differently next time
+            return lower(patterns, geometry, offset)
+    key = (*patterns, geometry, offset)
+    with _lock:
+        index = _entries.get(key)
+        if index is not None:
+            _entries.move_to_end(key)
+            return index
+    index = lower(patterns, geometry, offset)
+    with _lock:
+        _entries[key] = index
+        size = sum([entry.nbytes for entry in _entries.values()])
+        while len(_entries) > _MAX_ENTRIES or (size > _MAX_BYTES and len(_entries) > 1):
+            size -= _entries.popitem(last=False)[1].nbytes
+    return index

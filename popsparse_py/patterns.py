@@ -1,0 +1,237 @@
+"""Which elements of a matrix are kept. Row `i` is the query and column `j` the key.
+
+Patterns are lazy, hashable and picklable, and combine with `&`, `|` and `~`. Whether `(i, j)` is
+kept depends only on `i`, `j` and the arguments, so decoding agrees with a full pass.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, Tuple
+
+import torch
+
+from . import _checks, _limits
+
+__all__ = [
+    "Pattern",
+    "band",
+    "bigbird",
+    "block_diagonal",
+    "causal",
+    "documents",
+    "fixed",
+    "from_function",
+    "full",
+    "global_tokens",
+    "longformer",
+    "nearly_diagonal",
+    "neighborhood_2d",
+    "prefix_lm",
+    "random_blocks",
+    "sliding_window",
+    "strided",
+]
+
+# A constructor's name followed by its arguments, or "&", "|" or "~" followed by other specs.
+# Pickles hold these, so a spec never changes its meaning.
+_Spec = Tuple[Any, ...]
+
+
+class Pattern:
+    """A set of `(i, j)` positions. Build one with the functions of this module."""
+
+    def __init__(self, spec: _Spec, calls_function: bool = False) -> None:
+        self._spec = spec
+        self._calls_function = calls_function
+
+    def _join(self, symbol: str, other: Pattern) -> Pattern:
+        if not isinstance(other, Pattern):
+            return NotImplemented
+        spec: _Spec = (symbol,)
+        for side in (self._spec, other._spec):
+            spec += side[1:] if side[0] == symbol else (side,)
+        return Pattern(spec, self._calls_function or other._calls_function)
+
+    def __and__(self, other: Pattern) -> Pattern:
+        return self._join("&", other)
+
+    def __or__(self, other: Pattern) -> Pattern:
+        return self._join("|", other)
+
+    def __invert__(self) -> Pattern:
+        spec = self._spec[1] if self._spec[0] == "~" else ("~", self._spec)
+        return Pattern(spec, self._calls_function)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a pattern has no truth value: combine with &, | and ~, not and, or, not")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pattern) and self._spec == other._spec
+
+    def __hash__(self) -> int:
+        return hash(self._spec)
+
+    def __repr__(self) -> str:
+        return _describe(self._spec)
+
+
+def _describe(spec: _Spec, nested: bool = False) -> str:
+    name, arguments = spec[0], spec[1:]
+    if name == "~":
+        return "~" + _describe(arguments[0], nested=True)
+    if name in ("&", "|"):
+        text = f" {name} ".join(_describe(part, nested=True) for part in arguments)
+        return f"({text})" if nested else text
+    return f"{name}({', '.join(map(repr, arguments))})"
+
+
+def _count(name: str, value: Any, low: int) -> int:
+    """Larger counts than any position all mean the same, so `sys.maxsize` is welcome."""
+    return min(_checks.integer(name, value, low), 2 * _limits.MAX_POSITION)
+
+
+def _counts(name: str, values: Any) -> tuple[int, ...]:
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a sequence of integers, got {values!r}")
+    return tuple(_count(name, value, 0) for value in values)
+
+
+def _tokens(name: str, value: Any) -> int | tuple[int, ...]:
+    if isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0:
+        return tuple(sorted(set(_counts(name, value))))
+    return _count(name, value, 0)
+
+
+def full() -> Pattern:
+    """Keep everything."""
+    return Pattern(("full",))
+
+
+def band(lower: int, upper: int) -> Pattern:
+    """Keep `lower` diagonals below the main one and `upper` above; a negative count keeps all."""
+    lower = _count("lower", max(_checks.integer("lower", lower), -1), -1)
+    upper = _count("upper", max(_checks.integer("upper", upper), -1), -1)
+    return Pattern(("band", lower, upper))
+
+
+def causal() -> Pattern:
+    """Keep `j <= i`."""
+    return Pattern(("causal",))
+
+
+def sliding_window(size: int) -> Pattern:
+    """Keep `0 <= i - j < size`: each query sees itself and the `size - 1` keys before it."""
+    return Pattern(("sliding_window", _count("size", size, 0)))
+
+
+def nearly_diagonal(nearliness: int) -> Pattern:
+    """Keep the `nearliness` central diagonals: an odd number, or none if it is not positive."""
+    nearliness = _checks.integer("nearliness", nearliness)
+    if nearliness > 0 and nearliness % 2 == 0:
+        raise ValueError(f"nearliness must be odd when it is positive, got {nearliness}")
+    return Pattern(("nearly_diagonal", _count("nearliness", max(nearliness, 0), 0)))
+
+
+def strided(stride: int) -> Pattern:
+    """Keep `(i - j) % stride == 0`. Intersect it with a band for a dilated window."""
+    return Pattern(("strided", _count("stride", stride, 1)))
+
+
+def global_tokens(tokens: int | Iterable[int]) -> Pattern:
+    """Keep the rows and columns of the first `tokens` positions, or of the listed ones."""
+    return Pattern(("global_tokens", _tokens("tokens", tokens)))
+
+
+def block_diagonal(size: int) -> Pattern:
+    """Keep `i // size == j // size`."""
+    return Pattern(("block_diagonal", _count("size", size, 1)))
+
+
+def documents(lengths: Iterable[int]) -> Pattern:
+    """Keep positions in the same packed document, and nothing past the last one."""
+    lengths = _counts("lengths", lengths)
+    _limits.check("the sum of lengths", sum(lengths), _limits.MAX_POSITION)
+    return Pattern(("documents", lengths))
+
+
+def prefix_lm(n: int) -> Pattern:
+    """Keep `j <= i or j < n`: causal, with a prefix that every query sees."""
+    return Pattern(("prefix_lm", _count("n", n, 0)))
+
+
+def from_function(fn: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Pattern:
+    """Keep where `fn(i, j)` is true; it gets broadcastable int64 CPU tensors inside the shape.
+
+    It is called in bounded chunks, only on blocks that the rest of the pattern leaves undecided,
+    so intersect it with a band or the like where you can. `attention` never caches its layout.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, got {type(fn).__name__}")
+    return Pattern(("from_function", fn), calls_function=True)
+
+
+def _random_choice(length: Any, block: Any, name: str, count: Any, seed: Any) -> _Spec:
+    length, block = _checks.integer("length", length, 0), _count("block", block, 1)
+    count = _checks.integer(name, count, 0)
+    lines = -(-length // block)
+    _limits.check("length / block", lines, _limits.MAX_BLOCK_LINES)
+    _limits.check_blocks(lines * min(count, lines))
+    return length, block, count, _checks.integer("seed", seed, 0, 2**64 - 1)
+
+
+def random_blocks(length: int, block: int, per_row: int, seed: int = 0) -> Pattern:
+    """Cut `length` positions into blocks, and keep `per_row` distinct ones in each block row."""
+    return Pattern(("random_blocks", *_random_choice(length, block, "per_row", per_row, seed)))
+
+
+def fixed(stride: int, summary: int = 1) -> Pattern:
+    """The Sparse Transformer's fixed pattern (Child et al., 2019), which is causal.
+
+    A query sees its own span of `stride` positions, and the last `summary` of every earlier span.
+    """
+    stride = _count("stride", stride, 1)
+    return Pattern(("fixed", stride, _checks.integer("summary", summary, 0, stride)))
+
+
+def longformer(window: int, global_tokens: int | Iterable[int] = 0, dilation: int = 1) -> Pattern:
+    """Longformer (Beltagy et al., 2020): `window / 2` keys on each side, and global tokens."""
+    window = _checks.integer("window", window, 0, _limits.MAX_SIDE)
+    if window % 2:
+        raise ValueError(f"window must be even, half of it on each side, got {window}")
+    dilation = _checks.integer("dilation", dilation, 1, _limits.MAX_SIDE)
+    return Pattern(("longformer", window, _tokens("global_tokens", global_tokens), dilation))
+
+
+def bigbird(
+    length: int,
+    block: int = 64,
+    window_blocks: int = 3,
+    global_blocks: int = 2,
+    random_blocks: int = 3,
+    seed: int = 0,
+) -> Pattern:
+    """BigBird (Zaheer et al., 2020): a centred window, leading global blocks and random blocks.
+
+    The random blocks of a row are drawn from those that its window and the global ones leave out.
+    """
+    length, block, count, seed = _random_choice(length, block, "random_blocks", random_blocks, seed)
+    window_blocks = _checks.integer("window_blocks", window_blocks, 1, _limits.MAX_SIDE)
+    if window_blocks % 2 == 0:
+        raise ValueError(f"window_blocks must be odd, got {window_blocks}")
+    global_blocks = _checks.integer("global_blocks", global_blocks, 0, _limits.MAX_SIDE)
+    return Pattern(("bigbird", length, block, window_blocks, global_blocks, count, seed))
+
+
+def neighborhood_2d(height: int, width: int, kernel: _checks.Block) -> Pattern:
+    """Neighborhood attention (Hassani et al., 2022) on an image flattened row by row.
+
+    Each pixel sees the nearest `kernel` x `kernel` pixels: at a border the window shifts inwards.
+    """
+    height = _checks.integer("height", height, 1, 2**30)
+    width = _checks.integer("width", width, 1, 2**30)
+    kernel = _checks.block(kernel, "kernel")
+    if kernel[0] % 2 == 0 or kernel[1] % 2 == 0 or kernel[0] > height or kernel[1] > width:
+        raise ValueError(f"kernel must be odd and fit in {height} x {width}, got {kernel}")
+    return Pattern(("neighborhood_2d", height, width, kernel))

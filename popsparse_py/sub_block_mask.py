@@ -1,0 +1,98 @@
+"""The port of PopLibs' `bsCreateMaskTensor`: triangular masks for the blocks on the diagonal."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from . import _checks, _limits, _native, _tiles
+from ._builder import IndexBuilder
+from ._index import BlockIndex, Geometry
+
+__all__ = ["MaskTensor", "SubBlockMask", "create_mask_tensor"]
+
+
+class SubBlockMask(enum.Enum):
+    """Which side of the diagonal is masked. The diagonal itself is always kept."""
+
+    NONE = 0
+    ZERO_UPPER_TRIANGLE = 1  # keeps j <= i
+    ZERO_LOWER_TRIANGLE = 2  # keeps j >= i
+
+
+class MaskTensor(NamedTuple):
+    """The result of `create_mask_tensor`."""
+
+    diag_blocks: torch.Tensor  # storage index of each stored block that touches the diagonal
+    tiles: torch.Tensor  # [n, height, width]: one per distinct offset, in order of first use
+    tile_index: torch.Tensor  # the tile of each entry of diag_blocks
+    empty_rows: torch.Tensor  # per row of all groups: it has stored blocks, wholly masked there
+
+
+def create_mask_tensor(
+    sparsity: Any,
+    block: _checks.Block,
+    sub_block_mask: SubBlockMask,
+    groups: int = 1,
+    masked_value: float = 0.0,
+    unmasked_value: float = 1.0,
+    dtype: torch.dtype = torch.float32,
+) -> MaskTensor:
+    """Mask tiles for the stored blocks of `sparsity`, `[groups * R, C]`, that touch the diagonal.
+
+    Rows restart at each group. Raises `ValueError` for `SubBlockMask.NONE`, and for a stored block
+    wholly on the masked side.
+    """
+    stored = _checks.mask_array("sparsity", sparsity, [2])
+    block, groups = _checks.block(block), _checks.integer("groups", groups, 1, _limits.MAX_SIDE)
+    if len(stored) % groups:
+        raise ValueError(f"groups must divide the {len(stored)} rows of sparsity, got {groups}")
+    _limits.check("the number of rows", len(stored) * block[0], _limits.MAX_SIDE)
+    stored = stored.reshape(groups, len(stored) // groups, stored.shape[1])
+    diag_blocks, tiles, tile_index, empty_rows = _port(stored, block, sub_block_mask)
+    values = torch.tensor([masked_value, unmasked_value], dtype=dtype, device="cpu")
+    return MaskTensor(
+        torch.from_numpy(diag_blocks),
+        torch.where(torch.from_numpy(tiles), values[1], values[0]),
+        torch.from_numpy(tile_index),
+        torch.from_numpy(empty_rows),
+    )
+
+
+def _geometry(stored: np.ndarray, block: _checks.Pair, grouped: bool) -> Geometry:
+    groups, rows, cols = stored.shape
+    geometry = Geometry((rows * block[0], cols * block[1]), block, groups, grouped)
+    geometry.check()
+    return geometry
+
+
+def _port(stored: np.ndarray, block: _checks.Pair, mask: SubBlockMask) -> tuple[np.ndarray, ...]:
+    if not isinstance(mask, SubBlockMask):
+        raise TypeError(f"sub_block_mask must be a SubBlockMask, got {mask!r}")
+    groups, rows, cols = stored.shape
+    elements = _geometry(stored, block, True).block_elements
+    offsets = (block[0] + block[1]) // int(np.gcd(*block))
+    _limits.check_tile_bytes(min(offsets, int(np.count_nonzero(stored))) * elements)
+    diag_blocks, tiles, tile_index, empty_rows = _native.create_mask_tiles(
+        stored.reshape(groups * rows, cols), *block, mask.value, groups
+    )
+    return diag_blocks, tiles.view(bool).reshape(-1, *block), tile_index, empty_rows.view(bool)
+
+
+def _index_from_block_mask(
+    stored: np.ndarray, block: _checks.Pair, mask: SubBlockMask, grouped: bool
+) -> BlockIndex:
+    builder = IndexBuilder(_geometry(stored, block, grouped))
+    _limits.check_blocks(int(np.count_nonzero(stored)))
+    group, rows, cols = stored.nonzero()
+    if mask is SubBlockMask.NONE:
+        builder.add_full(group, rows, cols)
+    else:
+        diag_blocks, tiles, tile_index, _ = _port(stored, block, mask)
+        tile_ids = np.full(len(rows), _tiles.FULL, np.int32)
+        tile_ids[diag_blocks] = tile_index
+        builder.add_pooled(group, rows, cols, tile_ids, _tiles.pack(tiles))
+    return builder.finish()

@@ -1,0 +1,217 @@
+"""`BlockSparseTensor`: values on a layout, and the operations on them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _autocast, _backends, _checks, _limits, _products
+from ._backends import blocks
+from .layout import Layout, _check_layout, _index_from_coordinates
+
+__all__ = ["BlockSparseTensor", "masked_matmul"]
+
+
+class BlockSparseTensor:
+    """A batch of matrices that are zero outside `layout`.
+
+    `values` is `[..., num_blocks, height, width]`, of any dtype. Its slots outside the mask are
+    ignored on input, even if they hold NaN, and are zero in every result.
+    """
+
+    __array_ufunc__ = None  # so that `numpy_scalar * sparse` reaches __rmul__
+
+    def __init__(self, values: Tensor, layout: Layout) -> None:
+        _checks.tensor("values", values)
+        _check_layout(layout)
+        if values.shape[-3:] != (layout.num_blocks, *layout.block):
+            raise ValueError(
+                f"values must be [..., {layout.num_blocks}, {layout.block[0]}, {layout.block[1]}] "
+                f"for this layout, got shape {tuple(values.shape)}"
+            )
+        # A transpose only sets the flag: the products read the values where they lie.
+        self._values, self._layout, self._transposed = values, layout, False
+
+    @classmethod
+    def from_dense(cls, dense: Tensor, layout: Layout) -> BlockSparseTensor:
+        """The kept elements of `[..., M, N]`, or of `[..., G, M, N]` for a grouped layout."""
+        _checks.tensor("dense", dense)
+        _check_layout(layout)
+        if dense.shape[-2:] != layout.shape:
+            raise ValueError(
+                f"dense must end in the layout's shape {layout.shape}, got {tuple(dense.shape)}"
+            )
+        batch = _products._batch_shape("dense", dense, layout)
+        groups = dense.shape[-3] if layout.grouped and dense.dim() > 2 else 1
+        stacked = dense.reshape(math.prod(batch), groups, *layout.shape)
+        values = blocks.gather(stacked, layout._index).expand(-1, -1, *layout.block)
+        values = blocks.fill_masked(values, layout._index).contiguous()
+        return cls(values.reshape(*batch, *values.shape[1:]), layout)
+
+    @classmethod
+    def from_coo(
+        cls, rows: Any, cols: Any, values: Any, shape: Sequence[int], block: _checks.Block = 1
+    ) -> BlockSparseTensor:
+        """From element coordinates and `[..., entries]` values. Repeats are summed."""
+        index, slots = _index_from_coordinates(rows, cols, shape, block)
+        values = torch.as_tensor(values)
+        _checks.tensor("values", values)
+        if values.shape[-1:] != (len(slots),):
+            raise ValueError(
+                f"values must end in the {len(slots)} coordinates, got shape {tuple(values.shape)}"
+            )
+        count = index.num_blocks * index.geometry.block_elements
+        _limits.check(
+            "the number of stored values", count, _limits.MAX_VALUES, "; use a smaller block"
+        )
+        batch = values.shape[:-1]
+        targets = torch.from_numpy(slots).to(values.device).expand(values.shape)
+        stored = values.new_zeros(*batch, count).scatter_add_(-1, targets, values)
+        return cls(stored.view(*batch, index.num_blocks, *index.block), Layout(index))
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout.T if self._transposed else self._layout
+
+    @property
+    def values(self) -> Tensor:
+        """`[..., num_blocks, height, width]`. For a transpose, this is a reordered copy."""
+        if not self._transposed:
+            return self._values
+        order = blocks.table(
+            self._layout._index,
+            "column order",
+            lambda index: index.transposition.order.astype(np.int64),
+            self._values,
+        )
+        return self._values.index_select(-3, order).transpose(-1, -2)
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of `to_dense()`."""
+        layout = self._layout
+        groups = (layout.groups,) if layout.grouped else ()
+        matrix = layout.shape[::-1] if self._transposed else layout.shape
+        return torch.Size((*self._values.shape[:-3], *groups, *matrix))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._values.device
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._values.requires_grad
+
+    @property
+    def mT(self) -> BlockSparseTensor:
+        """The transposed matrices. No value moves."""
+        result = self._with(self._values)
+        result._transposed = not self._transposed
+        return result
+
+    def to(self, *args: Any, **kwargs: Any) -> BlockSparseTensor:
+        """As `torch.Tensor.to`, on the values."""
+        return self._with(self._values.to(*args, **kwargs))
+
+    def detach(self) -> BlockSparseTensor:
+        return self._with(self._values.detach())
+
+    def to_dense(self) -> Tensor:
+        dense = blocks.scatter(_stacked(self._values), self._layout._index)
+        return (dense.transpose(2, 3) if self._transposed else dense).reshape(self.shape)
+
+    def softmax(self) -> BlockSparseTensor:
+        """Over the kept elements of each row. `-inf` counts as masked; an empty row is zero."""
+        _checks.floating("values", self._values)
+        values, layout = self.values, self.layout
+        result = _backends.select(values).softmax(_stacked(values), layout._index)
+        return BlockSparseTensor(result.reshape(values.shape), layout)
+
+    def __matmul__(self, dense: Tensor) -> Tensor:
+        return self._product(dense, False)
+
+    def __rmatmul__(self, dense: Tensor) -> Tensor:
+        return self._product(dense, True)
+
+    def __add__(self, other: BlockSparseTensor) -> BlockSparseTensor:
+        if not isinstance(other, BlockSparseTensor):
+            return NotImplemented
+        layout = self.layout
+        if layout is not other.layout and layout != other.layout:
+            raise ValueError(
+                f"sparse tensors must keep the same elements to be added, "
+                f"got {layout} and {other.layout}"
+            )
+        left, right = self.values, other.values
+        _checks.same_device("the right operand", right, "the left one", left)
+        _products._broadcast("the operands", left.shape[:-3], right.shape[:-3])
+        return BlockSparseTensor(blocks.fill_masked(left + right, layout._index), layout)
+
+    def __sub__(self, other: BlockSparseTensor) -> BlockSparseTensor:
+        return self + -other if isinstance(other, BlockSparseTensor) else NotImplemented
+
+    def __mul__(self, scalar: Any) -> BlockSparseTensor:
+        if isinstance(scalar, Tensor) and scalar.dim() > 0:
+            raise TypeError(
+                f"a sparse tensor can only be scaled by a scalar, got shape {tuple(scalar.shape)}"
+            )
+        if not isinstance(scalar, (int, float, complex, np.number, Tensor)):
+            return NotImplemented
+        values, index = self._values, self._layout._index
+        if isinstance(scalar, Tensor):  # keep the ignored slots out of its gradient
+            values = blocks.fill_masked(values, index)
+        factor = scalar.item() if isinstance(scalar, np.number) else scalar
+        return self._with(blocks.fill_masked(values * factor, index))
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> BlockSparseTensor:
+        return self * -1
+
+    def __truediv__(self, scalar: Any) -> BlockSparseTensor:
+        return self * (1 / scalar)
+
+    def __repr__(self) -> str:
+        return (
+            f"BlockSparseTensor(shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"device={self.device}, layout={self.layout})"
+        )
+
+    def _with(self, values: Tensor) -> BlockSparseTensor:
+        result = object.__new__(BlockSparseTensor)
+        result._values, result._layout, result._transposed = values, self._layout, self._transposed
+        return result
+
+    def _product(self, dense: Tensor, dense_first: bool) -> Tensor:
+        _checks.tensor("the dense operand", dense)
+        operands = self._values, dense
+        return _autocast.run(
+            _products.matmul, operands, self._layout, self._transposed, dense_first
+        )
+
+
+def _stacked(values: Tensor) -> Tensor:
+    return values.reshape(math.prod(values.shape[:-3]), *values.shape[-3:])
+
+
+def masked_matmul(a: Tensor, b: Tensor, layout: Layout) -> BlockSparseTensor:
+    """`a @ b`, computed only at the kept elements. Leading dimensions broadcast.
+
+    For a grouped layout, dimension -3 of `a` and `b` is the group.
+    """
+    _checks.tensor("a", a)
+    _checks.tensor("b", b)
+    _check_layout(layout)
+    return BlockSparseTensor(_autocast.run(_products.sampled, (a, b), layout), layout)
