@@ -1,0 +1,46 @@
+import hypothesis
+import pytest
+import torch
+
+from support import targets
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--targets",
+        help="comma-separated modules of tests/support/targets on which to run the operation "
+        "tests; one that is named here fails rather than skips when it is unavailable",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        named = metafunc.config.getoption("targets")
+        metafunc.parametrize(
+            "target", named.split(",") if named else targets.names(), indirect=True
+        )
+
+
+@pytest.fixture
+def target(request):
+    """Where an operation test runs: a back end on a device."""
+    chosen = targets.load(request.param)
+    missing = chosen.missing()
+    if missing:
+        (pytest.fail if request.config.getoption("targets") else pytest.skip)(missing)
+    return chosen
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,79 @@
+"""The masked dense computations, in float64, that every operation must equal."""
+
+import torch
+
+# The largest error allowed, relative to the largest magnitude in the result (or 1).
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def _padded_blocks(matrices, layout):
+    """[..., G, M, N] as [..., G, R, C, height, width]."""
+    (height, width), (rows, cols) = layout.block, layout.shape
+    padded = torch.nn.functional.pad(matrices, (0, -cols % width, 0, -rows % height))
+    grid = (-(-rows // height), height, -(-cols // width), width)
+    return padded.reshape(*matrices.shape[:-2], *grid).transpose(-3, -2)
+
+
+def to_values(matrices, layout):
+    """The values of dense matrices, with zeros outside the mask."""
+    kept = torch.where(layout.to_dense_mask(), matrices, torch.zeros((), dtype=matrices.dtype))
+    stored = layout.to_block_mask().reshape(layout.groups, *layout.to_block_mask().shape[-2:])
+    return _padded_blocks(kept if layout.grouped else kept.unsqueeze(-3), layout)[..., stored, :, :]
+
+
+def kept_slots(layout):
+    return to_values(layout.to_dense_mask().float(), layout).bool()
+
+
+def to_matrices(values, layout):
+    """The dense matrices of values, whatever their slots outside the mask hold."""
+    mask = layout.to_dense_mask()
+    places = to_values(torch.arange(mask.numel()).view(mask.shape), layout)
+    slots = kept_slots(layout)
+    flat = values.new_zeros(*values.shape[:-3], mask.numel())
+    return flat.index_add(-1, places[slots], values[..., slots]).view(
+        *values.shape[:-3], *mask.shape
+    )
+
+
+def softmax(scores, mask):
+    mask = mask & (scores != -float("inf"))
+    alive = mask.any(-1, keepdim=True)
+    return scores.masked_fill(~mask, -float("inf")).masked_fill(~alive, 0).softmax(-1) * alive
+
+
+def attention(q, k, v, mask, key_mask=None, segment_ids=None, bias=None, scale=None):
+    repeats = q.shape[1] // k.shape[1]
+    if key_mask is not None:
+        k, v = (x.masked_fill(~key_mask[:, None, :, None], 0) for x in (k, v))
+        mask = mask & key_mask[:, None, None, :]
+    if segment_ids is not None:
+        of_queries, of_keys = segment_ids if isinstance(segment_ids, tuple) else [segment_ids] * 2
+        mask = mask & (of_queries[:, None, :, None] == of_keys[:, None, None, :])
+    k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    return softmax(scores if bias is None else scores + bias, mask) @ v
+
+
+def assert_close(actual, expected, slack=1, what="result"):
+    assert actual.shape == expected.shape, what
+    if expected.numel():
+        allowed = slack * TOLERANCE[actual.dtype] * max(1.0, expected.abs().max().item())
+        error = (actual.double() - expected.double()).abs().max().item()
+        assert error <= allowed, f"{what}: error {error}, allowed {allowed}"
+
+
+def assert_matches(target, fn, reference, inputs, slack=1, **constants):
+    """`fn` on the target equals `reference` in float64: values, and gradients of a random sum."""
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    expected = reference(*exact, **constants)
+    upstream = torch.randn(expected.shape).to(inputs[0].dtype)
+    expected_grads = torch.autograd.grad(expected, exact, upstream.double())
+    out, grads = target.run(fn, inputs, upstream, **constants)
+    assert out.dtype == inputs[0].dtype
+    assert_close(out, expected.detach(), slack)
+    assert len(grads) == len(inputs)
+    for n, (grad, expected_grad) in enumerate(zip(grads, expected_grads)):
+        assert grad.dtype == inputs[n].dtype
+        assert_close(grad, expected_grad, slack, f"gradient {n}")
+    return out, grads

@@ -1,0 +1,113 @@
+"""Each operation against its dense twin, on one random problem."""
+
+import torch
+
+import popsparse_py as ps
+
+from . import dense
+
+
+def _leading(problem):
+    """Groups, then the batch dimensions of two operands, which broadcast."""
+    groups = problem.choice([(), (), (1,), (3,)])
+    return groups, *problem.choice([((), ()), ((), ()), ((2,), (2,)), ((), (3,)), ((2, 1), (2,))])
+
+
+def product(problem):
+    groups, sparse_batch, dense_batch = _leading(problem)
+    layout = problem.layout(groups=groups)
+    transpose, dense_first = problem.random() < 0.5, problem.random() < 0.5
+    inner, free = layout.shape[transpose == dense_first], problem.size()
+    other = problem.tensor(
+        *dense_batch, *groups, *((free, inner) if dense_first else (inner, free))
+    )
+
+    def multiply(matrix, x):
+        matrix = matrix.mT if transpose else matrix
+        return x @ matrix if dense_first else matrix @ x
+
+    dense.assert_matches(
+        problem.target,
+        lambda values, x: multiply(ps.BlockSparseTensor(values, layout), x),
+        lambda values, x: multiply(dense.to_matrices(values, layout), x),
+        [problem.values(layout, *sparse_batch), other],
+    )
+
+
+def sampled_product(problem):
+    groups, a_batch, b_batch = _leading(problem)
+    layout, inner = problem.layout(groups=groups), problem.size()
+    out, _ = dense.assert_matches(
+        problem.target,
+        lambda a, b: ps.masked_matmul(a, b, layout).values,
+        lambda a, b: dense.to_values(a @ b, layout),
+        [
+            problem.tensor(*a_batch, *groups, layout.shape[0], inner),
+            problem.tensor(*b_batch, *groups, inner, layout.shape[1]),
+        ],
+    )
+    assert not out[..., ~dense.kept_slots(layout)].any()
+
+
+def softmax(problem):
+    groups, batch, _ = _leading(problem)
+    layout = problem.layout(groups=groups)
+    values = problem.values(layout, *batch)
+    values.masked_fill_(torch.rand(values.shape) < problem.choice([0, 0.3]), -float("inf"))
+
+    def reference(values):
+        weights = dense.softmax(dense.to_matrices(values, layout), layout.to_dense_mask())
+        return dense.to_values(weights, layout)
+
+    out, (grad,) = dense.assert_matches(
+        problem.target,
+        lambda values: ps.BlockSparseTensor(values, layout).softmax().values,
+        reference,
+        [values],
+    )
+    assert not out[..., ~dense.kept_slots(layout)].any()
+    assert not grad[..., ~dense.kept_slots(layout)].any()
+
+
+def attention(problem):
+    batch, key_heads = problem.randint(1, 2), problem.randint(1, 2)
+    heads = key_heads * problem.randint(1, 3)
+    queries, keys = problem.size(), problem.size()
+    depth, value_depth = problem.size(70), problem.size(70)
+    layout = problem.layout((queries, keys), problem.choice([(), (), (1,), (heads,)]))
+    q = problem.tensor(batch, heads, queries, depth)
+    k = problem.tensor(batch, key_heads, keys, depth)
+    v = problem.tensor(batch, key_heads, keys, value_depth)
+    inputs, options = [q, k, v], {"scale": problem.choice([None, 0.1, -0.15])}
+    if problem.random() < 0.4:
+        options["key_mask"] = torch.rand(batch, keys) < 0.7
+        for x in (k, v):
+            x.masked_fill_(~options["key_mask"][:, None, :, None], float("nan"))
+    if problem.random() < 0.3:
+        options["segment_ids"] = torch.randint(2, (batch, queries)), torch.randint(3, (batch, keys))
+    if problem.random() < 0.5:
+        sizes = [problem.choice([1, size, size]) for size in (batch, heads, queries, keys)]
+        bias = problem.tensor(*sizes[problem.choice([0, 0, 2]) :])
+        bias.masked_fill_(torch.rand(bias.shape) < 0.1, -float("inf"))
+        if problem.random() < 0.3:
+            inputs.append(bias)
+        else:
+            options["bias"] = bias
+
+    def with_mask(attend, mask):
+        def call(q, k, v, bias=None, **rest):
+            return attend(q, k, v, mask, bias=bias, **rest)
+
+        return call
+
+    dense.assert_matches(
+        problem.target,
+        with_mask(ps.attention, layout),
+        with_mask(dense.attention, layout.to_dense_mask()),
+        inputs,
+        slack=4 if problem.target.rounds_steps else 1,
+        **options,
+    )
+
+
+ALL = [product, sampled_product, softmax, attention]

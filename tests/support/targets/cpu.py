@@ -1,0 +1,8 @@
+from . import Target
+
+
+class Cpu(Target):
+    backend = "cpu"
+
+
+TARGET = Cpu()

@@ -1,0 +1,8 @@
+from . import Target
+
+
+class Portable(Target):
+    backend = "portable"
+
+
+TARGET = Portable()
