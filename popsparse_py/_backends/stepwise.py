@@ -53,7 +53,9 @@ def _adjust(scores: Tensor, index: BlockIndex, options: AttentionOptions) -> Ten
         return gathered.reshape(*x.shape[:2], *gathered.shape[1:])
 
     if options.bias is not None:
-        scores = scores + at_blocks(options.bias).to(scores.dtype)
+        # A broadcast bias sums many gradients, which half precision could not hold.
+        bias = options.bias.to(scores.dtype) if options.bias.requires_grad else options.bias
+        scores = scores + at_blocks(bias).to(scores.dtype)
     if options.key_mask is not None:
         scores = scores.masked_fill(~at_blocks(options.key_mask[:, None, None, :]), -float("inf"))
     if options.q_segments is not None and options.k_segments is not None:
