@@ -135,6 +135,17 @@ class Layout:
         """A text picture, at most `size` characters a side: `█` full, `░` partial, `·` empty."""
         return _drawing.draw(self._index, _checks.integer("size", size, 1, 4096))
 
+    def plot(self, ax: Any = None, size: int = 512) -> Any:
+        """Draw on matplotlib axes, at most `size` pixels a side. Needs the `plot` extra."""
+        from . import _plotting
+
+        return _plotting.plot(self._index, ax, size)
+
+    def _repr_svg_(self) -> str:
+        from . import _plotting
+
+        return _plotting.svg(self._index)
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):
             return NotImplemented
