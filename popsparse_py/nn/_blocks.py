@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from .. import _checks
 from .._checks import Pair
+from ..layout import Layout
 
 _WITHIN_BLOCK = (-2, -1)
 
@@ -37,6 +38,12 @@ def split(matrix: Tensor, block: Pair) -> Tensor:
     padding = (0, -matrix.shape[1] % width, 0, -matrix.shape[0] % height)
     padded = functional.pad(matrix, padding) if any(padding) else matrix
     return padded.reshape(rows, height, cols, width).transpose(1, 2)
+
+
+def stored(matrix: Tensor, layout: Layout) -> Tensor:
+    """A copy of the blocks of `matrix` that `layout` stores."""
+    _, rows, cols = layout.block_indices()
+    return split(matrix.detach(), layout.block)[rows, cols].contiguous()
 
 
 def norms(blocks: Tensor) -> Tensor:

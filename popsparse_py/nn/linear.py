@@ -60,6 +60,8 @@ class BlockSparseLinear(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """As `nn.Linear`, with each output's fan-in being the number of inputs that it keeps."""
+        if self.weight.is_meta:
+            return
         layout = self._layout
         ones = torch.ones(self.weight.shape, device="cpu", dtype=torch.float32)
         kept = (BlockSparseTensor(ones, layout) * 1).values  # zero outside the mask
@@ -99,18 +101,17 @@ class BlockSparseLinear(nn.Module):
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
         density = None if density is None else _blocks.check_share("density", density)
-        with torch.enable_grad():  # a parametrized weight shows only then whether it trains
-            matrix = linear.weight
+        matrix = linear.weight
         layout = _choose_layout("linear", matrix, _checks.block(block), density, exact)
-        return cls._from_matrix(matrix, _copy(linear.bias), layout).train(linear.training)
+        weight = nn.Parameter(_blocks.stored(matrix, layout), _trains(linear, "weight"))
+        return cls._holding(layout, weight, _copy(linear.bias)).train(linear.training)
 
     @classmethod
-    def _from_matrix(
-        cls, matrix: Tensor, bias: nn.Parameter | None, layout: Layout
+    def _holding(
+        cls, layout: Layout, weight: nn.Parameter, bias: nn.Parameter | None
     ) -> BlockSparseLinear:
-        layer = cls(matrix.shape[1], matrix.shape[0], layout, bias=False, device="meta")
-        values = BlockSparseTensor.from_dense(matrix.detach(), layout).values
-        layer.weight, layer.bias = nn.Parameter(values, matrix.requires_grad), bias
+        layer = cls(layout.shape[1], layout.shape[0], layout, bias=False, device="meta")
+        layer.weight, layer.bias = weight, bias
         return layer
 
     def to_dense(self) -> nn.Linear:
@@ -186,6 +187,11 @@ def _copy(parameter: Tensor | None) -> nn.Parameter | None:
     if parameter is None:
         return None
     return nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+
+
+def _trains(layer: nn.Module, name: str) -> bool:
+    """Under a pruning mask the tensor is computed, and a parameter of a longer name trains."""
+    return any(p.requires_grad for full_name, p in layer.named_parameters() if name in full_name)
 
 
 def _choose_layout(

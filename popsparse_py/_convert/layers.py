@@ -1,0 +1,178 @@
+"""`sparsify` and `densify`: they swap the layers of a model in place."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.ao.pruning import FakeSparsity
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize, prune
+
+from .. import _checks
+from ..layout import Layout
+from ..nn import _blocks, _selection
+from ..nn.linear import BlockSparseLinear, _choose_layout, _trains
+from .readers import weight_readers
+from .report import LayerReport, Report
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# Past this share of stored weights, the dense product is as fast as ours.
+_DENSEST_USEFUL = 0.75
+
+
+def sparsify(
+    model: nn.Module,
+    block: _checks.Block,
+    density: float | None = None,
+    include: _selection.Include = None,
+    exact: bool = False,
+) -> Report:
+    """Replace `nn.Linear` and transformers' `Conv1D` layers with `BlockSparseLinear`, in place.
+
+    The weights are new parameters, so make the optimizer afterwards. The report, which prints as
+    a table, gives each layer's density and bytes, or why it was left alone.
+
+    Args:
+        block: `(outputs, inputs)` of a block, or one size for both.
+        density: the share of blocks that each layer keeps, those of largest Frobenius norm. By
+            default it keeps those that hold a non-zero, and the model computes what it did.
+        include: globs over whole layer names, or a function of `(name, module)`.
+        exact: also mask the zeros inside kept blocks, so that they stay zero in training.
+    """
+    _selection.check_model(model)
+    block = _checks.block(block)
+    density = None if density is None else _blocks.check_share("density", density)
+    names = _selection.names_of(model)
+    linear = {layer: own for layer, own in names.items() if is_dense(layer) or _is_sparse(layer)}
+    obstacles = {
+        layer: f"its parent {parent} reads .weight directly"
+        for layer, parent in weight_readers(model).items()
+    }
+    for layer, other in _selection.ties(model).items():
+        obstacles[layer] = f"its weight is tied to {other}"
+
+    report, replacements = Report(), {}
+    for name, layer in _selection.select(linear, include, "linear layer").items():
+        reason = _own_obstacle(layer) or obstacles.get(layer)
+        if reason is None:
+            matrix = matrix_of(layer)
+            layout = _choose_layout(f"layer {name!r}", matrix, block, density, exact)
+            reason = _too_dense(matrix, layout) if density is None else None
+            if reason is None:
+                replacements[layer] = sparse_like(layer, _blocks.stored(matrix, layout), layout)
+        after = replacements.get(layer, layer)
+        kept = after.layout.density if isinstance(after, BlockSparseLinear) else 1.0
+        report[name] = LayerReport(kept, _bytes(layer), _bytes(after), reason)
+    replace(model, replacements)
+    return report
+
+
+def densify(model: Model) -> Model:
+    """Replace every `BlockSparseLinear` with the dense layer that computes the same, in place."""
+    _selection.check_model(model)
+    sparse = [layer for layer in model.modules() if isinstance(layer, BlockSparseLinear)]
+    replace(model, {layer: _dense_like(layer) for layer in sparse})
+    return model
+
+
+def is_dense(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) or _selection.is_conv1d(layer)
+
+
+def matrix_of(layer: Any) -> Tensor:
+    """The `[out, in]` weight of a dense layer, with any pruning mask applied."""
+    for hook in layer._forward_pre_hooks.values():
+        if isinstance(hook, prune.BasePruningMethod):  # else it is as old as the last forward pass
+            hook(layer, None)
+    return layer.weight.mT if _selection.is_conv1d(layer) else layer.weight
+
+
+def sparse_like(layer: Any, blocks: Tensor, layout: Layout) -> BlockSparseLinear:
+    """The bias stays the same parameter, since other modules may share it."""
+    bias = layer.bias
+    if bias is not None and not isinstance(bias, nn.Parameter):  # masked, and so computed
+        bias = nn.Parameter(bias.detach(), _trains(layer, "bias"))
+    sparse = BlockSparseLinear._holding(
+        layout, nn.Parameter(blocks, _trains(layer, "weight")), bias
+    )
+    sparse._replaces_conv1d = _selection.is_conv1d(layer)
+    return sparse.train(layer.training)
+
+
+def replace(model: nn.Module, replacements: Mapping[Any, nn.Module]) -> None:
+    if model in replacements:
+        raise TypeError(
+            f"model must contain the layers to replace, but is itself a {type(model).__name__}: "
+            "use BlockSparseLinear.from_dense and to_dense, or put it in an nn.Sequential"
+        )
+    parents = list(model.modules())
+    if replacements and any(isinstance(parent, DistributedDataParallel) for parent in parents):
+        raise TypeError(
+            "model must not be wrapped in DistributedDataParallel, which would not reduce the "
+            "new weights: convert it first, and then wrap it"
+        )
+    for parent in parents:
+        for name, child in list(parent._modules.items()):  # `named_children` omits repeats
+            if child in replacements:
+                setattr(parent, name, replacements[child])
+
+
+def _is_sparse(layer: nn.Module) -> bool:
+    return isinstance(layer, BlockSparseLinear)
+
+
+def _own_obstacle(layer: Any) -> str | None:
+    """What this layer does that a `BlockSparseLinear` in its place would not."""
+    if _is_sparse(layer):
+        return "it is already block-sparse"
+    stock = _selection.conv1d_class() if _selection.is_conv1d(layer) else nn.Linear
+    if getattr(layer.forward, "__func__", None) is not stock.forward:
+        return f"this {type(layer).__name__} has a forward of its own"
+    hooks = [
+        *layer._forward_pre_hooks.values(),
+        *layer._forward_hooks.values(),
+        *layer._backward_pre_hooks.values(),
+        *layer._backward_hooks.values(),
+    ]
+    if not all(isinstance(hook, prune.BasePruningMethod) for hook in hooks):
+        return "it has hooks"
+    chains = layer.parametrizations.values() if parametrize.is_parametrized(layer) else []
+    if not all(isinstance(step, FakeSparsity) for chain in chains for step in chain):
+        return "it has a parametrization other than a mask"
+    return None
+
+
+def _too_dense(matrix: Tensor, layout: Layout) -> str | None:
+    stored = layout.num_blocks * layout.block[0] * layout.block[1]
+    share = stored / max(matrix.numel(), 1)
+    if share > _DENSEST_USEFUL:
+        return f"too dense to gain: its non-zero blocks cover {min(share, 1):.0%} of it"
+    if _size(layout.to_tensor()) >= (matrix.numel() - stored) * matrix.element_size():
+        return "too dense to gain: the layout would take more bytes than the blocks save"
+    return None
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _bytes(layer: Any) -> int:
+    if isinstance(layer.weight, nn.UninitializedParameter):
+        return 0
+    return _size(layer.weight) + (_size(layer.layout.to_tensor()) if _is_sparse(layer) else 0)
+
+
+def _dense_like(layer: BlockSparseLinear) -> nn.Module:
+    dense: nn.Module = layer.to_dense()
+    if layer._replaces_conv1d:
+        from transformers.pytorch_utils import Conv1D
+
+        matrix = matrix_of(dense).detach()
+        with torch.device("meta"):
+            dense = Conv1D(layer.out_features, layer.in_features)
+        dense.weight = nn.Parameter(matrix.mT.contiguous(), layer.weight.requires_grad)
+    dense.register_parameter("bias", layer.bias)
+    return dense.train(layer.training)

@@ -1,0 +1,84 @@
+"""Picks the layers of a model by name."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from fnmatch import fnmatchcase
+from typing import Any, Callable, Iterable, Mapping, TypeVar, Union
+
+from torch import Tensor, nn
+
+Include = Union[str, Iterable[str], Callable[[str, nn.Module], bool], None]
+
+_Layer = TypeVar("_Layer", bound=nn.Module)
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+
+
+def conv1d_class() -> Any:
+    """transformers' linear layer, whose weight is `[in, out]`. No model has one unless imported."""
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    return isinstance(module, conv1d_class())
+
+
+def names_of(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Every module of the model, with all the names under which it is used."""
+    names = collections.defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    return dict(names)
+
+
+def ties(model: nn.Module) -> dict[nn.Module, str]:
+    """Each module whose weight another module holds too, and that other name of the weight."""
+    holders: dict[Tensor, list[tuple[nn.Module, str]]] = collections.defaultdict(list)
+    for name, module in model.named_modules():
+        for full_name, parameter in module.named_parameters(name, recurse=False):
+            holders[parameter].append((module, full_name))
+    return {
+        module: shared[1 if module is shared[0][0] else 0][1]
+        for parameter, shared in holders.items()
+        for module, _ in shared
+        if len(shared) > 1 and module._parameters.get("weight") is parameter
+    }
+
+
+def select(layers: Mapping[_Layer, list[str]], include: Include, kind: str) -> dict[str, _Layer]:
+    """The included layers, each under its first name."""
+    if include is None:
+        return {names[0]: layer for layer, names in layers.items()}
+    if callable(include):
+        chosen = {layer for layer, names in layers.items() if any(include(n, layer) for n in names)}
+    else:
+        chosen = {layer for glob in _globs(include) for layer in _matches(layers, glob, kind)}
+    return {names[0]: layer for layer, names in layers.items() if layer in chosen}
+
+
+def _globs(include: Any) -> list[str]:
+    several = isinstance(include, Iterable) and not isinstance(include, str)
+    globs = list(include) if several else [include]
+    for glob in globs:
+        if not isinstance(glob, str):
+            raise TypeError(
+                "include must be a glob, a list of globs or a function of (name, module), "
+                f"got {type(glob).__name__}"
+            )
+    return globs
+
+
+def _matches(layers: Mapping[_Layer, list[str]], glob: str, kind: str) -> list[_Layer]:
+    found = [layer for layer, names in layers.items() if any(fnmatchcase(n, glob) for n in names)]
+    if not found:
+        examples = [names[0] for names in layers.values()][:6]
+        raise ValueError(
+            f"include has the glob {glob!r}, which matches the whole name of no {kind}; "
+            f"the model has {len(layers)}, starting with {examples}"
+        )
+    return found

@@ -1,0 +1,155 @@
+"""Drops and grows the blocks of live layers. The optimizer's state follows its blocks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._builder import IndexBuilder
+from ..layout import Layout
+from ..nn import _blocks, _selection
+from ..nn.linear import BlockSparseLinear
+from ..tensor import BlockSparseTensor
+
+Layers = Mapping[str, BlockSparseLinear]
+
+
+def prune(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    density: float,
+    *,
+    include: _selection.Include = None,
+) -> bool:
+    """Drop the weakest blocks of each `BlockSparseLinear`, until `density` of all blocks remain.
+
+    A layer that is already sparser stays as it is. `optimizer` is None when nothing trains.
+    Returns whether any layout changed.
+    """
+    density = _blocks.check_share("density", density)
+    layers = find_layers(model, optimizer, include)
+    return prune_layers(layers, optimizer, dict.fromkeys(layers, density))
+
+
+def find_layers(
+    model: nn.Module, optimizer: Optimizer | None, include: _selection.Include
+) -> Layers:
+    _selection.check_model(model)
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
+    sparse = {
+        layer: names
+        for layer, names in _selection.names_of(model).items()
+        if isinstance(layer, BlockSparseLinear)
+    }
+    layers = _selection.select(sparse, include, "BlockSparseLinear")
+    if not layers:
+        raise ValueError(
+            "model must have a BlockSparseLinear to prune, but none is included: "
+            "sparsify(model, block, density=1.0) converts layers and keeps every block"
+        )
+    ties = _selection.ties(model)
+    groups = [] if optimizer is None else optimizer.param_groups
+    optimized = {parameter for group in groups for parameter in group["params"]}
+    for name, layer in layers.items():
+        if layer in ties:
+            raise ValueError(
+                f"layer {name!r} cannot be pruned: its weight is tied to {ties[layer]}"
+            )
+        if optimizer is not None and layer.weight.requires_grad and layer.weight not in optimized:
+            raise ValueError(
+                f"optimizer must hold the weight of layer {name!r}: make the optimizer after "
+                "sparsify, or leave the layer out with include"
+            )
+    return layers
+
+
+def block_count(layer: BlockSparseLinear) -> int:
+    """Stored or not."""
+    return math.prod(_blocks.grid(layer.layout.shape, layer.layout.block))
+
+
+def prune_layers(
+    layers: Layers, optimizer: Optimizer | None, densities: Mapping[str, float]
+) -> bool:
+    check_state(layers, optimizer)
+    changed = False
+    for name, layer in layers.items():
+        keep = _blocks.count(densities[name], block_count(layer))
+        if keep < layer.layout.num_blocks:
+            _rearrange(layer, optimizer, keep, torch.zeros_like(layer.layout.to_block_mask()))
+            changed = True
+    return changed
+
+
+def regrow(
+    layer: BlockSparseLinear, optimizer: Optimizer | None, gradient: Tensor, fraction: float
+) -> bool:
+    """Swap the weakest `fraction` of the blocks for the absent ones of largest dense `gradient`."""
+    layout = layer.layout
+    scores = _blocks.norms(_blocks.split(gradient, layout.block)).cpu()
+    if not scores.isfinite().all():  # an overflow, as loss scaling causes now and then
+        return False
+    scores[layout.to_block_mask()] = 0
+    swaps = min(round(fraction * layout.num_blocks), int(scores.count_nonzero()))
+    if swaps:
+        _rearrange(layer, optimizer, layout.num_blocks - swaps, _blocks.largest(scores, swaps))
+    return swaps > 0
+
+
+def check_state(layers: Layers, optimizer: Optimizer | None) -> None:
+    """Refuses, before any layer changes, state that cannot follow its blocks."""
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise TypeError("optimizer must keep its state for each parameter, which LBFGS does not")
+    for name, layer in layers.items():
+        for key, value in _block_state(layer, optimizer).items():
+            if value.dim() != 3 or len(value) != len(layer.weight):
+                raise ValueError(
+                    f"the optimizer's {key!r} for layer {name!r} must have an entry for each of "
+                    f"{len(layer.weight)} blocks, got shape {tuple(value.shape)}"
+                )
+
+
+def _block_state(layer: BlockSparseLinear, optimizer: Optimizer | None) -> dict[Any, Tensor]:
+    state = {} if optimizer is None else optimizer.state.get(layer.weight, {})
+    return {key: value for key, value in state.items() if torch.is_tensor(value) and value.dim()}
+
+
+@torch.no_grad()
+def _rearrange(
+    layer: BlockSparseLinear, optimizer: Optimizer | None, keep: int, grown: Tensor
+) -> None:
+    """Keep the strongest blocks, and add zeros where `grown`, a bool for each block, says."""
+    old, weight = layer.layout, layer.weight
+    masked = BlockSparseTensor(weight, old) * 1  # slots outside the mask must not count
+    kept = _blocks.largest(_blocks.norms(masked.values), keep).cpu()
+    layout = _with_blocks(old, kept, grown)
+    _, rows, cols = layout.block_indices()
+    # Both layouts store their blocks in the same order.
+    sources, targets = kept.nonzero()[:, 0], (~grown[rows, cols]).nonzero()[:, 0]
+
+    def follow(values: Tensor) -> Tensor:
+        result = values.new_zeros(layout.num_blocks, *values.shape[1:])
+        result[targets] = values[sources]
+        return result
+
+    state = {key: follow(value) for key, value in _block_state(layer, optimizer).items()}
+    grad = None if weight.grad is None else follow(weight.grad)
+    layer._set_blocks(layout, follow(weight))
+    weight.grad = grad
+    if optimizer is not None and state:
+        optimizer.state[weight].update(state)
+
+
+def _with_blocks(layout: Layout, kept: Tensor, grown: Tensor) -> Layout:
+    """Kept blocks keep their tiles. Going through a dense mask would cost the whole matrix."""
+    index, chosen = layout._index, kept.numpy()
+    builder = IndexBuilder(index.geometry)
+    _, rows, cols = index.coordinates()
+    builder.add_pooled(0, rows[chosen], cols[chosen], index.tile_ids[chosen], index.tiles)
+    builder.add_full(0, *grown.numpy().nonzero())
+    return Layout(builder.finish())

@@ -1,0 +1,170 @@
+"""Changes the layouts of `BlockSparseLinear` layers while they train."""
+
+from __future__ import annotations
+
+import abc
+import math
+from typing import Any, Mapping
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .. import _checks
+from ..nn import _blocks, _distributed, _selection
+from . import _live
+
+__all__ = ["GradualPruner", "RigL"]
+
+
+class _Schedule(abc.ABC):
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        start: int,
+        end: int,
+        every: int,
+        include: _selection.Include,
+    ) -> None:
+        self._start = _checks.integer("start", start, 0)
+        self._end = _checks.integer("end", end, self._start + 1)
+        self._every = _checks.integer("every", every, 1)
+        self._layers = _live.find_layers(model, optimizer, include)
+        _live.check_state(self._layers, optimizer)
+        self._optimizer = optimizer
+        self._steps = 0
+
+    @abc.abstractmethod
+    def step(self) -> bool:
+        """Call after each step of the optimizer. Returns whether any layout changed."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs, as plain numbers."""
+        return {"steps": self._steps}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if set(state) != set(self.state_dict()):
+            raise ValueError(
+                f"state must come from a {type(self).__name__}, with the keys "
+                f"{list(self.state_dict())}, got {list(state)}"
+            )
+        self._steps = _checks.integer("steps", state["steps"], 0)
+
+    def _is_periodic(self, step: int) -> bool:
+        return self._start < step < self._end and (step - self._start) % self._every == 0
+
+    def _progress(self, step: int) -> float:
+        return (step - self._start) / (self._end - self._start)
+
+
+class GradualPruner(_Schedule):
+    """Magnitude pruning on the cubic schedule of Zhu and Gupta (2017).
+
+    From step `start` to step `end`, each layer's share of stored blocks falls from what it is now
+    to `density`, fast at first. Blocks are dropped every `every` steps, and at `end`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        density: float,
+        *,
+        end: int,
+        start: int = 0,
+        every: int = 1,
+        include: _selection.Include = None,
+    ) -> None:
+        self._density = _blocks.check_share("density", density)
+        super().__init__(model, optimizer, start, end, every, include)
+        self._initial = {
+            name: layer.layout.num_blocks / max(_live.block_count(layer), 1)
+            for name, layer in self._layers.items()
+        }
+
+    def step(self) -> bool:
+        self._steps += 1
+        if not self._is_periodic(self._steps) and self._steps != self._end:
+            return False
+        remaining = (1 - self._progress(self._steps)) ** 3
+        densities = {
+            name: self._density + (initial - self._density) * remaining
+            for name, initial in self._initial.items()
+        }
+        return _live.prune_layers(self._layers, self._optimizer, densities)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "initial_densities": list(self._initial.values())}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        initial = [_blocks.check_share("density", d) for d in state.get("initial_densities", ())]
+        if len(initial) != len(self._layers):
+            raise ValueError(
+                f"state must come from a GradualPruner of {len(self._layers)} layers, "
+                f"got the initial densities of {len(initial)}"
+            )
+        super().load_state_dict(state)
+        self._initial = dict(zip(self._layers, initial))
+
+
+class RigL(_Schedule):
+    """Prune and regrow at a constant density (Evci et al., 2020).
+
+    Every `every` steps between `start` and `end`, each layer swaps its weakest blocks for the
+    absent ones whose dense gradient is largest, which start at zero. The share that is swapped
+    falls from `fraction` to nothing on a cosine. The dense gradient is that of every backward pass
+    since the step before, so only those passes cost dense time and memory.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        fraction: float = 0.3,
+        *,
+        end: int,
+        start: int = 0,
+        every: int = 100,
+        include: _selection.Include = None,
+    ) -> None:
+        self._fraction = _blocks.check_share("fraction", fraction)
+        super().__init__(model, optimizer, start, end, every, include)
+        self._set_probes()
+
+    def step(self) -> bool:
+        changed = self._is_periodic(self._steps + 1) and self._update()
+        self._steps += 1
+        self._set_probes()
+        return changed
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._set_probes()
+
+    def _set_probes(self) -> None:
+        recording = self._is_periodic(self._steps + 1)
+        for layer in self._layers.values():
+            layer._probe = None
+            if recording and layer.weight.requires_grad:
+                dtype = torch.promote_types(layer.weight.dtype, torch.float32)
+                zero = torch.zeros((), dtype=dtype, device=layer.weight.device)
+                layer._probe = zero.expand(layer.layout.shape).requires_grad_()
+
+    def _update(self) -> bool:
+        _live.check_state(self._layers, self._optimizer)
+        probes = {x: x._probe for x in self._layers.values() if x._probe is not None}
+        if all(probe.grad is None for probe in probes.values()):
+            raise RuntimeError(
+                "no layer has had a gradient since the last step: "
+                "call step() once after each backward pass and step of the optimizer"
+            )
+        fraction = self._fraction * (1 + math.cos(math.pi * self._progress(self._steps + 1))) / 2
+        changed = False
+        for layer, probe in probes.items():
+            gradient = (
+                probe.new_zeros(probe.shape) if probe.grad is None else probe.grad.contiguous()
+            )
+            _distributed.sum_over_ranks(layer, gradient)
+            changed |= _live.regrow(layer, self._optimizer, gradient, fraction)
+        return changed

@@ -1,0 +1,82 @@
+"""Sparsifiers of the `torch.ao.pruning` protocol. They mask dense weights, for `sparsify`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.ao.pruning import BaseSparsifier
+
+from .. import _checks, patterns
+from ..nn import _blocks, _selection
+
+__all__ = ["BlockMagnitudeSparsifier", "NearlyDiagonalSparsifier"]
+
+
+class NearlyDiagonalSparsifier(BaseSparsifier):
+    """Keeps the `nearliness` central diagonals, as PyTorch's class of this name does."""
+
+    def __init__(self, nearliness: int = 1) -> None:
+        super().__init__(defaults={"nearliness": nearliness})
+
+    def update_mask(  # type: ignore[override]
+        self, module: nn.Module, tensor_name: str, nearliness: int, **kwargs: Any
+    ) -> None:
+        patterns.nearly_diagonal(nearliness)  # refuses what is even, or not an integer
+        if nearliness <= 0:
+            _mask(module, tensor_name).zero_()
+            return
+        mask, reach = _matrix_mask(module, tensor_name), nearliness // 2
+        if reach >= min(mask.shape):
+            raise ValueError(
+                f"nearliness must be below {2 * min(mask.shape)} for a tensor of shape "
+                f"{tuple(mask.shape)}, got {nearliness}"
+            )
+        mask.data = mask.new_ones(mask.shape).tril_(reach).triu_(-reach)
+
+
+class BlockMagnitudeSparsifier(BaseSparsifier):
+    """Keeps the `ceil(density * blocks)` blocks of largest Frobenius norm in each weight.
+
+    An entry of the config may override `block` and `density`. One with a `sparsity_level`, which
+    torch's schedulers drive, keeps `1 - sparsity_level` instead.
+    """
+
+    def __init__(self, block: _checks.Block, density: float) -> None:
+        _checks.block(block)
+        _blocks.check_share("density", density)
+        super().__init__(defaults={"block": block, "density": density})
+
+    def update_mask(  # type: ignore[override]
+        self,
+        module: nn.Module,
+        tensor_name: str,
+        block: _checks.Block,
+        density: float,
+        sparsity_level: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if sparsity_level is not None:
+            density = 1 - _blocks.check_share("sparsity_level", sparsity_level)
+        block, density = _checks.block(block), _blocks.check_share("density", density)
+        mask, weight = _matrix_mask(module, tensor_name), getattr(module, tensor_name)
+        if _selection.is_conv1d(module):  # a block is (outputs, inputs), as in `sparsify`
+            kept = _blocks.kept_elements(weight.mT, block, density).mT
+        else:
+            kept = _blocks.kept_elements(weight, block, density)
+        mask.data = torch.empty_like(mask).copy_(kept)
+
+
+def _mask(module: Any, tensor_name: str) -> Tensor:
+    return module.parametrizations[tensor_name][0].mask
+
+
+def _matrix_mask(module: nn.Module, tensor_name: str) -> Tensor:
+    mask = _mask(module, tensor_name)
+    if mask.dim() != 2:
+        raise ValueError(
+            f"{tensor_name} of {type(module).__name__} must be a matrix, "
+            f"got shape {tuple(mask.shape)}"
+        )
+    return mask
