@@ -1,0 +1,129 @@
+"""Conversions of element-level CSR, with the arguments and results of xformers' `sparse/utils.py`.
+
+A matrix is `m` x `n`. Beside `row_offsets`, `row_indices` lists the rows by falling length.
+"""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _arrays, _checks, _compressed, _limits
+from .sparse_cs import SparseCS
+
+__all__ = [
+    "coo_to_csr",
+    "csr_to_coo",
+    "dense_to_csr",
+    "transpose",
+    "transpose_info",
+    "transpose_with_info",
+]
+
+
+def coo_to_csr(
+    m: int, n: int, row_indices: Tensor, column_indices: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`(row_offsets, column_indices)`. Here `row_indices` is each entry's row, in rising order."""
+    m, n = _sides(m, n)
+    rows, cols = (
+        _indices("row_indices", row_indices, m),
+        _indices("column_indices", column_indices, n),
+    )
+    if len(rows) != len(cols):
+        raise ValueError(
+            f"row_indices and column_indices must have one length, got {len(rows)} and {len(cols)}"
+        )
+    _compressed.check_sorted("row_indices", rows)
+    return _like(_arrays.offsets(rows, m), row_indices), column_indices
+
+
+def csr_to_coo(
+    m: int, n: int, row_offsets: Tensor, column_indices: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each entry's row, and `column_indices`."""
+    rows, _ = _coordinates(m, n, row_offsets, column_indices)
+    return _like(rows, row_offsets), column_indices
+
+
+def dense_to_csr(
+    matrix: Tensor, device: torch.device | str | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`(values, row_indices, row_offsets, column_indices)` of the elements that are not zero.
+
+    As in xformers, `[M, N]` gives float32 values `[nnz]`, while `[B, M, N]` gives `[B, nnz]` in
+    its own dtype.
+    """
+    sparse = SparseCS(matrix, device)
+    values = sparse.values
+    if matrix.dim() == 2:
+        values = values[0] if values.is_complex() else values[0].float()
+    return values, sparse.row_indices, sparse.row_offsets, sparse.column_indices
+
+
+def transpose_info(
+    m: int, n: int, row_indices: Tensor, row_offsets: Tensor, column_indices: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The transpose's `(row_indices, row_offsets, column_indices, permutation)`.
+
+    The permutation is the stable sort of the columns. The argument `row_indices` is not read.
+    """
+    rows, cols = _coordinates(m, n, row_offsets, column_indices)
+    order, offsets = np.argsort(cols, kind="stable"), _arrays.offsets(cols, n)
+    return (
+        torch.from_numpy(_compressed.longest_first(offsets)).to(column_indices.device),
+        _like(offsets, column_indices),
+        _like(rows[order], row_offsets),
+        torch.from_numpy(order).to(column_indices.device),
+    )
+
+
+def transpose_with_info(
+    values: Tensor, info: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The transpose's `(row_indices, values, row_offsets, column_indices)`."""
+    _checks.tensor("values", values)
+    if not isinstance(info, (tuple, list)) or len(info) != 4:
+        raise TypeError(f"info must be the four results of transpose_info, got {info!r}")
+    row_indices, row_offsets, column_indices, permutation = info
+    if values.shape[-1:] != (len(permutation),):
+        raise ValueError(
+            f"values must end in the {len(permutation)} entries, got shape {tuple(values.shape)}"
+        )
+    return row_indices, values[..., permutation], row_offsets, column_indices
+
+
+def transpose(
+    m: int, n: int, row_indices: Tensor, values: Tensor, row_offsets: Tensor, column_indices: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The transpose's `(row_indices, values, row_offsets, column_indices)`."""
+    info = transpose_info(m, n, row_indices, row_offsets, column_indices)
+    return transpose_with_info(values, info)
+
+
+def _sides(m: int, n: int) -> _checks.Pair:
+    limit = _limits.MAX_BLOCK_LINES
+    return _checks.integer("m", m, 0, limit), _checks.integer("n", n, 0, limit)
+
+
+def _indices(name: str, indices: Tensor, size: int) -> np.ndarray:
+    _checks.tensor(name, indices)
+    return _checks.index_array(name, indices, size)
+
+
+def _coordinates(
+    m: int, n: int, row_offsets: Tensor, column_indices: Tensor
+) -> tuple[np.ndarray, np.ndarray]:
+    m, n = _sides(m, n)
+    _checks.tensor("row_offsets", row_offsets)
+    cols = _indices("column_indices", column_indices, n)
+    return _compressed.expand("row_offsets", row_offsets, m, len(cols)), cols
+
+
+def _like(indices: np.ndarray, model: Tensor) -> Tensor:
+    # Offsets can outgrow an index type that is narrower than int32.
+    dtype = torch.int64 if model.dtype is torch.int64 else torch.int32
+    return torch.from_numpy(indices).to(model.device, dtype)

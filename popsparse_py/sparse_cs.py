@@ -1,0 +1,242 @@
+"""`SparseCS`: xformers' element-level sparse matrices, on a `BlockSparseTensor` of 1x1 blocks."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _backends, _checks, _compat, _compressed, _products
+from ._backends import blocks
+from ._index import BlockIndex
+from .layout import Layout
+from .tensor import BlockSparseTensor, masked_matmul
+
+__all__ = ["SparseCS"]
+
+# Copies, because the kernels trust the index's own arrays and users can write to these.
+_INDICES: dict[str, Callable[[BlockIndex], np.ndarray]] = {
+    "row_indices": lambda index: _compressed.longest_first(index.row_offsets),
+    "row_offsets": lambda index: index.row_offsets.copy(),
+    "column_indices": lambda index: index.cols.copy(),
+    "transposed row_indices": lambda index: _compressed.longest_first(
+        index.transposition.col_offsets
+    ),
+    "transposed row_offsets": lambda index: index.transposition.col_offsets.copy(),
+    "transposed column_indices": lambda index: index.transposition.rows.copy(),
+    "permutation": lambda index: index.transposition.order.astype(np.int64),
+}
+
+
+class _TransposeInfo(Tuple[Tensor, ...]):
+    """Carries its layout, so that `wrap` need not build that again at every step."""
+
+    layout: Layout
+
+
+class SparseCS:
+    """A batch of matrices that share one pattern: the elements of `matrix` that are not zero.
+
+    `matrix` is `[M, N]` or `[B, M, N]`. The values stay on its device unless `device` is given.
+    """
+
+    __array_ufunc__ = None  # so that `numpy_scalar * sparse` reaches __rmul__
+
+    def __init__(self, matrix: Tensor, device: torch.device | str | None = None) -> None:
+        _check_matrices("matrix", matrix)
+        stack = matrix if matrix.dim() == 3 else matrix[None]
+        rows, cols = _shared_pattern("matrix", stack != 0).nonzero(as_tuple=True)
+        self._layout = Layout.from_indices(rows, cols, stack.shape[1:])
+        self._values = stack[:, rows, cols].contiguous().to(device)
+
+    @classmethod
+    def wrap(
+        cls,
+        shape: Sequence[int],
+        values: Tensor,
+        row_indices: Tensor,
+        row_offsets: Tensor,
+        column_indices: Tensor,
+        _transp_info: Sequence[Tensor],
+    ) -> SparseCS:
+        """From `[B, nnz]` values and CSR indices; quick when those are another `SparseCS`'s.
+
+        Columns may be in any order within a row, and repeats are summed.
+        """
+        shape = _checks.pair("shape", shape, 0)
+        for name, value in [("values", values), ("column_indices", column_indices)]:
+            _checks.tensor(name, value)
+        if values.dim() != 2 or values.shape[1:] != column_indices.shape:
+            raise ValueError(
+                f"values must be [B, nnz] and column_indices [nnz], "
+                f"got shapes {tuple(values.shape)} and {tuple(column_indices.shape)}"
+            )
+        if isinstance(_transp_info, _TransposeInfo) and _transp_info.layout.shape == shape:
+            known = cls._of(values, _transp_info.layout)
+            if row_offsets is known.row_offsets and column_indices is known.column_indices:
+                return known
+
+        cols = _checks.index_array("column_indices", column_indices, shape[1])
+        rows = _compressed.expand("row_offsets", row_offsets, shape[0], len(cols))
+        if ((rows[1:] > rows[:-1]) | (cols[1:] > cols[:-1])).all():
+            return cls._of(values, Layout.from_indices(rows, cols, shape))
+        return cls._from_blocks(BlockSparseTensor.from_coo(rows, cols, values, shape))
+
+    @property
+    def shape(self) -> torch.Size:
+        """`(M, N)`, without the batch."""
+        return torch.Size(self._layout.shape)
+
+    @property
+    def ndim(self) -> int:
+        """3, with the batch."""
+        return 3
+
+    @property
+    def device(self) -> torch.device:
+        return self._values.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._values.dtype
+
+    @property
+    def is_sparse(self) -> bool:
+        return True
+
+    @property
+    def values(self) -> Tensor:
+        """The stored `[B, nnz]` tensor itself, in row-major order."""
+        return self._values
+
+    @property
+    def row_indices(self) -> Tensor:
+        """int32 `[M]`: the rows by falling length."""
+        return self._indices("row_indices")
+
+    @property
+    def row_offsets(self) -> Tensor:
+        """int32 `[M + 1]`."""
+        return self._indices("row_offsets")
+
+    @property
+    def column_indices(self) -> Tensor:
+        """int32 `[nnz]`."""
+        return self._indices("column_indices")
+
+    @property
+    def _transp_info(self) -> tuple[Tensor, ...]:
+        """The transpose's `(row_indices, row_offsets, column_indices, permutation)`."""
+        names = ("transposed row_indices", "transposed row_offsets", "transposed column_indices")
+        info = _TransposeInfo(map(self._indices, (*names, "permutation")))
+        info.layout = self._layout
+        return info
+
+    def to_block_sparse(self) -> BlockSparseTensor:
+        """The same `[B, M, N]` matrices, sharing the values."""
+        return BlockSparseTensor(self._values[:, :, None, None], self._layout)
+
+    def to_dense(self) -> Tensor:
+        """`[B, M, N]`."""
+        return self.to_block_sparse().to_dense()
+
+    def to(self, device: torch.device | str) -> SparseCS:
+        return self._of(self._values.to(device), self._layout)
+
+    def matmul_with_mask(self, a: Tensor, b: Tensor) -> SparseCS:
+        """`[B, M, K]` times `[B, K, N]`, at the stored entries. Their values are ignored."""
+        _check_matrices("a", a)
+        _check_matrices("b", b)
+        return self._from_blocks(masked_matmul(a if a.dim() == 3 else a[None], b, self._layout))
+
+    def softmax(self) -> SparseCS:
+        """Over the stored entries of each row."""
+        return self._from_blocks(self.to_block_sparse().softmax())
+
+    def spmm(self, b: Tensor) -> Tensor:
+        """These matrices times dense `[B, N, K]`, as dense `[B, M, K]`."""
+        _check_matrices("b", b)
+        return self.to_block_sparse() @ b
+
+    def transpose(self) -> SparseCS:
+        return self._from_blocks(self.to_block_sparse().mT)
+
+    def logical_and(self, other: Tensor) -> SparseCS:
+        """The entries where neither these values nor dense `other` are zero, with values True."""
+        _checks.tensor("other", other)
+        _checks.same_device("other", other, "the values", self._values)
+        full = (len(self._values), *self.shape)
+        shape = _products._broadcast("the matrices and other", full, other.shape)
+        if len(shape) != 3 or shape[1:] != full[1:]:
+            raise ValueError(f"other must broadcast to {full}, got shape {tuple(other.shape)}")
+        index = self._layout._index
+        rows, cols = blocks.lines(index, 0, other), blocks.lines(index, 1, other)
+        both = (self._values != 0) & (other.expand(shape)[:, rows, cols] != 0)
+        kept = _shared_pattern("the result of logical_and", both)
+        return self._of(both[:, kept], Layout.from_indices(rows[kept], cols[kept], self.shape))
+
+    __and__ = logical_and
+
+    def __mul__(self, scalar: Any) -> SparseCS:
+        product = self.to_block_sparse().__mul__(scalar)
+        return NotImplemented if product is NotImplemented else self._from_blocks(product)
+
+    __rmul__ = __mul__
+
+    def __add__(self, other: SparseCS) -> SparseCS:
+        if not isinstance(other, SparseCS):
+            return NotImplemented
+        return self._from_blocks(self.to_block_sparse() + other.to_block_sparse())
+
+    def __repr__(self) -> str:
+        batch, entries = self._values.shape
+        return (
+            f"SparseCS(shape={tuple(self.shape)}, batch={batch}, nnz={entries}, "
+            f"dtype={self.dtype}, device={self.device})"
+        )
+
+    @classmethod
+    def _of(cls, values: Tensor, layout: Layout) -> SparseCS:
+        result = cls.__new__(cls)
+        result._values, result._layout = values, layout
+        return result
+
+    @classmethod
+    def _from_blocks(cls, sparse: BlockSparseTensor) -> SparseCS:
+        return cls._of(sparse.values.flatten(1), sparse.layout)
+
+    def _indices(self, name: str) -> Tensor:
+        # PopTorch makes constants of CPU tensors; its own die with the trace.
+        device = torch.device("cpu") if _backends.running_on_ipu() else self.device
+
+        def make(index: BlockIndex) -> Tensor:
+            with _compat.ordinary_tensors():
+                return torch.from_numpy(_INDICES[name](index)).to(device)
+
+        return self._layout._index.derived((SparseCS, name, device), make)
+
+
+def _check_matrices(name: str, value: Tensor) -> None:
+    _checks.tensor(name, value)
+    if value.dim() not in (2, 3):
+        raise ValueError(f"{name} must have 2 or 3 dimensions, got shape {tuple(value.shape)}")
+
+
+def _shared_pattern(name: str, kept: Tensor) -> Tensor:
+    """The first of a batch of bool patterns, which must all be equal."""
+    if len(kept) == 0:
+        raise ValueError(f"{name} must have at least one matrix in its batch, got none")
+    if _backends.running_on_ipu() and not kept.is_cpu:
+        raise ValueError(
+            f"{name} sets a pattern, which PopTorch must know before it traces: "
+            "compute it from CPU tensors, such as in the module's __init__"
+        )
+    for sample in range(1, len(kept)):
+        if not torch.equal(kept[sample], kept[0]):
+            raise ValueError(
+                f"{name} must have the same sparsity pattern throughout its batch, "
+                f"but matrix {sample} differs from matrix 0"
+            )
+    return kept[0]
