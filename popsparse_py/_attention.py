@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from . import _autocast, _backends, _checks, _limits, _lowering
+from . import _autocast, _checks, _dispatch, _limits
 from ._backends.interface import AttentionOptions
 from ._checks import Pair
 from .layout import Layout
@@ -83,13 +83,7 @@ def _run(
     _checks.floating("q", q)
     _checks.alike("k", k, "q", q)
     _checks.alike("v", v, "q", q)
-    backend = _backends.select(q)
-    if isinstance(mask, Layout):
-        index = mask._index
-    else:
-        shape = q.shape[2], k.shape[2]
-        index = _lowering.lower_cached(mask, shape, backend.pattern_block(q, k), offset)
-    return backend.attention(q, k, v, index, options)
+    return _dispatch.attention(q, k, v, mask, offset, options)
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int, int]:
@@ -190,7 +184,7 @@ def _check_offsets(
     if q_offset is not None:
         limit = _limits.MAX_POSITION
         return _checks.integer("q_offset", q_offset, -limit, limit), k_offset
-    if queries != keys and any(pattern._spec != ("full",) for pattern in patterns):
+    if queries != keys and any(pattern._spec[0] != "full" for pattern in patterns):
         raise ValueError(
             f"q_offset is needed, as there are {queries} queries and {keys} keys: "
             f"pass q_offset={k_offset + keys - queries} to align their ends, as in decoding"

@@ -18,8 +18,8 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
     if isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    try:
-        number = operator.index(value)
+    try:  # operator.index would make torch.compile specialise on a symbolic integer
+        number = value if type(value) is int else operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None
     if low is not None and number < low:

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Callable, ContextManager
+import contextlib
+from typing import Any, Callable, ContextManager, Iterator
 
 import torch
 
 TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+HAS_CUSTOM_OPS = TORCH_VERSION >= (2, 4)
+
+# True only in code that torch.compile is tracing.
+is_compiling: Callable[[], bool] = (
+    torch.compiler.is_dynamo_compiling if TORCH_VERSION >= (2, 3) else torch._utils.is_compiling
+)
+
+
+def outside_cuda_graphs() -> dict[str, Any]:
+    """Options of `custom_op` for an operator whose Python has to run on every call."""
+    return {"tags": (torch.Tag.cudagraph_unsafe,)} if TORCH_VERSION >= (2, 8) else {}
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -26,3 +39,10 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 def ordinary_tensors() -> ContextManager[None]:
     """For tensors that are cached: one made in inference mode could never meet autograd."""
     return torch.inference_mode(False)
+
+
+@contextlib.contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """An operator's body runs below autograd, which `enable_grad` alone does not undo."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield

@@ -7,7 +7,7 @@ from typing import Sequence
 
 from torch import Tensor
 
-from . import _backends, _checks
+from . import _checks, _dispatch
 from .layout import Layout
 
 
@@ -61,11 +61,10 @@ def matmul(
         axis = -2 if dense_first else -1
         return matmul(values, dense.unsqueeze(axis), layout, transpose, dense_first).squeeze(axis)
 
-    product, index = _backends.select(dense).matmul, layout._index
     if values.dim() == 3 and not layout.grouped and (dense_first or rank == 2):
         # One matrix, as in a linear layer: the dense side's batch is just more rows.
         stacked = dense.reshape(1, 1, math.prod(shape[:-1]), shape[-1])
-        out = product(values.unsqueeze(0), index, stacked, transpose, dense_first)
+        out = _dispatch.matmul(values.unsqueeze(0), layout, stacked, transpose, dense_first)
         _, _, rows, cols = out.shape
         return out.view(*shape[:-1], cols) if dense_first else out.view(rows, cols)
 
@@ -79,11 +78,13 @@ def matmul(
         axis = 2 if dense_first else 3
         free = stacked.shape[axis]
         folded = stacked.movedim(0, axis - 1).flatten(axis - 1, axis)[None]
-        out = product(values.reshape(1, *blocks), index, folded, transpose, dense_first)[0]
+        out = _dispatch.matmul(values.reshape(1, *blocks), layout, folded, transpose, dense_first)[
+            0
+        ]
         out = out.unflatten(axis - 1, (count, free)).movedim(axis - 1, 0).contiguous()
     else:
         values = values.expand(*batch, *blocks).reshape(count, *blocks)
-        out = product(values, index, stacked, transpose, dense_first)
+        out = _dispatch.matmul(values, layout, stacked, transpose, dense_first)
     return out.reshape(*batch, *out.shape[1 if layout.grouped else 2 :])
 
 
@@ -98,5 +99,5 @@ def sampled(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
         )
     batch = _broadcast("a and b", _batch_shape("a", a, layout), _batch_shape("b", b, layout))
     a, b = _stack(a, batch, layout), _stack(b, batch, layout)
-    values = _backends.select(a).sampled(a, b, layout._index)
+    values = _dispatch.sampled(a, b, layout)
     return values.reshape(*batch, *values.shape[1:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any, NoReturn, Sequence
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 
 from . import _builder, _checks, _drawing, _format, _limits, _lowering
 from ._checks import Block, Pair
+from ._compile import handles
+from ._compile.switch import traced_as, untraced
 from ._index import BlockIndex, Geometry
 from .patterns import Pattern
 from .sub_block_mask import SubBlockMask, _index_from_block_mask
@@ -28,14 +31,21 @@ class Layout:
     groups: int
     grouped: bool
     num_blocks: int
-    _index: BlockIndex
+    _handle: torch.Tensor  # stands for the index in compiled graphs
 
     def __init__(self, index: BlockIndex) -> None:
         if not isinstance(index, BlockIndex):
             raise TypeError("build a Layout with one of its from_* methods, such as from_pattern")
-        vars(self).update(index.geometry._asdict(), num_blocks=index.num_blocks, _index=index)
+        vars(self).update(index.geometry._asdict(), num_blocks=index.num_blocks)
+        vars(self).update(_index=index, _handle=handles.make(index))
+
+    @cached_property
+    def _index(self) -> BlockIndex:
+        """Looked up only by a layout that a compiled function returned."""
+        return handles.resolve(self._handle)
 
     @classmethod
+    @untraced
     def from_pattern(
         cls,
         pattern: Pattern | Sequence[Pattern],
@@ -61,6 +71,7 @@ class Layout:
         )
 
     @classmethod
+    @untraced
     def from_dense_mask(cls, mask: Any, block: Block) -> Layout:
         """From a mask `[M, N]` or `[G, M, N]`, in which True or 1 keeps."""
         kept = _checks.mask_array("mask", mask, [2, 3])
@@ -70,6 +81,7 @@ class Layout:
         return cls(_builder.from_dense_mask(stack, geometry))
 
     @classmethod
+    @untraced
     def from_block_mask(
         cls, sparsity: Any, block: Block, sub_block_mask: SubBlockMask = SubBlockMask.NONE
     ) -> Layout:
@@ -80,11 +92,13 @@ class Layout:
         return cls(_index_from_block_mask(stack, _checks.block(block), sub_block_mask, grouped))
 
     @classmethod
+    @untraced
     def from_indices(cls, rows: Any, cols: Any, shape: Sequence[int], block: Block = 1) -> Layout:
         """From element coordinates in any order; repeats are merged."""
         return cls(_index_from_coordinates(rows, cols, shape, block)[0])
 
     @classmethod
+    @untraced
     def from_tensor(cls, tensor: torch.Tensor) -> Layout:
         """Read what `to_tensor` wrote. A corrupt or newer layout raises `ValueError`."""
         _checks.tensor("tensor", tensor)
@@ -95,32 +109,38 @@ class Layout:
             )
         return cls(_format.decode(np.ascontiguousarray(tensor.cpu().numpy())))
 
+    @untraced
     def to_tensor(self) -> torch.Tensor:
         """The whole layout as one int32 tensor, with a format version, for storing."""
         return torch.from_numpy(_format.encode(self._index))
 
     @property
+    @untraced
     def density(self) -> float:
         """Kept elements over all elements."""
         elements = self.groups * self.shape[0] * self.shape[1]
         return int(self._index.kept_counts().sum()) / max(elements, 1)
 
     @property
+    @traced_as("transposed")
     def T(self) -> Layout:
         """The layout of the transposed matrices."""
         return self._index.derived("T", lambda index: Layout(_builder.transposed(index)))
 
+    @untraced
     def block_indices(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The group, block row and block column of each stored block, as int64."""
         group, row, col = map(torch.from_numpy, self._index.coordinates())
         return group, row, col
 
+    @untraced
     def to_block_mask(self) -> torch.Tensor:
         """Bool, one per block: `[G, R, C]` if grouped, else `[R, C]`."""
         stored = np.zeros((self.groups, *self._index.grid), bool)
         stored[self._index.coordinates()] = True
         return torch.from_numpy(stored if self.grouped else stored[0])
 
+    @untraced
     def to_dense_mask(self) -> torch.Tensor:
         """Bool, one per element: `[G, M, N]` if grouped, else `[M, N]`."""
         (rows, cols), (height, width) = self._index.grid, self.block
@@ -146,6 +166,7 @@ class Layout:
 
         return _plotting.svg(self._index)
 
+    @untraced
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):
             return NotImplemented
@@ -188,6 +209,16 @@ def _index_from_coordinates(
     if len(rows) != len(cols):
         raise ValueError(f"rows and cols must have one length, got {len(rows)} and {len(cols)}")
     return _builder.from_elements(rows, cols, geometry)
+
+
+@traced_as("common")
+def _common(left: Layout, right: Layout) -> Layout:
+    """The layout of a sum."""
+    if left is not right and left != right:
+        raise ValueError(
+            f"sparse tensors must keep the same elements to be added, got {left} and {right}"
+        )
+    return left
 
 
 def _check_layout(value: object) -> None:

@@ -6,11 +6,14 @@ kept depends only on `i`, `j` and the arguments, so decoding agrees with a full 
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Iterable, Tuple
 
 import torch
 
 from . import _checks, _limits
+from ._compile import handles
+from ._compile.switch import untraced
 
 __all__ = [
     "Pattern",
@@ -40,9 +43,10 @@ _Spec = Tuple[Any, ...]
 class Pattern:
     """A set of `(i, j)` positions. Build one with the functions of this module."""
 
-    def __init__(self, spec: _Spec, calls_function: bool = False) -> None:
+    def __init__(self, spec: _Spec, functions: tuple[torch.Tensor, ...] = ()) -> None:
         self._spec = spec
-        self._calls_function = calls_function
+        self._functions = functions  # handles of those in the spec, for compiled graphs
+        self._calls_function = len(functions) > 0
 
     def _join(self, symbol: str, other: Pattern) -> Pattern:
         if not isinstance(other, Pattern):
@@ -50,7 +54,7 @@ class Pattern:
         spec: _Spec = (symbol,)
         for side in (self._spec, other._spec):
             spec += side[1:] if side[0] == symbol else (side,)
-        return Pattern(spec, self._calls_function or other._calls_function)
+        return Pattern(spec, self._functions + other._functions)
 
     def __and__(self, other: Pattern) -> Pattern:
         return self._join("&", other)
@@ -60,7 +64,7 @@ class Pattern:
 
     def __invert__(self) -> Pattern:
         spec = self._spec[1] if self._spec[0] == "~" else ("~", self._spec)
-        return Pattern(spec, self._calls_function)
+        return Pattern(spec, self._functions)
 
     def __bool__(self) -> bool:
         raise TypeError("a pattern has no truth value: combine with &, | and ~, not and, or, not")
@@ -73,6 +77,19 @@ class Pattern:
 
     def __repr__(self) -> str:
         return _describe(self._spec)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_spec": self._spec}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Pattern.__init__(self, state["_spec"], _function_handles(state["_spec"]))
+
+
+def _function_handles(spec: _Spec) -> tuple[torch.Tensor, ...]:
+    if spec[0] == "from_function":  # wrapped, as a handle marks its object
+        return (handles.make(functools.partial(spec[1])),)
+    parts = spec[1:] if spec[0] in ("&", "|", "~") else ()
+    return tuple(handle for part in parts for handle in _function_handles(part))
 
 
 def _describe(spec: _Spec, nested: bool = False) -> str:
@@ -161,6 +178,7 @@ def prefix_lm(n: int) -> Pattern:
     return Pattern(("prefix_lm", _count("n", n, 0)))
 
 
+@untraced
 def from_function(fn: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Pattern:
     """Keep where `fn(i, j)` is true; it gets broadcastable int64 CPU tensors inside the shape.
 
@@ -169,7 +187,8 @@ def from_function(fn: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> P
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {type(fn).__name__}")
-    return Pattern(("from_function", fn), calls_function=True)
+    spec = "from_function", fn
+    return Pattern(spec, _function_handles(spec))
 
 
 def _random_choice(length: Any, block: Any, name: str, count: Any, seed: Any) -> _Spec:

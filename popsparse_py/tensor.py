@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _autocast, _backends, _checks, _limits, _products
-from ._backends import blocks
-from .layout import Layout, _check_layout, _index_from_coordinates
+from . import _autocast, _checks, _dispatch, _limits, _products
+from ._compile import operators
+from ._compile.switch import untraced
+from .layout import Layout, _check_layout, _common, _index_from_coordinates
+from .patterns import Pattern
 
 __all__ = ["BlockSparseTensor", "masked_matmul"]
 
@@ -48,11 +50,11 @@ class BlockSparseTensor:
         batch = _products._batch_shape("dense", dense, layout)
         groups = dense.shape[-3] if layout.grouped and dense.dim() > 2 else 1
         stacked = dense.reshape(math.prod(batch), groups, *layout.shape)
-        values = blocks.gather(stacked, layout._index).expand(-1, -1, *layout.block)
-        values = blocks.fill_masked(values, layout._index).contiguous()
+        values = _dispatch.from_dense(stacked, layout)
         return cls(values.reshape(*batch, *values.shape[1:]), layout)
 
     @classmethod
+    @untraced
     def from_coo(
         cls, rows: Any, cols: Any, values: Any, shape: Sequence[int], block: _checks.Block = 1
     ) -> BlockSparseTensor:
@@ -82,12 +84,7 @@ class BlockSparseTensor:
         """`[..., num_blocks, height, width]`. For a transpose, this is a reordered copy."""
         if not self._transposed:
             return self._values
-        order = blocks.table(
-            self._layout._index,
-            "column order",
-            lambda index: index.transposition.order.astype(np.int64),
-            self._values,
-        )
+        order = _dispatch.column_order(self._layout, self._values)
         return self._values.index_select(-3, order).transpose(-1, -2)
 
     @property
@@ -129,14 +126,14 @@ class BlockSparseTensor:
         return self._with(self._values.detach())
 
     def to_dense(self) -> Tensor:
-        dense = blocks.scatter(_stacked(self._values), self._layout._index)
+        dense = _dispatch.to_dense(_stacked(self._values), self._layout)
         return (dense.transpose(2, 3) if self._transposed else dense).reshape(self.shape)
 
     def softmax(self) -> BlockSparseTensor:
         """Over the kept elements of each row. `-inf` counts as masked; an empty row is zero."""
         _checks.floating("values", self._values)
         values, layout = self.values, self.layout
-        result = _backends.select(values).softmax(_stacked(values), layout._index)
+        result = _dispatch.softmax(_stacked(values), layout)
         return BlockSparseTensor(result.reshape(values.shape), layout)
 
     def __matmul__(self, dense: Tensor) -> Tensor:
@@ -148,16 +145,11 @@ class BlockSparseTensor:
     def __add__(self, other: BlockSparseTensor) -> BlockSparseTensor:
         if not isinstance(other, BlockSparseTensor):
             return NotImplemented
-        layout = self.layout
-        if layout is not other.layout and layout != other.layout:
-            raise ValueError(
-                f"sparse tensors must keep the same elements to be added, "
-                f"got {layout} and {other.layout}"
-            )
+        layout = _common(self.layout, other.layout)
         left, right = self.values, other.values
         _checks.same_device("the right operand", right, "the left one", left)
         _products._broadcast("the operands", left.shape[:-3], right.shape[:-3])
-        return BlockSparseTensor(blocks.fill_masked(left + right, layout._index), layout)
+        return BlockSparseTensor(_dispatch.clear(left + right, layout), layout)
 
     def __sub__(self, other: BlockSparseTensor) -> BlockSparseTensor:
         return self + -other if isinstance(other, BlockSparseTensor) else NotImplemented
@@ -169,11 +161,11 @@ class BlockSparseTensor:
             )
         if not isinstance(scalar, (int, float, complex, np.number, Tensor)):
             return NotImplemented
-        values, index = self._values, self._layout._index
+        values, layout = self._values, self._layout
         if isinstance(scalar, Tensor):  # keep the ignored slots out of its gradient
-            values = blocks.fill_masked(values, index)
+            values = _dispatch.clear(values, layout)
         factor = scalar.item() if isinstance(scalar, np.number) else scalar
-        return self._with(blocks.fill_masked(values * factor, index))
+        return self._with(_dispatch.clear(values * factor, layout))
 
     __rmul__ = __mul__
 
@@ -200,6 +192,9 @@ class BlockSparseTensor:
         return _autocast.run(
             _products.matmul, operands, self._layout, self._transposed, dense_first
         )
+
+
+operators.enable_for(BlockSparseTensor, Pattern)
 
 
 def _stacked(values: Tensor) -> Tensor:

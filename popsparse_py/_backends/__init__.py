@@ -40,7 +40,7 @@ def use_backend(name: str) -> Iterator[None]:
 def backend_for(tensor: torch.Tensor) -> str:
     """The name of the back end that an operation on this tensor would use here."""
     _checks.tensor("tensor", tensor)
-    return _name_for(tensor)
+    return name_for(tensor)
 
 
 def running_on_ipu() -> bool:
@@ -49,7 +49,11 @@ def running_on_ipu() -> bool:
     return poptorch is not None and poptorch.isRunningOnIpu()
 
 
-def _name_for(tensor: torch.Tensor) -> str:
+def ipu_chosen() -> bool:
+    return running_on_ipu() if _choice.name is None else _choice.name == "ipu"
+
+
+def name_for(tensor: torch.Tensor) -> str:
     if _choice.name is not None:
         return _choice.name
     if running_on_ipu():
@@ -58,7 +62,10 @@ def _name_for(tensor: torch.Tensor) -> str:
 
 
 def select(tensor: torch.Tensor) -> Backend:
-    name = _name_for(tensor)
+    return load(name_for(tensor))
+
+
+def load(name: str) -> Backend:
     if name not in _loaded:
         _loaded[name] = importlib.import_module(f"{__name__}.{name}").BACKEND
     return _loaded[name]

@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from .._checks import Pair
 from .._index import BlockIndex
 from . import blocks, stepwise
-from .interface import AttentionOptions, Kernels, accumulator
+from .interface import AttentionOptions, Kernels, Steps, accumulator
 
 
 class KernelBackend:
@@ -42,16 +42,64 @@ class KernelBackend:
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> Tensor:
-        tracking = torch.is_grad_enabled()
-        if tracking and options.bias is not None and options.bias.requires_grad:
+        if learns_bias(options):
             return stepwise.attention(self, q, k, v, index, options, accumulator(q.dtype))
-        seed = torch.randint(2**62, (1,), device=q.device) if options.dropout_p else None
-        if tracking and (q.requires_grad or k.requires_grad or v.requires_grad):
+        seed = dropout_seed(q, options)
+        if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             return _Attention.apply(q, k, v, self, index, options, seed)
         return self.kernels.attention_forward(q, k, v, index, options, seed)[0]
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
         return self.kernels.pattern_block(q, k)
+
+
+def learns_bias(options: AttentionOptions) -> bool:
+    """The fused kernels give no gradient for the bias."""
+    return options.bias is not None and options.bias.requires_grad and torch.is_grad_enabled()
+
+
+def dropout_seed(q: Tensor, options: AttentionOptions) -> Tensor | None:
+    return torch.randint(2**62, (1,), device=q.device) if options.dropout_p else None
+
+
+def needed_factors(ctx: Any, first: Tensor, second: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Each factor of a product serves only the gradient of the other."""
+    for_first, for_second = ctx.needs_input_grad[:2]
+    return first if for_second else None, second if for_first else None
+
+
+def matmul_grads(
+    steps: Steps,
+    index: BlockIndex,
+    grad: Tensor,
+    values: Tensor | None,
+    dense: Tensor | None,
+    transpose: bool,
+    dense_first: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    grad_values = grad_dense = None
+    if dense is not None:
+        a, b = (dense.mT, grad) if dense_first else (grad, dense.mT)
+        a, b = (b.mT, a.mT) if transpose else (a, b)
+        grad_values = steps.sampled(a, b, index)
+    if values is not None:
+        grad_dense = steps.matmul(values, index, grad, not transpose, dense_first)
+    return grad_values, grad_dense
+
+
+def sampled_grads(
+    steps: Steps, index: BlockIndex, grad: Tensor, a: Tensor | None, b: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    grad_a = None if b is None else steps.matmul(grad, index, b.mT, False, False)
+    grad_b = None if a is None else steps.matmul(grad, index, a.mT, False, True)
+    return grad_a, grad_b
+
+
+def softmax_grad(steps: Steps, index: BlockIndex, grad: Tensor, probabilities: Tensor) -> Tensor:
+    weighted = probabilities * blocks.fill_masked(grad, index)
+    ones = grad.new_ones(()).expand(len(grad), index.groups, index.shape[1], 1)
+    row_sums = steps.matmul(weighted, index, ones, False, False)
+    return weighted - probabilities * blocks.gather(row_sums, index)
 
 
 class _Matmul(torch.autograd.Function):
@@ -66,22 +114,15 @@ class _Matmul(torch.autograd.Function):
         dense_first: bool,
     ) -> Tensor:
         ctx.call = backend, index, transpose, dense_first
-        for_values, for_dense = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(values if for_dense else None, dense if for_values else None)
+        ctx.save_for_backward(*needed_factors(ctx, values, dense))
         return backend.kernels.matmul(values, index, dense, transpose, dense_first)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         backend, index, transpose, dense_first = ctx.call
         values, dense = ctx.saved_tensors
-        grad_values = grad_dense = None
-        if dense is not None:
-            a, b = (dense.mT, grad) if dense_first else (grad, dense.mT)
-            a, b = (b.mT, a.mT) if transpose else (a, b)
-            grad_values = backend.sampled(a, b, index)
-        if values is not None:
-            grad_dense = backend.matmul(values, index, grad, not transpose, dense_first)
-        return grad_values, grad_dense, None, None, None, None
+        grads = matmul_grads(backend, index, grad, values, dense, transpose, dense_first)
+        return (*grads, None, None, None, None)
 
 
 class _Sampled(torch.autograd.Function):
@@ -90,17 +131,14 @@ class _Sampled(torch.autograd.Function):
         ctx: Any, a: Tensor, b: Tensor, backend: KernelBackend, index: BlockIndex
     ) -> Tensor:
         ctx.call = backend, index
-        for_a, for_b = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(a if for_b else None, b if for_a else None)
+        ctx.save_for_backward(*needed_factors(ctx, a, b))
         return backend.kernels.sampled(a, b, index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         backend, index = ctx.call
         a, b = ctx.saved_tensors
-        grad_a = None if b is None else backend.matmul(grad, index, b.mT, False, False)
-        grad_b = None if a is None else backend.matmul(grad, index, a.mT, False, True)
-        return grad_a, grad_b, None, None
+        return (*sampled_grads(backend, index, grad, a, b), None, None)
 
 
 class _Softmax(torch.autograd.Function):
@@ -118,10 +156,7 @@ class _Softmax(torch.autograd.Function):
         if not torch.is_grad_enabled():
             return backend.kernels.softmax_grad(probabilities, grad, index), None, None
         # A higher derivative is wanted, so the formula has to be visible to autograd.
-        weighted = probabilities * blocks.fill_masked(grad, index)
-        ones = grad.new_ones(()).expand(len(grad), index.groups, index.shape[1], 1)
-        row_sums = backend.matmul(weighted, index, ones, False, False)
-        return weighted - probabilities * blocks.gather(row_sums, index), None, None
+        return softmax_grad(backend, index, grad, probabilities), None, None
 
 
 class _Attention(torch.autograd.Function):
