@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _autocast, _checks, _dispatch, _limits, _products
+from . import _autocast, _checks, _compat, _dispatch, _limits, _products
 from ._compile import operators
 from ._compile.switch import untraced
 from .layout import Layout, _check_layout, _common, _index_from_coordinates
@@ -141,6 +141,14 @@ class BlockSparseTensor:
 
     def __rmatmul__(self, dense: Tensor) -> Tensor:
         return self._product(dense, True)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Spares `dense @ sparse` the error message that torch builds before it tries ours."""
+        # The compiler may swap the operands: see _compile/operators.py.
+        if func is Tensor.matmul and len(args) == 2 and not _compat.is_compiling():
+            return args[1]._product(args[0], True)
+        return NotImplemented
 
     def __add__(self, other: BlockSparseTensor) -> BlockSparseTensor:
         if not isinstance(other, BlockSparseTensor):

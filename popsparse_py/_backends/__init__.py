@@ -62,7 +62,8 @@ def name_for(tensor: torch.Tensor) -> str:
 
 
 def select(tensor: torch.Tensor) -> Backend:
-    return load(name_for(tensor))
+    name = name_for(tensor)
+    return _loaded.get(name) or load(name)
 
 
 def load(name: str) -> Backend:
