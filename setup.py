@@ -1,6 +1,7 @@
 """Builds the CPU kernels: one source, compiled once for each instruction set.
 
 POPSPARSE_DEVELOP=1 makes warnings errors, and adds the `wide` kernels that the tests use.
+POPSPARSE_SANITIZE=1 builds with AddressSanitizer and UndefinedBehaviorSanitizer.
 """
 
 from __future__ import annotations
@@ -17,6 +18,11 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 DEVELOP = os.environ.get("POPSPARSE_DEVELOP") == "1"
+SANITIZE = (
+    ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-wrapv", "-O1", "-g1"]
+    if os.environ.get("POPSPARSE_SANITIZE") == "1"
+    else []
+)
 KERNELS = "custom_ops/cpu/kernels.cpp"
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-fvisibility=hidden", "-Wall", "-Wextra"]
 # The kernels rely on fused multiply-adds, and pass vectors only between their own functions.
@@ -74,10 +80,11 @@ native = Extension(
     depends=[KERNELS, "setup.py", *glob("custom_ops/c*/**/*.hpp", recursive=True)],
     extra_compile_args=[
         *FLAGS,
+        *SANITIZE,
         f"-isystem{pybind11.get_include()}",
         *(["-Werror", "-DPOPSPARSE_WIDE"] if DEVELOP else []),
     ],
-    extra_link_args=["-fopenmp"],
+    extra_link_args=["-fopenmp", *SANITIZE],
     language="c++",
 )
 

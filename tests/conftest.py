@@ -1,8 +1,13 @@
+import os
+
 import hypothesis
 import pytest
 import torch
 
 from support import targets
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
 
 hypothesis.settings.register_profile(
     "seeded",

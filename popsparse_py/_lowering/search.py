@@ -17,14 +17,18 @@ from .rule import Boxes, Rule
 _FIRST_SQUARES = 2**10  # starting finer than one square saves small grids most of the levels
 _SQUARES_AT_ONCE = 2**14
 _ELEMENTS_AT_ONCE = 2**22
-_SAMPLES = 2**12
+_SAMPLES = 2**10
 
 
 def lower(patterns: Sequence[Pattern], geometry: Geometry, offset: Pair) -> BlockIndex:
     """One group for each pattern. Element `(0, 0)` is at position `offset`."""
     builder = IndexBuilder(geometry)
-    for group, pattern in enumerate(patterns):
-        _Search(rule_for(pattern._spec), geometry, offset).add_blocks(builder, group)
+    searches = [_Search(rule_for(pattern._spec), geometry, offset) for pattern in patterns]
+    if geometry.groups * geometry.grid[0] * geometry.grid[1] > _limits.MAX_BLOCKS:
+        # Refuse now what the builder would refuse only after minutes and gigabytes.
+        _limits.check_blocks(sum(search.estimate_blocks() for search in searches))
+    for group, search in enumerate(searches):
+        search.add_blocks(builder, group)
     return builder.finish()
 
 
@@ -35,7 +39,6 @@ class _Search:
         self.rule, self.geometry, self.offset = rule, geometry, offset
 
     def add_blocks(self, builder: IndexBuilder, group: int) -> None:
-        self._refuse_hopeless()
         for rows, cols, span, certain in self._squares():
             if certain:
                 builder.add_full(group, *self._blocks_of(rows, cols, span))
@@ -45,26 +48,48 @@ class _Search:
                 tiles = self.rule.tiles(self._boxes(rows[part], cols[part], 1), self.geometry.block)
                 builder.add_tiles(group, rows[part], cols[part], tiles)
 
-    def _refuse_hopeless(self) -> None:
-        """A sample shows at once when the search would only end at the limit, much later."""
-        height, width = self.geometry.grid
-        if height * width * self.geometry.groups <= _limits.MAX_BLOCKS:
-            return
-        random = np.random.RandomState(0)
-        rows, cols = random.randint(height, size=_SAMPLES), random.randint(width, size=_SAMPLES)
-        hits = int(self.rule.judge(self._boxes(rows, cols, 1))[0].sum())
-        estimate = height * width * hits // _SAMPLES
-        if hits >= 64 and estimate > 1.5 * _limits.MAX_BLOCKS:
-            _limits.check_blocks(estimate)
+    def estimate_blocks(self) -> int:
+        """About how many blocks the bounds leave in, from a sample at each level of the search."""
+        random, total, weight = np.random.RandomState(0), 0.0, 1.0
+        rows, cols, span = self._first_squares()
+        while len(rows):
+            some, every = self.rule.judge(self._boxes(rows, cols, span))
+            counted = some if span == 1 else every
+            heights, widths = self._extents(rows[counted], cols[counted], span)
+            total += weight * int(heights @ widths)
+            undecided = np.nonzero(some & ~counted)[0]
+            if len(undecided) > _SAMPLES:
+                weight *= len(undecided) / _SAMPLES
+                undecided = random.choice(undecided, _SAMPLES, replace=False)
+            rows, cols, span = self._quarters(rows[undecided], cols[undecided], span)
+        return int(total)
 
-    def _squares(self) -> Iterator[tuple[np.ndarray, np.ndarray, int, bool]]:
-        """Squares that are certainly full, and single blocks that the bounds leave open."""
+    def _first_squares(self) -> tuple[np.ndarray, np.ndarray, int]:
         height, width = self.geometry.grid
         span = 1
         while -(-height // span) * -(-width // span) > _FIRST_SQUARES:
             span *= 2
         rows, cols = np.divmod(np.arange(-(-height // span) * -(-width // span)), -(-width // span))
-        pending = [(rows * span, cols * span, span)]
+        return rows * span, cols * span, span
+
+    def _quarters(
+        self, rows: np.ndarray, cols: np.ndarray, span: int
+    ) -> tuple[np.ndarray, np.ndarray, int]:
+        span //= 2
+        rows = (rows[:, None] + [0, 0, span, span]).ravel()
+        cols = (cols[:, None] + [0, span, 0, span]).ravel()
+        inside = (rows < self.geometry.grid[0]) & (cols < self.geometry.grid[1])
+        return rows[inside], cols[inside], span
+
+    def _extents(
+        self, rows: np.ndarray, cols: np.ndarray, span: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        height, width = self.geometry.grid
+        return np.minimum(span, height - rows), np.minimum(span, width - cols)
+
+    def _squares(self) -> Iterator[tuple[np.ndarray, np.ndarray, int, bool]]:
+        """Squares that are certainly full, and single blocks that the bounds leave open."""
+        pending = [self._first_squares()]
         while pending:
             rows, cols, span = pending.pop()
             some, every = self.rule.judge(self._boxes(rows, cols, span))
@@ -74,11 +99,7 @@ class _Search:
             if span == 1:
                 yield rows, cols, 1, False
                 continue
-            span //= 2
-            rows = (rows[:, None] + [0, 0, span, span]).ravel()
-            cols = (cols[:, None] + [0, span, 0, span]).ravel()
-            inside = (rows < height) & (cols < width)
-            rows, cols = rows[inside], cols[inside]
+            rows, cols, span = self._quarters(rows, cols, span)
             for part in _arrays.slices(len(rows), _SQUARES_AT_ONCE):
                 pending.append((rows[part], cols[part], span))
 
@@ -95,9 +116,7 @@ class _Search:
     ) -> tuple[np.ndarray, np.ndarray]:
         if span == 1:
             return rows, cols
-        heights = np.minimum(span, self.geometry.grid[0] - rows)
-        widths = np.minimum(span, self.geometry.grid[1] - cols)
-        _limits.check_blocks(int(heights @ widths))
+        heights, widths = self._extents(rows, cols, span)
         square, down = _arrays.spread(heights)
         line, across = _arrays.spread(widths[square])
         return (rows[square] + down)[line], cols[square][line] + across

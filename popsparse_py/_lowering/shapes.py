@@ -7,7 +7,6 @@ from typing import Callable, Sequence
 import numpy as np
 import torch
 
-from .. import _arrays
 from .._checks import Pair
 from .rule import Boxes, Rule, Verdict
 
@@ -105,24 +104,30 @@ class Cells(Rule):
     """Listed cells of a square grid, as sorted values of `row * side + column`."""
 
     def __init__(self, cells: np.ndarray, side: int) -> None:
-        self.cells, self.side = cells, side
+        self.side = side
+        self._levels = {0: cells}  # at level n, the occupied squares of 2**n cells a side
 
-    def _count(self, row: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        start = np.clip(row, -1, self.side) * self.side
-        end = np.searchsorted(self.cells, start + np.clip(right + 1, 0, self.side))
-        return end - np.searchsorted(self.cells, start + np.clip(left, 0, self.side))
+    def _count(
+        self, level: int, row: np.ndarray, left: np.ndarray, right: np.ndarray
+    ) -> np.ndarray:
+        if level not in self._levels:
+            rows, cols = np.divmod(self._levels[0], max(self.side, 1))
+            self._levels[level] = np.unique((rows >> level) * self.side + (cols >> level))
+        cells, start = self._levels[level], np.clip(row >> level, -1, self.side) * self.side
+        end = np.searchsorted(cells, start + np.clip((right >> level) + 1, 0, self.side))
+        return end - np.searchsorted(cells, start + np.clip(left >> level, 0, self.side))
 
     def judge(self, boxes: Boxes) -> Verdict:
-        top = np.clip(boxes.top, 0, self.side)
-        heights = np.clip(boxes.bottom + 1, 0, self.side) - top
-        box, row = _arrays.spread(heights)
-        in_row = self._count(top[box] + row, boxes.left[box], boxes.right[box])
-        count = np.bincount(box, in_row, len(top))
-        area = (boxes.bottom - boxes.top + 1) * (boxes.right - boxes.left + 1)
-        return count > 0, count == area
+        top, bottom, left, right = boxes
+        # The finest level at which each box lies within two rows of squares.
+        level = int((bottom - top).max(initial=0)).bit_length()
+        count = self._count(level, top, left, right)
+        if level == 0:
+            return count > 0, count == right - left + 1
+        return count + self._count(level, bottom, left, right) > 0, np.zeros(len(top), bool)
 
     def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
-        return self._count(i, j, j) > 0
+        return self._count(0, i, j, j) > 0
 
 
 class Neighborhood(Rule):

@@ -3,6 +3,7 @@
 
 #include "attention_decode.hpp"
 #include "attention_scores.hpp"
+#include "prefetch.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -14,6 +15,7 @@ public:
 
   void run(Range queries, const KeyList &list) {
     panel_.startPanel(queries);
+    lookAhead(queries, list.end());
     zero<T>(out_, head_.valueDepth * kPanelStride<T>);
     // Starting from the lowest finite value spares an empty row the NaN of inf - inf.
     for (Index lane = 0; lane < kPanelQueries; ++lane)
@@ -41,6 +43,18 @@ public:
 private:
   enum { kPeak, kSum };
 
+  /// This panel's output, the next one's queries, and the keys that it most likely adds.
+  void lookAhead(Range queries, Index nextKey) {
+    const Attention &problem = head_.problem;
+    const Index nextKeys = lesser(kPanelQueries, problem.k.size[2] - nextKey);
+    const Index nextQueries = lesser(kPanelQueries, problem.q.size[2] - queries.end);
+    prefetcher_.clear();
+    prefetcher_.add<T>(head_.values().at(nextKey, 0), nextKeys, head_.valueDepth);
+    prefetcher_.add<T>(head_.keys().at(nextKey, 0), nextKeys, head_.depth);
+    prefetcher_.add<T>(head_.rows(problem.q, queries.end), nextQueries, head_.depth);
+    prefetcher_.add<T>(head_.rows(problem.out, queries.begin), queries.size(), head_.valueDepth);
+  }
+
   void scaleOutput(Index lane, Vec<T> factor) const {
     T *out = out_ + lane;
     for (Index d = head_.valueDepth; d > 0; --d, out += kPanelStride<T>)
@@ -55,6 +69,7 @@ private:
     forEachVector<T>([&](int v, Index lane) { peaks[v] = load(oldPeaks + lane); });
     panel_.compute(chunk, strip, peaks);
     strip.forEachKey([&](Index n) {
+      prefetcher_.step();
       forEachVector<T>([&](int v, Index lane) {
         T *const score = scores + n * kPanelStride<T> + lane;
         const Vec<T> weight = exponential<T>(load(score) - peaks[v]);
@@ -82,6 +97,7 @@ private:
   const Head &head_;
   PanelScores<T> panel_;
   const Buffer<T> out_;
+  Prefetcher prefetcher_;
   T statistics_[2][kPanelQueries];
 };
 

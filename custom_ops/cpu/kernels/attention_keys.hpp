@@ -112,6 +112,9 @@ public:
       applySampleMasks(batch, queries);
   }
 
+  /// The position after the last key.
+  Index end() const { return count_ ? keys_[count_ - 1] + 1 : 0; }
+
   /// Calls `f(chunk)` for pieces of at most `most` keys, of nearly equal size.
   template <class F> void forEachChunk(Index most, const F &f) const {
     const Index step = ceilDiv(count_, greater(1, ceilDiv(count_, most)));

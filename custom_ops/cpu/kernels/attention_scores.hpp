@@ -32,6 +32,9 @@ struct Strip {
       while (n < chunk.count && !(chunk.seenBy[n] & own))
         ++n;
       const Index first = n;
+      for (const QueryBits *bits = chunk.seenBy + n; n + 8 <= chunk.count; n += 8, bits += 8)
+        if (!(own & bits[0] & bits[1] & bits[2] & bits[3] & bits[4] & bits[5] & bits[6] & bits[7]))
+          break;
       while (n < chunk.count && chunk.seenBy[n] & own)
         ++n;
       if (first == n)

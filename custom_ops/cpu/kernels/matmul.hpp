@@ -177,11 +177,14 @@ template <class T> void matmul(const Layout &layout, const Matmul &problem, int 
       const ThinProduct<T> product(sparse, values, batch, dense, columns, out);
       const Index parts = team == 1 ? 1 : 4 * team;
       parallelFor(parts, team, [&](Index part) { product.run(sparse.share(part, parts)); });
-    } else if (sparse.height == 1 && columns > BlockTile::kWidth<T>) {
-      multiplyByPanels<T, RowTile>(sparse, values, batch, dense, columns, out, team);
-    } else {
-      multiplyByPanels<T, BlockTile>(sparse, values, batch, dense, columns, out, team);
+      return;
     }
+    auto *multiply = multiplyByPanels<T, BlockTile>;
+    if (sparse.height == 1 && columns > BlockTile::kWidth<T>)
+      multiply = multiplyByPanels<T, RowTile>;
+    else if (3 * roundUp(columns, kLanes<T>) <= 2 * roundUp(columns, BlockTile::kWidth<T>))
+      multiply = multiplyByPanels<T, NarrowTile>;
+    multiply(sparse, values, batch, dense, columns, out, team);
   });
 }
 

@@ -18,6 +18,8 @@ using DenseTile =
                        std::conditional_t<kVectorBytes == 64, TileShape<8, 2>, TileShape<6, 4>>>;
 /// For sparse x dense. Its height divides the usual block sizes.
 using BlockTile = std::conditional_t<kRegisters == 16, TileShape<4, 3>, TileShape<4, 4>>;
+/// For when a wider one would be mostly padding.
+using NarrowTile = TileShape<8, 1>;
 /// For single rows: wide enough to hide the latency of a multiply-add.
 using RowTile = TileShape<1, 8>;
 

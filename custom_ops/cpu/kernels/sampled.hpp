@@ -142,7 +142,6 @@ void sampleMatrix(const SparseRows &sparse, const Sampled &problem, Index batch,
 }
 
 template <class T> void sampled(const Layout &layout, const Sampled &problem, int threads) {
-  using OneVectorTile = TileShape<8, 1>;
   const Index *size = problem.out.size, width = layout.blockWidth;
   threads = threadsFor((problem.a.size[3] + 8.0) * size[0] * size[1] * size[2] * size[3], threads);
   forEachProblem(size[0] * layout.groups, threads, [&](Index n, int team) {
@@ -152,7 +151,7 @@ template <class T> void sampled(const Layout &layout, const Sampled &problem, in
     if (layout.blockHeight >= 4 && fills(DenseTile::kWidth<T>))
       sampleMatrix<T, PanelsOfB<T, DenseTile>>(sparse, problem, batch, group, team);
     else if (layout.blockHeight >= 4 && fills(kLanes<T>))
-      sampleMatrix<T, PanelsOfB<T, OneVectorTile>>(sparse, problem, batch, group, team);
+      sampleMatrix<T, PanelsOfB<T, NarrowTile>>(sparse, problem, batch, group, team);
     else
       sampleMatrix<T, ColumnsOfB<T>>(sparse, problem, batch, group, team);
   });

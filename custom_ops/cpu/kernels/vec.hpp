@@ -60,23 +60,32 @@ template <class T> POPSPARSE_INLINE Vec<T> keepLanes(std::uint64_t bits, Vec<T> 
   return (lanes & IntOf<T>(bits & 0xffff)) == lanes ? x : splat(fill);
 }
 
+constexpr double inverseFactorial(int n) {
+  double result = 1;
+  POPSPARSE_UNROLL
+  for (; n > 1; --n)
+    result /= n;
+  return result;
+}
+
 /// e^x for x <= 0, within about 2 ulp. It is exactly 1 at 0, and exactly 0 where it would
 /// underflow.
 template <class T> POPSPARSE_INLINE Vec<T> exponential(Vec<T> x) {
   constexpr bool single = sizeof(T) == 4;
-  constexpr int mantissa = single ? 23 : 52, bias = single ? 127 : 1023, degree = single ? 6 : 13;
+  constexpr int mantissa = single ? 23 : 52, bias = single ? 127 : 1023, degree = single ? 6 : 14;
   // Adding this leaves round(x / ln 2) + bias in the lowest bits.
   constexpr T shifter = T(3) * T(IntOf<T>(1) << (mantissa - 1)) + bias;
   const Vec<T> shifted = x * T(1.4426950408889634) + shifter;
   const Vec<T> rest = x - (shifted - shifter) * T(0.6931471805599453);
-  double coefficient = 1;
+  // Taylor's series as 1 + rest * (odd terms + rest * even terms): two short chains, not one long.
+  const Vec<T> square = rest * rest;
+  Vec<T> odd = splat(T(inverseFactorial(degree - 1))), even = splat(T(inverseFactorial(degree)));
   POPSPARSE_UNROLL
-  for (int n = 2; n <= degree; ++n)
-    coefficient /= n;
-  Vec<T> series = splat(T(coefficient));
-  POPSPARSE_UNROLL
-  for (int n = degree; n > 0; --n)
-    series = series * rest + T(coefficient *= n);
+  for (int n = degree - 2; n > 0; n -= 2) {
+    odd = odd * square + T(inverseFactorial(n - 1));
+    even = even * square + T(inverseFactorial(n));
+  }
+  const Vec<T> series = (even * rest + odd) * rest + 1;
   using Bits = Vec<std::make_unsigned_t<IntOf<T>>>;
   const Vec<T> power = bitCast<Vec<T>>(bitCast<Bits>(shifted) << mantissa);
   return x < T(single ? -87 : -708) ? Vec<T>{} : series * power;

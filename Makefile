@@ -1,0 +1,95 @@
+# Every target does all that it needs on a fresh clone. docs/development.md describes them.
+PYTHON ?= python3
+CONDA ?= micromamba
+BIN := .venv/bin
+OLD_BIN := .venv-py38/bin
+# Each test process gets one core; the tests of threading choose their own thread counts.
+PYTEST := -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
+NATIVE := setup.py $(shell find custom_ops/core custom_ops/cpu -name '*.?pp')
+INSTALL := POPSPARSE_DEVELOP=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+
+.PHONY: demo bench test test-py38 test-cuda test-ipu test-emulated test-package sanitize lint format clean
+
+demo bench: .venv/built
+	$(BIN)/popsparse $@ $(ARGS)
+
+test: .venv/built .venv/tools
+	$(ONE_THREAD) $(BIN)/python $(PYTEST)
+
+test-py38: .venv-py38/built
+	$(ONE_THREAD) $(OLD_BIN)/python $(PYTEST)
+
+test-package: .venv/built .venv/tools
+	bash .ci/check-package $(BIN)/python
+
+lint: .venv/built .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $$(git ls-files '*.cpp' '*.hpp' '*.h')
+
+format: .venv/tools
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $$(git ls-files '*.cpp' '*.hpp' '*.h')
+
+clean:
+	rm -rf build dist *.egg-info popsparse_py/*.so .venv/built .venv-py38/built
+
+# Environments
+
+.venv/base:
+	$(PYTHON) -m venv .venv
+	$(INSTALL) $(BIN)/pip install -q -c requirements-dev.txt torch numpy tqdm pybind11 setuptools
+	touch $@
+
+.venv/tools: .venv/base requirements-dev.txt
+	$(INSTALL) $(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+.venv-py38/tools: requirements-dev.txt
+	test -x $(OLD_BIN)/python || $(CONDA) create -q -y -p "$(CURDIR)/.venv-py38" -c conda-forge \
+		python=3.8 'pytorch=2.0.*=cpu*' numpy pip
+	$(INSTALL) $(OLD_BIN)/python -m pip install -q -r requirements-dev.txt
+	touch $@
+
+.venv/built: .venv/base
+.venv-py38/built: .venv-py38/tools
+.venv/built .venv-py38/built: $(NATIVE) pyproject.toml
+	$(INSTALL) $(@D)/bin/python -m pip install -q --no-build-isolation --no-deps -e .
+	touch $@
+
+# The kernels under AddressSanitizer and UndefinedBehaviorSanitizer, in a copy of the package
+
+build/sanitize/built: $(NATIVE) .venv/tools
+	$(INSTALL) POPSPARSE_SANITIZE=1 $(BIN)/python setup.py -q build_ext -f -b $(@D)/lib -t $(@D)/temp
+	touch $@
+
+sanitize: build/sanitize/built
+	rm -rf $(<D)/tree && mkdir $(<D)/tree
+	cp -r popsparse_py tests pyproject.toml $(<D)/tree
+	cp $(<D)/lib/popsparse_py/*.so $(<D)/tree/popsparse_py
+	cd $(<D)/tree && $(ONE_THREAD) ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		"$(CURDIR)/$(BIN)/python" $(PYTEST) --capture=sys --targets cpu tests/cpu tests/ops \
+		tests/layouts/test_sub_block_mask.py tests/test_torch_features.py
+
+# The kernels on processors that this x86-64 machine emulates: Arm, and one without AVX
+
+CHECK_FLAGS := -std=c++17 -O2 -fopenmp -ffp-contract=fast -Wall -Wextra -Werror -Wno-psabi
+CHECK_SOURCES := tests/native/check_kernels.cpp custom_ops/cpu/runtime.cpp
+
+build/check-aarch64: $(NATIVE) $(CHECK_SOURCES)
+	mkdir -p $(@D)
+	aarch64-linux-gnu-g++ $(CHECK_FLAGS) -DPOPSPARSE_ISA=neon -DPOPSPARSE_VECTOR_BYTES=16 \
+		custom_ops/cpu/kernels.cpp $(CHECK_SOURCES) -o $@
+
+# Linked from the package's own objects, to show that no AVX code leaks into the baseline.
+build/check-x86_64: $(NATIVE) $(CHECK_SOURCES) .venv/base
+	$(BIN)/python setup.py -q build_ext -f -b build/x86_64 -t build/x86_64
+	$(CXX) $(CHECK_FLAGS) $(CHECK_SOURCES) \
+		$(foreach set,baseline avx2 avx512,build/x86_64/$(set)/custom_ops/cpu/kernels.o) -o $@
+
+test-emulated: build/check-aarch64 build/check-x86_64
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/check-aarch64
+	qemu-x86_64 -cpu Nehalem build/check-x86_64

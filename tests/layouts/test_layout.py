@@ -1,0 +1,114 @@
+import copy
+import pickle
+
+import hypothesis
+import numpy as np
+import pytest
+import torch
+from hypothesis import strategies
+
+import popsparse_py as ps
+from popsparse_py import Layout
+from popsparse_py import patterns as P
+
+from support import dense, targets
+from support.problems import Problem
+
+
+@hypothesis.given(strategies.integers(0, 2**31))
+def test_every_route_gives_the_same_layout(seed):
+    problem = Problem(targets.load("cpu"), seed)
+    groups, block = problem.choice([(), (1,), (3,)]), problem.choice(problem.target.blocks)
+    mask = problem.mask((*groups, problem.size(), problem.size()), block)
+    layout = Layout.from_dense_mask(mask, block)
+    assert (layout.grouped, layout.groups) == (bool(groups), groups[0] if groups else 1)
+    assert torch.equal(layout.to_dense_mask(), mask)
+    assert layout.density == pytest.approx(mask.double().mean().item())
+    assert dense.kept_slots(layout).flatten(1).any(1).all()
+    stored = layout.to_block_mask()
+    places = stored.reshape(layout.groups, *stored.shape[-2:]).nonzero()
+    assert torch.equal(torch.stack(layout.block_indices(), 1), places)
+
+    flipped = Layout.from_dense_mask(mask.mT, layout.block[::-1])
+    assert flipped == layout.T
+    twins = [layout.T.T, pickle.loads(pickle.dumps(layout)), Layout.from_tensor(layout.to_tensor())]
+    if not groups:
+        places = mask.nonzero().repeat(2, 1)
+        twins.append(Layout.from_indices(*places[torch.randperm(len(places))].T, mask.shape, block))
+    for twin in twins:
+        assert twin == layout and hash(twin) == hash(layout)
+
+
+def test_layouts_differ_by_shape_block_grouping_or_one_element():
+    mask = torch.ones(8, 8).tril()
+    other = mask.clone()
+    other[5, 2] = 0
+    padded = torch.nn.functional.pad(mask, (0, 1))
+    variants = [(mask, 4), (mask, 2), (mask[None], 4), (other, 4), (padded, 4)]
+    assert len({Layout.from_dense_mask(*variant) for variant in variants}) == len(variants)
+
+
+def test_a_layout_is_immutable():
+    mask = np.ones((4, 4), bool)
+    layout = Layout.from_dense_mask(mask, 2)
+    with pytest.raises(AttributeError, match="immutable"):
+        layout.shape = (2, 2)
+    mask[:] = False
+    for result in (layout.to_tensor(), layout.to_block_mask(), *layout.block_indices()):
+        result.zero_()
+    assert copy.deepcopy(layout).to_dense_mask().all()
+
+
+def test_repr_and_picture():
+    layout = Layout.from_pattern(P.causal(), (12, 12), 4)
+    assert (
+        repr(layout) == "Layout(shape=(12, 12), block=(4, 4), num_blocks=6, tiles=1, density=0.542)"
+    )
+    assert layout.draw() == "░··\n█░·\n██░"
+    assert Layout.from_pattern([P.full()], (10**5, 999), 50).draw(2) == "group 0\n█\n█"
+
+
+@pytest.mark.parametrize("position", range(9 + 4 + 6 + 6 + 1))
+@pytest.mark.parametrize("word", [-2, 0, 2**31 - 1])
+def test_a_damaged_saved_layout_is_refused_or_valid(position, word):
+    saved = Layout.from_pattern(P.causal(), (12, 12), 4).to_tensor()
+    saved[position] = word
+    try:
+        layout = Layout.from_tensor(saved)
+    except ValueError as error:
+        assert any(cause in str(error) for cause in ("corrupt", "version", "limit"))
+    else:
+        assert layout == Layout.from_dense_mask(layout.to_dense_mask(), layout.block)
+
+
+@pytest.mark.parametrize(
+    "build, error, words",
+    [
+        (lambda: Layout(3), TypeError, "from_pattern"),
+        (lambda: Layout.from_pattern(P.full(), (4, 4), 0), ValueError, "block must be at least 1"),
+        (lambda: Layout.from_pattern(P.full(), (4, 4), 2.0), TypeError, "block must be an integer"),
+        (lambda: Layout.from_pattern(P.full(), (4, -4), 2), ValueError, "shape must be at least 0"),
+        (lambda: Layout.from_pattern(P.full(), (4, 4, 4), 2), ValueError, "shape must be a pair"),
+        (lambda: Layout.from_pattern([], (4, 4), 2), ValueError, "at least one group"),
+        (lambda: Layout.from_pattern("causal", (4, 4), 2), TypeError, "must be a Pattern"),
+        (lambda: Layout.from_dense_mask(torch.ones(4), 2), ValueError, "2 or 3 dimensions"),
+        (lambda: Layout.from_dense_mask([[0, -np.inf]], 1), ValueError, "only 0 .* and 1"),
+        (lambda: Layout.from_dense_mask([["a"]], 1), TypeError, "booleans"),
+        (lambda: Layout.from_indices([4], [0], (4, 4)), ValueError, r"rows must lie in \[0, 4\)"),
+        (lambda: Layout.from_indices([0], [-1], (4, 4)), ValueError, "cols must lie in"),
+        (lambda: Layout.from_indices([0.0], [0], (4, 4)), TypeError, "rows must hold integers"),
+        (lambda: Layout.from_indices([0, 1], [0], (4, 4)), ValueError, "one length"),
+        (lambda: Layout.from_tensor(torch.zeros(20)), ValueError, "int32"),
+    ],
+)
+def test_bad_arguments(build, error, words):
+    with pytest.raises(error, match=words):
+        build()
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0), (0, 0)])
+def test_empty_shapes(shape):
+    layout = Layout.from_pattern(P.full(), shape, 4)
+    assert layout == Layout.from_indices([], [], shape, 4) == layout.T.T
+    assert (layout.num_blocks, layout.density, layout.to_dense_mask().shape) == (0, 0, shape)
+    assert ps.BlockSparseTensor(torch.zeros(0, 4, 4), layout).to_dense().shape == shape

@@ -1,0 +1,89 @@
+"""Bad operands get an error that names the cause, before any kernel sees them."""
+
+import pytest
+import torch
+
+import popsparse_py as ps
+from popsparse_py import BlockSparseTensor
+from popsparse_py import patterns as P
+
+LAYOUT = ps.Layout.from_pattern(P.causal(), (6, 8), 4)
+GROUPED = ps.Layout.from_pattern([P.causal()] * 3, (6, 8), 4)
+SPARSE = BlockSparseTensor(torch.ones(2, 3, 4, 4), LAYOUT)
+ones = torch.ones
+
+
+@pytest.mark.parametrize(
+    "call, error, words",
+    [
+        (lambda: BlockSparseTensor(ones(2, 4, 4), LAYOUT), ValueError, r"\[\.\.\., 3, 4, 4\]"),
+        (lambda: BlockSparseTensor([1], LAYOUT), TypeError, "values must be a torch.Tensor"),
+        (lambda: BlockSparseTensor(ones(1), P.full()), TypeError, "layout must be a Layout"),
+        (lambda: BlockSparseTensor.from_dense(ones(8, 6), LAYOUT), ValueError, "layout's shape"),
+        (lambda: BlockSparseTensor.from_dense(ones(2, 6, 8), GROUPED), ValueError, "3 groups"),
+        (lambda: BlockSparseTensor.from_coo([0], [0], [1, 2], (1, 1)), ValueError, "1 coordinates"),
+        (lambda: SPARSE @ ones(6, 2), ValueError, r"\(6, 8\) and \(6, 2\)"),
+        (lambda: ones(2, 8) @ SPARSE, ValueError, r"\(2, 8\) and \(6, 8\)"),
+        (lambda: SPARSE.mT @ ones(8, 2), ValueError, r"\(8, 6\) and \(8, 2\)"),
+        (lambda: SPARSE @ ones(()), ValueError, "cannot multiply"),
+        (lambda: SPARSE @ ones(3, 8, 2), ValueError, "must broadcast"),
+        (lambda: SPARSE @ ones(8, 2).double(), TypeError, "float64, but must be torch.float32"),
+        (lambda: SPARSE @ ones(8, 2, device="meta"), ValueError, "on meta, but must be on cpu"),
+        (lambda: SPARSE @ ones(8, 2).to_sparse(), TypeError, "must be a dense tensor"),
+        (lambda: SPARSE @ SPARSE.mT, TypeError, "dense operand must be a torch.Tensor"),
+        (lambda: SPARSE.to(torch.int32) @ ones(8, 2).int(), TypeError, "got torch.int32"),
+        (lambda: SPARSE.to(torch.int32).softmax(), TypeError, "got torch.int32"),
+        (lambda: SPARSE + SPARSE.mT, ValueError, "same elements"),
+        (lambda: SPARSE + 1, TypeError, "unsupported"),
+        (lambda: SPARSE * ones(6, 8), TypeError, "scalar"),
+        (lambda: ps.masked_matmul(ones(6, 2), ones(3, 8), LAYOUT), ValueError, "for this layout"),
+        (lambda: ps.masked_matmul(ones(6), ones(8), LAYOUT), ValueError, "for this layout"),
+        (lambda: ps.masked_matmul(ones(2, 6, 2), ones(2, 8), GROUPED), ValueError, "3 groups"),
+        (lambda: ps.use_backend("tpu").__enter__(), ValueError, "portable, cpu, ipu, cuda"),
+    ],
+)
+def test_tensors_and_products(call, error, words):
+    with pytest.raises(error, match=words):
+        call()
+
+
+@pytest.mark.parametrize(
+    "change, error, words",
+    [
+        ({"q": ones(2, 6, 5)}, ValueError, r"\[batch, heads, length, depth\]"),
+        ({"q": ones(1, 2, 6, 4)}, ValueError, "batch and depth"),
+        ({"q": ones(1, 3, 6, 5)}, ValueError, "multiple of the heads"),
+        ({"v": ones(1, 2, 7, 5)}, ValueError, "length of k"),
+        ({"v": ones(1, 2, 8, 5).half()}, TypeError, "v is torch.float16"),
+        ({"k": ones(1, 2, 8, 5, device="meta")}, ValueError, "k is on meta"),
+        ({"q": None}, TypeError, "q must be a torch.Tensor"),
+        ({"mask": LAYOUT.T}, ValueError, "6 queries and 8 keys"),
+        ({"mask": GROUPED}, ValueError, "1 group or one per head"),
+        ({"mask": ones(6, 8)}, TypeError, "from_dense_mask"),
+        ({"mask": [P.full()]}, ValueError, "each of 2 heads"),
+        ({"mask": P.causal()}, ValueError, "q_offset=2 "),
+        ({"mask": P.causal(), "k_offset": 10}, ValueError, "q_offset=12 "),
+        ({"mask": P.causal(), "q_offset": 2.0}, TypeError, "q_offset must be an integer"),
+        ({"mask": P.causal(), "q_offset": 2**63}, ValueError, "q_offset must be at most"),
+        ({"q_offset": 2}, ValueError, "takes no offsets"),
+        ({"key_mask": ones(1, 8)}, TypeError, "additive mask as bias"),
+        ({"key_mask": ones(1, 6).bool()}, ValueError, r"key_mask must have shape \(1, 8\)"),
+        ({"segment_ids": ones(1, 8).int()}, ValueError, "must be a pair"),
+        ({"segment_ids": (ones(1, 6), ones(1, 8))}, TypeError, "integers"),
+        ({"bias": ones(6, 8).bool()}, TypeError, "bias must be float32"),
+        ({"bias": ones(8, 6)}, ValueError, "bias must broadcast"),
+        ({"bias": ones(1, 1, 1, 1, 1)}, ValueError, "bias must broadcast"),
+        ({"scale": float("nan")}, ValueError, "scale must be finite"),
+        ({"scale": "1"}, TypeError, "scale must be a number"),
+        ({"dropout_p": 1.5}, ValueError, r"\[0, 1\]"),
+    ],
+)
+def test_attention(change, error, words):
+    good = {"q": ones(1, 2, 6, 5), "k": ones(1, 2, 8, 5), "v": ones(1, 2, 8, 5), "mask": LAYOUT}
+    with pytest.raises(error, match=words):
+        ps.attention(**{**good, **change})
+
+
+def test_the_cpu_back_end_refuses_tensors_that_it_cannot_read():
+    with ps.use_backend("cpu"), pytest.raises(ValueError, match="needs CPU tensors"):
+        SPARSE.to("meta").softmax()

@@ -1,0 +1,91 @@
+"""BlockSparseTensor as a container."""
+
+import pickle
+
+import hypothesis
+import numpy as np
+import pytest
+import torch
+from hypothesis import strategies
+
+import popsparse_py as ps
+from popsparse_py import BlockSparseTensor
+from popsparse_py import patterns as P
+
+from support import dense, targets
+from support.problems import Problem
+
+LAYOUT = ps.Layout.from_pattern(P.band(2, 1), (7, 9), (2, 4))
+
+
+def poisoned(layout=LAYOUT):
+    values = torch.randn(layout.num_blocks, *layout.block)
+    return BlockSparseTensor(values.masked_fill(~dense.kept_slots(layout), float("nan")), layout)
+
+
+@hypothesis.given(strategies.integers(0, 2**31))
+def test_dense_round_trip_and_transpose(seed):
+    problem = Problem(targets.load("cpu"), seed)
+    groups, batch = problem.choice([(), (1,), (2,)]), problem.choice([(), (3,), (2, 1)])
+    layout = problem.layout((problem.size(40), problem.size(40)), groups)
+    matrices = problem.tensor(*batch, *groups, *layout.shape)
+    expected = matrices.masked_fill(~layout.to_dense_mask(), 0)
+    sparse = BlockSparseTensor.from_dense(
+        matrices.masked_fill(~layout.to_dense_mask(), float("nan")), layout
+    )
+    assert sparse.shape == matrices.shape and sparse.mT.shape == matrices.mT.shape
+    assert torch.equal(sparse.values, dense.to_values(matrices, layout))
+    assert torch.equal(sparse.to_dense(), expected)
+    assert torch.equal(sparse.mT.to_dense(), expected.mT)
+    assert torch.equal(sparse.mT.values, dense.to_values(matrices.mT, layout.T))
+    assert sparse.mT.layout == layout.T and sparse.mT.mT.values is sparse.values
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.complex64])
+def test_any_dtype_is_stored(dtype):
+    matrix = torch.randint(2, (7, 9)).to(dtype)
+    sparse = BlockSparseTensor.from_dense(matrix, LAYOUT)
+    assert torch.equal(sparse.to_dense(), matrix * LAYOUT.to_dense_mask())
+    assert sparse.dtype == dtype and sparse.to(torch.complex128).dtype == torch.complex128
+
+
+@pytest.mark.parametrize("block", [1, 2, (3, 5)])
+def test_from_coo_sums_repeats_and_differentiates(block):
+    values = torch.tensor([[1.0, 2, 4, 0], [8, 16, 32, 64]], requires_grad=True)
+    sparse = BlockSparseTensor.from_coo([3, 0, 3, 1], np.array([1, 2, 1, 1]), values, (4, 3), block)
+    expected = torch.zeros(2, 4, 3)
+    expected[:, 3, 1], expected[:, 0, 2], expected[1, 1, 1] = (
+        torch.tensor([5.0, 40]),
+        values[:, 1],
+        64,
+    )
+    assert torch.equal(sparse.to_dense(), expected) and sparse.layout.density == 3 / 12
+    upstream = torch.randn(2, 4, 3)
+    (grad,) = torch.autograd.grad(sparse.to_dense(), values, upstream)
+    assert torch.equal(grad, upstream[:, [3, 0, 3, 1], [1, 2, 1, 1]])
+
+
+def test_sums_and_scaling_ignore_and_zero_the_masked_slots():
+    a, b = poisoned(), poisoned(pickle.loads(pickle.dumps(LAYOUT)))
+    x, y = a.to_dense(), b.to_dense()
+    results = [
+        (a + b, x + y),
+        (a - b, x - y),
+        (a * 2, x * 2),
+        (np.float32(2) * a, x * 2),
+        (a / 4, x / 4),
+    ]
+    results += [((a.mT + b.mT).mT, x + y), (-a, -x), (torch.tensor(3.0) * a, x * 3)]
+    for result, expected in results:
+        assert torch.equal(result.values, dense.to_values(expected, LAYOUT))
+
+
+def test_a_learned_scale_gets_a_finite_gradient():
+    sparse, scale = poisoned(), torch.tensor(2.0, requires_grad=True)
+    (sparse * scale).to_dense().sum().backward()
+    torch.testing.assert_close(scale.grad, sparse.to_dense().sum())
+
+
+def test_pickle_keeps_a_transpose():
+    sparse = poisoned().mT
+    assert torch.equal(pickle.loads(pickle.dumps(sparse)).to_dense(), sparse.to_dense())
