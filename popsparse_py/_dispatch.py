@@ -10,13 +10,21 @@ from typing import Sequence
 import numpy as np
 from torch import Tensor
 
-from . import _backends, _lowering
+from . import _backends, _compat, _lowering
 from ._backends import blocks
 from ._backends.interface import AttentionOptions
 from ._checks import Pair
 from ._compile.switch import traced_as
 from .layout import Layout
 from .patterns import Pattern
+
+
+def takes_plain_matrices(like: Tensor) -> bool:
+    """Whether `matmul` and `sampled` accept operands with no batch and no groups.
+
+    The views that add and remove those dimensions are a third of a small call's time.
+    """
+    return not _compat.is_compiling() and _backends.name_for(like) == "cpu"
 
 
 @traced_as("matmul")

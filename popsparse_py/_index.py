@@ -76,9 +76,8 @@ class BlockIndex:
 
     def derived(self, key: Hashable, make: Callable[[BlockIndex], _T]) -> _T:
         """A back end's own tables for this index, made once."""
-        if key not in self._derived:
-            self._derived[key] = make(self)
-        return self._derived[key]
+        table = self._derived.get(key)
+        return self._derived.setdefault(key, make(self)) if table is None else table
 
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:

@@ -62,6 +62,8 @@ def matmul(
         return matmul(values, dense.unsqueeze(axis), layout, transpose, dense_first).squeeze(axis)
 
     if values.dim() == 3 and not layout.grouped and (dense_first or rank == 2):
+        if rank == 2 and _dispatch.takes_plain_matrices(dense):
+            return _dispatch.matmul(values, layout, dense, transpose, dense_first)
         # One matrix, as in a linear layer: the dense side's batch is just more rows.
         stacked = dense.reshape(1, 1, math.prod(shape[:-1]), shape[-1])
         out = _dispatch.matmul(values.unsqueeze(0), layout, stacked, transpose, dense_first)
@@ -78,10 +80,8 @@ def matmul(
         axis = 2 if dense_first else 3
         free = stacked.shape[axis]
         folded = stacked.movedim(0, axis - 1).flatten(axis - 1, axis)[None]
-        out = _dispatch.matmul(values.reshape(1, *blocks), layout, folded, transpose, dense_first)[
-            0
-        ]
-        out = out.unflatten(axis - 1, (count, free)).movedim(axis - 1, 0).contiguous()
+        out = _dispatch.matmul(values.reshape(1, *blocks), layout, folded, transpose, dense_first)
+        out = out[0].unflatten(axis - 1, (count, free)).movedim(axis - 1, 0).contiguous()
     else:
         values = values.expand(*batch, *blocks).reshape(count, *blocks)
         out = _dispatch.matmul(values, layout, stacked, transpose, dense_first)
@@ -97,6 +97,8 @@ def sampled(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
             f"a and b must be [..., {rows}, K] and [..., K, {cols}] for this layout, "
             f"got shapes {tuple(a.shape)} and {tuple(b.shape)}"
         )
+    if a.dim() == b.dim() == 2 and not layout.grouped and _dispatch.takes_plain_matrices(a):
+        return _dispatch.sampled(a, b, layout)
     batch = _broadcast("a and b", _batch_shape("a", a, layout), _batch_shape("b", b, layout))
     a, b = _stack(a, batch, layout), _stack(b, batch, layout)
     values = _dispatch.sampled(a, b, layout)

@@ -26,6 +26,8 @@ def _view_with_transposed_tiles(index: BlockIndex) -> _native.Layout:
 
 
 class CpuKernels:
+    """The products also take plain matrices, with values that have no batch."""
+
     def __init__(self, instruction_set: str | None) -> None:
         available = _native.instruction_sets()
         if instruction_set and instruction_set not in available:
@@ -39,23 +41,20 @@ class CpuKernels:
     def matmul(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
     ) -> Tensor:
-        batch, groups, rows, cols = dense.shape
-        by_columns = transpose != dense_first
-        size = index.shape[by_columns]
-        out = dense.new_empty(
-            (batch, groups, rows, size) if dense_first else (batch, groups, size, cols)
-        )
+        by_columns, shape = transpose != dense_first, list(dense.shape)
+        shape[-1 if dense_first else -2] = index.shape[by_columns]
+        out = dense.new_empty(*shape)
         make = _view_with_columns if by_columns else _view
         self._native.matmul(index.derived(make, make), values, dense, out, by_columns, dense_first)
         return out
 
     def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
-        out = a.new_empty((a.shape[0], index.num_blocks, *index.block))
+        out = a.new_empty(*a.shape[:-3], index.num_blocks, *index.block)
         self._native.sampled(index.derived(_view, _view), a, b, out)
         return out
 
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
-        out = values.new_empty(values.shape)
+        out = values.new_empty(*values.shape)
         self._native.softmax(index.derived(_view, _view), values, None, out)
         return out
 
@@ -74,8 +73,8 @@ class CpuKernels:
         seed: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         batch, heads, queries, _ = q.shape
-        out = q.new_empty((batch, heads, queries, v.shape[3]))
-        statistics = q.new_empty((batch, heads, queries, 2), dtype=accumulator(q.dtype))
+        out = q.new_empty(batch, heads, queries, v.shape[3])
+        statistics = q.new_empty(batch, heads, queries, 2, dtype=accumulator(q.dtype))
         self._attend(index, (q, k, v, out, statistics), (), options, seed)
         return out, statistics
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import threading
-from typing import Hashable, Sequence
+from typing import Any, Hashable, Sequence
 
 from .._checks import Pair
 from .._index import BlockIndex, Geometry
@@ -18,18 +18,22 @@ _entries: collections.OrderedDict[Hashable, BlockIndex] = collections.OrderedDic
 _lock = threading.Lock()
 
 
+def _lower(patterns: Sequence[Pattern], shape: Pair, block: Pair, offset: Pair) -> BlockIndex:
+    return lower(patterns, Geometry(shape, block, len(patterns), len(patterns) > 1), offset)
+
+
 def lower_cached(patterns: Sequence[Pattern], shape: Pair, block: Pair, offset: Pair) -> BlockIndex:
-    geometry = Geometry(shape, block, len(patterns), len(patterns) > 1)
+    key: Any = shape, block, offset
     for pattern in patterns:
         if pattern._calls_function:  # it may answer differently next time
-            return lower(patterns, geometry, offset)
-    key = (*patterns, geometry, offset)
+            return _lower(patterns, shape, block, offset)
+        key += (pattern._spec,)
     with _lock:
         index = _entries.get(key)
         if index is not None:
             _entries.move_to_end(key)
             return index
-    index = lower(patterns, geometry, offset)
+    index = _lower(patterns, shape, block, offset)
     with _lock:
         _entries[key] = index
         size = sum([entry.nbytes for entry in _entries.values()])
