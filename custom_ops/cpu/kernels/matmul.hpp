@@ -10,10 +10,14 @@ namespace popsparse_py::cpu {
 namespace {
 
 constexpr Index kThinColumns = 4;
-constexpr Index kSlabBytes = 256 << 10;       // the part of a panel in use: it should stay in L2
-constexpr Index kTaskWeightBytes = 512 << 10; // a task's packed weights
+constexpr Index kTaskWeightBytes = 256 << 10; // a task's packed weights, which should stay in L2
 constexpr Index kTaskRows = 512;
-constexpr Index kLookAhead = 16; // panel rows to prefetch ahead
+constexpr Index kLookAhead = 48; // panel rows to prefetch ahead
+// Blocks lower than a tile do too little with a panel row to hide its way from L3. They take the
+// panel in slabs that stay in L2, and stream more weights past each.
+constexpr Index kSlabBytes = 128 << 10, kSlabWeightBytes = 1 << 20;
+
+inline bool usesSlabs(const SparseRows &sparse) { return sparse.height < BlockTile::kRows; }
 
 /// The rows of a panel that some blocks select.
 template <class T, Index Width, bool Prefetch> struct SelectedRows {
@@ -40,8 +44,9 @@ public:
         rows(sparse.band(bands.end - 1).row + sparse.band(bands.end - 1).rows - firstRow),
         blocks_(sparse.blocksBefore(bands.end) - sparse.blocksBefore(bands.begin)),
         blocksAtOnce_(greater(1, kLongestSum / sparse.width)),
-        slabs_(clamped(ceilDiv(sparse.cols * kWidth * sizeof(T), kSlabBytes), 1,
-                       blocks_ * sparse.width / bands.size() / 32)),
+        slabs_(
+            clamped(usesSlabs(sparse) ? ceilDiv(sparse.cols * kWidth * sizeof(T), kSlabBytes) : 1,
+                    1, blocks_ * sparse.width / bands.size() / 32)),
         segments_(bands.size() * slabs_ + blocks_ / blocksAtOnce_),
         columns_(blocks_ * sparse.width + kLookAhead),
         weights_(blocks_ * sparse.width * lesser(sparse.height, SparseRows::kBandRows)) {
@@ -70,8 +75,10 @@ public:
 
   const Index firstRow, rows;
 
-  /// sums[rows][kWidth] += these weights @ panel
-  void multiply(const T *panel, T *sums, Index stride) const {
+  /// sums += these weights @ the first `Vectors` vectors of each row of the panel
+  template <int Vectors> void multiply(const T *panel, T *sums, Index stride) const {
+    using Tile = std::conditional_t<Vectors == 1 && (Shape::kRows > 1), NarrowTile,
+                                    TileShape<Shape::kRows, Vectors>>;
     const T *weights = weights_;
     const std::uint32_t *columns = columns_;
     for (Index n = 0; n < segmentCount_; ++n) {
@@ -79,16 +86,16 @@ public:
       for (Index k = 0; k < segment.depth; k += kLongestSum) {
         const Index depth = lesser(kLongestSum, segment.depth - k);
         // The first tile brings the panel's rows into L1 for the others.
-        const Index lead = lesser(segment.rows, Shape::kRows);
+        const Index lead = lesser(segment.rows, Tile::kRows);
         T *target = sums + segment.row * stride;
-        multiplyRows<Shape>(lead, Scalars<T>{weights + k, segment.depth, 1},
-                            SelectedRows<T, kWidth, (Shape::kRows > 1)>{panel, columns + k}, depth,
-                            target, stride, true);
+        multiplyRows<Tile>(lead, Scalars<T>{weights + k, segment.depth, 1},
+                           SelectedRows<T, kWidth, (Shape::kRows > 1)>{panel, columns + k}, depth,
+                           target, stride, true);
         if (segment.rows > lead)
-          multiplyRows<Shape>(segment.rows - lead,
-                              Scalars<T>{weights + lead * segment.depth + k, segment.depth, 1},
-                              SelectedRows<T, kWidth, false>{panel, columns + k}, depth,
-                              target + lead * stride, stride, true);
+          multiplyRows<Tile>(segment.rows - lead,
+                             Scalars<T>{weights + lead * segment.depth + k, segment.depth, 1},
+                             SelectedRows<T, kWidth, false>{panel, columns + k}, depth,
+                             target + lead * stride, stride, true);
       }
       weights += Index(segment.rows) * segment.depth;
       columns += segment.depth;
@@ -121,7 +128,10 @@ void multiplyBands(const SparseRows &sparse, const Tensor &values, Index batch, 
     const Index count = lesser(columnsAtOnce, columns - first);
     zero<T>(sums, packed.rows * stride);
     for (Index done = 0; done < count; done += width)
-      packed.multiply(panels + (first + done) * sparse.paddedCols(), sums + done, stride);
+      withConstant<Shape::kVectors>(ceilDiv(count - done, kLanes<T>), [&](auto vectors) {
+        packed.template multiply<decltype(vectors)::value>(
+            panels + (first + done) * sparse.paddedCols(), sums + done, stride);
+      });
     unpack<T>(sums, stride, packed.rows, count, out.at(packed.firstRow, first));
   }
 }
@@ -140,7 +150,9 @@ void multiplyByPanels(const SparseRows &sparse, const Tensor &values, Index batc
   const Index wanted = threads == 1 ? 1 : 4 * threads;
   const Index rowParts =
       lesser(sparse.bandCount(),
-             roundUp(greater(wanted, ceilDiv(weightBytes, kTaskWeightBytes)), threads));
+             roundUp(greater(wanted, ceilDiv(weightBytes, usesSlabs(sparse) ? kSlabWeightBytes
+                                                                            : kTaskWeightBytes)),
+                     threads));
   const Index bandsAtOnce = kTaskRows / lesser(sparse.height, SparseRows::kBandRows);
 
   for (Index first = 0; first < columns; first += roundColumns) {
@@ -177,14 +189,11 @@ template <class T> void matmul(const Layout &layout, const Matmul &problem, int 
       const ThinProduct<T> product(sparse, values, batch, dense, columns, out);
       const Index parts = team == 1 ? 1 : 4 * team;
       parallelFor(parts, team, [&](Index part) { product.run(sparse.share(part, parts)); });
-      return;
+    } else if (sparse.height == 1 && columns > BlockTile::kWidth<T>) {
+      multiplyByPanels<T, RowTile>(sparse, values, batch, dense, columns, out, team);
+    } else {
+      multiplyByPanels<T, BlockTile>(sparse, values, batch, dense, columns, out, team);
     }
-    auto *multiply = multiplyByPanels<T, BlockTile>;
-    if (sparse.height == 1 && columns > BlockTile::kWidth<T>)
-      multiply = multiplyByPanels<T, RowTile>;
-    else if (3 * roundUp(columns, kLanes<T>) <= 2 * roundUp(columns, BlockTile::kWidth<T>))
-      multiply = multiplyByPanels<T, NarrowTile>;
-    multiply(sparse, values, batch, dense, columns, out, team);
   });
 }
 

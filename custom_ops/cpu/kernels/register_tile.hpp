@@ -44,7 +44,7 @@ template <int Rows, int Vectors, class T, class RightRows>
 POPSPARSE_INLINE void multiplyTile(Scalars<T> a, RightRows b, Index depth, T *c, Index cStride,
                                    bool accumulate) {
   Vec<T> sums[Rows][Vectors] = {};
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (Index k = 0; k < depth; ++k) {
     const T *row = b(k);
     Vec<T> right[Vectors];
