@@ -1,0 +1,142 @@
+"""FlexAttention's `BlockMask`."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _arrays, _checks, _compat, _entries, _limits, _tiles
+from .._builder import IndexBuilder
+from .._index import Geometry
+from ..layout import Layout, _check_layout
+
+_ELEMENTS_AT_ONCE = 2**22
+
+
+def from_flex(block_mask: Any, *, batch: int | None = None) -> Layout:
+    """The layout of a `BlockMask`, with one group for each head if it has several.
+
+    Its `mask_mod` is evaluated only inside partial blocks. `batch` picks one sample, and is needed
+    when the samples differ.
+    """
+    if not isinstance(block_mask, _flex().BlockMask):
+        raise TypeError(f"block_mask must be a BlockMask, got {type(block_mask).__name__}")
+    if len(block_mask.shape) > 4:
+        raise ValueError(f"block_mask must be [B, H, Lq, Lk], got shape {block_mask.shape}")
+    samples, heads, rows, cols = (1, 1, *block_mask.shape)[-4:]
+    geometry = Geometry((rows, cols), _checks.block(block_mask.BLOCK_SIZE), heads, heads > 1)
+    first = 0 if batch is None else _checks.integer("batch", batch, 0, samples - 1)
+    layout = _read_sample(block_mask, first, geometry)
+    for sample in range(1, samples if batch is None else 0):
+        if _read_sample(block_mask, sample, geometry) != layout:
+            raise ValueError(
+                f"a layout serves a whole batch, but sample {sample} of block_mask differs from "
+                "sample 0: choose one with batch="
+            )
+    return layout
+
+
+def to_flex(
+    layout: Layout, *, block: _checks.Block | None = None, device: torch.device | str = "cpu"
+) -> Any:
+    """A `BlockMask` that keeps the same elements, in blocks of `block` or of the layout's size."""
+    flex = _flex()
+    _check_layout(layout)
+    index = layout._index
+    geometry = index.geometry._replace(
+        block=_checks.block(layout.block if block is None else block)
+    )
+    grid = (geometry.groups, *geometry.grid)
+    _limits.check(
+        "the blocks of a BlockMask, which lists the empty ones too,",
+        grid[0] * grid[1] * grid[2],
+        _limits.MAX_BLOCKS,
+        "; pass a larger block",
+    )
+    if geometry != index.geometry:
+        index, _ = _entries.index_of(*_entries.kept_elements(index)[:2], geometry)
+
+    empty, full = 0, 1
+    height, width = geometry.block
+    tile_of_block = np.full(grid, empty, np.int32)
+    tile_of_block[index.coordinates()] = index.tile_ids + (full - _tiles.FULL)
+    whole = _tiles.full(geometry.block)
+    pool = _tiles.unpack(np.concatenate([np.zeros_like(whole), whole, index.tiles]), geometry.block)
+    ids, tiles = torch.from_numpy(tile_of_block).to(device), torch.from_numpy(pool).to(device)
+    shared = geometry.groups == 1
+
+    def mask_mod(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        # Right outside the partial blocks too, since uncompiled FlexAttention reads nothing else.
+        return tiles[ids[h * 0 if shared else h, i // height, j // width], i % height, j % width]
+
+    return flex.BlockMask.from_kv_blocks(
+        *_listed(ids > full),
+        *_listed(ids == full),
+        BLOCK_SIZE=geometry.block,
+        mask_mod=mask_mod,
+        seq_lengths=geometry.shape,
+    )
+
+
+def _flex() -> ModuleType:
+    if _compat.TORCH_VERSION < (2, 6):  # before that, a BlockMask did not know its lengths
+        raise ImportError(
+            f"converting a BlockMask needs torch 2.6 or later, got {torch.__version__}"
+        )
+    from torch.nn.attention import flex_attention
+
+    return flex_attention
+
+
+def _listed(stored: Tensor) -> tuple[Tensor, Tensor]:
+    """Flex's form of a bool grid: each row's count, and its columns with the stored ones first."""
+    order = (~stored).to(torch.uint8).argsort(dim=-1, stable=True)
+    return stored.sum(-1, dtype=torch.int32)[None], order.int()[None]
+
+
+def _read_list(counts: Tensor, columns: Tensor, sample: int, geometry: Geometry) -> np.ndarray:
+    """`[3, blocks]`: the head, block row and block column of each listed block."""
+    count = counts[(None,) * (3 - counts.dim())][sample].cpu().numpy()
+    listed = columns[(None,) * (4 - columns.dim())][sample].cpu().numpy()
+    head, row, place = (np.arange(listed.shape[-1]) < count[..., None]).nonzero()
+    row = _checks.index_array("the block rows of block_mask", row, geometry.grid[0])
+    col = _checks.index_array(
+        "the kv_indices of block_mask", listed[head, row, place], geometry.grid[1]
+    )
+    return np.stack([head, row, col])
+
+
+def _read_sample(mask: Any, sample: int, geometry: Geometry) -> Layout:
+    builder = IndexBuilder(geometry)
+    partial = _read_list(mask.kv_num_blocks, mask.kv_indices, sample, geometry)
+    full = partial[:, :0]
+    if mask.full_kv_num_blocks is not None:
+        full = _read_list(mask.full_kv_num_blocks, mask.full_kv_indices, sample, geometry)
+    keys = np.ravel_multi_index(
+        tuple(np.hstack([partial, full])), (geometry.groups, *geometry.grid)
+    )
+    if len(np.unique(keys)) < len(keys):
+        raise ValueError("block_mask must list each block once, but it repeats one")
+    builder.add_full(*full)
+    step = max(1, _ELEMENTS_AT_ONCE // geometry.block_elements)
+    for part in _arrays.slices(partial.shape[1], step):
+        head, row, col = partial[:, part]
+        builder.add_tiles(head, row, col, _evaluate(mask, sample, partial[:, part], geometry))
+    return Layout(builder.finish())
+
+
+def _evaluate(mask: Any, sample: int, which: np.ndarray, geometry: Geometry) -> np.ndarray:
+    """The packed tiles of these blocks. `mask_mod` sees no position outside the shape."""
+    device, (height, width), (rows, cols) = mask.kv_indices.device, geometry.block, geometry.shape
+    head, row, col = torch.from_numpy(which).to(device)
+
+    def inside_block(n: Tensor, zero: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        i, j = (row[n] * height + i).clamp(max=rows - 1), (col[n] * width + j).clamp(max=cols - 1)
+        return mask.mask_mod(zero + sample, head[n], i, j)
+
+    kept = _flex().create_mask(inside_block, len(head), 1, height, width, device)
+    return _tiles.pack(kept[:, 0].bool().cpu().numpy())
