@@ -1,0 +1,36 @@
+"""Sparse matrices in files: Matrix Market (`.mtx`), scipy (`.npz`) and DLMC (`.smtx`)."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from .. import _checks, _entries
+from ..tensor import BlockSparseTensor
+from . import _formats
+
+__all__ = ["load", "save"]
+
+
+def load(
+    path: str | os.PathLike[str], block: _checks.Block = 1, *, dtype: torch.dtype | None = None
+) -> BlockSparseTensor:
+    """The matrix in a file, in the file's own dtype unless `dtype` is given.
+
+    A file without values gives ones. A damaged one raises `ValueError` with its name and the cause.
+    """
+    block = _checks.block(block)
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, got {dtype!r}")
+    with _formats.reading(path, block) as entries:
+        return entries.to_tensor(block).to(dtype)
+
+
+def save(path: str | os.PathLike[str], tensor: BlockSparseTensor) -> None:
+    """Write the kept elements of one matrix. `.smtx` holds only their positions.
+
+    If it fails, an old file of that name stays whole.
+    """
+    _entries.check_one_matrix(tensor)
+    _formats.write(path, tensor)

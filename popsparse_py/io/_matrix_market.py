@@ -1,0 +1,131 @@
+"""Matrix Market, through scipy.
+
+scipy gets a checked and tidied copy of the text. Left alone it allocates whatever a header claims,
+and, depending on its version, reads `1,5` as 1, refuses comments among the entries, or never
+returns from a file that ends in its header.
+"""
+
+from __future__ import annotations
+
+import io
+import re
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from .. import _limits, _optional
+from .._checks import Pair
+from .._entries import Entries
+from .._index import Geometry
+from ..interop import _scipy
+from ..tensor import BlockSparseTensor
+from . import _text
+
+_INDEX = r"0*(?:[1-9]\d{0,8}|[12]\d{9})"  # from 1, and too small to wrap round in 32 bits
+_REAL = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[ed][-+]?\d+)?|inf(?:inity)?|nan)"
+_FIELDS = {
+    "real": {"a real value": _REAL},
+    "integer": {"an integer value": r"[-+]?\d+"},
+    "unsigned-integer": {"an unsigned value": r"\+?\d+"},
+    "complex": {"a real part": _REAL, "an imaginary part": _REAL},
+    "pattern": {},
+}
+_BANNER = re.compile(
+    r"%+\s*matrixmarket\s+matrix\s+(coordinate|array(?!\s+pattern))"
+    rf"\s+(double|{'|'.join(_FIELDS)})\s+(general|symmetric|skew-symmetric|hermitian)"
+)
+_FOR_SCIPY = str.maketrans({"d": "e", "+": None, "\t": " "})  # Fortran writes 1.5D+03
+
+
+class _Header(NamedTuple):
+    format: str
+    field: str
+    symmetry: str
+    shape: Pair
+    entries: int  # as listed, which for a symmetric matrix is one triangle
+
+
+def read(file: BinaryIO, block: Pair) -> Entries:
+    mmread = _optional.require("scipy.io", "io").mmread
+    lines = _text.Lines(file)
+    header = _read_header(lines)
+    Geometry(header.shape, block).check()
+    _limits.check("the number of entries", header.entries, _limits.MAX_VALUES)
+    tidied = _tidy(lines, header)
+    # An array with no rows makes scipy divide by zero, which ends the process.
+    matrix = header.shape if header.format == "array" and not header.entries else mmread(tidied)
+    matrix = _optional.require("scipy.sparse", "io").coo_array(matrix)
+    entries = _scipy.entries_of(matrix, block)
+    if header.format == "coordinate" and header.symmetry != "general":
+        _check_one_triangle(entries.rows[: header.entries], entries.cols[: header.entries], header)
+    return entries._replace(values=None) if header.field == "pattern" else entries
+
+
+def write(file: BinaryIO, tensor: BlockSparseTensor) -> None:
+    matrix = _scipy.to_scipy(tensor, "coo")
+    # A reader takes the digits as float64, so they must be exact in that.
+    wide = {"f": np.float64, "c": np.complex128}.get(matrix.dtype.kind, np.int64)
+    mmwrite = _optional.require("scipy.io", "io").mmwrite
+    mmwrite(file, matrix.astype(wide), precision=17, symmetry="general")
+
+
+def _read_header(lines: _text.Lines) -> _Header:
+    line = lines.next(keep_comments=True)
+    while line.startswith(("%", "#")) and "matrixmarket" not in line.lower():
+        line = lines.next(keep_comments=True)
+    banner = _BANNER.match(line.lower())
+    if not banner:
+        wanted = "a banner like '%%MatrixMarket matrix coordinate real general'"
+        raise _text.unexpected(lines.count, wanted, line)
+    format, field, symmetry = banner.groups()
+    if format == "coordinate":
+        rows, cols, entries = _text.counts(lines, ["rows", "columns", "entries"])
+    else:
+        rows, cols = _text.counts(lines, ["rows", "columns"])
+        triangle = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
+        entries = rows * cols if symmetry == "general" else triangle
+    if symmetry != "general" and rows != cols:
+        raise ValueError(f"a {symmetry} matrix must be square, got {rows} x {cols}")
+    return _Header(format, "real" if field == "double" else field, symmetry, (rows, cols), entries)
+
+
+def _tidy(lines: _text.Lines, header: _Header) -> io.BytesIO:
+    """Every line keeps its number, so that scipy's own errors point at the right one."""
+    position = (
+        {"a row from 1": _INDEX, "a column from 1": _INDEX} if header.format == "coordinate" else {}
+    )
+    columns = {**position, **_FIELDS[header.field]}
+    entry = r"[ \t]+".join(columns.values())
+    good_line = re.compile(rf"^[ \t]*(?:({entry})[ \t]*)?(?:[%#].*)?\n", re.MULTILINE | re.ASCII)
+    sizes = " ".join(map(str, (*header.shape, header.entries) if position else header.shape))
+    tidied = io.BytesIO()
+    tidied.write(f"%%MatrixMarket matrix {' '.join(header[:3])}\n".encode())
+    tidied.write(b"%\n" * (lines.count - 2) + sizes.encode() + b"\n")
+    found = 0
+    for first, text in lines.batches():
+        entries = good_line.findall(text.lower())
+        if len(entries) < text.count("\n"):
+            for number, line in enumerate(text.split("\n"), first):
+                if not good_line.match(line.lower() + "\n"):
+                    raise _text.unexpected(number, ", ".join(columns), line)
+        found += len(entries) - entries.count("")
+        if found > header.entries:
+            raise ValueError(f"it has more entries than the {header.entries:,} of its header")
+        tidied.write("\n".join(entries).translate(_FOR_SCIPY).encode() + b"\n")
+    if found < header.entries:
+        raise ValueError(f"it ends after {found:,} of the {header.entries:,} entries of its header")
+    tidied.seek(0)
+    return tidied
+
+
+def _check_one_triangle(rows: np.ndarray, cols: np.ndarray, header: _Header) -> None:
+    """An element that is listed on both sides of the diagonal would count twice."""
+    above, below, side = rows < cols, rows > cols, header.shape[0]
+    if above.any():
+        both = np.intersect1d(rows[above] * side + cols[above], cols[below] * side + rows[below])
+        if len(both):
+            i, j = both[0] // side + 1, both[0] % side + 1
+            raise ValueError(
+                f"it lists both ({i}, {j}) and ({j}, {i}), but a {header.symmetry} file holds one "
+                "triangle; if it holds the whole matrix, its banner should say general"
+            )
