@@ -1,0 +1,81 @@
+"""Describe a sparse matrix file: its shape, density, picture, and the cost of each block size."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+import numpy as np
+
+from ... import _files, _optional
+from ..._checks import Pair
+from ..._entries import Entries
+from ..._index import Geometry
+from ...io import _formats
+from ...layout import Layout
+from .. import positive
+
+_COMMON_BLOCKS = [(1, 1), (1, 4), *((side, side) for side in (2, 4, 8, 16, 32, 64, 128))]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a .mtx, .mtx.gz, .npz or .smtx file")
+    parser.add_argument(
+        "--block",
+        type=_block,
+        default=(1, 1),
+        metavar="N",
+        help="draw blocks of this size, such as 16 or 1x4 (default: 1)",
+    )
+    parser.add_argument("--png", metavar="OUT", help="also save the picture; needs the plot extra")
+
+
+def _block(text: str) -> Pair:
+    height, separator, width = text.lower().partition("x")
+    return positive(height), positive(width if separator else height)
+
+
+def _count_blocks(entries: Entries, block: Pair) -> int:
+    keys = np.sort(entries.rows // block[0] * entries.shape[1] + entries.cols // block[1])
+    return int(np.count_nonzero(np.diff(keys, prepend=-1)))
+
+
+def _fill_in_table(entries: Entries, kept: int, chosen: Pair) -> str:
+    lines = [f"{'block':>9} {'stored blocks':>14} {'of all':>9} {'fill-in':>10}"]
+    for height, width in sorted({*_COMMON_BLOCKS, chosen}):
+        stored = _count_blocks(entries, (height, width))
+        grid = Geometry(entries.shape, (height, width)).grid
+        share = _percent(stored, grid[0] * grid[1])
+        fill_in = f"{stored * height * width / kept:,.2f}x" if kept else "-"
+        lines.append(f"{f'{height}x{width}':>9} {stored:14,} {share:>9} {fill_in:>10}")
+    return "\n".join(lines)
+
+
+def _percent(part: int, whole: int) -> str:
+    return f"{100 * part / max(whole, 1):.3g}%"
+
+
+def _save_picture(layout: Layout, path: str) -> None:
+    figure = layout.plot()
+    try:
+        with _files.replacing(path) as file:
+            figure.savefig(file, format="png", dpi=150)
+    finally:
+        _optional.require("matplotlib.pyplot", "plot").close(figure)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    png, block = arguments.png, arguments.block
+    if png and os.path.realpath(png) == os.path.realpath(arguments.file):
+        raise ValueError(f"--png must not name the matrix file itself, got {png}")
+    with _formats.reading(arguments.file, block) as entries:
+        layout = Layout.from_indices(entries.rows, entries.cols, entries.shape, block)
+    if png:
+        _save_picture(layout, png)
+    (rows, cols), kept = entries.shape, _count_blocks(entries, (1, 1))
+    print(f"shape    {rows} x {cols}")
+    print(f"entries  {kept:,}")
+    print(f"density  {_percent(kept, rows * cols)}")
+    print(f"\n{layout.draw()}\n█ full, ░ partial, · empty\n")
+    print(_fill_in_table(entries, kept, block))
+    print("\nFill-in is the values stored for each entry: choose a large block where it is near 1.")
