@@ -1,0 +1,276 @@
+"""Tiny random models against eager attention under the same mask, written out densely."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import popsparse_py as ps
+from popsparse_py import patterns as P
+
+transformers = pytest.importorskip("transformers")
+
+# The global tokens make it matter where a sample starts.
+SINKS = P.sliding_window(3) | P.global_tokens(2)
+SIZES = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 32,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+HYBRID = {**GROUPED, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+SETTINGS = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "llama": GROUPED,
+    "mistral": {**GROUPED, "sliding_window": 5},
+    "gemma3_text": HYBRID,
+    "llama4_text": {
+        **GROUPED,
+        "attention_chunk_size": 4,
+        "intermediate_size_mlp": 32,
+        "moe_layers": [],
+    },
+    "modernbert": {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
+    "bart": {
+        "decoder_layers": 1,
+        "decoder_attention_heads": 4,
+        "encoder_ffn_dim": 8,
+        "decoder_ffn_dim": 8,
+        "init_std": 0.2,
+    },
+    "t5": {"d_kv": 8, "d_ff": 8, "num_decoder_layers": 1},
+}
+DECODERS = ["gpt2", "llama", "mistral", "gemma3_text", "llama4_text"]
+
+
+def build(kind, pattern, auto="AutoModelForCausalLM", **settings):
+    """The model with our attention, and a twin with eager attention."""
+    ps.hf.register("tested", pattern)
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **SETTINGS.get(kind, {}), **settings)
+    ours, eager = (
+        getattr(transformers, auto).from_config(copy.deepcopy(config), attn_implementation=name)
+        for name in ("tested", "eager")
+    )
+    eager.load_state_dict(ours.state_dict())
+    return ours.eval(), eager.eval()
+
+
+def padded(starts=(0, 4, 4, 11), length=12):
+    kept = torch.arange(length) >= torch.tensor(starts)[:, None]
+    return {
+        "input_ids": torch.randint(1, 50, kept.shape) * kept,
+        "attention_mask": kept.long(),
+        "position_ids": (kept.cumsum(1) - 1).clamp(min=0),
+    }
+
+
+def samples(batch):
+    return [
+        ids[kept.bool()][None] for ids, kept in zip(batch["input_ids"], batch["attention_mask"])
+    ]
+
+
+def additive(pattern, length):
+    kept = ps.Layout.from_pattern(pattern, (length, length), 4).to_dense_mask()
+    return torch.where(kept, 0, -1e30).view(1, -1, length, length)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=5e-5, rtol=1e-4)
+
+
+def generate(model, ids, mask=None, **options):
+    mask = torch.ones_like(ids) if mask is None else mask
+    settings = {"max_new_tokens": 7, "output_logits": True, "return_dict_in_generate": True}
+    out = model.generate(ids, attention_mask=mask, do_sample=False, **settings, **options)
+    return out.sequences, torch.stack(out.logits, 1)
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_full_equals_eager_on_a_left_padded_batch(kind):
+    ours, eager = build(kind, P.full())
+    batch = padded()
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    assert_close(ours(**batch).logits[mask == 1], eager(**batch).logits[mask == 1])
+    assert_close(generate(ours, ids, mask), generate(eager, ids, mask))
+
+
+@pytest.mark.parametrize(
+    ("kind", "pattern", "own"),
+    [
+        ("gpt2", SINKS, P.causal()),
+        ("llama", P.band(2, 5) | P.strided(4), P.causal()),
+        (
+            "llama",
+            [SINKS, P.full(), P.fixed(3), P.from_function(lambda i, j: j % 3 == 0)],
+            P.causal(),
+        ),
+        ("mistral", SINKS, P.sliding_window(5)),
+    ],
+)
+def test_padded_training_equals_each_sample_under_both_masks(kind, pattern, own):
+    ours, eager = build(kind, pattern)
+    both = [own & head for head in pattern] if isinstance(pattern, list) else own & pattern
+    batch = padded()
+    batch["attention_mask"][1, -2:] = 0  # and on the right
+    actual = ours(**batch).logits[batch["attention_mask"] == 1]
+    expected = torch.cat(
+        [
+            eager(ids, attention_mask=additive(both, ids.shape[1])).logits[0]
+            for ids in samples(batch)
+        ]
+    )
+    assert_close(actual, expected)
+    grads = [
+        torch.autograd.grad(logits.logsumexp(1).mean(), list(model.parameters()))
+        for model, logits in ((ours, actual), (eager, expected))
+    ]
+    assert_close(*grads)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral", "gemma3_text"])
+def test_cached_generation_equals_one_unpadded_pass(kind, cache):
+    ours, _ = build(kind, SINKS)
+    batch = padded()
+    mask = batch["attention_mask"]
+    tokens, logits = generate(ours, batch["input_ids"], mask, cache_implementation=cache)
+    for sequence, start, steps in zip(tokens, mask.argmax(1), logits):
+        assert_close(steps, ours(sequence[None, start:-1]).logits[0, -7:])
+
+
+def test_prefill_in_chunks_that_end_inside_the_padding():
+    ours, _ = build("llama", SINKS)
+    batch = padded()
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    assert_close(generate(ours, ids, mask, prefill_chunk_size=3), generate(ours, ids, mask))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_each_packed_document_equals_its_own_run(kind):
+    ours, _ = build(kind, SINKS)
+    lengths = [[7, 1, 8], [16], [6, 10]]
+    ids = torch.randint(1, 50, (3, 16))
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in lengths])
+    alone = [ours(part[None]).logits[0] for part in ids.flatten().split([7, 1, 8, 16, 6, 10])]
+    packed = ours(ids, position_ids=positions, use_cache=False).logits
+    assert_close(packed.flatten(0, 1), torch.cat(alone))
+
+
+def test_bert_equals_each_sample_under_the_pattern():
+    pattern = P.longformer(2, global_tokens=1)
+    ours, eager = build("bert", pattern, "AutoModel")
+    batch = padded()
+    batch["attention_mask"][0, -3:] = 0
+    alone = [eager(ids, additive(pattern, ids.shape[1]))[0][0] for ids in samples(batch)]
+    assert_close(ours(**batch)[0][batch["attention_mask"] == 1], torch.cat(alone))
+
+
+def test_a_bidirectional_window_equals_eager():
+    ours, eager = build("modernbert", P.full(), "AutoModel")
+    batch = padded()
+    kept = batch["attention_mask"] == 1
+    assert_close(ours(**batch)[0][kept], eager(**batch)[0][kept])
+
+
+def test_a_model_that_makes_no_mask():
+    ours, eager = build(
+        "vit", P.neighborhood_2d(5, 1, (3, 1)), "AutoModel", image_size=4, patch_size=2
+    )
+    hidden, mask = torch.randn(2, 5, 32), additive(P.neighborhood_2d(5, 1, (3, 1)), 5)
+    layers = [
+        next(m for m in model.modules() if hasattr(m, "is_causal")) for model in (ours, eager)
+    ]
+    assert_close(layers[0](hidden)[0], layers[1](hidden, attention_mask=mask)[0])
+
+
+@pytest.mark.parametrize("targets", [5, 12])
+@pytest.mark.parametrize("kind", ["bart", "t5"])
+def test_cross_attention_is_left_whole(kind, targets):
+    ours, eager = build(kind, SINKS, "AutoModel")
+    batch, answer = padded((0, 0, 3)), torch.randint(1, 50, (3, targets))
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    encoded = ours.encoder(ids, mask)[0]
+    dense_masks = [additive(SINKS, 12)[0]] * 2 + [
+        torch.nn.functional.pad(additive(SINKS, 9)[0], (3, 0, 3, 0), value=-1e30)
+    ]
+    assert_close(encoded[mask == 1], eager.encoder(ids, torch.stack(dense_masks))[0][mask == 1])
+    context = {"encoder_hidden_states": encoded, "encoder_attention_mask": mask}
+    expected = eager.decoder(answer, additive(P.causal() & SINKS, targets), **context)
+    assert_close(ours.decoder(answer, **context)[0], expected[0])
+
+
+def test_dropout_applies_in_training_only_and_survives_checkpointing():
+    ours, _ = build("llama", SINKS, attention_dropout=0.5)
+    batch = padded()
+
+    def gradient():
+        torch.manual_seed(1)
+        ours.zero_grad()
+        ours(**batch, use_cache=False).logits.square().mean().backward()
+        return ours.model.embed_tokens.weight.grad
+
+    in_eval = gradient()
+    ours.train()
+    in_training = gradient()
+    assert not torch.allclose(in_eval, in_training, atol=1e-3)
+    ours.gradient_checkpointing_enable()
+    assert_close(gradient(), in_training)
+
+
+def test_autocast():
+    ours, _ = build("llama", SINKS)
+    batch = padded()
+    with torch.autocast("cpu", torch.bfloat16):
+        low = ours(**batch).logits
+    assert low.dtype == torch.bfloat16
+    torch.testing.assert_close(low.float(), ours(**batch).logits, atol=0.25, rtol=0)
+
+
+def test_a_compiled_model_equals_itself():
+    ours, _ = build("llama", SINKS)
+    torch._dynamo.reset()
+    fast = torch.compile(ours, backend="eager")
+    for batch in (padded((0, 4)), padded((0, 2), 9)):
+        assert_close(fast(**batch, use_cache=False).logits, ours(**batch).logits)
+
+
+def test_no_tensor_grows_with_the_square_of_the_length():
+    sizes = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **(kwargs or {}))
+            sizes.extend(x.numel() for x in tree_leaves(out) if isinstance(x, torch.Tensor))
+            return out
+
+    ours, _ = build("mistral", SINKS)
+    batch = padded((0, 100), 2048)
+    with Recording():
+        ours(**batch).logits.sum().backward()
+    assert max(sizes) == 2 * 2048 * SIZES["vocab_size"]
+
+
+def test_what_cannot_be_honoured_raises():
+    ids = torch.randint(1, 50, (1, 6))
+    with pytest.raises(ValueError, match="soft-capping"):
+        build("gemma2", P.full(), **GROUPED)[0](ids)
+    with pytest.raises(ValueError, match="attention sinks"):
+        build("gpt_oss", P.full(), **GROUPED, num_local_experts=4)[0](ids)
+    with pytest.raises(ValueError, match="computes with its attention mask itself"):
+        build("bloom", P.full())[0](ids)
+    with pytest.raises(ValueError, match="one pattern for each of 4 heads"):
+        build("llama", [P.full(), SINKS])[0](ids)
+    ours, _ = build("llama", P.full())
+    with pytest.raises(ValueError, match="attention weights"):
+        ours(ids, output_attentions=True)
+    with pytest.raises(ValueError, match=r"\[batch, length\]"):
+        ours(ids, attention_mask=additive(P.causal(), 6))
