@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from .. import _checks
 from .._checks import Pair
+from .._index import Geometry
 from ..layout import Layout
 
 _WITHIN_BLOCK = (-2, -1)
@@ -62,6 +63,7 @@ def largest(scores: Tensor, number: int) -> Tensor:
 
 def kept_elements(matrix: Tensor, block: Pair, density: float | None) -> Tensor:
     """Bool `[M, N]`: the blocks of largest norm or, with no density, those with a non-zero."""
+    Geometry((matrix.shape[0], matrix.shape[1]), block).check()  # before padding to whole blocks
     blocks = split(matrix, block)
     if density is None:
         kept = (blocks != 0).sum(_WITHIN_BLOCK) > 0

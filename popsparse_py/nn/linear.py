@@ -81,8 +81,9 @@ class BlockSparseLinear(nn.Module):
         bias = self.bias
         if bias is None:
             return out
-        # Writing into a view would cost autograd a copy. The cast is for autocast.
-        return out + bias.to(out.dtype) if torch.is_grad_enabled() else out.add_(bias)
+        if out.requires_grad:  # writing into a view would cost autograd a copy
+            return out + bias.to(out.dtype)  # the dtypes differ under autocast
+        return out.add_(bias)
 
     @classmethod
     def from_dense(

@@ -81,7 +81,9 @@ def prune_layers(
     for name, layer in layers.items():
         keep = _blocks.count(densities[name], block_count(layer))
         if keep < layer.layout.num_blocks:
-            _rearrange(layer, optimizer, keep, torch.zeros_like(layer.layout.to_block_mask()))
+            _rearrange(
+                layer, optimizer, keep, grown=torch.empty(0, dtype=torch.int64, device="cpu")
+            )
             changed = True
     return changed
 
@@ -97,7 +99,8 @@ def regrow(
     scores[layout.to_block_mask()] = 0
     swaps = min(round(fraction * layout.num_blocks), int(scores.count_nonzero()))
     if swaps:
-        _rearrange(layer, optimizer, layout.num_blocks - swaps, _blocks.largest(scores, swaps))
+        grown = _blocks.largest(scores, swaps).flatten().nonzero()[:, 0]
+        _rearrange(layer, optimizer, layout.num_blocks - swaps, grown)
     return swaps > 0
 
 
@@ -123,14 +126,15 @@ def _block_state(layer: BlockSparseLinear, optimizer: Optimizer | None) -> dict[
 def _rearrange(
     layer: BlockSparseLinear, optimizer: Optimizer | None, keep: int, grown: Tensor
 ) -> None:
-    """Keep the strongest blocks, and add zeros where `grown`, a bool for each block, says."""
+    """Keep the strongest blocks, and add the `grown` ones, numbered row by row, as zeros."""
     old, weight = layer.layout, layer.weight
     masked = BlockSparseTensor(weight, old) * 1  # slots outside the mask must not count
     kept = _blocks.largest(_blocks.norms(masked.values), keep).cpu()
     layout = _with_blocks(old, kept, grown)
     _, rows, cols = layout.block_indices()
+    is_old = ~torch.isin(rows * _blocks.grid(old.shape, old.block)[1] + cols, grown)
     # Both layouts store their blocks in the same order.
-    sources, targets = kept.nonzero()[:, 0], (~grown[rows, cols]).nonzero()[:, 0]
+    sources, targets = kept.nonzero()[:, 0], is_old.nonzero()[:, 0]
 
     def follow(values: Tensor) -> Tensor:
         result = values.new_zeros(layout.num_blocks, *values.shape[1:])
@@ -151,5 +155,5 @@ def _with_blocks(layout: Layout, kept: Tensor, grown: Tensor) -> Layout:
     builder = IndexBuilder(index.geometry)
     _, rows, cols = index.coordinates()
     builder.add_pooled(0, rows[chosen], cols[chosen], index.tile_ids[chosen], index.tiles)
-    builder.add_full(0, *grown.numpy().nonzero())
+    builder.add_full(0, *divmod(grown.numpy(), index.grid[1]))
     return Layout(builder.finish())

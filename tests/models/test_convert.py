@@ -1,0 +1,197 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import parametrizations, prune
+
+import popsparse_py as ps
+from popsparse_py.nn import BlockSparseLinear
+
+
+def mlp():
+    inner = nn.Sequential(nn.Linear(32, 32, bias=False), nn.ReLU(), nn.Linear(32, 32))
+    return nn.Sequential(nn.Linear(16, 32), inner, nn.Linear(32, 10))
+
+
+def sparse_names(model):
+    return [name for name, layer in model.named_modules() if isinstance(layer, BlockSparseLinear)]
+
+
+def reasons(report):
+    return {name: layer.reason for name, layer in report.items() if layer.reason}
+
+
+def test_each_layer_gets_the_density_and_densify_goes_back():
+    model, x = mlp().double().eval(), torch.randn(3, 16).double()
+    model[0].requires_grad_(False)
+    masked = copy.deepcopy(model)
+    report = ps.sparsify(model, 8, 0.25)
+    assert report.converted == sparse_names(model) == ["0", "1.0", "1.2", "2"]
+    assert [model.get_submodule(name).layout.num_blocks for name in report] == [2, 4, 4, 2]
+    for name in report:
+        masked.get_submodule(name).weight.data *= model.get_submodule(name).layout.to_dense_mask()
+    torch.testing.assert_close(model(x), masked(x))
+
+    assert ps.densify(model) is model
+    assert repr(model) == repr(masked) and not any(layer.training for layer in model.modules())
+    for ours, theirs in zip(model.parameters(), masked.parameters()):
+        assert torch.equal(ours, theirs) and ours.requires_grad == theirs.requires_grad
+
+
+def test_the_report_counts_saved_bytes_and_prints_as_a_table():
+    model = mlp()
+    ps.sparsify(model, 8, 0.25, "0")
+    report = ps.sparsify(model, 8, 0.25, ["0", "1.0"])
+    saved = sum(t.numel() * t.element_size() for t in model[1][0].state_dict().values())
+    assert report["1.0"].bytes_after == saved
+    assert str(report).splitlines() == [
+        "layer             density   bytes before    bytes after",
+        "0                   25.0%            584            584"
+        "  left alone: it is already block-sparse",
+        "1.0                 25.0%          4,096          1,112",
+        "1 of 2 converted                   4,680          1,696",
+    ]
+
+
+@pytest.mark.parametrize(
+    "include, names",
+    [
+        ("1.*", ["1.0", "1.2"]),
+        (["2", "*.0"], ["1.0", "2"]),
+        ([], []),
+        (lambda name, layer: name != "0" and layer.bias is not None, ["1.2", "2"]),
+    ],
+)
+def test_include(include, names):
+    model = mlp()
+    assert list(ps.sparsify(model, 8, 0.5, include)) == sparse_names(model) == names
+
+
+@pytest.mark.parametrize(
+    "arguments, error, words",
+    [
+        ((8, 0.5, ["0", "encoder.*"]), ValueError, r"'encoder\.\*', which matches"),
+        ((8, 0.5, "1"), ValueError, "whole name of no linear layer"),
+        ((8, 0.5, [nn.Linear]), TypeError, "include must be"),
+        ((8, 25), ValueError, "density must lie in"),
+        ((0.25,), TypeError, "block must be"),
+        ((8, 0.5), ValueError, "layer '2' must hold values"),
+    ],
+)
+def test_after_an_error_the_model_is_as_it_was(arguments, error, words):
+    model = mlp()
+    model[2].to("meta")
+    with pytest.raises(error, match=words):
+        ps.sparsify(model, *arguments)
+    assert not sparse_names(model)
+
+
+def test_a_lone_layer_cannot_be_replaced_in_place():
+    with pytest.raises(TypeError, match="from_dense"):
+        ps.sparsify(nn.Linear(8, 8), 4, 0.5)
+    with pytest.raises(TypeError, match="to_dense"):
+        ps.densify(BlockSparseLinear.from_dense(nn.Linear(8, 8), 4))
+    with pytest.raises(TypeError, match="model must be"):
+        ps.sparsify(mlp().state_dict(), 4)
+
+
+@pytest.mark.parametrize("block, converted", [(8, ["1.0", "1.2"]), (1, ["1.0"])])
+def test_without_a_density_only_layers_that_gain_are_converted(block, converted):
+    model, x = mlp(), torch.randn(3, 16)
+    model[1][0].weight.data[8:] = 0
+    model[1][2].weight.data[16:] = 0
+    expected = model(x)
+    report = ps.sparsify(model, block)
+    assert report.converted == converted
+    assert all("too dense to gain" in reason for reason in reasons(report).values())
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_tied_weights_are_left_and_shared_layers_stay_shared():
+    shared = nn.Linear(8, 8)
+    model = nn.Sequential(nn.Embedding(8, 8), shared, shared, nn.Linear(8, 8), nn.Linear(8, 8))
+    model[3].weight, model[4].bias = model[0].weight, shared.bias
+    report = ps.sparsify(model, 4, 0.5, ["2", "3", "4"])
+    assert reasons(report) == {"3": "its weight is tied to 0.weight"}
+    assert report.converted == ["1", "4"]
+    assert model[1] is model[2] and model[4].bias is model[1].bias
+    ps.densify(model)
+    assert model[1] is model[2] and model[4].bias is model[1].bias
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_torchs_transformer_runs_in_training_and_on_its_fast_path():
+    model = nn.Transformer(16, 2, 1, 1, 32, dropout=0, batch_first=True)
+    report = ps.sparsify(model, 4, 0.5)
+    assert report.converted == ["decoder.layers.0.linear1", "decoder.layers.0.linear2"]
+    assert all("reads .weight directly" in reason for reason in reasons(report).values())
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
+    masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
+    trained = model(x, x, **masks)
+    trained.sum().backward()
+    with torch.no_grad():
+        torch.testing.assert_close(model.eval()(x, x, **masks), trained)
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.called, self.read = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.listed = nn.ModuleList([nn.Linear(8, 8)])
+        self.blocks = nn.ModuleList([nn.ModuleDict({"inner": nn.Linear(8, 8)})])
+        nn.init.normal_(self.called.weight)
+
+    def forward(self, x):
+        if isinstance(self.called.weight, torch.Tensor):
+            x = x.to(self.called.weight.dtype)
+        for block in self.blocks:
+            x = x @ block.inner.weight
+        return self.project(self.called(x)) @ self.listed[0].weight.T
+
+    def project(self, x):
+        return functional.linear(x, self.read.weight)
+
+
+class DerivedReader(Reader):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+@pytest.mark.parametrize("kind", [Reader, DerivedReader])
+def test_layers_whose_matrix_a_parent_reads_are_left(kind):
+    model = nn.Sequential(kind())
+    assert ps.sparsify(model, 4, 0.5).converted == ["0.called"]
+    assert model(torch.randn(3, 8)).shape == (3, 8)
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Renamed(nn.Linear):
+    pass
+
+
+def test_layers_that_do_more_than_a_product_are_left():
+    model = nn.Sequential(Doubling(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), Renamed(8, 8))
+    model[1].register_forward_hook(lambda layer, inputs, out: -out)
+    parametrizations.orthogonal(model[2])
+    assert reasons(ps.sparsify(model, 4, 0.5)) == {
+        "0": "this Doubling has a forward of its own",
+        "1": "it has hooks",
+        "2": "it has a parametrization other than a mask",
+    }
+
+
+def test_masks_of_torchs_prune_convert_with_their_latest_weights():
+    model, x = nn.Sequential(nn.Linear(32, 32)), torch.randn(3, 32)
+    prune.ln_structured(model[0], "weight", 0.75, 2, dim=0)
+    prune.l1_unstructured(model[0], "bias", 0.5)
+    model[0].weight_orig.data *= 2  # as an optimizer's step would
+    layer = model[0]
+    assert ps.sparsify(model, (1, 32)).converted == ["0"]
+    torch.testing.assert_close(model(x), layer(x))
+    assert [p.requires_grad for p in model.parameters()] == [True, True]

@@ -1,0 +1,125 @@
+"""`sparsify`, `densify` and `load_sparse` on the models of transformers."""
+
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import popsparse_py as ps
+
+transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
+
+SMALL = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+}
+OTHERS = {
+    "bert": (transformers.AutoModelForMaskedLM, {}),
+    "t5": (transformers.AutoModelForSeq2SeqLM, {"num_decoder_layers": 1, "d_ff": 48}),
+}
+
+
+def small(kind):
+    auto, options = OTHERS.get(kind, (transformers.AutoModelForCausalLM, {}))
+    config = transformers.AutoConfig.for_model(kind, decoder_start_token_id=0, **SMALL, **options)
+    return auto.from_config(config).eval()
+
+
+def run(model):
+    tokens = torch.arange(1, 17).view(2, 8)
+    return model(input_ids=tokens, labels=tokens)
+
+
+def saved(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    return safetensors.load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    "kind, converted",
+    # Mamba's mixer reads the weights of three layers; GPT-NeoX is saved under other names.
+    [("gpt2", 4), ("bert", 7), ("llama", 8), ("t5", 16), ("mamba", 1), ("gpt_neox", 5)],
+)
+def test_converted_models_evaluate_train_and_reload(kind, converted, tmp_path):
+    model = small(kind)
+    structure = repr(model)
+    assert len(ps.sparsify(model, 8, 0.5).converted) == converted
+    masked = ps.densify(copy.deepcopy(model))
+    assert repr(masked) == structure
+    with torch.no_grad():
+        torch.testing.assert_close(run(model).logits, run(masked).logits)
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run(model.train()).loss.backward()
+    optimizer.step()
+    assert all(p.grad.any() for p in model.parameters() if p.shape[1:] == (8, 8))
+
+    reloaded = ps.load_sparse(small(kind), saved(model, tmp_path))
+    assert torch.equal(run(reloaded).logits, run(model.eval()).logits)
+    assert repr(ps.densify(reloaded)) == structure
+
+
+def test_conv1d_blocks_are_outputs_by_inputs_for_the_sparsifier_too():
+    model, sparsifier = small("gpt2"), ps.pruning.BlockMagnitudeSparsifier((1, 8), 0.25)
+    sparsifier.prepare(model, [{"tensor_fqn": "transformer.h.0.mlp.c_fc.weight"}])
+    sparsifier.step()
+    sparsifier.squash_mask()
+    expected = run(model).logits
+    assert ps.sparsify(model, (1, 8))["transformer.h.0.mlp.c_fc"].density == 0.25
+    torch.testing.assert_close(run(model).logits, expected)
+
+
+def test_the_old_names_of_layer_norm_load(tmp_path):
+    model = small("bert")
+    ps.sparsify(model, 8, 0.5)
+    state = saved(model, tmp_path)
+    state = {key.replace("LayerNorm.weight", "LayerNorm.gamma"): state[key] for key in state}
+    assert torch.equal(run(ps.load_sparse(small("bert"), state)).logits, run(model).logits)
+
+
+def test_split_experts_are_refused_with_the_remedy(tmp_path):
+    model = small("mixtral")
+    ps.sparsify(model, 8, 0.5)
+    with pytest.raises(ValueError, match="save_original_format=False"):
+        ps.load_sparse(small("mixtral"), saved(model, tmp_path / "split"))
+    reloaded = ps.load_sparse(small("mixtral"), saved(model, tmp_path, save_original_format=False))
+    assert torch.equal(run(reloaded).logits, run(model).logits)
+
+
+RELOAD = """
+import sys, torch, popsparse_py as ps
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+folder = sys.argv[1]
+model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+ps.load_sparse(model, load_file(folder + "/model.safetensors")).eval()
+torch.save(model(torch.arange(1, 17).view(2, 8)).logits, folder + "/logits.pt")
+"""
+
+
+def test_distilgpt2_generates_and_reloads_in_a_new_process(tmp_path):
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    except OSError as error:
+        pytest.skip(f"distilbert/distilgpt2 cannot be downloaded: {error}")
+    report = ps.sparsify(model, 32, 0.5)
+    assert len(report.converted) == 24 and "tied" in report["lm_head"].reason
+    model.save_pretrained(tmp_path)
+    root = Path(ps.__file__).parents[1]
+    subprocess.run([sys.executable, "-c", RELOAD, tmp_path], cwd=root, check=True)
+    torch.testing.assert_close(torch.load(tmp_path / "logits.pt"), run(model).logits)
+
+    prompt, options = torch.tensor([[464, 2068, 7586]]), {"max_new_tokens": 5, "pad_token_id": 0}
+    assert torch.equal(
+        model.generate(prompt, **options), ps.densify(model).generate(prompt, **options)
+    )
