@@ -57,7 +57,7 @@ def _with_current_names(
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-    rules = get_model_conversion_mapping(model)  # type: ignore[arg-type]
+    rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     names = {key: rename_source_key(key, renamings, [])[0] for key in state_dict}
     renamed = {names[key] if names[key] in known else key: state_dict[key] for key in state_dict}

@@ -10,57 +10,86 @@ import ast
 import functools
 import inspect
 from fnmatch import fnmatchcase
-from typing import Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from torch import nn
 
-_HARMLESS = ("dtype", "device", "is_cuda", "requires_grad")  # blocks have these as a matrix has
+_Function = Callable[..., Any]
+
+_HARMLESS = ("dtype", "device", "is_cuda", "requires_grad")  # the same for blocks as for a matrix
 
 
 def weight_readers(model: nn.Module) -> dict[nn.Module, str]:
     """Each such layer, and the class of its reader."""
+    globs = _layers_read_by({type(module) for module in model.modules()})
     return {
         layer: type(parent).__name__
         for parent in model.modules()
-        for glob in _layers_read_by(type(parent))  # type: ignore[arg-type]
+        for glob in globs[type(parent)]
         for name, layer in parent.named_modules(remove_duplicate=False)
         if fnmatchcase(name, glob)
     }
 
 
-@functools.lru_cache(maxsize=1024)
-def _layers_read_by(kind: type) -> frozenset[str]:
-    """Globs over the names of submodules, from `forward` and the methods that it reaches."""
-    globs: set[str] = set()
+def _layers_read_by(kinds: set[type]) -> dict[type, set[str]]:
+    """Globs over the names of submodules, from every method that some `forward` may reach."""
+    globs: dict[type, set[str]] = {kind: set() for kind in kinds}
     pending, seen = ["forward"], {"forward"}
     while pending:
-        for method in _definitions(kind, pending.pop()):
-            globs.update(_layers_read_in(method))
-            names = {node.attr for node in ast.walk(method) if isinstance(node, ast.Attribute)}
-            pending += names - seen
-            seen |= names
-    return frozenset(globs)
+        name = pending.pop()
+        for kind in kinds:
+            for method in _methods(kind, name):
+                for layer in _layers_read_in(method, kind):
+                    globs[kind].update(_globs_for(layer))
+                reached = {node.attr for node in _nodes(method) if isinstance(node, ast.Attribute)}
+                pending += reached - seen
+                seen |= reached
+    return globs
 
 
-def _definitions(kind: type, name: str) -> Iterator[ast.AST]:
+def _methods(kind: type, name: str) -> Iterator[_Function]:
     """Those of the base classes too, which `super()` may reach."""
     for base in kind.__mro__:
-        member = vars(base).get(name) if base is not nn.Module else None
-        function = member.fget if isinstance(member, property) else member
-        if inspect.isfunction(function):
-            try:
-                source = inspect.getsource(function)
-                yield ast.parse("if True:\n" + source if source[0].isspace() else source)
-            except (OSError, SyntaxError):  # typed at a prompt, or generated
-                continue
+        if name in vars(base) and base is not nn.Module:
+            member = getattr(base, name, None)
+            function = member.fget if isinstance(member, property) else member
+            if inspect.isfunction(function):
+                yield function
 
 
-def _layers_read_in(method: ast.AST) -> Iterator[str]:
-    for user in ast.walk(method):
+@functools.lru_cache(maxsize=1024)
+def _nodes(function: _Function) -> list[ast.AST]:
+    try:
+        source = inspect.getsource(function)
+        return list(ast.walk(ast.parse("if True:\n" + source if source[0].isspace() else source)))
+    except (OSError, SyntaxError, TypeError):  # typed at a prompt, generated or built in
+        return []
+
+
+def _layers_read_in(method: _Function, kind: type) -> Iterator[ast.AST]:
+    """Expressions whose weight is read, here or by a helper to which they are passed."""
+    yield from _weight_owners(method)
+    for call in _nodes(method):
+        if isinstance(call, ast.Call):
+            owners = (x for helper in _callees(call, method, kind) for x in _weight_owners(helper))
+            if any(isinstance(owner, ast.Name) and not _is_self(owner) for owner in owners):
+                yield from (*call.args, *(keyword.value for keyword in call.keywords))
+
+
+def _callees(call: ast.Call, caller: _Function, kind: type) -> Iterable[_Function]:
+    if isinstance(call.func, ast.Attribute):
+        return _methods(kind, call.func.attr)
+    namespace = getattr(inspect.unwrap(caller), "__globals__", {})
+    function = namespace.get(call.func.id) if isinstance(call.func, ast.Name) else None
+    return [function] if inspect.isfunction(function) else []
+
+
+def _weight_owners(function: _Function) -> Iterator[ast.AST]:
+    for user in _nodes(function):
         if not _only_inspects(user):
             for node in ast.iter_child_nodes(user):
                 if isinstance(node, ast.Attribute) and node.attr == "weight":
-                    yield from _globs_for(node.value)
+                    yield node.value
 
 
 def _only_inspects(node: ast.AST) -> bool:
@@ -69,13 +98,17 @@ def _only_inspects(node: ast.AST) -> bool:
     return isinstance(node, ast.Attribute) and node.attr in _HARMLESS
 
 
+def _is_self(node: ast.AST) -> bool:
+    return isinstance(node, ast.Name) and node.id == "self"
+
+
 def _globs_for(node: ast.AST) -> list[str]:
     """`self.a[i].b` is `a.*.b`. A local variable may be any submodule, so `x.b` is `*.b`."""
     parts: list[str] = []
     while isinstance(node, (ast.Attribute, ast.Subscript)):
         parts.insert(0, node.attr if isinstance(node, ast.Attribute) else "*")
         node = node.value
-    if not parts:
-        return []
-    is_self = isinstance(node, ast.Name) and node.id == "self"
-    return [".".join(parts if is_self else ["*", *parts])]
+    if _is_self(node):
+        return [".".join(parts)] if parts else []
+    # `x[i]` may as well be a tensor as a layer, and would match every layer.
+    return [".".join(["*", *parts])] if set(parts) - {"*"} else []

@@ -14,8 +14,6 @@ from .._checks import Pair
 from .._index import Geometry
 from ..layout import Layout
 
-_WITHIN_BLOCK = (-2, -1)
-
 
 def check_share(name: str, value: Any) -> float:
     share = _checks.real(name, value)
@@ -25,7 +23,10 @@ def check_share(name: str, value: Any) -> float:
 
 
 def grid(shape: Sequence[int], block: Pair) -> Pair:
-    return -(-shape[0] // block[0]), -(-shape[1] // block[1])
+    """Block rows and columns. A block past the limits is refused, before it is padded for."""
+    geometry = Geometry((shape[0], shape[1]), block)
+    geometry.check()
+    return geometry.grid
 
 
 def count(density: float, blocks: int) -> int:
@@ -50,7 +51,7 @@ def stored(matrix: Tensor, layout: Layout) -> Tensor:
 def norms(blocks: Tensor) -> Tensor:
     """The Frobenius norm of each of `[..., height, width]`, in float32 at least."""
     dtype = torch.promote_types(blocks.dtype, torch.float32)
-    return torch.linalg.vector_norm(blocks, dim=_WITHIN_BLOCK, dtype=dtype)
+    return torch.linalg.vector_norm(blocks, dim=(-2, -1), dtype=dtype)
 
 
 def largest(scores: Tensor, number: int) -> Tensor:
@@ -63,10 +64,9 @@ def largest(scores: Tensor, number: int) -> Tensor:
 
 def kept_elements(matrix: Tensor, block: Pair, density: float | None) -> Tensor:
     """Bool `[M, N]`: the blocks of largest norm or, with no density, those with a non-zero."""
-    Geometry((matrix.shape[0], matrix.shape[1]), block).check()  # before padding to whole blocks
     blocks = split(matrix, block)
     if density is None:
-        kept = (blocks != 0).sum(_WITHIN_BLOCK) > 0
+        kept = blocks.any(-1).any(-1)
     else:
         scores = norms(blocks)
         kept = largest(scores, count(density, scores.numel()))

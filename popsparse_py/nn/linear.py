@@ -74,9 +74,9 @@ class BlockSparseLinear(nn.Module):
             self.bias.uniform_(-1, 1).mul_(bound.flatten()[: self.out_features].to(self.bias))
 
     def forward(self, input: Tensor) -> Tensor:
-        # With `@`, torch would first try its own product and build an error message.
+        # `@` would take a detour through torch, which counts in a tiny call.
         out = BlockSparseTensor(self.weight, self._layout).mT.__rmatmul__(input)
-        if self._probe is not None:
+        if self._probe is not None and torch.is_grad_enabled():
             out = out + functional.linear(input.detach(), self._probe.to(input))
         bias = self.bias
         if bias is None:

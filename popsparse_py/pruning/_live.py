@@ -56,6 +56,8 @@ def find_layers(
     groups = [] if optimizer is None else optimizer.param_groups
     optimized = {parameter for group in groups for parameter in group["params"]}
     for name, layer in layers.items():
+        if not isinstance(layer.weight, nn.Parameter):
+            raise ValueError(f"layer {name!r} cannot be pruned: its weight is computed")
         if layer in ties:
             raise ValueError(
                 f"layer {name!r} cannot be pruned: its weight is tied to {ties[layer]}"

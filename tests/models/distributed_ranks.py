@@ -1,4 +1,4 @@
-"""One of the two processes of test_distributed.py: it runs every scenario, and saves the results."""
+"""One of the two processes of test_distributed.py: runs every scenario and saves the results."""
 
 import datetime
 import sys

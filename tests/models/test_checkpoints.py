@@ -106,7 +106,7 @@ def test_a_layout_and_its_weight_come_together():
     with pytest.raises(RuntimeError, match="weight is missing"):
         layer.load_state_dict({"layout": state["layout"]}, strict=False)
     assert snapshot(layer) == before
-    with pytest.raises(RuntimeError, match='Missing key.*"layout"'):
+    with pytest.raises(RuntimeError, match=r'Missing key.*"layout"'):
         layer.load_state_dict(dict(layer.named_parameters()))
 
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
 
 import popsparse_py as ps
 from popsparse_py.nn import BlockSparseLinear
@@ -135,10 +136,23 @@ def test_torchs_transformer_runs_in_training_and_on_its_fast_path():
         torch.testing.assert_close(model.eval()(x, x, **masks), trained)
 
 
+def apply_weight(x, layer):
+    return x @ layer.weight
+
+
+class Projection(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def project(self, x):
+        return functional.linear(x, self.linear.weight)
+
+
 class Reader(nn.Module):
     def __init__(self):
         super().__init__()
-        self.called, self.read = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.called, self.passed, self.helper = nn.Linear(8, 8), nn.Linear(8, 8), Projection()
         self.listed = nn.ModuleList([nn.Linear(8, 8)])
         self.blocks = nn.ModuleList([nn.ModuleDict({"inner": nn.Linear(8, 8)})])
         nn.init.normal_(self.called.weight)
@@ -148,10 +162,8 @@ class Reader(nn.Module):
             x = x.to(self.called.weight.dtype)
         for block in self.blocks:
             x = x @ block.inner.weight
-        return self.project(self.called(x)) @ self.listed[0].weight.T
-
-    def project(self, x):
-        return functional.linear(x, self.read.weight)
+        x = apply_weight(checkpoint(self.called, x, use_reentrant=False)[:], self.passed)
+        return self.helper.project(x) @ self.listed[0].weight.T
 
 
 class DerivedReader(Reader):

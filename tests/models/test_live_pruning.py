@@ -5,9 +5,11 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import popsparse_py as ps
+from popsparse_py import _compat
 from popsparse_py import patterns as P
 from popsparse_py.pruning import GradualPruner, RigL, prune
 
@@ -210,6 +212,24 @@ def test_a_resumed_run_equals_an_unbroken_one(kind):
     torch.testing.assert_close(second[0].state_dict(), first[0].state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.skipif(not _compat.HAS_CUSTOM_OPS, reason="layers compile whole only on current torch")
+@pytest.mark.parametrize("kind", [GradualPruner, RigL])
+def test_a_compiled_model_is_pruned_as_an_eager_one(kind):
+    torch.compiler.reset()
+    eager = sparse_mlp(0.7)[0]
+    layer = copy.deepcopy(eager)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    for model in eager, compiled:
+        optimizer = torch.optim.Adam(model.parameters())
+        schedule = kind(model, optimizer, 0.3, end=5, every=2)
+        for x in torch.randn(6, 8, 40, generator=torch.Generator().manual_seed(0)):
+            optimizer.zero_grad()
+            plainly(model, x)
+            optimizer.step()
+            schedule.step()
+    torch.testing.assert_close(layer.state_dict(), eager.state_dict())
+
+
 def test_state_that_cannot_follow_is_refused_before_any_layer_changes():
     model = sparse_mlp()
     optimizer = torch.optim.Adam(model.parameters())
@@ -224,6 +244,11 @@ def tied(model):
     return model
 
 
+def computed(model):
+    parametrize.register_parametrization(model[0], "weight", nn.Tanh())
+    return model
+
+
 @pytest.mark.parametrize(
     "call, error, words",
     [
@@ -231,6 +256,7 @@ def tied(model):
         (lambda model: prune(model, None, 2), ValueError, "density"),
         (lambda model: prune(model, 0.5, 0.5), TypeError, "optimizer must be"),
         (lambda model: prune(model, None, 0.5, include="1"), ValueError, "glob '1'"),
+        (lambda model: prune(computed(model), None, 0.5), ValueError, "weight is computed"),
         (lambda model: prune(tied(model), None, 0.5), ValueError, "tied to 2.weight"),
         (lambda model: RigL(model, torch.optim.LBFGS(model.parameters()), end=9), TypeError, "LBF"),
         (

@@ -84,9 +84,10 @@ def test_activation_checkpointing_repeats_the_dropout(reentrant):
     assert all(map(torch.equal, grads, expected))
 
 
-def test_training_after_inference_mode():
+def test_training_after_pruning_and_running_in_inference_mode():
     model, x = build(), torch.randn(2, 9, 16)
     with torch.inference_mode():
+        ps.pruning.prune(model, None, 0.2)
         expected = model(x)
     out = model(x)
     assert torch.equal(out, expected)

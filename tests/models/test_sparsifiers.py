@@ -86,5 +86,5 @@ def test_bad_input_is_named():
         BlockMagnitudeSparsifier(0, 0.5)
     sparsifier = BlockMagnitudeSparsifier(2, 0.5)
     sparsifier.prepare(nn.Sequential(nn.Conv2d(4, 4, 3)), [{"tensor_fqn": "0.weight"}])
-    with pytest.raises(ValueError, match="weight of .*Conv2d must be a matrix"):
+    with pytest.raises(ValueError, match=r"weight of .*Conv2d must be a matrix"):
         sparsifier.step()
