@@ -42,7 +42,7 @@ def _band(x: Tensor, lower: int, upper: int) -> Tensor:
     rows, cols = x.shape[-2:] if x.numel() else (1, 1)
     lower = rows if lower < 0 else min(lower, rows)
     upper = cols if upper < 0 else min(upper, cols)
-    if _backends.running_on_ipu():  # a CPU tensor becomes a constant of the graph
+    if _backends.running_on_ipu():  # a constant of the graph
         above = np.tri(rows, cols, upper, bool)
-        return torch.from_numpy(above & ~np.tri(rows, cols, -lower - 1, bool))
+        return torch.from_numpy(above & ~np.tri(rows, cols, -lower - 1, bool)).to(x.device)
     return x.new_ones((rows, cols), dtype=torch.bool).triu_(-lower).tril_(upper)

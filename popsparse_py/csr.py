@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _arrays, _checks, _compressed, _limits
+from ._compile.switch import untraced
 from .sparse_cs import SparseCS
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
 ]
 
 
+@untraced
 def coo_to_csr(
     m: int, n: int, row_indices: Tensor, column_indices: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -41,6 +43,7 @@ def coo_to_csr(
     return _like(_arrays.offsets(rows, m), row_indices), column_indices
 
 
+@untraced
 def csr_to_coo(
     m: int, n: int, row_offsets: Tensor, column_indices: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -64,6 +67,7 @@ def dense_to_csr(
     return values, sparse.row_indices, sparse.row_offsets, sparse.column_indices
 
 
+@untraced
 def transpose_info(
     m: int, n: int, row_indices: Tensor, row_offsets: Tensor, column_indices: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import _backends, _checks, _compat, _compressed, _products
 from ._backends import blocks
+from ._compile.switch import untraced
 from ._index import BlockIndex
 from .layout import Layout
 from .tensor import BlockSparseTensor, masked_matmul
@@ -44,6 +45,7 @@ class SparseCS:
 
     __array_ufunc__ = None  # so that `numpy_scalar * sparse` reaches __rmul__
 
+    @untraced
     def __init__(self, matrix: Tensor, device: torch.device | str | None = None) -> None:
         _check_matrices("matrix", matrix)
         stack = matrix if matrix.dim() == 3 else matrix[None]
@@ -52,6 +54,7 @@ class SparseCS:
         self._values = stack[:, rows, cols].contiguous().to(device)
 
     @classmethod
+    @untraced
     def wrap(
         cls,
         shape: Sequence[int],
@@ -163,6 +166,7 @@ class SparseCS:
     def transpose(self) -> SparseCS:
         return self._from_blocks(self.to_block_sparse().mT)
 
+    @untraced
     def logical_and(self, other: Tensor) -> SparseCS:
         """The entries where neither these values nor dense `other` are zero, with values True."""
         _checks.tensor("other", other)
@@ -207,8 +211,9 @@ class SparseCS:
     def _from_blocks(cls, sparse: BlockSparseTensor) -> SparseCS:
         return cls._of(sparse.values.flatten(1), sparse.layout)
 
+    @untraced
     def _indices(self, name: str) -> Tensor:
-        # PopTorch makes constants of CPU tensors; its own die with the trace.
+        # PopTorch's own tensors die with the trace, so they cannot be kept.
         device = torch.device("cpu") if _backends.running_on_ipu() else self.device
 
         def make(index: BlockIndex) -> Tensor:

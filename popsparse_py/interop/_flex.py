@@ -11,12 +11,14 @@ from torch import Tensor
 
 from .. import _arrays, _checks, _compat, _entries, _limits, _tiles
 from .._builder import IndexBuilder
+from .._compile.switch import untraced
 from .._index import Geometry
 from ..layout import Layout, _check_layout
 
 _ELEMENTS_AT_ONCE = 2**22
 
 
+@untraced
 def from_flex(block_mask: Any, *, batch: int | None = None) -> Layout:
     """The layout of a `BlockMask`, with one group for each head if it has several.
 
@@ -40,6 +42,7 @@ def from_flex(block_mask: Any, *, batch: int | None = None) -> Layout:
     return layout
 
 
+@untraced
 def to_flex(
     layout: Layout, *, block: _checks.Block | None = None, device: torch.device | str = "cpu"
 ) -> Any:

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from .. import _checks, _compressed, _entries, _optional
 from .._backends import blocks
+from .._compile.switch import untraced
 from .._index import Geometry
 from ..tensor import BlockSparseTensor
 
 _FORMATS = ("csr", "csc", "coo", "bsr")
 
 
+@untraced
 def from_scipy(matrix: Any, block: _checks.Block = 1) -> BlockSparseTensor:
     """A copy of a scipy sparse matrix, keeping exactly what it stores. Repeats are summed."""
     if not _optional.require("scipy.sparse", "io").issparse(matrix):
@@ -26,6 +28,7 @@ def from_scipy(matrix: Any, block: _checks.Block = 1) -> BlockSparseTensor:
     return entries_of(matrix, block).to_tensor(block)
 
 
+@untraced
 def to_scipy(tensor: BlockSparseTensor, format: str = "csr") -> Any:
     """A copy of one matrix as a scipy sparse array: csr, csc, coo or bsr.
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import _checks, _compressed, _entries
 from .._backends import blocks
+from .._compile.switch import untraced
 from .._index import Geometry
 from ..tensor import BlockSparseTensor
 
@@ -24,6 +25,7 @@ _LAYOUTS = {
 }
 
 
+@untraced
 def from_torch(tensor: Tensor, block: _checks.Block | None = None) -> BlockSparseTensor:
     """From sparse COO, CSR, CSC, BSR, BSC or block COO. Repeats are summed.
 
@@ -42,6 +44,7 @@ def from_torch(tensor: Tensor, block: _checks.Block | None = None) -> BlockSpars
     return _entries.assemble(rows, cols, values, geometry, block)
 
 
+@untraced
 def to_torch(tensor: BlockSparseTensor, format: str | torch.layout = "coo") -> Tensor:
     """As a torch sparse tensor: coo, csr, csc, bsr, block_coo, or a torch layout.
 

@@ -7,12 +7,14 @@ import os
 import torch
 
 from .. import _checks, _entries
+from .._compile.switch import untraced
 from ..tensor import BlockSparseTensor
 from . import _formats
 
 __all__ = ["load", "save"]
 
 
+@untraced
 def load(
     path: str | os.PathLike[str], block: _checks.Block = 1, *, dtype: torch.dtype | None = None
 ) -> BlockSparseTensor:
@@ -27,6 +29,7 @@ def load(
         return entries.to_tensor(block).to(dtype)
 
 
+@untraced
 def save(path: str | os.PathLike[str], tensor: BlockSparseTensor) -> None:
     """Write the kept elements of one matrix. `.smtx` holds only their positions.
 
