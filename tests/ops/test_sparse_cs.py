@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import popsparse_py as ps
+from popsparse_py import _backends
 
 from support import dense
 
@@ -218,3 +219,10 @@ def rewrapped(s, **change):
 def test_misuse(misuse, error, words):
     with pytest.raises(error, match=words):
         misuse(ps.SparseCS(EXAMPLE))
+
+
+def test_a_pattern_cannot_come_from_a_tensor_that_poptorch_traces(monkeypatch):
+    monkeypatch.setattr(_backends, "running_on_ipu", lambda: True)
+    assert torch.equal((ps.SparseCS(EXAMPLE) & EXAMPLE).to_dense()[0], EXAMPLE != 0)
+    with pytest.raises(ValueError, match="PopTorch must know before it traces"):
+        ps.SparseCS(EXAMPLE.to("meta"))
