@@ -35,7 +35,6 @@ def test_patterns_may_be_built_inside():
     assert_compiles(convert)
 
 
-@pytest.mark.skipif(not _compat.HAS_CUSTOM_OPS, reason="older compilers fail on sparse tensors")
 def test_torch_sparse_tensors_may_be_converted_inside():
     source = torch.eye(6).flip(0).to_sparse()
     assert_compiles(lambda x: interop.from_torch(source, 4) @ x)

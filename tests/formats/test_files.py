@@ -271,6 +271,14 @@ def test_saving_follows_links_and_keeps_permissions(tmp_path):
     assert link.is_symlink() and real.read_text() == SMTX and real.stat().st_mode & 0o777 == 0o600
 
 
+def test_a_file_that_may_not_be_written_is_not_replaced(tmp_path, monkeypatch):
+    (tmp_path / "a.smtx").write_text("old")
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # root may write to anything
+    with pytest.raises(PermissionError, match=r"a\.smtx"):
+        ps.io.save(tmp_path / "a.smtx", tensor_of(MATRIX))
+    assert (tmp_path / "a.smtx").read_text() == "old"
+
+
 def test_misuse(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent\.mtx"):
         ps.io.load(tmp_path / "absent.mtx")
