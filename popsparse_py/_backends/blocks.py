@@ -11,17 +11,17 @@ from torch.nn import functional
 
 from .. import _compat, _tiles
 from .._index import BlockIndex
-from . import running_on_ipu
+from . import backend_for, running_on_ipu
 
 
 def table(
     index: BlockIndex, key: Hashable, make: Callable[[BlockIndex], np.ndarray], like: Tensor
 ) -> Tensor:
     """A constant of the index as a tensor beside `like`, copied to each device once."""
-    array = index.derived(key, lambda index: np.ascontiguousarray(make(index)))
-    if running_on_ipu():  # PopTorch makes constants of CPU tensors; its own die with the trace
-        return torch.from_numpy(array)
-    if like.is_cpu or type(like) not in (Tensor, torch.nn.Parameter):
+    # PopTorch takes only default strides, which a copy has even where a size is 1.
+    array = index.derived(key, lambda index: make(index).copy())
+    # A traced tensor dies with its trace.
+    if like.is_cpu or running_on_ipu() or type(like) not in (Tensor, torch.nn.Parameter):
         return torch.from_numpy(array).to(like.device)
 
     def copy(_: BlockIndex) -> Tensor:
@@ -45,6 +45,10 @@ def fill_masked(values: Tensor, index: BlockIndex, fill: float = 0) -> Tensor:
     """`values`, `[..., blocks, height, width]`, with `fill` in the slots outside the mask."""
     if not len(index.tiles):
         return values
+    if running_on_ipu() and backend_for(values) == "ipu" and values.is_floating_point():
+        from . import ipu  # which imports this module
+
+        return ipu.apply_mask(values, index, fill)
 
     def hidden(index: BlockIndex) -> np.ndarray:
         return ~_tiles.unpack(np.concatenate([_tiles.full(index.block), index.tiles]), index.block)
@@ -72,6 +76,8 @@ def gather(dense: Tensor, index: BlockIndex) -> Tensor:
 
     The result broadcasts to `[batch, blocks, height, width]`. Slots past the edge repeat it.
     """
+    if running_on_ipu():
+        return _gather_whole_blocks(dense, index)
     batch, groups, rows, cols = dense.shape
 
     def positions(axis: int, size: int) -> Tensor:
@@ -87,6 +93,27 @@ def gather(dense: Tensor, index: BlockIndex) -> Tensor:
     return stacked[:, positions(0, rows)[:, :, None], positions(1, cols)[:, None, :]]
 
 
+def _gather_whole_blocks(dense: Tensor, index: BlockIndex) -> Tensor:
+    """`gather` for PopTorch, which cannot broadcast indices, and would move each element alone."""
+    batch, groups, *sides = dense.shape
+    block = [size if side > 1 else 1 for side, size in zip(sides, index.block)]
+    grid = [-(-side // size) for side, size in zip(sides, block)]
+    for axis, side, size in zip((2, 3), sides, block):
+        if side % size:
+            edge = dense.narrow(axis, side - 1, 1)
+            padding = [-side % size if n == axis else -1 for n in range(4)]
+            dense = torch.cat([dense, edge.expand(padding)], axis)
+    split = dense.reshape(batch * groups, grid[0], block[0], grid[1], block[1]).transpose(2, 3)
+    counts = groups, *grid
+
+    def places(index: BlockIndex) -> np.ndarray:
+        return np.ravel_multi_index(index.coordinates(), counts, mode="clip")
+
+    return split.reshape(batch, -1, *block).index_select(
+        1, table(index, ("places", counts), places, dense)
+    )
+
+
 def scatter(values: Tensor, index: BlockIndex) -> Tensor:
     """`[batch, blocks, height, width]` of any dtype as `[batch, groups, rows, columns]`."""
 
@@ -99,8 +126,7 @@ def scatter(values: Tensor, index: BlockIndex) -> Tensor:
     nothing = values.new_zeros(batch, 1, height, width)
     choices = torch.cat([nothing, fill_masked(values, index)], dim=1)
     # Not cached: this table is as large as the whole block grid.
-    source = torch.from_numpy(sources(index))
-    grid = choices.index_select(1, source if running_on_ipu() else source.to(values.device))
+    grid = choices.index_select(1, torch.from_numpy(sources(index)).to(values.device))
     grid = grid.view(batch, index.groups, rows, cols, height, width).transpose(3, 4)
     padded = grid.reshape(batch, index.groups, rows * height, cols * width)
     return padded[:, :, : index.shape[0], : index.shape[1]].contiguous()

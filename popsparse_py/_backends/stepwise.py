@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from .._index import BlockIndex
 from . import blocks
-from .interface import AttentionOptions, Steps
+from .interface import AttentionOptions, Steps, accumulator
 
 
 def attention(
@@ -20,7 +20,7 @@ def attention(
     options: AttentionOptions,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Scores and probabilities are held in `dtype`."""
+    """The two products run in `dtype`."""
     batch, heads, queries, _ = q.shape
     # Heads are the groups of a per-head index, and otherwise part of the batch.
     shared_heads = heads // index.groups
@@ -34,10 +34,14 @@ def attention(
         hidden = ~options.key_mask[:, None, :, None]
         k, v = k.masked_fill(hidden, 0), v.masked_fill(hidden, 0)
     scores = steps.sampled(operand(q) * options.scale, operand(k).transpose(2, 3), index)
-    by_sample = scores.reshape(batch, shared_heads, *scores.shape[1:])
-    scores = _adjust(by_sample, index, options).reshape(scores.shape)
-    weights = steps.softmax(scores, index)
-    if options.dropout_p:
+    if any(x is not None for x in (options.bias, options.key_mask, options.q_segments)):
+        # Half precision has too little range for a bias that stands in for a mask.
+        by_sample = scores.to(accumulator(dtype)).reshape(batch, shared_heads, *scores.shape[1:])
+        scores = _adjust(by_sample, index, options).reshape(scores.shape)
+    weights = steps.softmax(scores, index).to(dtype)
+    if options.dropout_p == 1:  # which PopART's dropout refuses
+        weights = weights * 0
+    elif options.dropout_p:
         weights = functional.dropout(weights, options.dropout_p)
     out = steps.matmul(weights, index, operand(v), False, False)
     return out.reshape(batch, heads, queries, v.shape[3]).to(q.dtype)
