@@ -11,17 +11,17 @@ from torch.nn import functional
 
 from .. import _compat, _tiles
 from .._index import BlockIndex
-from . import backend_for, running_on_ipu
+from . import ipu_chosen, running_on_ipu
 
 
 def table(
     index: BlockIndex, key: Hashable, make: Callable[[BlockIndex], np.ndarray], like: Tensor
 ) -> Tensor:
     """A constant of the index as a tensor beside `like`, copied to each device once."""
-    # PopTorch takes only default strides, which a copy has even where a size is 1.
-    array = index.derived(key, lambda index: make(index).copy())
-    # A traced tensor dies with its trace.
-    if like.is_cpu or running_on_ipu() or type(like) not in (Tensor, torch.nn.Parameter):
+    array = index.derived(key, lambda index: np.ascontiguousarray(make(index)))
+    if running_on_ipu():  # its tensors die with the trace, and cannot have NumPy's odd strides
+        return torch.from_numpy(array).to(like.device, memory_format=torch.contiguous_format)
+    if like.is_cpu or type(like) not in (Tensor, torch.nn.Parameter):
         return torch.from_numpy(array).to(like.device)
 
     def copy(_: BlockIndex) -> Tensor:
@@ -45,7 +45,7 @@ def fill_masked(values: Tensor, index: BlockIndex, fill: float = 0) -> Tensor:
     """`values`, `[..., blocks, height, width]`, with `fill` in the slots outside the mask."""
     if not len(index.tiles):
         return values
-    if running_on_ipu() and backend_for(values) == "ipu" and values.is_floating_point():
+    if running_on_ipu() and ipu_chosen() and values.is_floating_point():
         from . import ipu  # which imports this module
 
         return ipu.apply_mask(values, index, fill)

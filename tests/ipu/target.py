@@ -66,7 +66,7 @@ class PopTorchTarget(Target):
 
     @contextlib.contextmanager
     def compiled(self, model, optimizer=None):
-        """`model` on the IPU Model, with PopART's checks on. `optimizer(poptorch)` trains it."""
+        """`model` on the IPU Model, with PopART's checks on. An optimizer makes it train."""
         with self.poptorch() as poptorch:
             options = poptorch.Options().useIpuModel(True).randomSeed(torch.initial_seed())
             options._Popart.set("opxAliasChecking", True)
@@ -74,24 +74,20 @@ class PopTorchTarget(Target):
             if optimizer is None:
                 executor = poptorch.inferenceModel(model, options)
             else:
-                executor = poptorch.trainingModel(model, options, optimizer(poptorch))
+                executor = poptorch.trainingModel(model, options, optimizer)
             yield executor
             if optimizer is not None:
                 executor.copyWeightsToHost()
             executor.destroy()
 
     def run(self, fn, inputs, upstream=None, **constants):
+        trains = upstream is not None and upstream.numel() > 0
         with self.poptorch() as poptorch:
-            probe = _Probe(
-                poptorch, fn, inputs, constants, upstream is not None and upstream.numel()
-            )
-
-        def optimizer(poptorch):
-            return poptorch.optim.SGD(probe.shifts.parameters(), lr=1.0)
-
+            probe = _Probe(poptorch, fn, inputs, constants, trains)
+        optimizer = poptorch.optim.SGD(probe.shifts.parameters(), lr=1.0) if probe.shifts else None
         # The back end is named only if it is not the one that must be chosen unasked.
         choice = contextlib.nullcontext() if self.backend == "ipu" else ps.use_backend(self.backend)
-        with choice, self.compiled(probe, optimizer if probe.shifts else None) as model:
+        with choice, self.compiled(probe, optimizer) as model:
             result = model(upstream if probe.shifts else torch.ones(1), probe.tensors())
         grads = [
             -probe.shifts[str(n)].detach() if str(n) in probe.shifts else torch.zeros_like(x)

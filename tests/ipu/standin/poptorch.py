@@ -31,16 +31,17 @@ def isRunningOnIpu():
     return _trace is not None
 
 
-def ipuHardwareIsAvailable():
-    return False
-
-
 class Options:
     def __init__(self):
         self.seed = None
         self._Popart = types.SimpleNamespace(set=lambda name, value: None)  # checks are always on
 
     def useIpuModel(self, use):
+        return self
+
+    def deviceIterations(self, count):
+        if count != 1:
+            raise Error("the stand-in runs one iteration at a time")
         return self
 
     def randomSeed(self, seed):

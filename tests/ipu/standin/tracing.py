@@ -112,7 +112,8 @@ def _check(op, args, kwargs, tensors):
     if name == "_to_copy" and not _is_traced(kwargs.get("device") or DEVICE):
         raise Error("a traced tensor cannot move to the CPU")
     if name == "_to_copy" and not _is_traced(args[0]):
-        if args[0].stride() != torch.empty(args[0].shape, device="cpu").stride():
+        odd = args[0].stride() != torch.empty(args[0].shape, device="cpu").stride()
+        if odd and kwargs.get("memory_format") != torch.contiguous_format:
             raise Error("a constant must have default strides")
     elif not all(map(_is_traced, tensors)):
         raise Error(f"{op} was given a CPU tensor: a constant must be moved to the IPU")

@@ -1,0 +1,154 @@
+"""The size of the graphs that the ops build, and what outlining may share."""
+
+import pytest
+import torch
+
+import popsparse_py as ps
+from ipu.standin import session
+from popsparse_py import patterns as P
+from popsparse_py._backends import blocks
+from popsparse_py.ipu import _build
+
+from support import dense
+
+BLOCK = 2
+PATTERNS = {
+    "window": lambda length: P.sliding_window(8 * BLOCK),
+    "causal": lambda length: P.causal(),
+    "bigbird": lambda length: P.bigbird(length, BLOCK),
+}
+
+
+def layout_of(name, block_rows):
+    length = block_rows * BLOCK
+    return ps.Layout.from_pattern(PATTERNS[name](length), (length, length), BLOCK)
+
+
+def train_attention(standin, layout, batch=1, depth=1):
+    torch.manual_seed(0)
+    *qkv, upstream = torch.randn(4, batch, 1, layout.shape[0], depth)
+    out, grads = standin.run(lambda *qkv: ps.attention(*qkv, layout), qkv, upstream)
+    return [out, *grads], session.counters()
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_calls_do_not_grow_with_the_length(standin, name):
+    short, long = (train_attention(standin, layout_of(name, rows))[1] for rows in (32, 256))
+    # Six products, and three reductions, of at most four buckets each.
+    assert 6 <= long["matMulGrouped"] <= short["matMulGrouped"] <= 24
+    assert 3 <= long["reduce"] <= short["reduce"] <= 12
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+@pytest.mark.parametrize("block_rows", [3, 10, 33, 200])
+@pytest.mark.parametrize("operation", ["sampled", "rows", "columns"])
+def test_padding_adds_at_most_half_to_the_multiply_adds(standin, name, block_rows, operation):
+    layout = layout_of(name, block_rows)
+
+    def multiply(values, x):
+        if operation == "sampled":
+            return ps.masked_matmul(x, x.mT, layout).values
+        sparse = ps.BlockSparseTensor(values, layout)
+        return (sparse if operation == "rows" else sparse.mT) @ x
+
+    values = torch.randn(layout.num_blocks, BLOCK, BLOCK)
+    standin.run(multiply, [values, torch.randn(layout.shape[0], 1)])
+    assert values.numel() <= session.counters()["multiply-adds"] <= 1.5 * values.numel()
+
+
+def test_rows_of_every_length_still_take_four_products(standin):
+    lengths = torch.tensor([1, 2, 4, 8, 16, 32, 64, 128]).repeat_interleave(
+        2 ** torch.arange(8).flip(0)
+    )
+    layout = ps.Layout.from_dense_mask(torch.arange(128) < lengths[:, None], 1)
+    inputs = [torch.randn(len(lengths), 1), torch.randn(1, 128)]
+    standin.run(lambda a, b: ps.masked_matmul(a, b, layout).values, inputs)
+    assert session.counters()["matMulGrouped"] == 4
+
+
+@pytest.mark.parametrize("max_bytes", [3000, 30_000])
+def test_the_memory_bound_holds_in_both_directions(standin, max_bytes):
+    layout = layout_of("causal", 24)
+    whole, unbounded = train_attention(standin, layout, batch=3, depth=8)
+    with ps.ipu.limit_temporary_memory(max_bytes):
+        split, bounded = train_attention(standin, layout, batch=3, depth=8)
+        with ps.ipu.limit_temporary_memory(None):
+            assert train_attention(standin, layout, batch=3, depth=8)[1] == unbounded
+    assert max_bytes / 2 < bounded["largest step"] <= max_bytes < unbounded["largest step"]
+    assert bounded["multiply-adds"] == unbounded["multiply-adds"]
+    assert all(map(torch.equal, split, whole))
+
+
+@pytest.mark.parametrize("max_bytes, error", [(0, ValueError), (1.5, TypeError), ("1M", TypeError)])
+def test_a_bad_memory_bound_is_refused(max_bytes, error):
+    with pytest.raises(error, match="max_bytes"), ps.ipu.limit_temporary_memory(max_bytes):
+        pass
+
+
+def test_a_pool_of_many_tiles_is_one_constant(standin):
+    layout = ps.Layout.from_dense_mask(torch.rand(64, 64) < 0.5, 8)
+    standin.run(lambda x: ps.BlockSparseTensor(x, layout).softmax().values, [torch.randn(64, 8, 8)])
+    assert len(layout._index.tiles) == 64
+    assert session.counters()["bool constants"] == 1
+
+
+def test_the_gradient_of_a_frozen_operand_is_not_built(standin):
+    layout = layout_of("causal", 4)
+    values, (x, upstream) = torch.randn(10, 2, 2), torch.randn(2, 8, 3)
+    standin.run(lambda x, w: ps.BlockSparseTensor(w, layout) @ x, [x], upstream, w=values)
+    assert [key.split(":")[0] for key in session.bodies()] == [
+        "ai.graphcore.PopsparsePyMatMul",
+        "ai.graphcore.PopsparsePyMatMulGradDense",
+    ]
+
+
+def test_every_op_is_keyed_by_its_layout_and_the_sources(standin):
+    layout = layout_of("causal", 4)
+
+    def every_op(x):
+        return (ps.masked_matmul(x, x.mT, layout) * 2).softmax() @ x
+
+    standin.run(lambda x: every_op(every_op(x)), [torch.randn(8, 3)], torch.randn(8, 3))
+    assert len(session.bodies()) == 10  # four ops and six gradients, each used twice
+    for key in session.bodies():
+        assert f"digest={layout._index.digest}" in key
+        assert f"source_hash={_build._source_hash()}" in key
+
+
+def test_layouts_that_differ_in_one_masked_element_share_no_body(standin):
+    masks = torch.ones(2, 8, 8, dtype=torch.bool)
+    masks[0, 1, 2] = masks[1, 2, 1] = False
+    first, second = (ps.Layout.from_dense_mask(mask, 8) for mask in masks)
+    dense.assert_matches(
+        standin,
+        lambda w, x: ps.BlockSparseTensor(w, first) @ (ps.BlockSparseTensor(w, second) @ x),
+        lambda w, x: (w[0] * masks[0]) @ ((w[0] * masks[1]) @ x),
+        [torch.randn(1, 8, 8), torch.randn(8, 8)],
+    )
+
+
+def test_the_four_products_share_no_body(standin):
+    layout = layout_of("causal", 4)
+
+    def products(matrix, x):
+        return torch.stack([matrix @ x, matrix.mT @ x, x @ matrix, x @ matrix.mT])
+
+    dense.assert_matches(
+        standin,
+        lambda w, x: products(ps.BlockSparseTensor(w, layout), x),
+        lambda w, x: products(dense.to_matrices(w, layout), x),
+        [torch.randn(10, 2, 2), torch.randn(8, 8)],
+    )
+
+
+def test_fills_are_exact_and_have_no_gradient(standin):
+    layout, fills = layout_of("causal", 2), [0.0, -0.0, 1e-7, 2e-7, -float("inf")]
+    values, kept = torch.randn(3, 2, 2), dense.kept_slots(layout)
+
+    def filled(x):
+        return torch.stack([blocks.fill_masked(x, layout._index, fill) for fill in fills])
+
+    out, (grad,) = standin.run(filled, [values], torch.ones(5, 3, 2, 2))
+    expected = torch.stack([values.masked_fill(~kept, fill) for fill in fills])
+    assert torch.equal(out.view(torch.int32), expected.view(torch.int32))
+    assert torch.equal(grad, 5.0 * kept)
