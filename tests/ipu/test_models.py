@@ -109,6 +109,17 @@ def test_a_pattern_first_lowered_in_a_trace_serves_later_traces_and_the_cpu(targ
         dense.assert_close(result, dense.attention(*[x.double()] * 3, kept))
 
 
+def test_a_tensor_can_be_built_from_coordinates_in_a_trace(target):
+    rows, cols = [0, 4, 4, 2], [1, 3, 3, 0]
+    places = torch.tensor(rows), torch.tensor(cols)
+    dense.assert_matches(
+        target,
+        lambda x: ps.BlockSparseTensor.from_coo(rows, cols, x, (5, 4), 2).to_dense(),
+        lambda x: x.new_zeros(5, 4).index_put(places, x, accumulate=True),
+        [torch.randn(4)],
+    )
+
+
 def test_half_attention_takes_a_bias_beyond_its_range(target):
     x, bias = torch.randn(1, 2, 20, 8).half(), torch.zeros(20, 20)
     bias[3] = bias[4, 1:] = torch.finfo(torch.float32).min
