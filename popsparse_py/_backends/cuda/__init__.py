@@ -1,0 +1,3 @@
+from ..gradients import KernelBackend
+from .kernels import TritonKernels
+BACKEND = KernelBackend(TritonKernels())

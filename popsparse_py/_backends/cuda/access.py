@@ -1,0 +1,115 @@
+"""Device functions that read and write operands and follow a layout.
+
+Every memory offset is 64 bits wide. Reads outside an operand give zero, and writes are dropped.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from .arguments import Matrices, Walk
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+MASKED = tl.constexpr(-float("inf"))
+# A running maximum that starts here spares an empty row the NaN of inf - inf.
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def _origin(x: Matrices, at: tl.tuple) -> tl.tensor:
+    return x.data + (
+        tl.cast(at[0], tl.int64) * x.batch_stride
+        + tl.cast(at[1], tl.int64) * x.group_stride
+        + tl.cast(at[2], tl.int64) * x.row_stride
+        + tl.cast(at[3], tl.int64) * x.col_stride
+    )
+
+
+@triton.jit
+def _window(x: Matrices, at: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tuple:
+    rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
+    offsets = rows.to(tl.int64) * x.row_stride + cols.to(tl.int64) * x.col_stride
+    return _origin(x, at) + offsets, (rows < x.rows - at[2]) & (cols < x.cols - at[3])
+
+
+@triton.jit
+def load(
+    x: Matrices, at: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr, wanted: tl.tensor = None
+) -> tl.tensor:
+    """The window whose corner is `at`: batch, group, row, column. Rows not `wanted` are zero."""
+    pointers, inside = _window(x, at, ROWS, COLS)
+    if wanted is not None:
+        inside &= wanted[:, None]
+    return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit
+def store(x: Matrices, at: tl.tuple, window: tl.tensor) -> None:
+    pointers, inside = _window(x, at, window.shape[0], window.shape[1])
+    tl.store(pointers, window.to(x.data.dtype.element_ty), inside)
+
+
+@triton.jit
+def load_row(x: Matrices, at: tl.tuple, COLS: tl.constexpr) -> tl.tensor:
+    cols = tl.arange(0, COLS)
+    return tl.load(_origin(x, at) + cols.to(tl.int64) * x.col_stride, cols < x.cols - at[3], 0)
+
+
+@triton.jit
+def store_row(x: Matrices, at: tl.tuple, row: tl.tensor) -> None:
+    cols = tl.arange(0, row.shape[0])
+    tl.store(_origin(x, at) + cols.to(tl.int64) * x.col_stride, row, cols < x.cols - at[3])
+
+
+@triton.jit
+def assignment(walk: Walk, T: tl.constexpr) -> tl.tuple:
+    """This program's matrix, its line, and its first row within the line.
+
+    Neighbouring programs share a matrix, so that its dense operands stay in the L2 cache.
+    """
+    slot = tl.program_id(0) // (T.height // T.rows)
+    top = tl.program_id(0) % (T.height // T.rows) * T.rows
+    return slot // walk.lines, tl.load(walk.schedule + slot % walk.lines), top
+
+
+@triton.jit
+def span(walk: Walk, group: tl.tensor, line: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """The first block of a line, and the number of steps along it."""
+    offsets = walk.offsets + (group * walk.lines + line)
+    first = tl.load(offsets)
+    return first, (tl.load(offsets + 1) - first) * (T.width // T.step)
+
+
+@triton.jit
+def locate(walk: Walk, first: tl.tensor, step: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """A step's block, its tile, and its first column within the block and within the matrix."""
+    block = first + step // (T.width // T.step)
+    left = step % (T.width // T.step) * T.step
+    col = tl.load(walk.cols + block) * T.width + left
+    tile = tl.load(walk.tile_ids + block)
+    if walk.stored is not None:
+        block = tl.load(walk.stored + block)
+    return block, tile, left, col
+
+
+@triton.jit
+def hide(
+    window: tl.tensor,
+    FILL: tl.constexpr,
+    walk: Walk,
+    tile: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Fills the masked slots of a `[rows, step]` window at `top, left` of a block."""
+    if walk.tiles is not None:  # noqa: SIM102 (decided when compiling, unlike the next)
+        if tile >= 0:
+            WORD: tl.constexpr = tl.int64 if T.step == 64 else tl.int32 if T.step == 32 else tl.int16
+            first = ((tile.to(tl.int64) * T.height + top) * T.width + left) // T.step
+            words = walk.tiles.to(tl.pointer_type(WORD)) + first
+            bits = tl.load(words + tl.arange(0, T.rows) * (T.width // T.step))
+            kept = (bits[:, None] >> tl.arange(0, T.step)[None, :]).to(tl.int32) & 1
+            window = tl.where(kept != 0, window, tl.full((), FILL, tl.float32).to(window.dtype))
+    return window

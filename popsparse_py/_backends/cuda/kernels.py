@@ -1,0 +1,176 @@
+"""Allocates the results and launches the Triton kernels."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+
+from ..._checks import Pair
+from ..._index import BlockIndex
+from ..interface import AttentionOptions
+from . import attention, products, tables, tuning
+from .arguments import Matrices, Scoring, Tiling, Walk, matrices
+
+
+def _launch(
+    kernel: Any, plan: tuning.Plan, programs: Callable[[Tiling], int], *arguments: Any
+) -> None:
+    """Falls back on leaner plans where the chip has too little shared memory."""
+    if not programs(plan.tiling):
+        return
+    with torch.cuda.device_of(arguments[0].data):
+        for tiling, warps, stages in plan.or_leaner():
+            try:
+                kernel[(programs(tiling),)](*arguments, tiling, num_warps=warps, num_stages=stages)
+                return
+            except OutOfResources as error:
+                shortage = error
+    raise shortage
+
+
+def _launch_on_lines(
+    kernel: Any, plan: tuning.Plan, count: int, walk: Walk, *arguments: Any
+) -> None:
+    """Runs a kernel on every line of `count` matrices."""
+    _launch(kernel, plan, lambda t: count * walk.lines * (t.height // t.rows), *arguments, walk)
+
+
+def _block(index: BlockIndex, by_columns: bool) -> Pair:
+    return index.block[by_columns], index.block[not by_columns]
+
+
+def _per_token(tensor: Tensor | None) -> Matrices | None:
+    return None if tensor is None else matrices(tensor[:, None, None])
+
+
+def _attend(
+    kernel: Any,
+    operands: tuple[Tensor, ...],
+    index: BlockIndex,
+    options: AttentionOptions,
+    seed: Tensor | None,
+) -> None:
+    """`operands` start with `q`, `k` and `v`."""
+    q, k, v = operands[:3]
+    (batch, heads, queries, depth), (_, key_heads, keys, value_depth) = q.shape, v.shape
+    scale, dropout_p, key_mask, row_segments, col_segments, bias = options
+    by_columns = kernel is attention.backward_keys
+    if by_columns:
+        row_segments, col_segments = col_segments, row_segments
+    if bias is not None:
+        bias = bias.expand(batch, heads, queries, keys)
+    scoring = Scoring(
+        float(scale),
+        _per_token(key_mask),
+        _per_token(row_segments),
+        _per_token(col_segments),
+        None if bias is None else matrices(bias.mT if by_columns else bias),
+        seed,
+        float(dropout_p),
+        1 / (1 - dropout_p) if dropout_p < 1 else 0.0,
+    )
+    plain = all(part is None for part in (key_mask, row_segments, bias, seed))
+    block = _block(index, by_columns)
+    _launch_on_lines(
+        kernel,
+        tuning.attention(kernel.__name__, block, q.dtype, (depth, value_depth), plain),
+        batch * (key_heads if by_columns else heads),
+        tables.walk(index, q.device, by_columns),
+        *map(matrices, operands),
+        scoring,
+        heads,
+        heads // key_heads,
+    )
+
+
+def _softmax(kernel: Any, index: BlockIndex, *operands: Tensor) -> Tensor:
+    out = operands[0].new_empty(operands[0].shape)
+    plan, walk = tuning.softmax(index.block, out.dtype), tables.walk(index, out.device)
+    _launch_on_lines(kernel, plan, len(out) * index.groups, walk, *map(matrices, (*operands, out)))
+    return out
+
+
+class TritonKernels:
+    """For the calls that `covers` accepts."""
+
+    def matmul(
+        self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
+    ) -> Tensor:
+        # `dense @ S` is the transpose of `S.mT @ dense.mT`, and a transpose is a matter of strides.
+        by_columns = transpose != dense_first
+        dense = dense.mT if dense_first else dense
+        batch, groups, _, columns = dense.shape
+        shape = index.shape[by_columns], columns
+        out = dense.new_empty((batch, groups, *(shape[::-1] if dense_first else shape)))
+        plan = tuning.matmul(_block(index, by_columns), dense.dtype, columns)
+        _launch_on_lines(
+            products.matmul,
+            plan,
+            batch * groups * -(-columns // plan.tiling.depth),
+            tables.walk(index, dense.device, by_columns),
+            matrices(values.mT if by_columns else values),
+            matrices(dense),
+            matrices(out.mT if dense_first else out),
+        )
+        return out
+
+    def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
+        out = a.new_empty((len(a), index.num_blocks, *index.block))
+        _launch(
+            products.sampled,
+            tuning.sampled(index.block, a.dtype, a.shape[3]),
+            lambda tiling: out.numel() // (tiling.rows * tiling.step),
+            *map(matrices, (a, b, out)),
+            tables.stacked_rows(index, a.device),
+            index.num_blocks,
+            tables.walk(index, a.device),
+        )
+        return out
+
+    def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
+        return _softmax(products.softmax, index, values)
+
+    def softmax_grad(self, probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:
+        return _softmax(products.softmax_grad, index, probabilities, grad)
+
+    def attention_forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        index: BlockIndex,
+        options: AttentionOptions,
+        seed: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        batch, heads, queries, _ = q.shape
+        out = q.new_empty((batch, heads, queries, v.shape[3]))
+        statistics = q.new_empty((batch, heads, queries, 2), dtype=torch.float32)
+        by_kind = statistics.view(batch, heads, 2, queries)
+        _attend(attention.forward, (q, k, v, out, by_kind), index, options, seed)
+        return out, statistics
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        statistics: Tensor,
+        index: BlockIndex,
+        options: AttentionOptions,
+        seed: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        batch, heads, queries, _ = q.shape
+        grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
+        means = statistics.new_empty((batch, heads, 1, queries))
+        shared = grad, statistics.view(batch, heads, 2, queries), means
+        _attend(attention.backward_queries, (q, k, v, out, *shared, grad_q), index, options, seed)
+        _attend(attention.backward_keys, (q, k, v, *shared, grad_k, grad_v), index, options, seed)
+        return grad_q, grad_k, grad_v
+
+    def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
+        return tuning.pattern_block(q.shape[2], k.shape[2])

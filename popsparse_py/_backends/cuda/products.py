@@ -1,0 +1,96 @@
+"""Kernels of the two products and of softmax. Each output element has one writer."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from .access import LOWEST, MASKED, assignment, hide, load, locate, span, store
+from .arguments import Matrices, Walk
+
+
+@triton.jit
+def matmul(values: Matrices, dense: Matrices, out: Matrices, walk: Walk, T: tl.constexpr) -> None:
+    """`out = sparse @ dense`, by panels of `T.depth` columns."""
+    panel, line, top = assignment(walk, T)
+    panels = tl.cdiv(out.cols, T.depth)
+    start = (panel % panels).to(tl.int64) * T.depth
+    batch, group = panel // panels // walk.groups, panel // panels % walk.groups
+    total = tl.zeros((T.rows, T.depth), tl.float32)
+    first, steps = span(walk, group, line, T)
+    for step in range(steps):
+        block, tile, left, col = locate(walk, first, step, T)
+        weights = load(values, (batch, block, top, left), T.rows, T.step)
+        inputs = load(dense, (batch, group, col, start), T.step, T.depth)
+        weights = hide(weights, 0.0, walk, tile, top, left, T)
+        total = tl.dot(weights, inputs, total, input_precision=T.precision)
+    store(out, (batch, group, line * T.height + top, start), total)
+
+
+@triton.jit
+def sampled(
+    a: Matrices,
+    b: Matrices,
+    out: Matrices,
+    stacked_rows: tl.tensor,
+    blocks: tl.tensor,
+    walk: Walk,
+    T: tl.constexpr,
+) -> None:
+    """`a @ b` at one window of one stored block."""
+    ACROSS: tl.constexpr = T.width // T.step
+    WINDOWS: tl.constexpr = T.height // T.rows * ACROSS
+    slot, window = tl.program_id(0) // WINDOWS, tl.program_id(0) % WINDOWS
+    batch, top = slot // blocks, window // ACROSS * T.rows
+    block, tile, left, col = locate(walk, slot % blocks, window % ACROSS, T)
+    stacked_row = tl.load(stacked_rows + block)
+    group, row = stacked_row // walk.lines, stacked_row % walk.lines * T.height + top
+    total = tl.zeros((T.rows, T.step), tl.float32)
+    for start in range(0, a.cols, T.depth):
+        rows = load(a, (batch, group, row, start), T.rows, T.depth)
+        cols = load(b, (batch, group, start, col), T.depth, T.step)
+        total = tl.dot(rows, cols, total, input_precision=T.precision)
+    store(out, (batch, block, top, left), hide(total, 0.0, walk, tile, top, left, T))
+
+
+@triton.jit
+def softmax(values: Matrices, out: Matrices, walk: Walk, T: tl.constexpr) -> None:
+    matrix, line, top = assignment(walk, T)
+    batch = matrix // walk.groups
+    first, steps = span(walk, matrix % walk.groups, line, T)
+    peak = tl.full((T.rows,), LOWEST, tl.float32)
+    mass = tl.zeros((T.rows,), tl.float32)
+    for step in range(steps):
+        block, tile, left, _col = locate(walk, first, step, T)
+        scores = load(values, (batch, block, top, left), T.rows, T.step).to(tl.float32)
+        scores = hide(scores, MASKED, walk, tile, top, left, T)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        mass = mass * tl.exp(peak - new_peak) + tl.sum(tl.exp(scores - new_peak[:, None]), 1)
+        peak = new_peak
+    share = 1 / tl.where(mass == 0, 1.0, mass)
+    for step in range(steps):
+        block, tile, left, _col = locate(walk, first, step, T)
+        at = (batch, block, top, left)
+        weights = tl.exp(load(values, at, T.rows, T.step) - peak[:, None]) * share[:, None]
+        store(out, at, hide(weights, 0.0, walk, tile, top, left, T))
+
+
+@triton.jit
+def softmax_grad(
+    probabilities: Matrices, grad: Matrices, out: Matrices, walk: Walk, T: tl.constexpr
+) -> None:
+    matrix, line, top = assignment(walk, T)
+    batch = matrix // walk.groups
+    first, steps = span(walk, matrix % walk.groups, line, T)
+    terms = tl.zeros((T.rows, T.step), tl.float32)
+    for step in range(steps):
+        block, tile, left, _col = locate(walk, first, step, T)
+        at = (batch, block, top, left)
+        weights = load(probabilities, at, T.rows, T.step).to(tl.float32)
+        terms += hide(weights * load(grad, at, T.rows, T.step), 0.0, walk, tile, top, left, T)
+    mean = tl.sum(terms, 1)[:, None]
+    for step in range(steps):
+        block, tile, left, _col = locate(walk, first, step, T)
+        at = (batch, block, top, left)
+        result = load(probabilities, at, T.rows, T.step) * (load(grad, at, T.rows, T.step) - mean)
+        store(out, at, hide(result, 0.0, walk, tile, top, left, T))

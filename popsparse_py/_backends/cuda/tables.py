@@ -1,0 +1,86 @@
+"""Puts a layout's tables on a device: once, and without waiting for the device."""
+
+from __future__ import annotations
+
+from typing import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import _compat
+from ..._index import BlockIndex
+from .arguments import Walk
+
+_Arrays = Callable[[BlockIndex], Sequence[np.ndarray]]
+_ALIGNMENT = 4  # int32s; Triton compiles anew for a pointer that is not a multiple of 16 bytes
+
+
+class _Upload:
+    """int32 arrays on a device. They go in one copy, as decoding makes a layout for each token."""
+
+    def __init__(self, arrays: Sequence[np.ndarray], device: torch.device) -> None:
+        starts = np.cumsum([0] + [len(array) + -len(array) % _ALIGNMENT for array in arrays])
+        on_gpu = device.type == "cuda"
+        with _compat.ordinary_tensors():
+            staged = torch.empty(starts[-1], dtype=torch.int32, device="cpu", pin_memory=on_gpu)
+            for start, array in zip(starts.tolist(), arrays):
+                staged.numpy()[start : start + len(array)] = array
+            self._whole = staged.to(device, non_blocking=True)
+            self._parts = self._whole.split(np.diff(starts).tolist())
+        self._copied = torch.cuda.current_stream(device).record_event() if on_gpu else None
+        self._streams = {torch.cuda.current_stream(device)} if on_gpu else set()
+
+    def parts(self) -> Sequence[Tensor]:
+        """The arrays, safe to read on the current stream."""
+        if self._copied is not None:
+            stream = torch.cuda.current_stream(self._whole.device)
+            # A graph's capture starts after a synchronisation, and may not wait for earlier work.
+            if stream not in self._streams and not torch.cuda.is_current_stream_capturing():
+                stream.wait_event(self._copied)
+                self._whole.record_stream(stream)
+                self._streams.add(stream)
+        return self._parts
+
+
+def _on_device(index: BlockIndex, arrays: _Arrays, device: torch.device) -> Sequence[Tensor]:
+    return index.derived((arrays, device), lambda _: _Upload(arrays(index), device)).parts()
+
+
+def _schedule(offsets: np.ndarray, groups: int) -> np.ndarray:
+    return np.argsort(-np.diff(offsets).reshape(groups, -1).sum(axis=0), kind="stable")
+
+
+def _by_rows(index: BlockIndex) -> Sequence[np.ndarray]:
+    offsets, cols, tile_ids, tiles = index.arrays
+    return _schedule(offsets, index.groups), offsets, cols, tile_ids, tiles.ravel().view(np.int32)
+
+
+def _by_columns(index: BlockIndex) -> Sequence[np.ndarray]:
+    offsets, rows, order = index.transposition
+    tiles = index.transposed_tiles.ravel().view(np.int32)
+    return _schedule(offsets, index.groups), offsets, rows, index.tile_ids[order], tiles, order
+
+
+def _stacked_rows(index: BlockIndex) -> Sequence[np.ndarray]:
+    return (index.stacked_rows(),)
+
+
+def walk(index: BlockIndex, device: torch.device, by_columns: bool = False) -> Walk:
+    parts = _on_device(index, _by_columns if by_columns else _by_rows, device)
+    schedule, offsets, cols, tile_ids, tiles = parts[:5]
+    return Walk(
+        schedule,
+        offsets,
+        cols,
+        parts[5] if by_columns else None,
+        tile_ids,
+        tiles if len(index.tiles) else None,
+        index.groups,
+        index.grid[by_columns],
+    )
+
+
+def stacked_rows(index: BlockIndex, device: torch.device) -> Tensor:
+    """Each block's row, counting through all groups."""
+    return _on_device(index, _stacked_rows, device)[0]
