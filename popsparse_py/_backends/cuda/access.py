@@ -74,23 +74,36 @@ def assignment(walk: Walk, T: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def span(walk: Walk, group: tl.tensor, line: tl.tensor, T: tl.constexpr) -> tl.tuple:
-    """The first block of a line, and the number of steps along it."""
-    offsets = walk.offsets + (group * walk.lines + line)
-    first = tl.load(offsets)
-    return first, (tl.load(offsets + 1) - first) * (T.width // T.step)
+def _cursor(
+    walk: Walk, first: tl.tensor, steps: tl.tensor, step: tl.tensor, T: tl.constexpr
+) -> tl.tuple:
+    block = first + step // (T.width // T.step)
+    tile = tl.load(walk.tile_ids + block, step < steps)
+    col = tl.load(walk.cols + block, step < steps)
+    if walk.stored is not None:
+        block = tl.load(walk.stored + block, step < steps)
+    return first, steps, block, tile, col
 
 
 @triton.jit
-def locate(walk: Walk, first: tl.tensor, step: tl.tensor, T: tl.constexpr) -> tl.tuple:
-    """A step's block, its tile, and its first column within the block and within the matrix."""
-    block = first + step // (T.width // T.step)
+def begin(walk: Walk, group: tl.tensor, line: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """The number of steps along a line, and a cursor for `advance`."""
+    offsets = walk.offsets + (group * walk.lines + line)
+    first = tl.load(offsets)
+    steps = (tl.load(offsets + 1) - first) * (T.width // T.step)
+    return steps, _cursor(walk, first, steps, 0, T)
+
+
+@triton.jit
+def advance(walk: Walk, cursor: tl.tuple, step: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """The next cursor; this step's block and tile; its first column in the block and the matrix.
+
+    The cursor reads the tables one step ahead. Were they read in the step that needs them, Triton
+    would pipeline those reads too, and waiting for them would drain the operands' pipeline.
+    """
+    first, steps, block, tile, col = cursor
     left = step % (T.width // T.step) * T.step
-    col = tl.load(walk.cols + block) * T.width + left
-    tile = tl.load(walk.tile_ids + block)
-    if walk.stored is not None:
-        block = tl.load(walk.stored + block)
-    return block, tile, left, col
+    return _cursor(walk, first, steps, step + 1, T), block, tile, left, col * T.width + left
 
 
 @triton.jit
@@ -110,6 +123,9 @@ def hide(
             first = ((tile.to(tl.int64) * T.height + top) * T.width + left) // T.step
             words = walk.tiles.to(tl.pointer_type(WORD)) + first
             bits = tl.load(words + tl.arange(0, T.rows) * (T.width // T.step))
-            kept = (bits[:, None] >> tl.arange(0, T.step)[None, :]).to(tl.int32) & 1
+            # In a tensor core's result, only the last three bits of a column differ between
+            # threads. Shifting by them first leaves constants, where masks would fill registers.
+            cols = tl.arange(0, T.step)[None, :]
+            kept = (bits[:, None] >> (cols & 7) >> (cols & 56)).to(tl.int32) & 1
             window = tl.where(kept != 0, window, tl.full((), FILL, tl.float32).to(window.dtype))
     return window

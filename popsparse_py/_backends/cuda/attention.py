@@ -17,12 +17,12 @@ from .access import (
     LOG2_E,
     LOWEST,
     MASKED,
+    advance,
     assignment,
+    begin,
     hide,
     load,
     load_row,
-    locate,
-    span,
     store,
     store_row,
 )
@@ -86,14 +86,28 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _survives(scoring: Scoring, matrix: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """Dropout's choice. It depends on positions alone, so every tiling and direction agrees.
+def _salts(scoring: Scoring, matrix: tl.tensor) -> tl.tuple:
+    """Two random words for each head of each sample: Philox is too dear for each element."""
+    of_queries, of_keys = 0, 0
+    if scoring.seed is not None:
+        of_queries, of_keys, _third, _fourth = tl.randint4x(tl.load(scoring.seed), matrix)
+    return of_queries, of_keys
 
-    Philox salts each head. Running it for every element would cost more than attention itself.
-    """
-    salts = tl.randint4x(tl.load(scoring.seed), matrix)
-    bits = _mix(_mix(queries.to(tl.uint32) ^ salts[0]) + _mix(keys.to(tl.uint32) ^ salts[1]))
-    return bits >> 1 >= tl.cast(scoring.dropout_p * 2147483648.0, tl.uint32)
+
+@triton.jit
+def _survives(
+    scoring: Scoring,
+    row_salt: tl.tensor,
+    col_salt: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Dropout's choice. It depends on positions alone, so every tiling and direction agrees."""
+    rows = _mix((row + tl.arange(0, T.rows)).to(tl.uint32) ^ row_salt)
+    cols = _mix((col + tl.arange(0, T.step)).to(tl.uint32) ^ col_salt)
+    threshold = tl.cast(scoring.dropout_p * 2147483648.0, tl.uint32)
+    return _mix(rows[:, None] + cols[None, :]) >> 1 >= threshold
 
 
 @triton.jit
@@ -116,9 +130,10 @@ def forward(
     peak = tl.full((T.rows,), LOWEST, tl.float32)
     mass = tl.zeros((T.rows,), tl.float32)
     total = tl.zeros((T.rows, T.value_depth), tl.float32)
-    first, steps = span(walk, head % walk.groups, line, T)
+    query_salt, key_salt = _salts(scoring, matrix)
+    steps, cursor = begin(walk, head % walk.groups, line, T)
     for step in range(steps):
-        _block, tile, left, col = locate(walk, first, step, T)
+        cursor, _block, tile, left, col = advance(walk, cursor, step, T)
         at = (sample, head // sharing, col, 0)
         keys, values, visible = _keys_and_values(k, v, scoring, at, T.step, T)
         scores = _scores(queries, keys, visible[None, :], scoring, (sample, head, row, col), T)
@@ -127,8 +142,7 @@ def forward(
         weights, decay = _exp(scores - new_peak[:, None], scoring), _exp(peak - new_peak, scoring)
         peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
         if scoring.seed is not None:
-            rows, cols = row + tl.arange(0, T.rows), col + tl.arange(0, T.step)
-            weights = tl.where(_survives(scoring, matrix, rows[:, None], cols[None, :]), weights, 0)
+            weights = tl.where(_survives(scoring, query_salt, key_salt, row, col, T), weights, 0)
         total *= decay[:, None]
         total = tl.dot(weights.to(values.dtype), values, total, input_precision=T.precision)
     mass = tl.where(mass == 0, 1.0, mass)
@@ -165,9 +179,10 @@ def backward_queries(
     peak = load_row(statistics, (sample, head, 0, row), T.rows)[:, None]
     log_mass = load_row(statistics, (sample, head, 1, row), T.rows)[:, None]
     total = tl.zeros((T.rows, T.depth), tl.float32)
-    first, steps = span(walk, head % walk.groups, line, T)
+    query_salt, key_salt = _salts(scoring, matrix)
+    steps, cursor = begin(walk, head % walk.groups, line, T)
     for step in range(steps):
-        _block, tile, left, col = locate(walk, first, step, T)
+        cursor, _block, tile, left, col = advance(walk, cursor, step, T)
         at = (sample, head // sharing, col, 0)
         keys, values, visible = _keys_and_values(k, v, scoring, at, T.step, T)
         scores = _scores(queries, keys, visible[None, :], scoring, (sample, head, row, col), T)
@@ -175,8 +190,7 @@ def backward_queries(
         weights = _probabilities(scores, peak, log_mass, scoring)
         grad_weights = tl.dot(upstream, tl.trans(values), input_precision=T.precision)
         if scoring.seed is not None:
-            rows, cols = row + tl.arange(0, T.rows), col + tl.arange(0, T.step)
-            survives = _survives(scoring, matrix, rows[:, None], cols[None, :])
+            survives = _survives(scoring, query_salt, key_salt, row, col, T)
             grad_weights = tl.where(survives, grad_weights * scoring.survivor_scale, 0)
         grad_scores = weights * (grad_weights - mean[:, None])
         total = tl.dot(grad_scores.to(keys.dtype), keys, total, input_precision=T.precision)
@@ -209,9 +223,10 @@ def backward_keys(
     for_values = tl.zeros((T.rows, T.value_depth), tl.float32)
     for member in range(sharing):
         head = key_head * sharing + member
-        first, steps = span(walk, head % walk.groups, line, T)
+        query_salt, key_salt = _salts(scoring, sample * heads + head)
+        steps, cursor = begin(walk, head % walk.groups, line, T)
         for step in range(steps):
-            _block, tile, left, col = locate(walk, first, step, T)
+            cursor, _block, tile, left, col = advance(walk, cursor, step, T)
             queries = load(q, (sample, head, col, 0), T.step, T.depth)
             upstream = load(grad, (sample, head, col, 0), T.step, T.value_depth)
             peak = load_row(statistics, (sample, head, 0, col), T.step)[None, :]
@@ -223,8 +238,7 @@ def backward_keys(
             grad_weights = tl.dot(values, tl.trans(upstream), input_precision=T.precision)
             used = weights
             if scoring.seed is not None:
-                rows, cols = row + tl.arange(0, T.rows), col + tl.arange(0, T.step)
-                survives = _survives(scoring, sample * heads + head, cols[None, :], rows[:, None])
+                survives = _survives(scoring, key_salt, query_salt, row, col, T)
                 grad_weights = tl.where(survives, grad_weights * scoring.survivor_scale, 0)
                 used = tl.where(survives, weights, 0)
             grad_scores = (weights * (grad_weights - mean)).to(queries.dtype)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
@@ -13,6 +15,12 @@ from ..._index import BlockIndex
 from ..interface import AttentionOptions
 from . import attention, products, tables, tuning
 from .arguments import Matrices, Scoring, Tiling, Walk, matrices
+
+
+@functools.lru_cache(maxsize=None)
+def _constants(tiling: Tiling) -> Tiling:
+    """Triton 3.6 does not make constants of the fields of a constant tuple."""
+    return Tiling(*map(tl.constexpr, tiling))
 
 
 def _launch(
@@ -24,7 +32,13 @@ def _launch(
     with torch.cuda.device_of(arguments[0].data):
         for tiling, warps, stages in plan.or_leaner():
             try:
-                kernel[(programs(tiling),)](*arguments, tiling, num_warps=warps, num_stages=stages)
+                kernel[(programs(tiling),)](
+                    *arguments,
+                    _constants(tiling),
+                    num_warps=warps,
+                    num_stages=stages,
+                    enable_fp_fusion=True,
+                )
                 return
             except OutOfResources as error:
                 shortage = error

@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .access import LOWEST, MASKED, assignment, hide, load, locate, span, store
+from .access import LOWEST, MASKED, advance, assignment, begin, hide, load, store
 from .arguments import Matrices, Walk
 
 
@@ -17,9 +17,9 @@ def matmul(values: Matrices, dense: Matrices, out: Matrices, walk: Walk, T: tl.c
     start = (panel % panels).to(tl.int64) * T.depth
     batch, group = panel // panels // walk.groups, panel // panels % walk.groups
     total = tl.zeros((T.rows, T.depth), tl.float32)
-    first, steps = span(walk, group, line, T)
+    steps, cursor = begin(walk, group, line, T)
     for step in range(steps):
-        block, tile, left, col = locate(walk, first, step, T)
+        cursor, block, tile, left, col = advance(walk, cursor, step, T)
         weights = load(values, (batch, block, top, left), T.rows, T.step)
         inputs = load(dense, (batch, group, col, start), T.step, T.depth)
         weights = hide(weights, 0.0, walk, tile, top, left, T)
@@ -42,7 +42,8 @@ def sampled(
     WINDOWS: tl.constexpr = T.height // T.rows * ACROSS
     slot, window = tl.program_id(0) // WINDOWS, tl.program_id(0) % WINDOWS
     batch, top = slot // blocks, window // ACROSS * T.rows
-    block, tile, left, col = locate(walk, slot % blocks, window % ACROSS, T)
+    block, left = slot % blocks, window % ACROSS * T.step
+    tile, col = tl.load(walk.tile_ids + block), tl.load(walk.cols + block) * T.width + left
     stacked_row = tl.load(stacked_rows + block)
     group, row = stacked_row // walk.lines, stacked_row % walk.lines * T.height + top
     total = tl.zeros((T.rows, T.step), tl.float32)
@@ -56,20 +57,21 @@ def sampled(
 @triton.jit
 def softmax(values: Matrices, out: Matrices, walk: Walk, T: tl.constexpr) -> None:
     matrix, line, top = assignment(walk, T)
-    batch = matrix // walk.groups
-    first, steps = span(walk, matrix % walk.groups, line, T)
+    batch, group = matrix // walk.groups, matrix % walk.groups
+    steps, cursor = begin(walk, group, line, T)
     peak = tl.full((T.rows,), LOWEST, tl.float32)
     mass = tl.zeros((T.rows,), tl.float32)
     for step in range(steps):
-        block, tile, left, _col = locate(walk, first, step, T)
+        cursor, block, tile, left, _col = advance(walk, cursor, step, T)
         scores = load(values, (batch, block, top, left), T.rows, T.step).to(tl.float32)
         scores = hide(scores, MASKED, walk, tile, top, left, T)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         mass = mass * tl.exp(peak - new_peak) + tl.sum(tl.exp(scores - new_peak[:, None]), 1)
         peak = new_peak
     share = 1 / tl.where(mass == 0, 1.0, mass)
+    steps, cursor = begin(walk, group, line, T)
     for step in range(steps):
-        block, tile, left, _col = locate(walk, first, step, T)
+        cursor, block, tile, left, _col = advance(walk, cursor, step, T)
         at = (batch, block, top, left)
         weights = tl.exp(load(values, at, T.rows, T.step) - peak[:, None]) * share[:, None]
         store(out, at, hide(weights, 0.0, walk, tile, top, left, T))
@@ -80,17 +82,18 @@ def softmax_grad(
     probabilities: Matrices, grad: Matrices, out: Matrices, walk: Walk, T: tl.constexpr
 ) -> None:
     matrix, line, top = assignment(walk, T)
-    batch = matrix // walk.groups
-    first, steps = span(walk, matrix % walk.groups, line, T)
+    batch, group = matrix // walk.groups, matrix % walk.groups
+    steps, cursor = begin(walk, group, line, T)
     terms = tl.zeros((T.rows, T.step), tl.float32)
     for step in range(steps):
-        block, tile, left, _col = locate(walk, first, step, T)
+        cursor, block, tile, left, _col = advance(walk, cursor, step, T)
         at = (batch, block, top, left)
         weights = load(probabilities, at, T.rows, T.step).to(tl.float32)
         terms += hide(weights * load(grad, at, T.rows, T.step), 0.0, walk, tile, top, left, T)
     mean = tl.sum(terms, 1)[:, None]
+    steps, cursor = begin(walk, group, line, T)
     for step in range(steps):
-        block, tile, left, _col = locate(walk, first, step, T)
+        cursor, block, tile, left, _col = advance(walk, cursor, step, T)
         at = (batch, block, top, left)
         result = load(probabilities, at, T.rows, T.step) * (load(grad, at, T.rows, T.step) - mean)
         store(out, at, hide(result, 0.0, walk, tile, top, left, T))
