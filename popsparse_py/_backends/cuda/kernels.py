@@ -2,54 +2,24 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any, Callable
+from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
-from triton.runtime.errors import OutOfResources
 
 from ..._checks import Pair
 from ..._index import BlockIndex
 from ..interface import AttentionOptions
 from . import attention, products, tables, tuning
-from .arguments import Matrices, Scoring, Tiling, Walk, matrices
-
-
-@functools.lru_cache(maxsize=None)
-def _constants(tiling: Tiling) -> Tiling:
-    """Triton 3.6 does not make constants of the fields of a constant tuple."""
-    return Tiling(*map(tl.constexpr, tiling))
-
-
-def _launch(
-    kernel: Any, plan: tuning.Plan, programs: Callable[[Tiling], int], *arguments: Any
-) -> None:
-    """Falls back on leaner plans where the chip has too little shared memory."""
-    if not programs(plan.tiling):
-        return
-    with torch.cuda.device_of(arguments[0].data):
-        for tiling, warps, stages in plan.or_leaner():
-            try:
-                kernel[(programs(tiling),)](
-                    *arguments,
-                    _constants(tiling),
-                    num_warps=warps,
-                    num_stages=stages,
-                    enable_fp_fusion=True,
-                )
-                return
-            except OutOfResources as error:
-                shortage = error
-    raise shortage
+from .arguments import Matrices, Scoring, Walk, matrices
+from .launch import launch
 
 
 def _launch_on_lines(
     kernel: Any, plan: tuning.Plan, count: int, walk: Walk, *arguments: Any
 ) -> None:
     """Runs a kernel on every line of `count` matrices."""
-    _launch(kernel, plan, lambda t: count * walk.lines * (t.height // t.rows), *arguments, walk)
+    launch(kernel, plan, lambda t: count * walk.lines * (t.height // t.rows), *arguments, walk)
 
 
 def _block(index: BlockIndex, by_columns: bool) -> Pair:
@@ -86,11 +56,9 @@ def _attend(
         float(dropout_p),
         1 / (1 - dropout_p) if dropout_p < 1 else 0.0,
     )
-    plain = all(part is None for part in (key_mask, row_segments, bias, seed))
-    block = _block(index, by_columns)
     _launch_on_lines(
         kernel,
-        tuning.attention(kernel.__name__, block, q.dtype, (depth, value_depth), plain),
+        tuning.attention(_block(index, by_columns), q.dtype, (depth, value_depth), by_columns),
         batch * (key_heads if by_columns else heads),
         tables.walk(index, q.device, by_columns),
         *map(matrices, operands),
@@ -133,7 +101,7 @@ class TritonKernels:
 
     def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
         out = a.new_empty((len(a), index.num_blocks, *index.block))
-        _launch(
+        launch(
             products.sampled,
             tuning.sampled(index.block, a.dtype, a.shape[3]),
             lambda tiling: out.numel() // (tiling.rows * tiling.step),

@@ -1,7 +1,6 @@
-"""How each kernel divides its work. Only speed depends on this file.
+"""How each kernel would best divide its work. `launch` shrinks a plan that a chip cannot hold.
 
-The numbers are the largest at which ptxas spills no registers on sm_80 and sm_90, which the tests
-check. They have not been timed on a GPU.
+The numbers fill an H100's registers without spilling any. They have not been timed on a GPU.
 """
 
 from __future__ import annotations
@@ -25,35 +24,41 @@ class Plan(NamedTuple):
     stages: int  # of the software pipeline
 
     def or_leaner(self) -> Iterator[Plan]:
-        """This plan, then ones that need ever less shared memory."""
-        yield self
-        yield from (self._replace(stages=stages) for stages in (3, 1) if stages < self.stages)
+        """This plan, then ones that need fewer registers and less shared memory."""
+        rows, step = self.tiling.rows, self.tiling.step
+        for fewer_rows in _halvings(rows):
+            for shorter_step in _halvings(step if fewer_rows == rows else min(step, 32)):
+                yield self._replace(tiling=self.tiling._replace(rows=fewer_rows, step=shorter_step))
         yield Plan(self.tiling._replace(rows=SMALLEST, step=SMALLEST), self.warps, 1)
+
+
+def _halvings(size: int) -> list[int]:
+    return [size >> n for n in range((size // SMALLEST).bit_length())]
 
 
 def _padded(size: int) -> int:
     return max(SMALLEST, 1 << (size - 1).bit_length())
 
 
-def _precision(dtype: torch.dtype) -> str:
-    allowed = dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if allowed else "ieee"
+def _on_tensor_cores(dtype: torch.dtype) -> bool:
+    return dtype is not torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _tiling(block: Pair, dtype: torch.dtype, rows: int, step: int, *depths: int) -> Tiling:
     rows, step = math.gcd(block[0], rows), math.gcd(block[1], step)
-    return Tiling(*block, rows, step, depths[0], depths[-1], _precision(dtype))
+    precision = "tf32" if _on_tensor_cores(dtype) else "ieee"
+    return Tiling(*block, rows, step, depths[0], depths[-1], precision)
 
 
 def matmul(block: Pair, dtype: torch.dtype, columns: int) -> Plan:
-    # Wide panels, as reading the operands from L2 is what limits this product.
-    rows, step, panel = (64, 16, 64) if dtype is torch.float32 else (128, 32, 256)
+    # Wide panels, as a block row reuses nothing else that it reads from the L2 cache.
+    rows, step, panel = (128, 32, 512 // dtype.itemsize) if _on_tensor_cores(dtype) else (64, 16, 64)
     tiling = _tiling(block, dtype, rows, step, min(panel, _padded(columns)))
     return Plan(tiling, 8 if tiling.rows > 64 else 4, 5)
 
 
 def sampled(block: Pair, dtype: torch.dtype, inner: int) -> Plan:
-    rows, depth = (64, 16) if dtype is torch.float32 else (128, 64)
+    rows, depth = (128, 128 // dtype.itemsize) if _on_tensor_cores(dtype) else (64, 16)
     return Plan(_tiling(block, dtype, rows, 64, min(depth, _padded(inner))), 4, 3)
 
 
@@ -62,23 +67,19 @@ def softmax(block: Pair, dtype: torch.dtype) -> Plan:
     return Plan(tiling, max(1, tiling.rows * tiling.step // 512), 1)
 
 
-# Rows, step and warps, by the padded depth up to which they serve.
-_HALF = {
-    "forward": {64: (128, 64, 8), 128: (128, 64, 8), 256: (64, 32, 8)},
-    "backward_queries": {64: (128, 64, 8), 128: (128, 64, 8), 256: (64, 32, 8)},
-    "backward_keys": {64: (128, 64, 8), 128: (128, 32, 8), 256: (32, 32, 8)},
-}
-_SINGLE = {64: (32, 32, 8), 128: (32, 16, 8), 256: (16, 16, 8)}
+# Rows, step and warps, by the depth up to which they serve.
+_ALONG_ROWS = {64: (128, 64, 8), 128: (128, 64, 8), 256: (64, 32, 4)}
+_ALONG_COLUMNS = {64: (128, 64, 8), 128: (128, 32, 8), 256: (32, 32, 8)}  # holds two results
+_WITHOUT_TENSOR_CORES = {64: (32, 32, 8), 128: (32, 16, 8), 256: (16, 16, 8)}
 
 
-def attention(kernel: str, block: Pair, dtype: torch.dtype, depths: Pair, plain: bool) -> Plan:
-    """`plain` attention has no bias, dropout or per-sample mask, all of which take registers."""
+def attention(block: Pair, dtype: torch.dtype, depths: Pair, by_columns: bool) -> Plan:
     padded = _padded(depths[0]), _padded(depths[1])
-    rows, step, warps = (_SINGLE if dtype is torch.float32 else _HALF[kernel])[max(64, *padded)]
-    tiling = _tiling(block, dtype, rows, step if plain else max(SMALLEST, step // 2), *padded)
-    if tiling.rows < rows and max(padded) < MAX_DEPTH:
-        warps = 4
-    return Plan(tiling, warps, 3)
+    choices = _ALONG_COLUMNS if by_columns else _ALONG_ROWS
+    choices = choices if _on_tensor_cores(dtype) else _WITHOUT_TENSOR_CORES
+    rows, step, warps = choices[max(64, *padded)]
+    tiling = _tiling(block, dtype, rows, step, *padded)
+    return Plan(tiling, warps if tiling.rows == rows else 4, 3)
 
 
 def pattern_block(queries: int, keys: int) -> Pair:

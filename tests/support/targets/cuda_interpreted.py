@@ -1,0 +1,111 @@
+"""The Triton kernels on CPU tensors, under TRITON_INTERPRET=1."""
+
+import contextlib
+import importlib.util
+from unittest import mock
+
+import numpy as np
+import torch
+
+from .cuda import Cuda
+
+
+def _extents(arguments):
+    """Where the bytes of each tensor start and end, in arguments and their tuples."""
+    for x in arguments:
+        if isinstance(x, tuple):
+            yield from _extents(x)
+        elif isinstance(x, torch.Tensor) and x.numel():
+            last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+            yield x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+
+@contextlib.contextmanager
+def _mended_interpreter():
+    """Gives the interpreter a GPU's bfloat16, and a check of every address that it touches.
+
+    As shipped, it multiplies bfloat16 bit patterns as integers, and truncates where a GPU rounds.
+    """
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder, handle = interpreter.interpreter_builder, interpreter.TensorHandle
+    plain = interpreter.InterpreterBuilder()
+    launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    extents, patched = [], {}
+
+    def widened(x):
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        return handle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def cast(x, dtype):
+        if dtype.scalar != tl.bfloat16:
+            return plain.cast_impl(widened(x), dtype)
+        rounded = torch.tensor(x.data).bfloat16()
+        return handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def check(pointers, mask):
+        touched = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if touched.size:
+            low, high = int(touched.min()), int(touched.max())
+            high += pointers.get_element_ty().primitive_bitwidth // 8
+            assert any(start <= low and high <= end for start, end in extents), "out of bounds"
+
+    def load(pointers, mask, *rest):
+        check(pointers, mask)
+        return plain.create_masked_load(pointers, mask, *rest)
+
+    def store(pointers, values, mask, *rest):
+        check(pointers, mask)
+        return plain.create_masked_store(pointers, values, mask, *rest)
+
+    def checked_launch(executor, *arguments, **options):
+        extents[:] = _extents(arguments)
+        patched.clear()
+        return launch(executor, *arguments, **options)
+
+    def patch_once(function):
+        # Each call of a device function would patch the language anew: most of the running time.
+        if function.__module__ not in patched:
+            scope = patched[function.__module__] = patch_language(function)
+            # Triton 3.6 calls int() on an array here, which NumPy 2.4 refuses.
+            scope.set_attr(tl.tensor, "__index__", lambda x: x.handle.data.item())
+        return patched[function.__module__]
+
+    with contextlib.ExitStack() as stack:
+        for context in (
+            mock.patch.multiple(
+                builder,
+                cast_impl=cast,
+                create_dot=lambda a, b, *rest: plain.create_dot(widened(a), widened(b), *rest),
+                create_masked_load=load,
+                create_masked_store=store,
+            ),
+            mock.patch.object(interpreter.GridExecutor, "__call__", checked_launch),
+            mock.patch.object(interpreter, "_patch_lang", patch_once),
+            np.errstate(all="ignore"),  # as on a GPU, overflow is no event
+        ):
+            stack.enter_context(context)
+        yield
+
+
+class CudaInterpreted(Cuda):
+    device = "cpu"
+    largest = 70
+    examples = 10
+
+    def missing(self):
+        if importlib.util.find_spec("triton") is None:
+            return "needs Triton"
+        import triton
+
+        return None if triton.knobs.runtime.interpret else "needs TRITON_INTERPRET=1"
+
+    @contextlib.contextmanager
+    def active(self):
+        with super().active(), _mended_interpreter():
+            yield
+
+
+TARGET = CudaInterpreted()
