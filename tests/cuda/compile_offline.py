@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
+from popsparse_py._backends.cuda import tuning
 from popsparse_py._backends.cuda.kernels import TritonKernels
 from popsparse_py._backends.interface import AttentionOptions
 
@@ -91,7 +92,7 @@ def attention(empty, block, depth, length=16384, everything=False):
 
 def decoding(empty):
     q, k = empty(1, 32, 1, 128), empty(1, 8, 1001, 128)
-    block = KERNELS.pattern_block(q, k)
+    block = tuning.pattern_block(1, 1001)
     index = ps.Layout.from_pattern(P.causal(), (1, 1001), block, row_offset=1000)._index
     KERNELS.attention_forward(q, k, k, index, AttentionOptions(0.1, 0.0, *[None] * 4), None)
 

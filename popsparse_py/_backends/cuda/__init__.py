@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,8 +20,8 @@ if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
 from ..._checks import Pair
 from ..._index import BlockIndex
 from .. import portable
+from ..composed import Composed
 from ..gradients import KernelBackend
-from ..interface import AttentionOptions, Backend
 from . import tuning
 from .kernels import TritonKernels
 
@@ -35,38 +37,59 @@ def _covers(operand: Tensor, block: Pair, depth: int = 0) -> bool:
         and not any(side % tuning.SMALLEST for side in block)
         and depth <= tuning.MAX_DEPTH
         and not (
-            operand.is_cuda and torch.cuda.get_device_capability(operand.device) < _OLDEST_CAPABILITY
+            operand.is_cuda
+            and torch.cuda.get_device_capability(operand.device) < _OLDEST_CAPABILITY
         )
     )
 
 
-class Cuda:
-    def __init__(self) -> None:
-        self._triton = KernelBackend(TritonKernels())
+class CudaKernels:
+    """Results are detached, as autograd forbids changing a view that `portable` may return."""
 
-    def _for(self, operand: Tensor, block: Pair, depth: int = 0) -> Backend:
-        return self._triton if _covers(operand, block, depth) else portable.BACKEND
+    def __init__(self) -> None:
+        self._triton, self._portable = TritonKernels(), Composed(portable.BACKEND)
+
+    def _for(self, operand: Tensor, index: BlockIndex, depth: int = 0) -> TritonKernels | Composed:
+        return self._triton if _covers(operand, index.block, depth) else self._portable
 
     def matmul(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
     ) -> Tensor:
-        return self._for(dense, index.block).matmul(values, index, dense, transpose, dense_first)
+        return self._for(dense, index).matmul(values, index, dense, transpose, dense_first).detach()
 
     def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
-        return self._for(a, index.block).sampled(a, b, index)
+        return self._for(a, index).sampled(a, b, index)
 
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
-        return self._for(values, index.block).softmax(values, index)
+        return self._for(values, index).softmax(values, index)
 
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
-    ) -> Tensor:
-        backend = self._for(q, index.block, max(q.shape[3], v.shape[3]))
-        return backend.attention(q, k, v, index, options)
+    def softmax_grad(self, probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:
+        return self._for(grad, index).softmax_grad(probabilities, grad, index)
+
+    def attention_forward(
+        self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, *rest: Any
+    ) -> tuple[Tensor, Tensor]:
+        kernels = self._for(q, index, max(q.shape[3], v.shape[3]))
+        out, statistics = kernels.attention_forward(q, k, v, index, *rest)
+        return out.detach(), statistics
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        statistics: Tensor,
+        index: BlockIndex,
+        *rest: Any,
+    ) -> Any:
+        kernels = self._for(q, index, max(q.shape[3], v.shape[3]))
+        return kernels.attention_backward(grad, q, k, v, out, statistics, index, *rest)
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
-        block = self._triton.pattern_block(q, k)
-        return self._for(q, block, q.shape[3]).pattern_block(q, k)
+        block = tuning.pattern_block(q.shape[2], k.shape[2])
+        return block if _covers(q, block, q.shape[3]) else portable.BACKEND.pattern_block(q, k)
 
 
-BACKEND = Cuda()
+BACKEND = KernelBackend(CudaKernels())

@@ -119,7 +119,9 @@ def hide(
     """Fills the masked slots of a `[rows, step]` window at `top, left` of a block."""
     if walk.tiles is not None:  # noqa: SIM102 (decided when compiling, unlike the next)
         if tile >= 0:
-            WORD: tl.constexpr = tl.int64 if T.step == 64 else tl.int32 if T.step == 32 else tl.int16
+            WORD: tl.constexpr = (
+                tl.int64 if T.step == 64 else tl.int32 if T.step == 32 else tl.int16
+            )
             first = ((tile.to(tl.int64) * T.height + top) * T.width + left) // T.step
             words = walk.tiles.to(tl.pointer_type(WORD)) + first
             bits = tl.load(words + tl.arange(0, T.rows) * (T.width // T.step))

@@ -76,7 +76,7 @@ def _softmax(kernel: Any, index: BlockIndex, *operands: Tensor) -> Tensor:
 
 
 class TritonKernels:
-    """For the calls that `covers` accepts."""
+    """For blocks whose sides are multiples of 16, and attention no deeper than `MAX_DEPTH`."""
 
     def matmul(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
@@ -153,6 +153,3 @@ class TritonKernels:
         _attend(attention.backward_queries, (q, k, v, out, *shared, grad_q), index, options, seed)
         _attend(attention.backward_keys, (q, k, v, *shared, grad_k, grad_v), index, options, seed)
         return grad_q, grad_k, grad_v
-
-    def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
-        return tuning.pattern_block(q.shape[2], k.shape[2])

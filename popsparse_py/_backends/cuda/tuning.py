@@ -52,7 +52,9 @@ def _tiling(block: Pair, dtype: torch.dtype, rows: int, step: int, *depths: int)
 
 def matmul(block: Pair, dtype: torch.dtype, columns: int) -> Plan:
     # Wide panels, as a block row reuses nothing else that it reads from the L2 cache.
-    rows, step, panel = (128, 32, 512 // dtype.itemsize) if _on_tensor_cores(dtype) else (64, 16, 64)
+    rows, step, panel = (
+        (128, 32, 512 // dtype.itemsize) if _on_tensor_cores(dtype) else (64, 16, 64)
+    )
     tiling = _tiling(block, dtype, rows, step, min(panel, _padded(columns)))
     return Plan(tiling, 8 if tiling.rows > 64 else 4, 5)
 

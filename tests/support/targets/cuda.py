@@ -1,23 +1,10 @@
 import contextlib
-import functools
 import importlib.util
 from unittest import mock
 
 import torch
 
-from popsparse_py._backends import portable
-from popsparse_py._index import BlockIndex
-
 from . import Target
-
-
-def _only_if_uncovered(operation, *arguments):
-    """Were every call to fall back, the tests would pass without a kernel having run."""
-    index = next(x for x in arguments if isinstance(x, BlockIndex))
-    too_deep = operation.__name__ == "attention" and max(x.shape[3] for x in arguments[:3]) > 256
-    odd_block = index.block[0] % 16 or index.block[1] % 16
-    assert odd_block or too_deep or arguments[0].dtype is torch.float64, "fell back on portable"
-    return operation(portable.Portable(), *arguments)
 
 
 class Cuda(Target):
@@ -39,12 +26,19 @@ class Cuda(Target):
 
     @contextlib.contextmanager
     def active(self):
-        """What must hold while the kernels run."""
-        guarded = {
-            name: functools.partial(_only_if_uncovered, getattr(portable.Portable, name))
-            for name in ("matmul", "sampled", "softmax", "attention")
-        }
-        with mock.patch.multiple(portable.BACKEND, **guarded):
+        """Were every call to fall back, the tests would pass without a kernel having run."""
+        from popsparse_py._backends import cuda
+
+        choose = cuda.CudaKernels._for
+
+        def checked(kernels, operand, index, depth=0):
+            chosen = choose(kernels, operand, index, depth)
+            odd_block = index.block[0] % 16 or index.block[1] % 16
+            uncovered = odd_block or operand.dtype is torch.float64 or depth > 256
+            assert uncovered or isinstance(chosen, cuda.TritonKernels), "fell back on portable"
+            return chosen
+
+        with mock.patch.object(cuda.CudaKernels, "_for", checked):
             yield
 
     def run(self, *arguments, **constants):

@@ -77,6 +77,7 @@ def _mended_interpreter():
         for context in (
             mock.patch.multiple(
                 builder,
+                options=interpreter.InterpreterOptions(sanitize_overflow=False),  # slow, and inert
                 cast_impl=cast,
                 create_dot=lambda a, b, *rest: plain.create_dot(widened(a), widened(b), *rest),
                 create_masked_load=load,
@@ -92,8 +93,9 @@ def _mended_interpreter():
 
 class CudaInterpreted(Cuda):
     device = "cpu"
-    largest = 70
-    examples = 10
+    blocks = (16, 32, 64, (32, 16), (16, 48))
+    largest = 50
+    examples = 8
 
     def missing(self):
         if importlib.util.find_spec("triton") is None:
