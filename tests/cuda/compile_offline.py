@@ -26,8 +26,7 @@ from popsparse_py._backends.interface import AttentionOptions
 
 # The bytes of shared memory that one thread block may have, by compute capability.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32}
-DTYPES["fp32"] = torch.float32
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.half, "tf32": torch.float, "fp32": torch.float}
 KERNELS = TritonKernels()
 
 
@@ -110,9 +109,15 @@ def steps(empty, block, pattern, columns=4096, every_way=False):
     KERNELS.softmax_grad(values, values, index)
 
 
+BENCHMARKED = [
+    ("bf16", partial(attention, block=128, depth=64)),
+    ("bf16", partial(attention, block=128, depth=128)),
+    ("bf16", partial(steps, block=64, pattern=P.full())),
+]
+
+
 def some_cases():
-    yield "bf16", partial(attention, block=128, depth=64)
-    yield "bf16", partial(steps, block=64, pattern=P.full())
+    yield from BENCHMARKED
     yield "fp16", partial(attention, block=16, depth=32, everything=True)
     yield "tf32", partial(steps, block=16, pattern=P.causal(), columns=16)
 
@@ -142,8 +147,9 @@ def main():
         torch.backends.cuda.matmul.allow_tf32 = dtype == "tf32"
         case(partial(torch.empty, dtype=DTYPES[dtype], device="meta"))
         facts = {name: str(value) for name, value in getattr(case, "keywords", {}).items()}
+        facts.update(dtype=dtype, benchmarked=(dtype, case) in BENCHMARKED)
         for report in driver.reports():
-            print(json.dumps({**report, "dtype": dtype, **facts}), flush=True)
+            print(json.dumps({**report, **facts}), flush=True)
 
 
 if __name__ == "__main__":

@@ -95,7 +95,11 @@ def test_dropout_is_independent_and_the_same_at_every_block_size(triton_target):
 
 def test_empty_lines_are_written_rather_than_left_as_allocated(triton_target):
     layout = ps.Layout.from_block_mask([[0, 0], [0, 1]], 16)
-    poisoned = lambda x, size, **options: x.new_full(size, float("nan"), **options)  # noqa: E731
+    allocate = torch.Tensor.new_empty
+
+    def poisoned(x, *size, **options):
+        return allocate(x, *size, **options).fill_(float("nan") if x.is_floating_point() else 0)
+
     with mock.patch.object(torch.Tensor, "new_empty", poisoned):
         assert_attention_matches(triton_target, layout, list(torch.randn(3, 1, 1, 32, 16)))
         assert_steps_match(triton_target, layout, torch.float32)

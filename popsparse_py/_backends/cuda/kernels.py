@@ -38,7 +38,7 @@ def _attend(
     seed: Tensor | None,
 ) -> None:
     """`operands` start with `q`, `k` and `v`."""
-    q, k, v = operands[:3]
+    q, _, v = operands[:3]
     (batch, heads, queries, depth), (_, key_heads, keys, value_depth) = q.shape, v.shape
     scale, dropout_p, key_mask, row_segments, col_segments, bias = options
     by_columns = kernel is attention.backward_keys
