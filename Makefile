@@ -20,6 +20,17 @@ test: .venv/built .venv/tools
 test-py38: .venv-py38/built
 	$(ONE_THREAD) $(OLD_BIN)/python $(PYTEST)
 
+# PopTorch comes from the SDK, so this one uses the environment that is active.
+test-ipu:
+	$(PYTHON) -c 'import poptorch'
+	$(PYTHON) -m pip install -q -r requirements-dev.txt
+	$(INSTALL) $(PYTHON) -m pip install -q --no-build-isolation --no-deps -e .
+	$(PYTHON) -m pytest -q --targets ipu_model tests/ops tests/ipu/test_models.py $(ARGS)
+
+test-cuda: .venv/built .venv/tools
+	$(BIN)/python -c 'import torch; torch.cuda.init()'
+	$(BIN)/python $(PYTEST) --targets cuda,portable_cuda
+
 test-package: .venv/built .venv/tools
 	bash .ci/check-package $(BIN)/python
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch  # noqa: F401  (first, so that the kernels share its OpenMP runtime)
 
@@ -15,6 +15,12 @@ from .patterns import Pattern
 from .sub_block_mask import MaskTensor, SubBlockMask, create_mask_tensor
 from .tensor import BlockSparseTensor, masked_matmul
 
+if TYPE_CHECKING:
+    from . import csr, hf, interop, io, ipu, nn, pruning
+    from ._band_part import band_part
+    from ._convert import densify, load_sparse, sparsify
+    from .sparse_cs import SparseCS
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -22,12 +28,24 @@ __all__ = [
     "Layout",
     "MaskTensor",
     "Pattern",
+    "SparseCS",
     "SubBlockMask",
     "attention",
     "backend_for",
+    "band_part",
     "create_mask_tensor",
+    "csr",
+    "densify",
+    "hf",
+    "interop",
+    "io",
+    "ipu",
+    "load_sparse",
     "masked_matmul",
+    "nn",
     "patterns",
+    "pruning",
+    "sparsify",
     "use_backend",
 ]
 
@@ -47,3 +65,7 @@ def __getattr__(name: str) -> Any:
     module = importlib.import_module(f"{__name__}.{module_name}")
     globals()[name] = getattr(module, name) if is_member else module
     return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

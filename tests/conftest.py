@@ -1,3 +1,4 @@
+import collections
 import os
 
 import hypothesis
@@ -34,6 +35,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(
             "target", named.split(",") if named else targets.names(), indirect=True
         )
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip, where pytest would print one for each test."""
+    skipped = terminalreporter.stats.get("skipped", ())
+    for reason, count in collections.Counter(report.longrepr[2] for report in skipped).items():
+        terminalreporter.write_line(f"{count:4} {reason}")
 
 
 @pytest.fixture
