@@ -2,6 +2,7 @@
 // one build serves every torch version. Shapes have been checked by the public functions.
 #include "../core/sub_block_mask.hpp"
 #include "instruction_sets.hpp"
+#include "runtime.hpp"
 
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
@@ -104,6 +105,15 @@ public:
     return tensor;
   }
 
+  /// For a new contiguous tensor of floats, which a kernel is about to fill.
+  Tensor result(py::handle source) const {
+    const Tensor tensor = (*this)(source);
+    const Index *size = tensor.size;
+    const int bytes = tensor.dtype == DType::Float64 ? 8 : tensor.dtype == DType::Float32 ? 4 : 2;
+    preferHugePages(tensor.data, size[0] * size[1] * size[2] * size[3] * bytes);
+    return tensor;
+  }
+
   static bool isEmpty(const Tensor &tensor) { return std::count(tensor.size, tensor.size + 4, 0); }
 
 private:
@@ -142,20 +152,20 @@ public:
 
   void matmul(const OwnedLayout &layout, py::handle values, py::handle dense, py::handle out,
               bool byColumns, bool denseFirst) const {
-    Matmul problem = {read_(values), read_(dense), read_(out), byColumns};
+    Matmul problem = {read_(values), read_(dense), read_.result(out), byColumns};
     if (denseFirst)
       problem.dense = transposed(problem.dense), problem.out = transposed(problem.out);
     run(kernels_->matmul, layout, problem, problem.out);
   }
 
   void sampled(const OwnedLayout &layout, py::handle a, py::handle b, py::handle out) const {
-    const Sampled problem = {read_(a), read_(b), read_(out)};
+    const Sampled problem = {read_(a), read_(b), read_.result(out)};
     run(kernels_->sampled, layout, problem, problem.out);
   }
 
   void softmax(const OwnedLayout &layout, py::handle values, py::handle grad,
                py::handle out) const {
-    const Softmax problem = {read_(values), read_(grad), read_(out)};
+    const Softmax problem = {read_(values), read_(grad), read_.result(out)};
     run(kernels_->softmax, layout, problem, problem.out);
   }
 
@@ -167,8 +177,10 @@ public:
                               &p.keyMask, &p.qSegments, &p.kSegments, &p.bias, &p.gradOut,
                               &p.gradQ,   &p.gradK,     &p.gradV};
     const bool backward = tensors.size() == std::size(fields);
-    for (std::size_t n = 0; n < std::size(fields) - (backward ? 0 : 4); ++n)
-      *fields[n] = read_(tensors[n]);
+    for (std::size_t n = 0; n < std::size(fields) - (backward ? 0 : 4); ++n) {
+      const bool written = backward ? fields[n] >= &p.gradQ : fields[n] == &p.out;
+      *fields[n] = written ? read_.result(tensors[n]) : read_(tensors[n]);
+    }
     p.scale = scale, p.dropout = dropout, p.seed = seed;
     if (backward && p.q.size[0] > 0)
       run(kernels_->attentionBackward, layout, p, Tensor{});

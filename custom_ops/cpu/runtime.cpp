@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <exception>
+#include <memory>
 #include <new>
 
 #include <sys/mman.h>
@@ -40,10 +41,7 @@ public:
     void *data = nullptr;
     if (posix_memalign(&data, huge ? kHugePage : kCacheLine, bytes) != 0)
       throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-    if (huge)
-      madvise(data, bytes, MADV_HUGEPAGE);
-#endif
+    preferHugePages(data, bytes);
     return {data, bytes};
   }
 
@@ -71,6 +69,13 @@ private:
 thread_local ScratchPool pool;
 
 } // namespace
+
+void preferHugePages([[maybe_unused]] void *data, [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  if (std::align(kHugePage, kHugePage, data, bytes))
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
 
 Scratch acquireScratch(std::size_t bytes) { return pool.acquire(std::max<std::size_t>(bytes, 1)); }
 

@@ -11,6 +11,10 @@ namespace popsparse_py::cpu {
 void runTasks(std::int64_t count, int threads, void (*task)(const void *, std::int64_t),
               const void *context);
 
+/// Large allocations are fresh from the system, and faulting them in by small pages can take a
+/// fifth of a kernel's time. This asks for huge ones, where whole ones fit.
+void preferHugePages(void *data, std::size_t bytes);
+
 struct Scratch {
   void *data;
   std::size_t bytes;

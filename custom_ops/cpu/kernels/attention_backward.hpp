@@ -76,12 +76,12 @@ private:
   void add(const KeyChunk &chunk, const Strip &strip) {
     Vec<T> unused[DenseTile::kVectors] = {};
     panel_.compute(chunk, strip, unused);
-    dotKeys<T>(strip, panel_.values, panel_.valueStride, head_.valueDepth, gradOut_, gradScores_);
+    dotKeys<T>(strip, panel_.values, head_.valueDepth, gradOut_, gradScores_);
     if (panel_.dropout.active)
       differentiate<true>(strip);
     else
       differentiate<false>(strip);
-    addWeightedRows<T>(strip, panel_.keys, panel_.keyStride, head_.depth, gradScores_, gradQ_);
+    addWeightedRows<T>(strip, panel_.keys, head_.depth, gradScores_, gradQ_);
 
     Index n = 0;
     const auto zeroUpTo = [&](Index end) {

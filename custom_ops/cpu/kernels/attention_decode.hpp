@@ -3,7 +3,8 @@
 #pragma once
 
 #include "attention_head.hpp"
-#include "attention_keys.hpp"
+#include "attention_rows.hpp"
+#include "prefetch.hpp"
 #include "softmax.hpp"
 
 namespace popsparse_py::cpu {
@@ -20,8 +21,9 @@ public:
         queries_(problem.q.size[2]), rows_(heads.size() * queries_),
         depth_(roundUp(first_.depth, kLanes<T>)),
         valueDepth_(roundUp(first_.valueDepth, DenseTile::kWidth<T>)), q_(rows_ * depth_),
-        keys_(kKeys * depth_), values_(kKeys * valueDepth_), weights_(rows_ * kKeys),
-        out_(rows_ * valueDepth_), statistics_(rows_ * 2) {}
+        weights_(rows_ * kKeys), out_(rows_ * valueDepth_), statistics_(rows_ * 2),
+        keys_(first_.keys(), first_.depth, depth_, kKeys),
+        values_(first_.values(), first_.valueDepth, valueDepth_, kKeys) {}
 
   void run(const Layout &layout) {
     for (Index row = 0; row < rows_; row += queries_)
@@ -34,7 +36,7 @@ public:
     const QueryPanels panels(layout, first_.head);
     KeyList list(layout, problem_, panels, {0, 1});
     list.collect(first_.batch, 0);
-    list.forEachChunk(kKeys, [&](const KeyChunk &chunk) { add(chunk); });
+    list.forEachChunk(kKeys, [&](const KeyChunk &chunk) { add(chunk, list.end()); });
 
     for (Index row = 0; row < rows_; ++row) {
       sum(row) = reciprocalOrZero(sum(row));
@@ -60,21 +62,33 @@ private:
       store(out_ + d, load(out_ + d) * factor);
   }
 
-  void add(const KeyChunk &chunk) const {
-    chunk.packRows<T>(first_.keys(), first_.depth, keys_, depth_, depth_);
-    chunk.packRows<T>(first_.values(), first_.valueDepth, values_, valueDepth_, valueDepth_);
-    zero(keys_ + chunk.count * depth_, (roundUp(chunk.count, kLanes<T>) - chunk.count) * depth_);
+  void add(const KeyChunk &chunk, Index endKey) {
+    keys_.start(chunk);
+    values_.start(chunk);
+    for (Index n = 0; n < kKeys; ++n)
+      keyRows_[n] = keys_(lesser(n, chunk.count - 1));
+    // A long cache comes from memory, so the keys that most likely follow are fetched meanwhile.
+    const Index next = chunk.keys[chunk.count - 1] + 1, ahead = lesser(kKeys, endKey - next);
+    prefetcher_.clear();
+    prefetcher_.add<T>(first_.values().at(next, 0), ahead, first_.valueDepth);
+    prefetcher_.add<T>(first_.keys().at(next, 0), ahead, first_.depth);
+    const Index linesPerRow = ceilDiv(prefetcher_.left(), rows_);
     for (Index query = 0; query < queries_; ++query) {
       std::uint64_t seen = 0;
       for (Index n = 0; n < chunk.count; ++n)
         seen |= (chunk.seenBy[n] >> query & 1) << n;
-      for (Index row = query; row < rows_; row += queries_)
+      for (Index row = query; row < rows_; row += queries_) {
+        for (Index line = 0; line < linesPerRow; ++line)
+          prefetcher_.step();
         weigh(chunk, row, query, seen);
+      }
     }
-    for (Index d = 0; d < valueDepth_; d += DenseTile::kWidth<T>)
-      multiplyRows<DenseTile>(rows_, Scalars<T>{weights_, kKeys, 1},
-                              StridedRows<T>{values_ + d, valueDepth_}, chunk.count, out_ + d,
-                              valueDepth_, true);
+    values_.forEachRun({0, chunk.count}, [&](Range run) {
+      for (Index d = 0; d < valueDepth_; d += DenseTile::kWidth<T>)
+        multiplyRows<DenseTile>(rows_, Scalars<T>{weights_ + run.begin, kKeys, 1},
+                                StridedRows<T>{values_(run.begin) + d, values_.stride()},
+                                run.size(), out_ + d, valueDepth_, true);
+    });
   }
 
   void weigh(const KeyChunk &chunk, Index row, Index query, std::uint64_t seen) const {
@@ -85,7 +99,7 @@ private:
       chunk.packRows<T>(headOf(row).rows(problem_.bias, query).transposed(), 1, bias, 1);
     for (Index n = 0; n < length; n += kLanes<T>) {
       const Vec<T> dots =
-          dotEach<T>(q_ + row * depth_, StridedRows<T>{keys_ + n * depth_, depth_}, depth_);
+          dotEach<T>(q_ + row * depth_, [&](int lane) { return keyRows_[n + lane]; }, depth_);
       store(weights + n,
             keepLanes(seen >> n, dots * T(problem_.scale) + load(bias + n), -kInfinity<T>));
     }
@@ -108,7 +122,10 @@ private:
   const Head first_;
   const Dropout<T> dropout_;
   const Index queries_, rows_, depth_, valueDepth_;
-  const Buffer<T> q_, keys_, values_, weights_, out_, statistics_;
+  const Buffer<T> q_, weights_, out_, statistics_;
+  ChunkRows<T> keys_, values_;
+  const T *keyRows_[kKeys]; // the last one is repeated to fill a vector
+  Prefetcher prefetcher_;
 };
 
 template <class T>

@@ -90,8 +90,7 @@ private:
         forEachVector<T>(
             [&](int, Index lane) { store(row + lane, load(row + lane) * load(factors + lane)); });
       });
-    addWeightedRows<T>(strip, panel_.values, panel_.valueStride, head_.valueDepth, panel_.scores,
-                       out_);
+    addWeightedRows<T>(strip, panel_.values, head_.valueDepth, panel_.scores, out_);
   }
 
   const Head &head_;
@@ -107,9 +106,10 @@ void attentionForward(const Layout &layout, const Attention &problem, int thread
   if (layout.rows <= kFewQueries)
     return attendFewQueries<T>(layout, problem, threads);
   const Index heads = problem.q.size[1], allHeads = problem.q.size[0] * heads;
-  const Index parts =
-      threads == 1 ? 1
-                   : lesser(ceilDiv(32 * threads, allHeads), ceilDiv(layout.rows, kPanelQueries));
+  // Neighbouring panels share most of their keys, so a part has several if there are enough.
+  const Index panelCount = ceilDiv(layout.rows, kPanelQueries);
+  const Index mostParts = clamped(panelCount / 8, lesser(4 * threads, panelCount), panelCount);
+  const Index parts = threads == 1 ? 1 : lesser(ceilDiv(32 * threads, allHeads), mostParts);
   parallelFor(allHeads * parts, threads, [&](Index task) {
     const Head head(problem, task / parts / heads, task / parts % heads);
     const QueryPanels panels(layout, head.head);

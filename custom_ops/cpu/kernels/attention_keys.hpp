@@ -62,21 +62,23 @@ struct KeyChunk {
   const QueryBits *seenBy;
   Index count;
 
-  /// Calls `f(first, count)` for each run of consecutive keys, by position in the chunk.
-  template <class F> void forEachRun(const F &f) const {
-    for (Index first = 0, end; first < count; first = end) {
-      end = keys[count - 1] - keys[first] == count - 1 - first ? count : first + 1;
-      while (end < count && keys[end] == keys[end - 1] + 1)
+  /// Calls `f(run)` for each run of consecutive keys within `range`, by position in the chunk.
+  template <class F> void forEachRun(Range range, const F &f) const {
+    const Index last = range.end - 1;
+    for (Index first = range.begin, end; first <= last; first = end) {
+      end = keys[last] - keys[first] == last - first ? last + 1 : first + 1;
+      while (end <= last && keys[end] == keys[end - 1] + 1)
         ++end;
-      f(first, end - first);
+      f(Range{first, end});
     }
   }
 
   /// Copies these keys' rows of `from` into scratch.
   template <class T>
   void packRows(const Matrix &from, Index cols, T *to, Index stride, Index paddedCols = 0) const {
-    forEachRun([&](Index first, Index length) {
-      pack(from.at(keys[first], 0), length, cols, to + first * stride, stride, paddedCols);
+    forEachRun({0, count}, [&](Range run) {
+      pack(from.at(keys[run.begin], 0), run.size(), cols, to + run.begin * stride, stride,
+           paddedCols);
     });
   }
 };

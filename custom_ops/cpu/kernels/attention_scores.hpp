@@ -4,7 +4,7 @@
 #pragma once
 
 #include "attention_head.hpp"
-#include "attention_keys.hpp"
+#include "attention_rows.hpp"
 #include "register_tile.hpp"
 
 namespace popsparse_py::cpu {
@@ -72,39 +72,42 @@ void packTransposed(const Matrix &from, Index queries, Index depth, T scale, T *
 
 /// out[key][query] = rows[key] . columns[query], for the strip's keys.
 template <class T>
-void dotKeys(const Strip &strip, const T *rows, Index stride, Index depth, const T *columns,
-             T *out) {
+void dotKeys(const Strip &strip, const ChunkRows<T> &rows, Index depth, const T *columns, T *out) {
   for (const Range range : strip)
-    for (Index k = 0; k == 0 || k < depth; k += kLongestSum)
-      multiplyRows<DenseTile>(
-          range.size(), Scalars<T>{rows + range.begin * stride + k, stride, 1},
-          StridedRows<T>{columns + k * kPanelStride<T> + strip.lane, kPanelStride<T>},
-          lesser(kLongestSum, depth - k), out + range.begin * kPanelStride<T> + strip.lane,
-          kPanelStride<T>, k > 0);
+    rows.forEachRun(range, [&](Range run) {
+      for (Index k = 0; k == 0 || k < depth; k += kLongestSum)
+        multiplyRows<DenseTile>(
+            run.size(), Scalars<T>{rows(run.begin) + k, rows.stride(), 1},
+            StridedRows<T>{columns + k * kPanelStride<T> + strip.lane, kPanelStride<T>},
+            lesser(kLongestSum, depth - k), out + run.begin * kPanelStride<T> + strip.lane,
+            kPanelStride<T>, k > 0);
+    });
 }
 
 /// out[d][query] += the sum of rows[key][d] * weights[key][query] over the strip's keys.
 template <class T>
-void addWeightedRows(const Strip &strip, const T *rows, Index stride, Index depth, const T *weights,
+void addWeightedRows(const Strip &strip, const ChunkRows<T> &rows, Index depth, const T *weights,
                      T *out) {
   for (const Range range : strip)
-    multiplyRows<DenseTile>(
-        depth, Scalars<T>{rows + range.begin * stride, 1, stride},
-        StridedRows<T>{weights + range.begin * kPanelStride<T> + strip.lane, kPanelStride<T>},
-        range.size(), out + strip.lane, kPanelStride<T>, true);
+    rows.forEachRun(range, [&](Range run) {
+      multiplyRows<DenseTile>(
+          depth, Scalars<T>{rows(run.begin), 1, rows.stride()},
+          StridedRows<T>{weights + run.begin * kPanelStride<T> + strip.lane, kPanelStride<T>},
+          run.size(), out + strip.lane, kPanelStride<T>, true);
+    });
 }
 
 template <class T> class PanelScores {
 public:
   explicit PanelScores(const Head &head)
-      : keyStride(paddedStride<T>(head.depth)), valueStride(paddedStride<T>(head.valueDepth)),
-        keys(kChunkKeys * keyStride), values(kChunkKeys * valueStride),
+      : keys(head.keys(), head.depth, head.depth, kChunkKeys),
+        values(head.values(), head.valueDepth, head.valueDepth, kChunkKeys),
         scores(kChunkKeys * kPanelStride<T>), dropout(head.problem), head_(head),
         queries_(head.depth * kPanelStride<T>),
         bias_(head.problem.bias.data ? kChunkKeys * kPanelStride<T> : 0) {}
 
-  const Index keyStride, valueStride;
-  const Buffer<T> keys, values, scores;
+  ChunkRows<T> keys, values;
+  const Buffer<T> scores;
   const Dropout<T> dropout;
 
   void startPanel(Range queries) {
@@ -116,8 +119,8 @@ public:
   }
 
   void startChunk(const KeyChunk &chunk) {
-    chunk.packRows<T>(head_.keys(), head_.depth, keys, keyStride);
-    chunk.packRows<T>(head_.values(), head_.valueDepth, values, valueStride);
+    keys.start(chunk);
+    values.start(chunk);
     if (head_.problem.bias.data)
       chunk.packRows<T>(head_.rows(head_.problem.bias, range_.begin).transposed(), range_.size(),
                         bias_, kPanelStride<T>, roundUp(range_.size(), kStrip<T>));
@@ -128,7 +131,7 @@ public:
   /// Fills the strip's part of `scores`, with -inf where masked, and raises `peaks` to cover it.
   POPSPARSE_INLINE void compute(const KeyChunk &chunk, const Strip &strip,
                                 Vec<T> (&peaks)[DenseTile::kVectors]) const {
-    dotKeys<T>(strip, keys, keyStride, head_.depth, queries_, scores);
+    dotKeys<T>(strip, keys, head_.depth, queries_, scores);
     T *const first = scores + strip.lane;
     if (head_.problem.bias.data)
       strip.forEachKey([&](Index n) {

@@ -9,6 +9,7 @@ namespace {
 class Prefetcher {
 public:
   void clear() { left_ = 0; }
+  Index left() const { return left_; }
 
   /// Rows that are not contiguous, or that do not fit, are left to the hardware.
   template <class T> void add(const Matrix &matrix, Index rows, Index cols) {

@@ -1,0 +1,58 @@
+// The keys or the values of a chunk, read where they lie if they can be, and otherwise packed.
+#pragma once
+
+#include "attention_keys.hpp"
+
+namespace popsparse_py::cpu {
+namespace {
+
+template <class T> class ChunkRows {
+public:
+  /// Rows are read `paddedDepth` long, with zeros after `depth`.
+  ChunkRows(const Matrix &source, Index depth, Index paddedDepth, Index mostKeys)
+      : source_(source), depth_(depth), paddedDepth_(paddedDepth),
+        readable_(source.dtype == kDType<T> && source.colStride == 1 && depth == paddedDepth &&
+                  source.rowStride <= greater(depth, kFarthestRows / sizeof(T))),
+        packed_(mostKeys * paddedStride<T>(paddedDepth)) {}
+
+  void start(const KeyChunk &chunk) {
+    chunk_ = chunk;
+    Index runs = 0;
+    if (readable_)
+      chunk.forEachRun({0, chunk.count}, [&](Range) { ++runs; });
+    inPlace_ = readable_ && (runs - 1) * kShortestRun < chunk.count;
+    if (!inPlace_)
+      chunk.packRows<T>(source_, depth_, packed_, stride(), paddedDepth_);
+  }
+
+  Index stride() const { return inPlace_ ? source_.rowStride : paddedStride<T>(paddedDepth_); }
+
+  /// The row of the chunk's n-th key.
+  const T *operator()(Index n) const {
+    if (!inPlace_)
+      return packed_ + n * stride();
+    return static_cast<const T *>(source_.data) + source_.offset + chunk_.keys[n] * stride();
+  }
+
+  /// Calls `f(run)` for each part of `range` whose rows are `stride()` apart.
+  template <class F> void forEachRun(Range range, const F &f) const {
+    if (inPlace_)
+      chunk_.forEachRun(range, f);
+    else
+      f(range);
+  }
+
+private:
+  static constexpr Index kFarthestRows = 512; // bytes; farther ones crowd into a few cache sets
+  static constexpr Index kShortestRun = 32;   // on average; shorter ones leave tiles part empty
+
+  const Matrix source_;
+  const Index depth_, paddedDepth_;
+  const bool readable_;
+  const Buffer<T> packed_;
+  KeyChunk chunk_ = {};
+  bool inPlace_ = false;
+};
+
+} // namespace
+} // namespace popsparse_py::cpu
