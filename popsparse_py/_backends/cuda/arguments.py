@@ -61,3 +61,5 @@ class Scoring(NamedTuple):
     seed: Any
     dropout_p: float
     survivor_scale: float
+    # Triton 3.6 loses an inner tuple's constants, such as a stride of 1, unless a constant follows.
+    end: None = None
