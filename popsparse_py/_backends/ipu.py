@@ -31,6 +31,10 @@ def _custom_op(
     if 0 in shape or any(0 in x.shape for x in inputs):
         return _zeros(shape, inputs)
     load()
+    if not any(x.requires_grad for x in inputs):
+        # They may all be constants. PopTorch would then fold the op on the CPU, into zeros. It
+        # never folds feature_dropout, which it lowers to an identity when that is off.
+        inputs = [torch.feature_dropout(like, 0.0, False), *inputs[1:]]
     attributes = {
         # PopTorch keeps every distinct dictionary, so they all share one list.
         "layout": index.derived("words", lambda index: _format.encode(index).tolist()),

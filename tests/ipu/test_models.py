@@ -120,6 +120,26 @@ def test_a_tensor_can_be_built_from_coordinates_in_a_trace(target):
     )
 
 
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda sparse: sparse.to_dense(),
+        lambda sparse: sparse.softmax().to_dense(),
+        lambda sparse: sparse @ torch.ones(6, 6, device=sparse.device),
+    ],
+    ids=["mask", "softmax", "product"],
+)
+def test_an_operation_on_constants_alone_is_not_folded_to_zeros(target, operation):
+    layout = ps.Layout.from_pattern(P.causal(), (6, 6), 2)
+    sparse = ps.BlockSparseTensor(torch.randn(layout.num_blocks, 2, 2), layout)
+    dense.assert_matches(
+        target,
+        lambda x: x * operation(sparse.to(x.device)),
+        lambda x: x * operation(sparse),
+        [torch.randn(6, 6)],
+    )
+
+
 def test_half_attention_takes_a_bias_beyond_its_range(target):
     x, bias = torch.randn(1, 2, 20, 8).half(), torch.zeros(20, 20)
     bias[3] = bias[4, 1:] = torch.finfo(torch.float32).min

@@ -91,6 +91,7 @@ CPU_TENSOR = torch.full((3,), 6.0)
         (lambda x: scale(x, fault=""), Error, "no attribute key fault"),
         (lambda x: scale(x, name="Unknown"), Error, "no op is registered"),
         (lambda x: scale(x, example=x[0]), Error, "example output"),
+        (lambda x: x * scale(CPU_TENSOR.to(x.device) + x.new_zeros(3)), Error, "would fold"),
         (lambda x: x * CPU_TENSOR, Error, "CPU tensor"),
         (lambda x: x * CPU_TENSOR[:, None].mT.to(x.device), Error, "default strides"),
         (lambda x: x.tril(), Error, "does not lower aten.tril"),

@@ -70,6 +70,8 @@ def custom_op(inputs, name, domain, domain_version, example_outputs, attributes=
         return [torch.zeros_like(example) for example in example_outputs]
     if not all(isinstance(x, Traced) for x in [*inputs, *example_outputs]):
         raise Error(f"{name} was given a CPU tensor")
+    if all(x.constant for x in inputs):  # source/type_and_constant_canonicalization
+        raise Error(f"PopTorch would fold {name} of constants on the CPU, where it gives zeros")
     out = _CustomOp.apply(session.create(domain, name, domain_version, attributes or {}), *inputs)
     if [(out.shape, out.dtype)] != [(x.shape, x.dtype) for x in example_outputs]:
         raise Error(f"the example output of {name} disagrees with setup")

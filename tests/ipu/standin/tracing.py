@@ -15,7 +15,7 @@ from .session import Error
 
 DEVICE = torch.device("meta")
 
-# Aten ops with a handler in PopTorch 3.4 (poptorch/source/popart_canonicalization), in or out of
+# Aten ops that PopTorch 3.3 and 3.4 lower (poptorch/source/popart_canonicalization), in or out of
 # place. Those that nobody here needs are left out, and so is triu, whose handler only raises.
 HANDLED = """
     _log_softmax _reshape_alias _softmax _unsafe_view abs add addmm alias all amax amin any arange
@@ -38,10 +38,12 @@ REDIRECTED = (
 
 
 class Traced(torch.Tensor):
+    """`constant` if PopTorch would compute it on the CPU, as it depends on no input or variable."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, value):
+    def __new__(cls, value, constant=False):
         self = torch.Tensor._make_wrapper_subclass(
             cls,
             value.shape,
@@ -50,7 +52,7 @@ class Traced(torch.Tensor):
             dtype=value.dtype,
             device=DEVICE,
         )
-        self.value = value
+        self.value, self.constant = value, constant
         return self
 
     @classmethod
@@ -100,9 +102,13 @@ class Tracer(TorchDispatchMode):
         if self.strict:
             _check(op, args, kwargs, [x for x in arguments if isinstance(x, torch.Tensor)])
         result = _compute(op, *tree_map(_on_host, (args, kwargs)))
+        name = op._schema.name
+        constant = name.startswith("aten::new_") or name.endswith("_like")  # which read no value
+        constant = constant or all(x.constant for x in arguments if isinstance(x, Traced))
         if op._schema.is_mutable:
+            args[0].constant = constant
             return args[0]
-        return tree_map(lambda x: Traced(x) if isinstance(x, torch.Tensor) else x, result)
+        return tree_map(lambda x: Traced(x, constant) if isinstance(x, torch.Tensor) else x, result)
 
 
 def _check(op, args, kwargs, tensors):
@@ -127,8 +133,17 @@ def trace():
     def tensor(data, *, device=DEVICE, real=torch.tensor, **kwargs):
         return real(data, device="cpu", **kwargs).to(device)
 
-    factories = {name: on_device(getattr(torch, name)) for name in REDIRECTED.split()}
-    with Tracer(strict=True), mock.patch.multiple(torch, tensor=tensor, **factories):
+    def feature_dropout(x, p, train):
+        """PopTorch takes this for random even when it is off (source/Utils.cpp)."""
+        if train:
+            raise Error("the stand-in has feature_dropout only as an identity")
+        out = x.clone()
+        out.constant = False
+        return out
+
+    patches = {name: on_device(getattr(torch, name)) for name in REDIRECTED.split()}
+    patches.update(tensor=tensor, feature_dropout=feature_dropout)
+    with Tracer(strict=True), mock.patch.multiple(torch, **patches):
         yield
 
 
