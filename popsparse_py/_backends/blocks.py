@@ -7,7 +7,6 @@ from typing import Callable, Hashable
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from .. import _compat, _tiles
 from .._index import BlockIndex
@@ -61,8 +60,8 @@ def fill_masked(values: Tensor, index: BlockIndex, fill: float = 0) -> Tensor:
 def split_rows(dense: Tensor, size: int) -> Tensor:
     """`[batch, groups, rows, n]` as `[batch, groups * block rows, size, n]`, padded with zeros."""
     batch, groups, rows, n = dense.shape
-    if rows % size:
-        dense = functional.pad(dense, (0, 0, 0, -rows % size))
+    if rows % size:  # torch 2.0's pad refuses empty tensors
+        dense = torch.cat([dense, dense.new_zeros(batch, groups, -rows % size, n)], dim=2)
     return dense.reshape(batch, groups * -(-rows // size), size, n)
 
 
