@@ -46,6 +46,8 @@ BlockBuilder::BlockBuilder(poplar::Graph &graph, const Layout &layout, const pop
 Tensor BlockBuilder::variable(const Shape &shape) const {
   const Tensor tensor = graph_.addVariable(type_, shape, debug_);
   poputil::mapTensorLinearly(graph_, tensor);
+  // Poplar keeps a variable that several steps write alive for the whole program, unless told.
+  prog_.add(poplar::program::WriteUndef(tensor, debug_));
   return tensor;
 }
 

@@ -25,6 +25,7 @@ public:
   BlockBuilder(poplar::Graph &graph, const Layout &layout, const poplar::Type &type,
                poplar::program::Sequence &prog, const poplar::DebugContext &debug);
 
+  /// For a result that the passes to come write piece by piece.
   poplar::Tensor variable(const Shape &shape) const;
   /// Four dimensions of one value. Only the last two take memory.
   poplar::Tensor constant(const poplar::Type &type, const Shape &shape, float value) const;

@@ -8,6 +8,7 @@
 #include <popart/opserialiser.hpp>
 #include <popart/popx/opx.hpp>
 #include <popart/popx/opxmanager.hpp>
+#include <popart/shapeinference.hpp>
 
 #include "op_table.hpp"
 
@@ -29,6 +30,32 @@ Config readConfig(const Attributes &attributes) {
           {std::size_t(number("max_temporary_bytes"))},
           {number("transpose") != 0, number("dense_first") != 0},
           std::uint32_t(number("fill_bits"))};
+}
+
+// `node` is an Op or a ShapeInferenceContext.
+template <class Node>
+popart::TensorInfo outputInfo(const ForwardRule &rule, const Config &config, const Node &node) {
+  const popart::DataType type = node.inInfo(0).dataType();
+  std::vector<Shape> shapes;
+  for (std::size_t n = 0; n < rule.gradients.size(); ++n) {
+    if (node.inInfo(n).dataType() != type ||
+        (type != popart::DataType::FLOAT16 && type != popart::DataType::FLOAT))
+      throw std::invalid_argument(std::string(rule.name) +
+                                  " needs inputs that are all FLOAT16 or all FLOAT");
+    shapes.push_back(node.inInfo(n).shape_szt());
+  }
+  const Shape shape = rule.shape(config, shapes);
+  return popart::TensorInfo(type, popart::Shape(shape.begin(), shape.end()));
+}
+
+// Without this, PopART's builder knows no shape downstream, and PopTorch's `unfold` reads those.
+void inferShape(const ForwardRule &rule, popart::ShapeInferenceContext &context) {
+  try {
+    const popart::TensorInfo info = outputInfo(rule, readConfig(context.getAttributes()), context);
+    context.outInfo(0) = info;
+  } catch (const std::invalid_argument &) {
+    // The builder may not know the inputs. `setup` does, and reports a real fault.
+  }
 }
 
 class SparseOp : public popart::Op {
@@ -81,19 +108,7 @@ public:
         rule_(rule) {}
 
   std::unique_ptr<Op> clone() const override { return std::make_unique<ForwardOp>(*this); }
-
-  void setup() override {
-    const popart::DataType type = inInfo(0).dataType();
-    std::vector<Shape> shapes;
-    for (int n = 0; n < inputs; ++n) {
-      if (inInfo(n).dataType() != type ||
-          (type != popart::DataType::FLOAT16 && type != popart::DataType::FLOAT))
-        throw std::invalid_argument(opid.type + " needs inputs that are all FLOAT16 or all FLOAT");
-      shapes.push_back(inInfo(n).shape_szt());
-    }
-    const Shape shape = rule_.shape(config, shapes);
-    outInfo(0) = popart::TensorInfo(type, popart::Shape(shape.begin(), shape.end()));
-  }
+  void setup() override { outInfo(0) = outputInfo(rule_, config, *this); }
 
   std::vector<std::unique_ptr<Op>> getGradOps() override {
     std::vector<std::unique_ptr<Op>> ops;
@@ -131,6 +146,11 @@ bool registerOps() {
     };
     popart::OpCreator<ForwardOp>{definitions, create};
     popart::popx::OpxCreator<SparseOpx>{identifier(rule.name)};
+    // A second registration would throw while the library loads, and so abort the process.
+    if (!popart::ShapeInferenceFunctions::hasFunction(identifier(rule.name)))
+      popart::ShapeInferenceFunctions::registerFunction(
+          identifier(rule.name),
+          [&rule](popart::ShapeInferenceContext &context) { inferShape(rule, context); });
     for (const GradientRule &gradient : rule.gradients)
       popart::popx::OpxCreator<SparseOpx>{identifier(gradient.name)};
   }

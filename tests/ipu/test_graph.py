@@ -85,6 +85,21 @@ def test_a_bad_memory_bound_is_refused(max_bytes, error):
         pass
 
 
+def test_results_written_in_pieces_are_not_always_live(standin):
+    layout = layout_of("causal", 8)
+    x = torch.randn(16, 3)
+    standin.run(lambda x: (ps.masked_matmul(x, x.mT, layout) * 2).softmax() @ x, [x])
+    values = layout.num_blocks * BLOCK * BLOCK
+    assert session.counters()["undefined elements"] == 3 * values + x.numel()
+
+
+def test_the_builder_learns_the_shape_of_each_op(standin):
+    layout = layout_of("causal", 4)
+    x = torch.randn(8, 3)
+    standin.run(lambda x: (ps.masked_matmul(x, x.mT, layout) * 2).softmax() @ x, [x])
+    assert session.counters()["inferred shapes"] == len(session.bodies()) == 4
+
+
 def test_a_pool_of_many_tiles_is_one_constant(standin):
     layout = ps.Layout.from_dense_mask(torch.rand(64, 64) < 0.5, 8)
     standin.run(lambda x: ps.BlockSparseTensor(x, layout).softmax().values, [torch.randn(64, 8, 8)])

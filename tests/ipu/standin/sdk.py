@@ -21,8 +21,9 @@ HEADERS = {
     "poplibs.hpp": "poplin/Convolution poplin/MatMul popops/Cast popops/ElementWise popops/Expr "
     "popops/Reduce poputil/TileMapping",
     "popart.hpp": "popart/op popart/opmanager popart/opserialiser popart/popx/opx "
-    "popart/popx/opxmanager",
+    "popart/popx/opxmanager popart/shapeinference",
 }
+DEFINITIONS = "-DONNX_NAMESPACE", "-Doptional_CONFIG_SELECT_OPTIONAL", "-Dany_CONFIG_SELECT_ANY"
 
 
 def _digest(paths):
@@ -33,7 +34,7 @@ def _compile(target, sources, *flags):
     """Whichever process comes first builds it."""
     with filelock.FileLock(f"{target}.lock"):
         if not target.exists():
-            command = ["g++", "-std=c++17", "-Wall", "-Wextra", "-Werror", "-DONNX_NAMESPACE=onnx"]
+            command = ["g++", "-std=c++17", "-Wall", "-Wextra", "-Werror", *DEFINITIONS]
             subprocess.run([*command, *sources, *flags, "-o", f"{target}.part"], check=True)
             os.replace(f"{target}.part", target)
     return target

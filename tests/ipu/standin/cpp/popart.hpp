@@ -6,13 +6,14 @@
 
 #include "poplar.hpp"
 
-#ifndef ONNX_NAMESPACE
-#error "PopART's headers need -DONNX_NAMESPACE=onnx"
+#if !defined(ONNX_NAMESPACE) || !defined(optional_CONFIG_SELECT_OPTIONAL) ||                       \
+    !defined(any_CONFIG_SELECT_ANY)
+#error "PopART's headers need the public definitions of its willow/CMakeLists.txt"
 #endif
 
 namespace popart {
 
-enum class DataType { FLOAT16, FLOAT };
+enum class DataType { FLOAT16, FLOAT, UNDEFINED };
 using Shape = std::vector<std::int64_t>;
 
 class TensorInfo {
@@ -140,6 +141,26 @@ template <class OP> struct OpCreator {
     for (const auto &definition : definitions)
       OpManager::factories().emplace(definition.first, create);
   }
+};
+
+struct ShapeInferenceContext {
+  const TensorInfo &inInfo(int index) const { return inputInfos.at(index); }
+  TensorInfo &outInfo(int index) { return outputInfos[index]; }
+  const Attributes &getAttributes() const { return attributes; }
+
+  /// Not public in PopART.
+  std::map<int, TensorInfo> inputInfos, outputInfos;
+  Attributes attributes;
+};
+
+struct ShapeInferenceFunctions {
+  using Function = std::function<void(ShapeInferenceContext &)>;
+  static bool hasFunction(const OperatorIdentifier &opid) { return functions().count(opid); }
+  static void registerFunction(const OperatorIdentifier &opid, Function function) {
+    standin::require(functions().emplace(opid, function).second, "registered twice");
+  }
+  /// Not in PopART.
+  static std::map<OperatorIdentifier, Function> &functions();
 };
 
 namespace popx {

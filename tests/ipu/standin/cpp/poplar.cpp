@@ -170,6 +170,14 @@ Copy::Copy(const Tensor &from, const Tensor &to, bool, const DebugContext &)
           "an op writes to its input");
 }
 
+WriteUndef::WriteUndef(const Tensor &tensor, const DebugContext &)
+    : Program([tensor] {
+        for (Cell *cell : tensor.cells())
+          cell->value = NAN;
+      }) {
+  counters()["undefined elements"] += tensor.cells().size();
+}
+
 void Sequence::run() const {
   for (const Program &step : steps_)
     step();

@@ -99,6 +99,11 @@ public:
   Copy(const Tensor &from, const Tensor &to, bool dontOutline = false, const DebugContext & = {});
 };
 
+class WriteUndef : public Program {
+public:
+  WriteUndef(const Tensor &tensor, const DebugContext & = {});
+};
+
 class Sequence {
 public:
   void add(const Program &step) { steps_.push_back(step); }

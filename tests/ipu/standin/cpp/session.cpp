@@ -22,6 +22,7 @@ struct Body {
 struct Session {
   std::vector<std::unique_ptr<Op>> ops;
   std::map<std::string, std::unique_ptr<Body>> bodies;
+  std::map<int, Attributes> forwardAttributes; ///< By handle.
   // Gathered for the next call of `create` or `run`.
   Attributes attributes;
   std::map<int, const float *> inputs;
@@ -66,6 +67,23 @@ std::string outlineKey(const Op &op) {
   return key.text;
 }
 
+// PopART's builder asks before the op exists, and may not know the inputs.
+void checkShapeInference(Op &op, const Attributes &attributes) {
+  const auto &infer = ShapeInferenceFunctions::functions().at(op.opid);
+  ShapeInferenceContext known{op.inputInfos, {}, attributes};
+  for (const auto &input : op.inputInfos)
+    for (const DataType type : {input.second.dataType(), DataType::UNDEFINED}) {
+      ShapeInferenceContext unknown = known;
+      unknown.inputInfos[input.first] = {type, {}};
+      infer(unknown);
+      require(unknown.outputInfos.empty(), "a shape was inferred from an unknown one");
+    }
+  infer(known);
+  require(describe(known.outputInfos.at(0)) == describe(op.outInfo(0)),
+          "shape inference disagrees with setup");
+  ++standin::counters()["inferred shapes"];
+}
+
 std::unique_ptr<Body> grow(Op &op) {
   auto body = std::make_unique<Body>();
   popx::Devicex &device = body->device;
@@ -102,6 +120,12 @@ std::map<OperatorIdentifier, popx::OpxManager::OpxFactoryFunc> &popx::OpxManager
   return all;
 }
 
+std::map<OperatorIdentifier, ShapeInferenceFunctions::Function> &
+ShapeInferenceFunctions::functions() {
+  static std::map<OperatorIdentifier, Function> all;
+  return all;
+}
+
 namespace popart::core {
 const char *versionString() { return "stand-in"; }
 const char *packageHash() { return STANDIN_HASH; }
@@ -128,7 +152,9 @@ const char *standin_create(const char *domain, const char *type, int version) {
     const OperatorIdentifier opid(domain, type, version);
     const auto factory = OpManager::factories().find(opid);
     require(factory != OpManager::factories().end(), "no op is registered as " + opid.key());
-    out << keepClone(*factory->second({opid, {}, attributes}));
+    const int handle = keepClone(*factory->second({opid, {}, attributes}));
+    session.forwardAttributes[handle] = attributes;
+    out << handle;
   });
 }
 
@@ -145,6 +171,8 @@ const char *standin_run(int handle) {
   return reply([&](std::ostream &out) {
     Op &op = *session.ops[handle];
     op.setup();
+    if (ShapeInferenceFunctions::hasFunction(op.opid))
+      checkShapeInference(op, session.forwardAttributes.at(handle));
     std::unique_ptr<Body> &body = session.bodies[outlineKey(op)];
     if (!body)
       body = grow(op);
