@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from ipu.standin import sdk
 
 import popsparse_py as ps
-from ipu.standin import sdk
 from popsparse_py import _cli
 from popsparse_py.ipu import _build
 

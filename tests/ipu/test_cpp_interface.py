@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-
-import popsparse_py as ps
 from ipu.standin import poptorch, sdk
 from ipu.standin.session import Error
+
+import popsparse_py as ps
 
 HERE = Path(__file__).parent
 

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from ipu.standin import session
 
 import popsparse_py as ps
-from ipu.standin import session
 from popsparse_py import patterns as P
 from popsparse_py._backends import blocks
 from popsparse_py.ipu import _build

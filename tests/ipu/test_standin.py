@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-
 from ipu.standin import poptorch, sdk, session
 from ipu.standin.session import Error
 
