@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-import sys
 from typing import Any, Mapping
 
 from torch import Tensor, nn
 
 from ..nn import _selection
 from ..nn.linear import BlockSparseLinear, _check_saved, _saved_layout
+from . import pretrained
 from .layers import Model, is_dense, matrix_of, replace, sparse_like
 
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)  # they take any shape
@@ -27,7 +27,7 @@ def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("model must have memory to load into, but it is on 'meta': see to_empty")
     expected: dict[str, Any] = model.state_dict(keep_vars=True)
-    saved = _with_tied_entries(_with_current_names(model, state_dict, expected), expected)
+    saved = _with_tied_entries(pretrained.restore(model, state_dict, expected), expected)
     replacements = {}
     for layer, names in _selection.names_of(model).items():
         prefixes = [name + "." if name else "" for name in names]
@@ -44,30 +44,6 @@ def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     replace(model, replacements)
     model.load_state_dict(saved)
     return model
-
-
-def _with_current_names(
-    model: nn.Module, state_dict: Mapping[str, Tensor], own: Mapping[str, Any]
-) -> Mapping[str, Tensor]:
-    """`save_pretrained` writes the names of the original release, such as `LayerNorm.gamma`."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    known = {*own, *(key[: -len("weight")] + "layout" for key in own if key.endswith("weight"))}
-    if not modeling or not isinstance(model, modeling.PreTrainedModel) or known >= set(state_dict):
-        return state_dict
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
-
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    names = {key: rename_source_key(key, renamings, [])[0] for key in state_dict}
-    renamed = {names[key] if names[key] in known else key: state_dict[key] for key in state_dict}
-    if len(renamings) < len(rules) and not known >= set(renamed):
-        raise ValueError(
-            f"state_dict has keys that this model lacks, such as {min(set(renamed) - known)!r}. "
-            "save_pretrained splits or merges tensors of this architecture, unless it is given "
-            "save_original_format=False"
-        )
-    return renamed
 
 
 def _with_tied_entries(state_dict: Mapping[str, Tensor], own: Mapping[str, Any]) -> dict[str, Any]:

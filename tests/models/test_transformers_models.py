@@ -22,8 +22,12 @@ SMALL = {
     "num_key_value_heads": 2,
     "pad_token_id": 0,
 }
+ONE_DECODER_LAYER = {"decoder_layers": 1, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
 OTHERS = {
     "bert": (transformers.AutoModelForMaskedLM, {}),
+    "marian": (transformers.AutoModelForSeq2SeqLM, ONE_DECODER_LAYER),
+    "mixtral": (transformers.AutoModelForCausalLM, {"num_local_experts": 12}),
+    "nomic_bert": (transformers.AutoModelForMaskedLM, {}),
     "t5": (transformers.AutoModelForSeq2SeqLM, {"num_decoder_layers": 1, "d_ff": 48}),
 }
 
@@ -46,8 +50,16 @@ def saved(model, folder, **options):
 
 @pytest.mark.parametrize(
     "kind, converted",
-    # Mamba's mixer reads the weights of three layers; GPT-NeoX is saved under other names.
-    [("gpt2", 4), ("bert", 7), ("llama", 8), ("t5", 16), ("mamba", 1), ("gpt_neox", 5)],
+    [
+        ("gpt2", 4),
+        ("bert", 7),
+        ("llama", 8),
+        ("t5", 16),
+        ("mamba", 1),  # its mixer reads the weights of three layers
+        ("gpt_neox", 5),  # saved under other names
+        ("mixtral", 5),  # saved with a tensor for each expert
+        ("marian", 16),  # saved without its position tables
+    ],
 )
 def test_converted_models_evaluate_train_and_reload(kind, converted, tmp_path):
     model = small(kind)
@@ -86,13 +98,13 @@ def test_the_old_names_of_layer_norm_load(tmp_path):
     assert torch.equal(run(ps.load_sparse(small("bert"), state)).logits, run(model).logits)
 
 
-def test_split_experts_are_refused_with_the_remedy(tmp_path):
-    model = small("mixtral")
+def test_merged_linear_layers_are_refused_with_the_remedy(tmp_path):
+    model = small("nomic_bert")
     ps.sparsify(model, 8, 0.5)
     with pytest.raises(ValueError, match="save_original_format=False"):
-        ps.load_sparse(small("mixtral"), saved(model, tmp_path / "split"))
-    reloaded = ps.load_sparse(small("mixtral"), saved(model, tmp_path, save_original_format=False))
-    assert torch.equal(run(reloaded).logits, run(model).logits)
+        ps.load_sparse(small("nomic_bert"), saved(model, tmp_path / "merged"))
+    state = saved(model, tmp_path, save_original_format=False)
+    assert torch.equal(run(ps.load_sparse(small("nomic_bert"), state)).logits, run(model).logits)
 
 
 RELOAD = """

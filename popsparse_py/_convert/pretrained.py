@@ -1,0 +1,60 @@
+"""Undoes what transformers' `save_pretrained` does to a `state_dict`."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from typing import Any, Mapping
+
+from torch import Tensor, nn
+
+
+def restore(
+    model: nn.Module, state_dict: Mapping[str, Tensor], own: Mapping[str, Any]
+) -> Mapping[str, Tensor]:
+    """`state_dict` in the form of `own`, the model's. Other kinds of model need no change."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if not modeling or not isinstance(model, modeling.PreTrainedModel):
+        return state_dict
+    known = {*own, *(key[: -len("weight")] + "layout" for key in own if key.endswith("weight"))}
+    if not known.issuperset(state_dict):
+        state_dict = _from_original_format(model, state_dict, known)
+    # Tensors that the model computes when it is built, such as Marian's position tables.
+    omitted = own.keys() & (getattr(model, "_keys_to_ignore_on_save", None) or ())
+    return {**{key: own[key] for key in omitted}, **state_dict} if omitted else state_dict
+
+
+def _from_original_format(
+    model: Any, state_dict: Mapping[str, Tensor], known: set[str]
+) -> dict[str, Tensor]:
+    """A model is saved as it was first released: with other names, or a tensor for each expert."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    converter_of = {source: rule for rule in converters for source in rule.source_patterns}
+    keys = sorted(state_dict, key=loading.dot_natural_key)  # expert 2 before expert 10
+    targets = {key: loading.rename_source_key(key, renamings, converters) for key in keys}
+    names = {name for name, _ in targets.values()}
+    restored: dict[str, Tensor] = {}
+    pending: dict[str, Any] = {}
+    for key, (name, source) in targets.items():
+        if name not in known:
+            restored[key] = state_dict[key]
+        elif source is None:
+            restored[name] = state_dict[key]
+        elif name.rpartition(".")[0] + ".layout" in names:
+            raise ValueError(
+                f"cannot load {key}: save_pretrained rearranges the linear layers of this "
+                "architecture as if they were dense, unless it is given save_original_format=False"
+            )
+        else:
+            if name not in pending:
+                pending[name] = copy.deepcopy(converter_of[source])
+            pending[name].add_tensor(name, key, source, state_dict[key])
+    for name, converter in pending.items():
+        for key, value in converter.convert(name, model=model, config=model.config).items():
+            restored[key] = value[0] if isinstance(value, list) else value
+    return restored
