@@ -49,7 +49,7 @@ def forward(
     if not isinstance(attention_mask, Mask):
         raise ValueError(
             "block-sparse attention needs attention_mask as [batch, length], from which it reads "
-            f"the positions, but got a prepared {type(attention_mask).__name__}"
+            f"the positions, but you or the model prepared a {type(attention_mask).__name__} for it"
         )
     mask = attention_mask
     key_mask = None if mask.key_mask is None else mask.key_mask.to(query.device)

@@ -36,6 +36,10 @@ class Run(NamedTuple):
     spans: Sequence[Span]
 
 
+class _UsedAsTensor(ValueError, AttributeError):
+    """An AttributeError too, so that `hasattr` still works on a mask."""
+
+
 class Mask:
     """Travels through the model in place of a `[B, 1, Lq, Lk]` tensor."""
 
@@ -54,10 +58,15 @@ class Mask:
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise ValueError(
+        raise _UsedAsTensor(
             "this model computes with its attention mask itself, where block-sparse attention "
             "needs it to use transformers' AttentionInterface"
         )
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        self.__torch_function__()
+
+    __getattr__ = __getitem__ = __invert__ = __mul__ = __rmul__ = __rsub__ = __lt__ = _refuse
 
 
 @untraced

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
@@ -147,6 +147,17 @@ def test_cached_generation_equals_one_unpadded_pass(kind, cache):
         assert_close(steps, ours(sequence[None, start:-1]).logits[0, -7:])
 
 
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_beam_search_and_speculation_keep_their_positions(kind):
+    ours, _ = build(kind, SINKS)
+    batch = padded((0, 4))
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    beams = generate(ours, ids, mask, num_beams=3)[0]
+    assert torch.equal(beams[1:, 4:], generate(ours, ids[1:, 4:], num_beams=3)[0])
+    repeated = ids[:1].repeat(1, 2)
+    assert_close(generate(ours, repeated, prompt_lookup_num_tokens=3), generate(ours, repeated))
+
+
 def test_prefill_in_chunks_that_end_inside_the_padding():
     ours, _ = build("llama", SINKS)
     batch = padded()
@@ -249,7 +260,7 @@ def test_no_tensor_grows_with_the_square_of_the_length():
     class Recording(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             out = func(*args, **(kwargs or {}))
-            sizes.extend(x.numel() for x in tree_leaves(out) if isinstance(x, torch.Tensor))
+            sizes.extend(x.numel() for x in tree_flatten(out)[0] if isinstance(x, torch.Tensor))
             return out
 
     ours, _ = build("mistral", SINKS)
@@ -265,8 +276,6 @@ def test_what_cannot_be_honoured_raises():
         build("gemma2", P.full(), **GROUPED)[0](ids)
     with pytest.raises(ValueError, match="attention sinks"):
         build("gpt_oss", P.full(), **GROUPED, num_local_experts=4)[0](ids)
-    with pytest.raises(ValueError, match="computes with its attention mask itself"):
-        build("bloom", P.full())[0](ids)
     with pytest.raises(ValueError, match="one pattern for each of 4 heads"):
         build("llama", [P.full(), SINKS])[0](ids)
     ours, _ = build("llama", P.full())
@@ -274,3 +283,10 @@ def test_what_cannot_be_honoured_raises():
         ours(ids, output_attentions=True)
     with pytest.raises(ValueError, match=r"\[batch, length\]"):
         ours(ids, attention_mask=additive(P.causal(), 6))
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mpt", "xglm", "longformer"])
+def test_a_model_that_computes_with_its_mask_raises(kind):
+    """By passing it to torch, calling a method of it or indexing it."""
+    with pytest.raises(ValueError, match="computes with its attention mask itself"):
+        build(kind, P.full(), "AutoModel")[0](torch.randint(1, 50, (1, 6)))
