@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize, prune
 from .. import _checks
 from ..layout import Layout
 from ..nn import _blocks, _selection
-from ..nn.linear import BlockSparseLinear, _choose_layout, _trains
+from ..nn.linear import BlockSparseLinear, _choose_layout, _current_weight, _trains
 from .readers import weight_readers
 from .report import LayerReport, Report
 
@@ -71,7 +71,10 @@ def sparsify(
 
 
 def densify(model: Model) -> Model:
-    """Replace every `BlockSparseLinear` with the dense layer that computes the same, in place."""
+    """Replace every `BlockSparseLinear` with the dense layer that computes the same, in place.
+
+    Hooks on the replaced layers are not carried over.
+    """
     _selection.check_model(model)
     sparse = [layer for layer in model.modules() if isinstance(layer, BlockSparseLinear)]
     replace(model, {layer: _dense_like(layer) for layer in sparse})
@@ -82,12 +85,10 @@ def is_dense(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Linear) or _selection.is_conv1d(layer)
 
 
-def matrix_of(layer: Any) -> Tensor:
-    """The `[out, in]` weight of a dense layer, with any pruning mask applied."""
-    for hook in layer._forward_pre_hooks.values():
-        if isinstance(hook, prune.BasePruningMethod):  # else it is as old as the last forward pass
-            hook(layer, None)
-    return layer.weight.mT if _selection.is_conv1d(layer) else layer.weight
+def matrix_of(layer: nn.Module) -> Tensor:
+    """The `[out, in]` weight of a dense layer."""
+    weight = _current_weight(layer)
+    return weight.mT if _selection.is_conv1d(layer) else weight
 
 
 def sparse_like(layer: Any, blocks: Tensor, layout: Layout) -> BlockSparseLinear:
@@ -166,6 +167,8 @@ def _bytes(layer: Any) -> int:
 
 
 def _dense_like(layer: BlockSparseLinear) -> nn.Module:
+    if type(layer).forward is not BlockSparseLinear.forward:
+        raise TypeError(f"model has a {type(layer).__name__}, whose forward no dense layer has")
     dense: nn.Module = layer.to_dense()
     if layer._replaces_conv1d:
         from transformers.pytorch_utils import Conv1D

@@ -7,6 +7,7 @@ from typing import Any, Mapping
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils import prune
 
 from .. import _checks
 from ..layout import Layout, _check_layout
@@ -102,7 +103,7 @@ class BlockSparseLinear(nn.Module):
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
         density = None if density is None else _blocks.check_share("density", density)
-        matrix = linear.weight
+        matrix = _current_weight(linear)
         layout = _choose_layout("linear", matrix, _checks.block(block), density, exact)
         weight = nn.Parameter(_blocks.stored(matrix, layout), _trains(linear, "weight"))
         return cls._holding(layout, weight, _copy(linear.bias)).train(linear.training)
@@ -118,8 +119,8 @@ class BlockSparseLinear(nn.Module):
     def to_dense(self) -> nn.Linear:
         """An `nn.Linear` that computes the same, with its own copy of the parameters."""
         linear = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
-        matrix = BlockSparseTensor(self.weight.detach(), self._layout).to_dense()
-        linear.weight = nn.Parameter(matrix, self.weight.requires_grad)
+        matrix = BlockSparseTensor(_current_weight(self).detach(), self._layout).to_dense()
+        linear.weight = nn.Parameter(matrix, _trains(self, "weight"))
         linear.register_parameter("bias", _copy(self.bias))
         return linear.train(self.training)
 
@@ -188,6 +189,14 @@ def _copy(parameter: Tensor | None) -> nn.Parameter | None:
     if parameter is None:
         return None
     return nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+
+
+def _current_weight(layer: Any) -> Tensor:
+    """Under a mask of `torch.nn.utils.prune`, `weight` is only as new as the last forward pass."""
+    for hook in layer._forward_pre_hooks.values():
+        if isinstance(hook, prune.BasePruningMethod):
+            hook(layer, None)
+    return layer.weight
 
 
 def _trains(layer: nn.Module, name: str) -> bool:

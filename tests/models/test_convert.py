@@ -198,6 +198,18 @@ def test_layers_that_do_more_than_a_product_are_left():
     }
 
 
+def test_densify_refuses_a_layer_that_does_more_than_a_product():
+    class Negating(BlockSparseLinear):
+        def forward(self, x):
+            return -super().forward(x)
+
+    kinds = BlockSparseLinear, Negating
+    model = nn.Sequential(*(kind.from_dense(nn.Linear(8, 8), 4) for kind in kinds))
+    with pytest.raises(TypeError, match="Negating"):
+        ps.densify(model)
+    assert sparse_names(model) == ["0", "1"]
+
+
 def test_masks_of_torchs_prune_convert_with_their_latest_weights():
     model, x = nn.Sequential(nn.Linear(32, 32)), torch.randn(3, 32)
     prune.ln_structured(model[0], "weight", 0.75, 2, dim=0)

@@ -139,6 +139,15 @@ def test_conversion_keeps_what_is_frozen_and_draws_no_random_numbers(masked, tra
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_conversion_applies_torchs_masks_to_the_latest_weights():
+    linear, x = prune.l1_unstructured(nn.Linear(8, 8), "weight", 0.5), torch.randn(3, 8)
+    linear.weight_orig.data *= 2  # as an optimizer's step would
+    layer = BlockSparseLinear.from_dense(linear, 4)
+    torch.testing.assert_close(layer(x), linear(x))
+    prune.l1_unstructured(layer, "weight", 0.75).weight_orig.data *= 2
+    torch.testing.assert_close(layer.to_dense()(x), layer(x))
+
+
 def test_layers_of_one_size_each_use_their_own_layout():
     x = torch.randn(3, 8)
     for stored in [[1, 0], [0, 1]], [[0, 1], [1, 0]]:
