@@ -13,8 +13,6 @@ from ._checks import Pair
 from .layout import Layout
 from .patterns import Pattern
 
-_ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-
 
 def attention(
     q: Tensor,
@@ -111,7 +109,7 @@ def _check_per_token(name: str, value: Any, q: Tensor, length: int) -> None:
 
 def _check_key_mask(key_mask: Tensor, q: Tensor, sizes: Sequence[int]) -> Tensor:
     _check_per_token("key_mask", key_mask, q, sizes[3])
-    if key_mask.dtype in _ID_DTYPES:  # as tokenizers give it
+    if key_mask.dtype in _checks.INTEGER_DTYPES:  # as tokenizers give it
         return key_mask != 0
     if key_mask.dtype != torch.bool:
         raise TypeError(
@@ -133,7 +131,7 @@ def _check_segments(ids: Any, q: Tensor, sizes: Sequence[int]) -> tuple[Tensor, 
         raise ValueError(f"segment_ids must be a tensor or a pair of them, got {len(ids)} items")
     for side, length in zip(ids, sizes[2:]):
         _check_per_token("segment_ids", side, q, length)
-        if side.dtype not in _ID_DTYPES:
+        if side.dtype not in _checks.INTEGER_DTYPES:
             raise TypeError(f"segment_ids must hold integers, got {side.dtype}")
     return (ids[0], ids[1]) if ids[0].dtype == ids[1].dtype else (ids[0].long(), ids[1].long())
 

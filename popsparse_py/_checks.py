@@ -13,6 +13,7 @@ Block = Union[int, Sequence[int]]
 Pair = Tuple[int, int]
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
@@ -75,12 +76,21 @@ def alike(name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) 
     same_device(name, value, other_name, other)
 
 
+def readable(name: str, value: Any) -> None:
+    tensor(name, value)
+    if value.is_meta:
+        raise ValueError(f"{name} must hold values, but is on 'meta': make it with device='cpu'")
+
+
 def _array(name: str, value: Any) -> np.ndarray:
     if isinstance(value, torch.Tensor):
-        tensor(name, value)
+        readable(name, value)
         value = value.detach().cpu()
         return (value.float() if value.dtype is torch.bfloat16 else value).numpy()
-    return np.asarray(value)
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a tensor or a rectangular array: {error}") from None
 
 
 def mask_array(name: str, value: Any, ranks: Sequence[int]) -> np.ndarray:

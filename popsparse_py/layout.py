@@ -101,7 +101,7 @@ class Layout:
     @untraced
     def from_tensor(cls, tensor: torch.Tensor) -> Layout:
         """Read what `to_tensor` wrote. A corrupt or newer layout raises `ValueError`."""
-        _checks.tensor("tensor", tensor)
+        _checks.readable("tensor", tensor)
         if tensor.dtype != torch.int32 or tensor.dim() != 1:
             raise ValueError(
                 "a saved layout must be a one-dimensional int32 tensor, "

@@ -108,6 +108,8 @@ def _count(name: str, value: Any, low: int) -> int:
 
 
 def _counts(name: str, values: Any) -> tuple[int, ...]:
+    if isinstance(values, torch.Tensor):
+        _checks.readable(name, values)
     if hasattr(values, "tolist"):
         values = values.tolist()
     if not isinstance(values, Iterable):

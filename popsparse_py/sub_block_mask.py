@@ -52,14 +52,24 @@ def create_mask_tensor(
         raise ValueError(f"groups must divide the {len(stored)} rows of sparsity, got {groups}")
     _limits.check("the number of rows", len(stored) * block[0], _limits.MAX_SIDE)
     stored = stored.reshape(groups, len(stored) // groups, stored.shape[1])
+    masked = _element("masked_value", masked_value, dtype)
+    unmasked = _element("unmasked_value", unmasked_value, dtype)
     diag_blocks, tiles, tile_index, empty_rows = _port(stored, block, sub_block_mask)
-    values = torch.tensor([masked_value, unmasked_value], dtype=dtype, device="cpu")
     return MaskTensor(
         torch.from_numpy(diag_blocks),
-        torch.where(torch.from_numpy(tiles), values[1], values[0]),
+        torch.where(torch.from_numpy(tiles), unmasked, masked),
         torch.from_numpy(tile_index),
         torch.from_numpy(empty_rows),
     )
+
+
+def _element(name: str, value: Any, dtype: torch.dtype) -> torch.Tensor:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, got {dtype!r}")
+    try:
+        return torch.tensor(value, dtype=dtype, device="cpu").reshape(())
+    except (OverflowError, RuntimeError, TypeError, ValueError):
+        raise ValueError(f"{name} must be one number that {dtype} holds, got {value!r}") from None
 
 
 def _geometry(stored: np.ndarray, block: _checks.Pair, grouped: bool) -> Geometry:

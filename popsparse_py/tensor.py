@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from .layout import Layout, _check_layout, _common, _index_from_coordinates
 from .patterns import Pattern
 
 __all__ = ["BlockSparseTensor", "masked_matmul"]
+
+_WORKABLE = {*_checks.FLOAT_DTYPES, *_checks.INTEGER_DTYPES, torch.bool, torch.complex128}
 
 
 class BlockSparseTensor:
@@ -50,7 +52,7 @@ class BlockSparseTensor:
         batch = _products._batch_shape("dense", dense, layout)
         groups = dense.shape[-3] if layout.grouped and dense.dim() > 2 else 1
         stacked = dense.reshape(math.prod(batch), groups, *layout.shape)
-        values = _dispatch.from_dense(stacked, layout)
+        values = _dispatch.from_dense(_workable(stacked), layout).to(dense.dtype)
         return cls(values.reshape(*batch, *values.shape[1:]), layout)
 
     @classmethod
@@ -60,7 +62,10 @@ class BlockSparseTensor:
     ) -> BlockSparseTensor:
         """From element coordinates and `[..., entries]` values. Repeats are summed."""
         index, slots = _index_from_coordinates(rows, cols, shape, block)
-        values = torch.as_tensor(values)
+        try:
+            values = torch.as_tensor(values)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise TypeError(f"values must be a tensor or an array of numbers: {error}") from None
         _checks.tensor("values", values)
         if values.shape[-1:] != (len(slots),):
             raise ValueError(
@@ -72,7 +77,8 @@ class BlockSparseTensor:
         )
         batch = values.shape[:-1]
         targets = torch.from_numpy(slots).to(values.device).expand(values.shape)
-        stored = values.new_zeros(*batch, count).scatter_add_(-1, targets, values)
+        terms = _workable(values)
+        stored = terms.new_zeros(*batch, count).scatter_add_(-1, targets, terms).to(values.dtype)
         return cls(stored.view(*batch, index.num_blocks, *index.block), Layout(index))
 
     @property
@@ -126,7 +132,7 @@ class BlockSparseTensor:
         return self._with(self._values.detach())
 
     def to_dense(self) -> Tensor:
-        dense = _dispatch.to_dense(_stacked(self._values), self._layout)
+        dense = _dispatch.to_dense(_workable(_stacked(self._values)), self._layout).to(self.dtype)
         return (dense.transpose(2, 3) if self._transposed else dense).reshape(self.shape)
 
     def softmax(self) -> BlockSparseTensor:
@@ -163,17 +169,7 @@ class BlockSparseTensor:
         return self + -other if isinstance(other, BlockSparseTensor) else NotImplemented
 
     def __mul__(self, scalar: Any) -> BlockSparseTensor:
-        if isinstance(scalar, Tensor) and scalar.dim() > 0:
-            raise TypeError(
-                f"a sparse tensor can only be scaled by a scalar, got shape {tuple(scalar.shape)}"
-            )
-        if not isinstance(scalar, (int, float, complex, np.number, Tensor)):
-            return NotImplemented
-        values, layout = self._values, self._layout
-        if isinstance(scalar, Tensor):  # keep the ignored slots out of its gradient
-            values = _dispatch.clear(values, layout)
-        factor = scalar.item() if isinstance(scalar, np.number) else scalar
-        return self._with(_dispatch.clear(values * factor, layout))
+        return self._scaled(torch.mul, scalar)
 
     __rmul__ = __mul__
 
@@ -181,7 +177,7 @@ class BlockSparseTensor:
         return self * -1
 
     def __truediv__(self, scalar: Any) -> BlockSparseTensor:
-        return self * (1 / scalar)
+        return self._scaled(torch.div, scalar)
 
     def __repr__(self) -> str:
         return (
@@ -193,6 +189,19 @@ class BlockSparseTensor:
         result = object.__new__(BlockSparseTensor)
         result._values, result._layout, result._transposed = values, self._layout, self._transposed
         return result
+
+    def _scaled(self, operation: Callable[..., Tensor], scalar: Any) -> BlockSparseTensor:
+        if isinstance(scalar, Tensor) and scalar.dim() > 0:
+            raise TypeError(
+                f"a sparse tensor can only be scaled by a scalar, got shape {tuple(scalar.shape)}"
+            )
+        if not isinstance(scalar, (int, float, complex, np.number, Tensor)):
+            return NotImplemented
+        values, layout = self._values, self._layout
+        if isinstance(scalar, Tensor):  # keep the ignored slots out of its gradient
+            values = _dispatch.clear(values, layout)
+        factor = scalar.item() if isinstance(scalar, np.number) else scalar
+        return self._with(_dispatch.clear(operation(values, factor), layout))
 
     def _product(self, dense: Tensor, dense_first: bool) -> Tensor:
         _checks.tensor("the dense operand", dense)
@@ -207,6 +216,15 @@ operators.enable_for(BlockSparseTensor, Pattern)
 
 def _stacked(values: Tensor) -> Tensor:
     return values.reshape(math.prod(values.shape[:-3]), *values.shape[-3:])
+
+
+def _workable(values: Tensor) -> Tensor:
+    """torch can store float8, uint16 and their like, but cannot mask or add them."""
+    if values.dtype in _WORKABLE:
+        return values
+    if values.is_complex():
+        return values.to(torch.complex64)
+    return values.float() if values.is_floating_point() else values.long()
 
 
 def masked_matmul(a: Tensor, b: Tensor, layout: Layout) -> BlockSparseTensor:

@@ -13,6 +13,10 @@ SPARSE = BlockSparseTensor(torch.ones(2, 3, 4, 4), LAYOUT)
 ones = torch.ones
 
 
+def triangle(**options):
+    return ps.create_mask_tensor([[1]], 2, ps.SubBlockMask.ZERO_UPPER_TRIANGLE, **options)
+
+
 @pytest.mark.parametrize(
     "call, error, words",
     [
@@ -39,6 +43,13 @@ ones = torch.ones
         (lambda: ps.masked_matmul(ones(6, 2), ones(3, 8), LAYOUT), ValueError, "for this layout"),
         (lambda: ps.masked_matmul(ones(6), ones(8), LAYOUT), ValueError, "for this layout"),
         (lambda: ps.masked_matmul(ones(2, 6, 2), ones(2, 8), GROUPED), ValueError, "3 groups"),
+        (lambda: BlockSparseTensor.from_coo([0], [0], ["a"], (1, 1)), TypeError, "values must be"),
+        (lambda: ps.Layout.from_dense_mask([[1], [1, 0]], 1), ValueError, "rectangular"),
+        (lambda: ps.Layout.from_dense_mask(ones(2, 2, device="meta"), 1), ValueError, "'meta'"),
+        (lambda: ps.Layout.from_tensor(LAYOUT.to_tensor().to("meta")), ValueError, "'meta'"),
+        (lambda: P.documents(ones(2, device="meta").long()), ValueError, "'meta'"),
+        (lambda: triangle(masked_value=1e6, dtype=torch.int8), ValueError, "masked_value must"),
+        (lambda: triangle(dtype="float32"), TypeError, "dtype must be a torch.dtype"),
         (lambda: ps.use_backend("tpu").__enter__(), ValueError, "portable, cpu, ipu, cuda"),
     ],
 )

@@ -89,3 +89,22 @@ def test_a_learned_scale_gets_a_finite_gradient():
 def test_pickle_keeps_a_transpose():
     sparse = poisoned().mT
     assert torch.equal(pickle.loads(pickle.dumps(sparse)).to_dense(), sparse.to_dense())
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "uint16"])
+def test_dtypes_without_arithmetic_are_stored(name):
+    if not hasattr(torch, name):
+        pytest.skip(f"this torch has no {name}")
+    dtype, matrix = getattr(torch, name), torch.randint(8, (7, 9)).float()
+    restored = BlockSparseTensor.from_dense(matrix.to(dtype), LAYOUT).to_dense()
+    assert restored.dtype == dtype
+    assert torch.equal(restored.float(), matrix * LAYOUT.to_dense_mask())
+    summed = BlockSparseTensor.from_coo([0, 0], [0, 0], torch.tensor([1, 2]).to(dtype), (1, 1))
+    assert summed.dtype == dtype and summed.to_dense().float().item() == 3
+
+
+@pytest.mark.parametrize("divisor", [3, 0])
+def test_division_rounds_as_torchs_does(divisor):
+    sparse = poisoned()
+    expected = (sparse.to_dense() / divisor).masked_fill(~LAYOUT.to_dense_mask(), 0)
+    assert torch.equal((sparse / divisor).to_dense(), expected)
