@@ -24,7 +24,9 @@ class Entries(NamedTuple):
 
     def to_tensor(self, block: _checks.Pair) -> BlockSparseTensor:
         """Repeats are summed. A bare pattern gives ones."""
-        values = torch.ones(len(self.rows), dtype=torch.bool) if self.values is None else self.values
+        values = (
+            torch.ones(len(self.rows), dtype=torch.bool) if self.values is None else self.values
+        )
         tensor = BlockSparseTensor.from_coo(self.rows, self.cols, values, self.shape, block)
         return tensor.to(torch.get_default_dtype()) if self.values is None else tensor
 
@@ -62,7 +64,9 @@ def kept_elements(index: BlockIndex) -> tuple[np.ndarray, np.ndarray, np.ndarray
     return rows[order], cols[order], slots[order]
 
 
-def unblock(rows: np.ndarray, cols: np.ndarray, block: _checks.Pair) -> tuple[np.ndarray, np.ndarray]:
+def unblock(
+    rows: np.ndarray, cols: np.ndarray, block: _checks.Pair
+) -> tuple[np.ndarray, np.ndarray]:
     """The coordinates of every element of these blocks."""
     down, across = np.divmod(np.arange(block[0] * block[1] if len(rows) else 0), block[1])
     return (rows[:, None] * block[0] + down).ravel(), (cols[:, None] * block[1] + across).ravel()
@@ -86,7 +90,7 @@ def assemble(
 ) -> BlockSparseTensor:
     """Whole blocks `[n, height, width]` of `geometry`, as a tensor stored in blocks of `block`.
 
-    `rows` and `cols` are checked block coordinates, counting through all groups. Repeats are summed.
+    `rows` and `cols` are checked block coordinates through all groups. Repeats are summed.
     """
     if block == geometry.block:
         builder, grid_cols = _builder.IndexBuilder(geometry), max(geometry.grid[1], 1)

@@ -107,7 +107,8 @@ def _flex(inputs: Sequence[Tensor], keeps: Callable[[Tensor, Tensor], Tensor]) -
         create_block_mask(lambda b, h, i, j: keeps(i, j), None, None, length, length, "cpu", size)
         for size in (32, 64, 128, 256)
     ]
-    return [functools.partial(compiled, *inputs, block_mask=mask) for mask in masks]
+    q, k, v = inputs
+    return [functools.partial(compiled, q, k, v, block_mask=mask) for mask in masks]
 
 
 def self_attention(

@@ -16,8 +16,8 @@ Work = Callable[[torch.dtype], Run]
 
 
 def _attention(pattern: Pattern, heads: int) -> Work:
-    inputs = [torch.randn(1, heads, 4096, 64) for _ in range(3)]
-    return lambda dtype: partial(attention, *(x.to(dtype) for x in inputs), mask=pattern)
+    q, k, v = torch.randn(3, 1, heads, 4096, 64)
+    return lambda dtype: partial(attention, q.to(dtype), k.to(dtype), v.to(dtype), pattern)
 
 
 def _product(layout: Layout) -> Work:
