@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from typing import Any, NamedTuple
 
@@ -66,10 +67,11 @@ def create_mask_tensor(
 def _element(name: str, value: Any, dtype: torch.dtype) -> torch.Tensor:
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, got {dtype!r}")
-    try:
-        return torch.tensor(value, dtype=dtype, device="cpu").reshape(())
-    except (OverflowError, RuntimeError, TypeError, ValueError):
-        raise ValueError(f"{name} must be one number that {dtype} holds, got {value!r}") from None
+    with contextlib.suppress(OverflowError, RuntimeError, TypeError, ValueError):
+        element = torch.tensor(value, dtype=dtype, device="cpu").reshape(())
+        if dtype.is_floating_point or dtype.is_complex or element.item() == value:
+            return element
+    raise ValueError(f"{name} must be one number that {dtype} holds, got {value!r}")
 
 
 def _geometry(stored: np.ndarray, block: _checks.Pair, grouped: bool) -> Geometry:

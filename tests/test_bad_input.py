@@ -48,7 +48,7 @@ def triangle(**options):
         (lambda: ps.Layout.from_dense_mask(ones(2, 2, device="meta"), 1), ValueError, "'meta'"),
         (lambda: ps.Layout.from_tensor(LAYOUT.to_tensor().to("meta")), ValueError, "'meta'"),
         (lambda: P.documents(ones(2, device="meta").long()), ValueError, "'meta'"),
-        (lambda: triangle(masked_value=1e6, dtype=torch.int8), ValueError, "masked_value must"),
+        (lambda: triangle(masked_value=1000, dtype=torch.int8), ValueError, "masked_value must"),
         (lambda: triangle(dtype="float32"), TypeError, "dtype must be a torch.dtype"),
         (lambda: ps.use_backend("tpu").__enter__(), ValueError, "portable, cpu, ipu, cuda"),
     ],
