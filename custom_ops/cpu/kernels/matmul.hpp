@@ -9,7 +9,6 @@
 namespace popsparse_py::cpu {
 namespace {
 
-constexpr Index kThinColumns = 4;
 constexpr Index kTaskWeightBytes = 256 << 10; // a task's packed weights, which should stay in L2
 constexpr Index kTaskRows = 512;
 constexpr Index kLookAhead = 48; // panel rows to prefetch ahead
@@ -18,6 +17,11 @@ constexpr Index kLookAhead = 48; // panel rows to prefetch ahead
 constexpr Index kSlabBytes = 128 << 10, kSlabWeightBytes = 1 << 20;
 
 inline bool usesSlabs(const SparseRows &sparse) { return sparse.height < BlockTile::kRows; }
+
+/// The most columns that go by dot products, which pay best when a block's rows fill a vector.
+template <class T> Index thinColumns(const SparseRows &sparse) {
+  return sparse.height >= 16 ? greater(4, 3 * kLanes<T> / 4) : 4;
+}
 
 /// The rows of a panel that some blocks select.
 template <class T, Index Width, bool Prefetch> struct SelectedRows {
@@ -153,6 +157,11 @@ void multiplyByPanels(const SparseRows &sparse, const Tensor &values, Index batc
              roundUp(greater(wanted, ceilDiv(weightBytes, usesSlabs(sparse) ? kSlabWeightBytes
                                                                             : kTaskWeightBytes)),
                      threads));
+  // A very long row is a large task, unless the columns are divided too.
+  const Index longest = threads == 1 ? 0 : sparse.mostBlocks({0, sparse.bandCount()});
+  const Index wantedColumnParts =
+      greater(ceilDiv(wanted, rowParts),
+              ceilDiv(2 * wanted * longest, greater(1, sparse.blocksBefore(sparse.bandCount()))));
   const Index bandsAtOnce = kTaskRows / lesser(sparse.height, SparseRows::kBandRows);
 
   for (Index first = 0; first < columns; first += roundColumns) {
@@ -160,7 +169,7 @@ void multiplyByPanels(const SparseRows &sparse, const Tensor &values, Index batc
     packPanels<T>(
         dense.at(0, first), sparse.cols, sparse.paddedCols(), panelCount, width,
         [&](Index panel) { return piece(panel, width, count); }, panels, threads);
-    const Index partPanels = ceilDiv(panelCount, ceilDiv(wanted, rowParts));
+    const Index partPanels = ceilDiv(panelCount, wantedColumnParts);
     const Index columnParts = ceilDiv(panelCount, partPanels);
     parallelFor(rowParts * columnParts, threads, [&](Index task) {
       const Range bands = sparse.share(task / columnParts, rowParts);
@@ -185,7 +194,7 @@ template <class T> void matmul(const Layout &layout, const Matmul &problem, int 
     const SparseRows sparse(layout, group, problem.byColumns);
     const Matrix dense = matrixOf(problem.dense, batch, group),
                  out = matrixOf(problem.out, batch, group);
-    if (columns <= kThinColumns) {
+    if (columns <= thinColumns<T>(sparse)) {
       const ThinProduct<T> product(sparse, values, batch, dense, columns, out);
       const Index parts = team == 1 ? 1 : 4 * team;
       parallelFor(parts, team, [&](Index part) { product.run(sparse.share(part, parts)); });
