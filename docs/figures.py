@@ -1,0 +1,78 @@
+"""Draws the manual's pictures into this folder. Needs the `plot` extra.
+
+python docs/figures.py                    the patterns
+python docs/figures.py density.json       also the chart, from `popsparse bench density: --json`
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+from matplotlib import pyplot
+
+import popsparse_py as ps
+from popsparse_py import patterns as P
+
+FOLDER = Path(__file__).parent
+SIDE = 64
+PATTERNS = {
+    "causal()": P.causal(),
+    "sliding_window(12)": P.sliding_window(12),
+    "band(4, 12)": P.band(4, 12),
+    "nearly_diagonal(7)": P.nearly_diagonal(7),
+    "strided(8)": P.strided(8),
+    "global_tokens([0, 1, 40])": P.global_tokens([0, 1, 40]),
+    "block_diagonal(16)": P.block_diagonal(16),
+    "documents([24, 10, 30])": P.documents([24, 10, 30]),
+    "prefix_lm(20)": P.prefix_lm(20),
+    "fixed(16, 2)": P.fixed(16, 2),
+    "longformer(8, 2)": P.longformer(8, 2),
+    "random_blocks(64, 4, 3)": P.random_blocks(64, 4, 3),
+    "bigbird(64, 4)": P.bigbird(64, 4),
+    "neighborhood_2d(8, 8, 3)": P.neighborhood_2d(8, 8, 3),
+    "causal() & ~strided(4)": P.causal() & ~P.strided(4),
+}
+
+
+def draw_patterns() -> None:
+    figure, panels = pyplot.subplots(3, 5, figsize=(10, 6.4), constrained_layout=True)
+    for panel, (name, pattern) in zip(panels.flat, PATTERNS.items()):
+        ps.Layout.from_pattern(pattern, (SIDE, SIDE), block=1).plot(panel)
+        panel.set(xticks=[], yticks=[])
+        panel.set_title(name, fontsize=9, family="monospace")
+    figure.savefig(FOLDER / "patterns.png", dpi=90)
+
+
+def draw_density(results: Path) -> None:
+    lines: dict[str, dict[int, float]] = {}
+    for row in json.loads(results.read_text())["rows"]:
+        found = re.fullmatch(r"density: block (\d+), (\d+)% kept", row["name"])
+        if found:
+            lines.setdefault(found[1], {})[int(found[2])] = row["peers"]["dense"]["speedup"]
+    figure, panel = pyplot.subplots(figsize=(7, 4.4), constrained_layout=True)
+    panel.loglog([1, 100], [100, 1], ":", color="grey", label="ideal")
+    for block, line in lines.items():
+        panel.loglog(list(line), list(line.values()), "o-", label=f"{block} x {block} blocks")
+    panel.axhline(1, color="black", linewidth=0.8)
+    ticks = [1, 2, 5, 10, 20, 50, 100]
+    panel.set_xticks(ticks, [f"{tick}%" for tick in ticks])
+    panel.set_yticks([0.5, *ticks], [f"{tick}x" for tick in [0.5, *ticks]])
+    panel.set(xlabel="Blocks kept", ylabel="Speed-up over dense")
+    panel.minorticks_off()
+    panel.grid(alpha=0.3)
+    panel.legend()
+    figure.savefig(FOLDER / "density.png", dpi=90)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("results", nargs="?", type=Path)
+    results = parser.parse_args().results
+    draw_patterns()
+    if results:
+        draw_density(results)
