@@ -53,7 +53,7 @@ def draw_density(results: Path) -> None:
         if found:
             lines.setdefault(found[1], {})[int(found[2])] = row["peers"]["dense"]["speedup"]
     figure, panel = pyplot.subplots(figsize=(7, 4.4), constrained_layout=True)
-    panel.loglog([1, 100], [100, 1], ":", color="grey", label="ideal")
+    panel.loglog([1, 100], [100, 1], ":", color="grey", label="cost in proportion to blocks kept")
     for block, line in lines.items():
         panel.loglog(list(line), list(line.values()), "o-", label=f"{block} x {block} blocks")
     panel.axhline(1, color="black", linewidth=0.8)
