@@ -3,6 +3,7 @@ PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
 OLD_BIN := .venv-py38/bin
+OLD_GCC := $(CURDIR)/$(OLD_BIN)/x86_64-conda-linux-gnu
 # Each test process gets one core; the tests of threading choose their own thread counts.
 PYTEST := -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
@@ -59,11 +60,13 @@ clean:
 	touch $@
 
 .venv-py38/tools: requirements-dev.txt
-	test -x $(OLD_BIN)/python || $(CONDA) create -q -y -p "$(CURDIR)/.venv-py38" -c conda-forge \
-		python=3.8 'pytorch=2.0.*=cpu*' numpy pip
+	test -x "$(OLD_GCC)-g++" || $(CONDA) create -q -y -p "$(CURDIR)/.venv-py38" -c conda-forge \
+		python=3.8 'pytorch=2.0.*=cpu*' numpy pip gxx_linux-64=9
 	$(INSTALL) $(OLD_BIN)/python -m pip install -q -r requirements-dev.txt
 	touch $@
 
+.venv-py38/built test-py38: export CC := $(OLD_GCC)-gcc
+.venv-py38/built test-py38: export CXX := $(OLD_GCC)-g++
 .venv/built: .venv/base
 .venv-py38/built: .venv-py38/tools
 .venv/built .venv-py38/built: $(NATIVE) pyproject.toml

@@ -36,12 +36,15 @@ template <class To, class From> POPSPARSE_INLINE To bitCast(From from) {
 
 template <class T> POPSPARSE_INLINE Vec<T> splat(T x) { return x - Vec<T>{}; }
 
-template <class T> POPSPARSE_INLINE Vec<T> load(const T *from) {
+// The half types have overloads of their own, and GCC 9 fails on a mere mention of their vectors.
+template <class T> using IfArithmetic = std::enable_if_t<std::is_arithmetic_v<T>>;
+
+template <class T, class = IfArithmetic<T>> POPSPARSE_INLINE Vec<T> load(const T *from) {
   typedef Vec<T> Unaligned __attribute__((aligned(sizeof(T))));
   return *reinterpret_cast<const Unaligned *>(from);
 }
 
-template <class T> POPSPARSE_INLINE void store(T *to, Vec<T> x) {
+template <class T, class = IfArithmetic<T>> POPSPARSE_INLINE void store(T *to, Vec<T> x) {
   typedef Vec<T> Unaligned __attribute__((aligned(sizeof(T))));
   *reinterpret_cast<Unaligned *>(to) = x;
 }
