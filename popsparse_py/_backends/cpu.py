@@ -114,7 +114,8 @@ class CpuKernels:
         if q_segments is not None and k_segments is not None:
             q_segments, k_segments = q_segments.long(), k_segments.long()
         if bias is not None and accumulator(bias.dtype) is not operands[-1].dtype:
-            bias = bias.to(operands[-1].dtype)
+            unexpanded = bias[tuple(slice(None if step else 1) for step in bias.stride())]
+            bias = unexpanded.to(operands[-1].dtype)
         view = index.derived(_view_with_transposed_tiles, _view_with_transposed_tiles)
         tensors = (*operands, key_mask, q_segments, k_segments, bias, *grads)
         self._native.attention(view, tensors, scale, dropout_p, 0 if seed is None else int(seed))

@@ -130,6 +130,19 @@ def test_attention_is_as_accurate_as_torch(dtype, queries, keys):
     )
 
 
+def test_decoding_against_a_long_cache_is_accurate():
+    q, (k, v) = torch.randn(1, 1, 4, 32), torch.randn(2, 1, 1, 2**18, 32)
+    exact = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double())
+    assert (ps.attention(q, k, v, P.full()) - exact).norm() < 7e-7 * exact.norm()
+
+
+def test_an_expanded_bias_is_converted_without_being_expanded():
+    length = 2**20  # the whole bias would take terabytes
+    q, bias = torch.randn(1, 1, length, 2), torch.randn(length, dtype=torch.float64)
+    out = ps.attention(q, q, q, P.sliding_window(4), bias=bias.expand(length, length))
+    assert torch.equal(out, ps.attention(q, q, q, P.sliding_window(4), bias=bias.float()))
+
+
 def test_offsets_past_32_bits():
     # Only the pages that are touched are ever backed by memory.
     storage = torch.empty(2**31 + 2**12, dtype=torch.bfloat16)

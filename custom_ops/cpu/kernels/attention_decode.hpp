@@ -21,8 +21,8 @@ public:
         queries_(problem.q.size[2]), rows_(heads.size() * queries_),
         depth_(roundUp(first_.depth, kLanes<T>)),
         valueDepth_(roundUp(first_.valueDepth, DenseTile::kWidth<T>)), q_(rows_ * depth_),
-        weights_(rows_ * kKeys), out_(rows_ * valueDepth_), statistics_(rows_ * 2),
-        keys_(first_.keys(), first_.depth, depth_, kKeys),
+        weights_(rows_ * kKeys), out_(rows_ * valueDepth_), recent_(rows_ * valueDepth_),
+        statistics_(rows_ * 2), sums_(rows_), keys_(first_.keys(), first_.depth, depth_, kKeys),
         values_(first_.values(), first_.valueDepth, valueDepth_, kKeys) {}
 
   void run(const Layout &layout) {
@@ -30,17 +30,24 @@ public:
       pack(headOf(row).rows(problem_.q, 0), queries_, first_.depth, q_ + row * depth_, depth_,
            depth_);
     for (Index row = 0; row < rows_; ++row)
-      peak(row) = kLowest<T>, sum(row) = 0;
+      peak(row) = kLowest<T>, sums_[row] = 0;
     zero<T>(out_, rows_ * valueDepth_);
+    zero<T>(recent_, rows_ * valueDepth_);
 
     const QueryPanels panels(layout, first_.head);
     KeyList list(layout, problem_, panels, {0, 1});
     list.collect(first_.batch, 0);
-    list.forEachChunk(kKeys, [&](const KeyChunk &chunk) { add(chunk, list.end()); });
+    Index chunks = 0;
+    list.forEachChunk(kKeys, [&](const KeyChunk &chunk) {
+      add(chunk, list.end());
+      if (++chunks % kChunksPerFlush == 0)
+        flush();
+    });
+    flush();
 
     for (Index row = 0; row < rows_; ++row) {
-      sum(row) = reciprocalOrZero(sum(row));
-      scaleOutput(row, sum(row));
+      inverseSum(row) = reciprocalOrZero(T(sums_[row]));
+      scaleOutput(row, inverseSum(row));
     }
     for (Index row = 0; row < rows_; row += queries_) {
       const Head head = headOf(row);
@@ -51,15 +58,25 @@ public:
   }
 
 private:
-  static constexpr Index kKeys = 32;
+  static constexpr Index kKeys = 32, kChunksPerFlush = 32;
 
   Head headOf(Index row) const { return {problem_, first_.batch, first_.head + row / queries_}; }
   T &peak(Index row) const { return statistics_[2 * row]; }
-  T &sum(Index row) const { return statistics_[2 * row + 1]; }
+  T &inverseSum(Index row) const { return statistics_[2 * row + 1]; }
 
   void scaleOutput(Index row, T factor) const {
-    for (Index d = row * valueDepth_; d < (row + 1) * valueDepth_; d += kLanes<T>)
+    for (Index d = row * valueDepth_; d < (row + 1) * valueDepth_; d += kLanes<T>) {
       store(out_ + d, load(out_ + d) * factor);
+      store(recent_ + d, load(recent_ + d) * factor);
+    }
+  }
+
+  /// Adding every chunk straight to a long cache's total would round away too much.
+  void flush() const {
+    for (Index d = 0; d < rows_ * valueDepth_; d += kLanes<T>) {
+      store(out_ + d, load(out_ + d) + load(recent_ + d));
+      store(recent_ + d, Vec<T>{});
+    }
   }
 
   void add(const KeyChunk &chunk, Index endKey) {
@@ -87,7 +104,7 @@ private:
       for (Index d = 0; d < valueDepth_; d += DenseTile::kWidth<T>)
         multiplyRows<DenseTile>(rows_, Scalars<T>{weights_ + run.begin, kKeys, 1},
                                 StridedRows<T>{values_(run.begin) + d, values_.stride()},
-                                run.size(), out_ + d, valueDepth_, true);
+                                run.size(), recent_ + d, valueDepth_, true);
     });
   }
 
@@ -107,10 +124,10 @@ private:
     if (highest != peak(row)) {
       const T decay = exponential<T>(splat(peak(row) - highest))[0];
       scaleOutput(row, decay);
-      sum(row) *= decay;
+      sums_[row] *= decay;
       peak(row) = highest;
     }
-    sum(row) += exponentiateRow(weights, length, highest);
+    sums_[row] += exponentiateRow(weights, length, highest);
     if (dropout_.active) {
       const std::uint32_t code = dropout_.queryCode(headOf(row), query);
       for (Index n = 0; n < chunk.count; ++n)
@@ -122,7 +139,8 @@ private:
   const Head first_;
   const Dropout<T> dropout_;
   const Index queries_, rows_, depth_, valueDepth_;
-  const Buffer<T> q_, weights_, out_, statistics_;
+  const Buffer<T> q_, weights_, out_, recent_, statistics_;
+  const Buffer<double> sums_;
   ChunkRows<T> keys_, values_;
   const T *keyRows_[kKeys]; // the last one is repeated to fill a vector
   Prefetcher prefetcher_;
