@@ -77,7 +77,11 @@ def densify(model: Model) -> Model:
     """
     _selection.check_model(model)
     sparse = [layer for layer in model.modules() if isinstance(layer, BlockSparseLinear)]
-    replace(model, {layer: _dense_like(layer) for layer in sparse})
+    replacements = {layer: _dense_like(layer) for layer in sparse}
+    weights: dict[Any, Any] = {}  # tied weights stay tied
+    for layer, dense in replacements.items():
+        dense.weight = weights.setdefault((layer.weight, layer.layout, type(dense)), dense.weight)
+    replace(model, replacements)
     return model
 
 

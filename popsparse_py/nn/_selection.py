@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import re
 import sys
 from fnmatch import fnmatchcase
 from typing import Any, Callable, Iterable, Mapping, TypeVar, Union
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 Include = Union[str, Iterable[str], Callable[[str, nn.Module], bool], None]
 
 _Layer = TypeVar("_Layer", bound=nn.Module)
+# A module's name, then its weight's: plain, or under one of torch's two kinds of mask.
+_WEIGHT = re.compile(r"(?:(.*?)\.)??(?:weight|weight_orig|parametrizations\.weight\.original)")
 
 
 def check_model(model: Any) -> None:
@@ -38,16 +41,18 @@ def names_of(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 def ties(model: nn.Module) -> dict[nn.Module, str]:
     """Each module whose weight another module holds too, and that other name of the weight."""
-    holders: dict[Tensor, list[tuple[nn.Module, str]]] = collections.defaultdict(list)
+    holders: dict[Tensor, list[str]] = collections.defaultdict(list)
     for name, module in model.named_modules():
         for full_name, parameter in module.named_parameters(name, recurse=False):
-            holders[parameter].append((module, full_name))
-    return {
-        module: shared[1 if module is shared[0][0] else 0][1]
-        for parameter, shared in holders.items()
-        for module, _ in shared
-        if len(shared) > 1 and module._parameters.get("weight") is parameter
-    }
+            holders[parameter].append(full_name)
+    modules = dict(model.named_modules())
+    tied = {}
+    for shared in holders.values():
+        for n, full_name in enumerate(shared if len(shared) > 1 else []):
+            weight = _WEIGHT.fullmatch(full_name)
+            if weight:
+                tied[modules[weight[1] or ""]] = shared[0 if n else 1]
+    return tied
 
 
 def select(layers: Mapping[_Layer, list[str]], include: Include, kind: str) -> dict[str, _Layer]:

@@ -122,6 +122,31 @@ def test_tied_weights_are_left_and_shared_layers_stay_shared():
     assert model[1] is model[2] and model[4].bias is model[1].bias
 
 
+def mask_by_hook(model):
+    prune.l1_unstructured(model[1], "weight", 0.5)
+
+
+def mask_by_parametrization(model):
+    ps.pruning.BlockMagnitudeSparsifier(4, 0.5).prepare(model, [{"tensor_fqn": "1.weight"}])
+
+
+@pytest.mark.parametrize("mask", [mask_by_hook, mask_by_parametrization])
+def test_a_mask_does_not_hide_a_tie(mask):
+    model = nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8))
+    model[1].weight = model[0].weight
+    mask(model)
+    assert reasons(ps.sparsify(model, 4, 0.5)) == {"1": "its weight is tied to 0.weight"}
+
+
+def test_densify_keeps_weights_tied():
+    layout = ps.Layout.from_block_mask([[1, 0], [1, 1]], 4)
+    model = nn.Sequential(*(BlockSparseLinear(8, 8, layout) for _ in range(3)))
+    model[1].weight, x = model[0].weight, torch.randn(2, 8)
+    expected = model(x)
+    torch.testing.assert_close(ps.densify(model)(x), expected)
+    assert model[0].weight is model[1].weight is not model[2].weight
+
+
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_torchs_transformer_runs_in_training_and_on_its_fast_path():
     model = nn.Transformer(16, 2, 1, 1, 32, dropout=0, batch_first=True)
