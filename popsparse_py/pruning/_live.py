@@ -124,6 +124,14 @@ def _block_state(layer: BlockSparseLinear, optimizer: Optimizer | None) -> dict[
     return {key: value for key, value in state.items() if torch.is_tensor(value) and value.dim()}
 
 
+def _initial_state(optimizer: Optimizer | None, weight: Tensor, key: Any) -> float:
+    """Zero, but for Rprop's step sizes, which grow only by multiplying."""
+    if isinstance(optimizer, torch.optim.Rprop) and key == "step_size":
+        groups = optimizer.param_groups
+        return next(float(g["lr"]) for g in groups if any(p is weight for p in g["params"]))
+    return 0
+
+
 @torch.no_grad()
 def _rearrange(
     layer: BlockSparseLinear, optimizer: Optimizer | None, keep: int, grown: Tensor
@@ -138,12 +146,15 @@ def _rearrange(
     # Both layouts store their blocks in the same order.
     sources, targets = kept.nonzero()[:, 0], is_old.nonzero()[:, 0]
 
-    def follow(values: Tensor) -> Tensor:
-        result = values.new_zeros(layout.num_blocks, *values.shape[1:])
+    def follow(values: Tensor, initial: float = 0) -> Tensor:
+        result = values.new_full((layout.num_blocks, *values.shape[1:]), initial)
         result[targets] = values[sources]
         return result
 
-    state = {key: follow(value) for key, value in _block_state(layer, optimizer).items()}
+    state = {
+        key: follow(value, _initial_state(optimizer, weight, key))
+        for key, value in _block_state(layer, optimizer).items()
+    }
     grad = None if weight.grad is None else follow(weight.grad)
     layer._set_blocks(layout, follow(weight))
     weight.grad = grad

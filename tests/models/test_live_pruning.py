@@ -80,6 +80,16 @@ def test_factored_state_follows_too():
     train_step(model, optimizer)
 
 
+def test_rprop_starts_grown_blocks_at_its_learning_rate():
+    model = sparse_mlp(0.5)
+    optimizer, weight = torch.optim.Rprop(model.parameters(), lr=0.03), model[0].weight
+    rigl = RigL(model, optimizer, end=100, every=1)
+    train_step(model, optimizer)
+    assert rigl.step()
+    steps = optimizer.state[weight]["step_size"][~weight.flatten(1).any(1)]
+    assert steps.numel() and (steps == 0.03).all()
+
+
 def test_kept_blocks_keep_their_masks_and_masked_slots_do_not_count():
     band = ps.Layout.from_pattern(P.band(1, 1), (12, 12), 4)
     layer = ps.nn.BlockSparseLinear(12, 12, band)
