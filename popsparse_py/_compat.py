@@ -6,6 +6,8 @@ import contextlib
 from typing import Any, Callable, ContextManager, Iterator
 
 import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
@@ -17,6 +19,24 @@ HAS_CUSTOM_OPS = TORCH_VERSION >= (2, 4)
 is_compiling: Callable[[], bool] = (
     torch.compiler.is_dynamo_compiling if TORCH_VERSION >= (2, 3) else torch._utils.is_compiling
 )
+
+
+_RECORDING_MODES = ("FakeTensorMode", "ProxyTorchDispatchMode")
+
+
+def needs_torch_ops() -> bool:
+    """Whether a transform or a tracer is following torch's ops, and would miss a native kernel."""
+    return not is_compiling() and (
+        forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or (
+            torch._C._len_torch_dispatch_stack() > 0
+            and any(
+                type(m).__name__ in _RECORDING_MODES for m in _get_current_dispatch_mode_stack()
+            )
+        )
+    )
 
 
 def outside_cuda_graphs() -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Iterator
 
 import torch
 
-from .. import _checks
+from .. import _checks, _compat
 from .interface import Backend
 
 NAMES = ("portable", "cpu", "ipu", "cuda")
@@ -54,11 +54,15 @@ def ipu_chosen() -> bool:
 
 
 def name_for(tensor: torch.Tensor) -> str:
-    if _choice.name is not None:
-        return _choice.name
-    if running_on_ipu():
-        return "ipu"
-    return "cpu" if tensor.is_cpu else "portable"
+    name = _choice.name or ("ipu" if running_on_ipu() else "cpu" if tensor.is_cpu else "portable")
+    if name != "ipu" and _compat.needs_torch_ops():
+        if torch.jit.is_tracing():  # a trace has no guards, so other sizes could go wrong unseen
+            raise RuntimeError(
+                "torch.jit.trace cannot record block-sparse operations: "
+                "use torch.export or torch.compile"
+            )
+        return "portable"
+    return name
 
 
 def select(tensor: torch.Tensor) -> Backend:

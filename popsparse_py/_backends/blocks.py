@@ -20,7 +20,7 @@ def table(
     array = index.derived(key, lambda index: np.ascontiguousarray(make(index)))
     if running_on_ipu():  # its tensors die with the trace, and cannot have NumPy's odd strides
         return torch.from_numpy(array).to(like.device, memory_format=torch.contiguous_format)
-    if like.is_cpu or type(like) not in (Tensor, torch.nn.Parameter):
+    if like.is_cpu or type(like) not in (Tensor, torch.nn.Parameter) or _compat.needs_torch_ops():
         return torch.from_numpy(array).to(like.device)
 
     def copy(_: BlockIndex) -> Tensor:

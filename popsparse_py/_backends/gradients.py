@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from .. import _compat
 from .._checks import Pair
 from .._index import BlockIndex
 from . import blocks, stepwise
@@ -102,6 +102,15 @@ def softmax_grad(steps: Steps, index: BlockIndex, grad: Tensor, probabilities: T
     return weighted - probabilities * blocks.gather(row_sums, index)
 
 
+def _check_unwatched() -> None:
+    """Under a transform or a tracer, the forward pass would have run on `portable`."""
+    if _compat.needs_torch_ops():
+        raise RuntimeError(
+            "this backward pass runs under a transform or a tracer, but its forward pass did not: "
+            'run that with use_backend("portable")'
+        )
+
+
 class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -119,6 +128,7 @@ class _Matmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _check_unwatched()
         backend, index, transpose, dense_first = ctx.call
         values, dense = ctx.saved_tensors
         grads = matmul_grads(backend, index, grad, values, dense, transpose, dense_first)
@@ -136,6 +146,7 @@ class _Sampled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _check_unwatched()
         backend, index = ctx.call
         a, b = ctx.saved_tensors
         return (*sampled_grads(backend, index, grad, a, b), None, None)
@@ -151,6 +162,7 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _check_unwatched()
         backend, index = ctx.call
         (probabilities,) = ctx.saved_tensors
         if not torch.is_grad_enabled():
@@ -177,12 +189,28 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _check_unwatched()
         backend, index, numbers = ctx.call
         q, k, v, out, statistics, seed, *masks = ctx.saved_tensors
         options = AttentionOptions(*numbers, *masks)
-        grads = backend.kernels.attention_backward(
-            grad, q, k, v, out, statistics, index, options, seed
+        run = backend.kernels.attention_backward
+        arguments = grad, q, k, v, out, statistics, index, options, seed
+        grads = (
+            _LastDerivative.apply(run, *arguments) if torch.is_grad_enabled() else run(*arguments)
         )
         return (*grads, None, None, None, None)
+
+
+class _LastDerivative(torch.autograd.Function):
+    """Unlike `once_differentiable`, it lies on the path to the inputs, so it cannot be skipped."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(run(*arguments))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise RuntimeError(
+            'fused attention has no second derivative: run it with use_backend("portable")'
+        )
