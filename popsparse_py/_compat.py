@@ -24,11 +24,15 @@ is_compiling: Callable[[], bool] = (
 _RECORDING_MODES = ("FakeTensorMode", "ProxyTorchDispatchMode")
 
 
+def under_transform() -> bool:
+    """Forward mode or `torch.func`. The compiler can trace this question."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def needs_torch_ops() -> bool:
     """Whether a transform or a tracer is following torch's ops, and would miss a native kernel."""
     return not is_compiling() and (
-        forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
+        under_transform()
         or torch._C._is_tracing()
         or (
             torch._C._len_torch_dispatch_stack() > 0

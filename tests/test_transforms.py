@@ -6,6 +6,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import popsparse_py as ps
+from popsparse_py import _compat
 from popsparse_py import patterns as P
 
 from support import dense
@@ -55,6 +56,14 @@ def test_a_transform_equals_that_of_the_dense_operation(transform, ours, expecte
     x, y = sample(), sample()
     dense.assert_close(transform(ours, x, y), transform(expected, x, y))
     assert ps.backend_for(x) == "cpu"
+
+
+@pytest.mark.skipif(not _compat.HAS_CUSTOM_OPS, reason="needs torch 2.4 or later")
+@pytest.mark.parametrize("name", ["jvp", "grad", "vmap"])
+def test_a_transform_inside_a_compiled_function(name):
+    x, y, (ours, expected) = sample(), sample(), OPERATIONS["attention"]
+    compiled = torch.compile(TRANSFORMS[name], backend="aot_eager")
+    dense.assert_close(compiled(ours, x, y), TRANSFORMS[name](expected, x, y))
 
 
 @each_operation

@@ -36,7 +36,7 @@ def traced_as(name: str) -> Callable[[_F], _F]:
         def call(*args: Any) -> Any:
             if not _compat.is_compiling():
                 return function(*args)
-            if not _compat.HAS_CUSTOM_OPS or _backends.ipu_chosen():
+            if not _compat.HAS_CUSTOM_OPS or _backends.ipu_chosen() or _compat.under_transform():
                 return torch._dynamo.disable(function)(*args)
             from . import traced  # registers the operators, which eager programs never need
 
