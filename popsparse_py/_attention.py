@@ -38,8 +38,8 @@ def attention(
         v: `[B, Hkv, Lk, Dv]`.
         mask: a pattern, a list of `H` patterns, or a layout of 1 or `H` groups.
         key_mask: bool `[B, Lk]`. Keys and values where it is False are ignored, even if NaN.
-        segment_ids: integer `[B, Lk]`, or a pair for queries and keys. A query sees only the keys
-            of its own segment.
+        segment_ids: integer `[B, L]` if `Lq == Lk`, or else a pair for queries and keys. A query
+            sees only the keys of its own segment.
         bias: floats that broadcast to `[B, H, Lq, Lk]`; `-inf` masks.
         scale: `D ** -0.5` by default.
         dropout_p: applied whenever it is not zero, so pass 0 in evaluation.

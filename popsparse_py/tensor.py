@@ -24,7 +24,7 @@ class BlockSparseTensor:
     """A batch of matrices that are zero outside `layout`.
 
     `values` is `[..., num_blocks, height, width]`, of any dtype. Its slots outside the mask are
-    ignored on input, even if they hold NaN, and are zero in every result.
+    ignored on input, even if they hold NaN, and are zero in computed results.
     """
 
     __array_ufunc__ = None  # so that `numpy_scalar * sparse` reaches __rmul__

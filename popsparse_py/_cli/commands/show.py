@@ -19,7 +19,9 @@ _COMMON_BLOCKS = [(1, 1), (1, 4), *((side, side) for side in (2, 4, 8, 16, 32, 6
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a .mtx, .mtx.gz, .npz or .smtx file")
+    parser.add_argument(
+        "file", metavar="FILE", help="a .mtx, .mm or .smtx file, also as .gz, or a .npz file"
+    )
     parser.add_argument(
         "--block",
         type=_block,
