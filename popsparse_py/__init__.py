@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 import torch  # noqa: F401  (first, so that the kernels share its OpenMP runtime)
 
 from . import patterns
-from ._attention import attention
 from ._backends import backend_for, use_backend
+from ._common import imports as _imports
+from ._ops.attention import attention
+from ._ops.band_part import band_part
 from .layout import Layout
 from .patterns import Pattern
+from .sparse_cs import SparseCS
 from .sub_block_mask import MaskTensor, SubBlockMask, create_mask_tensor
 from .tensor import BlockSparseTensor, masked_matmul
 
 if TYPE_CHECKING:
     from . import csr, hf, interop, io, ipu, nn, pruning
-    from ._band_part import band_part
     from ._convert import densify, load_sparse, sparsify
-    from .sparse_cs import SparseCS
 
 __version__ = "0.1.0"
 
@@ -49,23 +49,18 @@ __all__ = [
     "use_backend",
 ]
 
-# Loaded on first use. Name: its module, and whether it is a member of that module.
-_LAZY = {
-    **{name: (name, False) for name in ("csr", "hf", "interop", "io", "ipu", "nn", "pruning")},
-    **dict.fromkeys(("densify", "load_sparse", "sparsify"), ("_convert", True)),
-    "SparseCS": ("sparse_cs", True),
-    "band_part": ("_band_part", True),
-}
+# These are loaded on first use.
+_MODULES = ("csr", "hf", "interop", "io", "ipu", "nn", "pruning")
+_CONVERSIONS = ("densify", "load_sparse", "sparsify")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module_name, is_member = _LAZY[name]
-    module = importlib.import_module(f"{__name__}.{module_name}")
-    globals()[name] = getattr(module, name) if is_member else module
-    return globals()[name]
+    if name in _MODULES:
+        return _imports.load(f"{__name__}.{name}")
+    if name in _CONVERSIONS:
+        return getattr(_imports.load(f"{__name__}._convert"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY})
+    return sorted({*globals(), *__all__})

@@ -1,3 +1,5 @@
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 
@@ -8,7 +10,15 @@ def instruction_sets() -> list[str]: ...
 
 class Layout:
     def __init__(
-        self, rows: int, cols: int, height: int, width: int, groups: int, /, *arrays: np.ndarray
+        self,
+        rows: int,
+        cols: int,
+        height: int,
+        width: int,
+        groups: int,
+        samples: int,
+        /,
+        *arrays: np.ndarray,
     ) -> None: ...
     def with_columns(
         self, offsets: np.ndarray, rows: np.ndarray, order: np.ndarray, /
@@ -18,26 +28,14 @@ class Layout:
 class Kernels:
     def __init__(self, instruction_set: str, /) -> None: ...
     def matmul(
-        self,
-        layout: Layout,
-        values: Tensor,
-        dense: Tensor,
-        out: Tensor,
-        by_columns: bool,
-        dense_first: bool,
-        /,
-    ) -> None: ...
-    def sampled(self, layout: Layout, a: Tensor, b: Tensor, out: Tensor, /) -> None: ...
-    def softmax(
-        self, layout: Layout, values: Tensor, grad: Tensor | None, out: Tensor, /
-    ) -> None: ...
+        self, layout: Layout, values: Tensor, dense: Tensor, by_columns: bool, dense_first: bool, /
+    ) -> Tensor: ...
+    def sampled(self, layout: Layout, a: Tensor, b: Tensor, /) -> Tensor: ...
+    def softmax(self, layout: Layout, values: Tensor, grad: Tensor | None, /) -> Tensor: ...
     def attention(
-        self,
-        layout: Layout,
-        tensors: tuple[Tensor | None, ...],
-        scale: float,
-        dropout: float,
-        seed: int,
-        /,
-    ) -> None: ...
+        self, layout: Layout, q: Tensor, k: Tensor, v: Tensor, options: Any, /
+    ) -> tuple[Any, ...]: ...
+    def attention_backward(
+        self, layout: Layout, q: Tensor, k: Tensor, v: Tensor, options: Any, /, *rest: Any
+    ) -> dict[str, Tensor]: ...
     def peak_loop(self, steps: int, /) -> float: ...

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _arrays, _checks, _compressed, _limits
-from ._compile.switch import untraced
+from ._common import checks, compressed
+from ._index import arithmetic, limits
+from ._torch.tracing import untraced
 from .sparse_cs import SparseCS
 
 __all__ = [
@@ -39,8 +40,8 @@ def coo_to_csr(
         raise ValueError(
             f"row_indices and column_indices must have one length, got {len(rows)} and {len(cols)}"
         )
-    _compressed.check_sorted("row_indices", rows)
-    return _like(_arrays.offsets(rows, m), row_indices), column_indices
+    compressed.check_sorted("row_indices", rows)
+    return _like(arithmetic.offsets(rows, m), row_indices), column_indices
 
 
 @untraced
@@ -76,9 +77,9 @@ def transpose_info(
     The permutation is the stable sort of the columns. The argument `row_indices` is not read.
     """
     rows, cols = _coordinates(m, n, row_offsets, column_indices)
-    order, offsets = np.argsort(cols, kind="stable"), _arrays.offsets(cols, n)
+    order, offsets = np.argsort(cols, kind="stable"), arithmetic.offsets(cols, n)
     return (
-        torch.from_numpy(_compressed.longest_first(offsets)).to(column_indices.device),
+        torch.from_numpy(compressed.longest_first(offsets)).to(column_indices.device),
         _like(offsets, column_indices),
         _like(rows[order], row_offsets),
         torch.from_numpy(order).to(column_indices.device),
@@ -89,7 +90,7 @@ def transpose_with_info(
     values: Tensor, info: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The transpose's `(row_indices, values, row_offsets, column_indices)`."""
-    _checks.tensor("values", values)
+    checks.tensor("values", values)
     if not isinstance(info, (tuple, list)) or len(info) != 4:
         raise TypeError(f"info must be the four results of transpose_info, got {info!r}")
     row_indices, row_offsets, column_indices, permutation = info
@@ -108,23 +109,23 @@ def transpose(
     return transpose_with_info(values, info)
 
 
-def _sides(m: int, n: int) -> _checks.Pair:
-    limit = _limits.MAX_BLOCK_LINES
-    return _checks.integer("m", m, 0, limit), _checks.integer("n", n, 0, limit)
+def _sides(m: int, n: int) -> checks.Pair:
+    limit = limits.MAX_BLOCK_LINES
+    return checks.integer("m", m, 0, limit), checks.integer("n", n, 0, limit)
 
 
 def _indices(name: str, indices: Tensor, size: int) -> np.ndarray:
-    _checks.tensor(name, indices)
-    return _checks.index_array(name, indices, size)
+    checks.tensor(name, indices)
+    return checks.index_array(name, indices, size)
 
 
 def _coordinates(
     m: int, n: int, row_offsets: Tensor, column_indices: Tensor
 ) -> tuple[np.ndarray, np.ndarray]:
     m, n = _sides(m, n)
-    _checks.tensor("row_offsets", row_offsets)
+    checks.tensor("row_offsets", row_offsets)
     cols = _indices("column_indices", column_indices, n)
-    return _compressed.expand("row_offsets", row_offsets, m, len(cols)), cols
+    return compressed.expand("row_offsets", row_offsets, m, len(cols)), cols
 
 
 def _like(indices: np.ndarray, model: Tensor) -> Tensor:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import Any, NoReturn, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from . import _builder, _checks, _drawing, _format, _limits, _lowering
-from ._checks import Block, Pair
-from ._compile import handles
-from ._compile.switch import traced_as, untraced
-from ._index import BlockIndex, Geometry
+from ._common import checks
+from ._common.checks import Block
+from ._index import building, drawing, limits, lowering, plotting, storage
+from ._index.arithmetic import Pair
+from ._index.index import BlockIndex, Geometry
+from ._torch import handles, tracing, versions
+from ._torch.library import operator
+from ._torch.tracing import untraced
 from .patterns import Pattern
 from .sub_block_mask import SubBlockMask, _index_from_block_mask
 
@@ -31,18 +34,60 @@ class Layout:
     groups: int
     grouped: bool
     num_blocks: int
-    _handle: torch.Tensor  # stands for the index in compiled graphs
+    _index: BlockIndex
+    _handle: Tensor  # stands for the index in a compiled graph
+    _token: int  # the same in an export; negative for the transpose of what it resolves to
 
     def __init__(self, index: BlockIndex) -> None:
         if not isinstance(index, BlockIndex):
             raise TypeError("build a Layout with one of its from_* methods, such as from_pattern")
-        vars(self).update(index.geometry._asdict(), num_blocks=index.num_blocks)
-        vars(self).update(_index=index, _handle=handles.make(index))
+        self._describe(index, handles.make(index))
 
-    @cached_property
-    def _index(self) -> BlockIndex:
-        """Looked up only by a layout that a compiled function returned."""
-        return handles.resolve(self._handle)
+    def _describe(self, index: BlockIndex, handle: Tensor) -> None:
+        vars(self).update(
+            shape=index.shape,
+            block=index.block,
+            groups=index.groups,
+            grouped=index.grouped,
+            num_blocks=index.num_blocks,
+            _index=index,
+            _handle=handle,
+            _token=handles.token(index),
+        )
+
+    @staticmethod
+    def _of_handle(handle: Tensor) -> Layout:
+        layout = object.__new__(Layout)
+        layout._describe(handles.resolve(handle), handle)
+        return layout
+
+    @staticmethod
+    def _of_token(token: int) -> Layout:
+        """The token is that of an index, or of a function that gives a layout."""
+        target = handles.resolve(abs(token))
+        layout = target() if callable(target) else Layout(target)
+        return layout.T if token < 0 else layout
+
+    @staticmethod
+    def _in_graph(handle: Tensor | None, like: Layout | None = None, **members: Any) -> Layout:
+        """For the compiler: a layout whose index exists only once the graph has run."""
+        layout = object.__new__(Layout)
+        for name in (
+            ("shape", "block", "groups", "grouped", "num_blocks") if like is not None else ()
+        ):
+            object.__setattr__(layout, name, getattr(like, name))
+        for name, value in dict(members, _handle=handle).items():
+            object.__setattr__(layout, name, value)
+        return layout
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """Completes such a layout, if a compiled function has returned it."""
+            if name not in ("_index", "_token"):
+                raise AttributeError(f"'Layout' object has no attribute {name!r}")
+            self._describe(handles.resolve(self._handle), self._handle)
+            return vars(self)[name]
 
     @classmethod
     @untraced
@@ -61,24 +106,23 @@ class Layout:
         for item in patterns:
             if not isinstance(item, Pattern):
                 raise TypeError(f"pattern must be a Pattern or a list of them, got {item!r}")
-        shape, block = _checks.pair("shape", shape, 0), _checks.block(block)
-        offset = (
-            _checks.integer("row_offset", row_offset, -_limits.MAX_POSITION, _limits.MAX_POSITION),
-            _checks.integer("col_offset", col_offset, -_limits.MAX_POSITION, _limits.MAX_POSITION),
+        shape, block = checks.pair("shape", shape, 0), checks.block(block)
+        offset = lowering.Offset(
+            checks.integer("row_offset", row_offset, -limits.MAX_POSITION, limits.MAX_POSITION),
+            checks.integer("col_offset", col_offset, -limits.MAX_POSITION, limits.MAX_POSITION),
         )
-        return cls(
-            _lowering.lower(patterns, Geometry(shape, block, len(patterns), grouped), offset)
-        )
+        geometry = Geometry(shape, block, len(patterns), grouped)
+        return cls(lowering.lower([item._spec for item in patterns], geometry, [offset]))
 
     @classmethod
     @untraced
     def from_dense_mask(cls, mask: Any, block: Block) -> Layout:
         """From a mask `[M, N]` or `[G, M, N]`, in which True or 1 keeps."""
-        kept = _checks.mask_array("mask", mask, [2, 3])
+        kept = checks.mask_array("mask", mask, [2, 3])
         stack = kept if kept.ndim == 3 else kept[None]
         shape = stack.shape[1], stack.shape[2]
-        geometry = Geometry(shape, _checks.block(block), len(stack), kept.ndim == 3)
-        return cls(_builder.from_dense_mask(stack, geometry))
+        geometry = Geometry(shape, checks.block(block), len(stack), kept.ndim == 3)
+        return cls(building.from_dense_mask(stack, geometry))
 
     @classmethod
     @untraced
@@ -86,10 +130,10 @@ class Layout:
         cls, sparsity: Any, block: Block, sub_block_mask: SubBlockMask = SubBlockMask.NONE
     ) -> Layout:
         """From PopLibs' form: 0 or 1 per block, `[R, C]` or `[G, R, C]`, and a triangle."""
-        stored = _checks.mask_array("sparsity", sparsity, [2, 3])
+        stored = checks.mask_array("sparsity", sparsity, [2, 3])
         grouped = stored.ndim == 3
         stack = stored if grouped else stored[None]
-        return cls(_index_from_block_mask(stack, _checks.block(block), sub_block_mask, grouped))
+        return cls(_index_from_block_mask(stack, checks.block(block), sub_block_mask, grouped))
 
     @classmethod
     @untraced
@@ -99,20 +143,20 @@ class Layout:
 
     @classmethod
     @untraced
-    def from_tensor(cls, tensor: torch.Tensor) -> Layout:
+    def from_tensor(cls, tensor: Tensor) -> Layout:
         """Read what `to_tensor` wrote. A corrupt or newer layout raises `ValueError`."""
-        _checks.readable("tensor", tensor)
+        checks.readable("tensor", tensor)
         if tensor.dtype != torch.int32 or tensor.dim() != 1:
             raise ValueError(
                 "a saved layout must be a one-dimensional int32 tensor, "
                 f"got {tensor.dtype} of shape {tuple(tensor.shape)}"
             )
-        return cls(_format.decode(np.ascontiguousarray(tensor.cpu().numpy())))
+        return cls(storage.decode(np.ascontiguousarray(tensor.cpu().numpy())))
 
     @untraced
-    def to_tensor(self) -> torch.Tensor:
+    def to_tensor(self) -> Tensor:
         """The whole layout as one int32 tensor, with a format version, for storing."""
-        return torch.from_numpy(_format.encode(self._index))
+        return torch.from_numpy(storage.encode(self._index))
 
     @property
     @untraced
@@ -122,26 +166,34 @@ class Layout:
         return int(self._index.kept_counts().sum()) / max(elements, 1)
 
     @property
-    @traced_as("transposed")
     def T(self) -> Layout:
         """The layout of the transposed matrices."""
-        return self._index.derived("T", lambda index: Layout(_builder.transposed(index)))
+        if not (tracing.is_compiling() and versions.HAS_OPERATORS):
+            return self._transposed()
+        sizes = {"shape": self.shape[::-1], "block": self.block[::-1]}
+        if tracing.is_exporting():
+            return Layout._in_graph(None, self, _token=-self._token, **sizes)
+        return Layout._in_graph(_transposed_operator(self._handle), self, **sizes)
 
     @untraced
-    def block_indices(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _transposed(self) -> Layout:
+        return self._index.derived("T", lambda index: Layout(building.transposed(index)))
+
+    @untraced
+    def block_indices(self) -> tuple[Tensor, Tensor, Tensor]:
         """The group, block row and block column of each stored block, as int64."""
         group, row, col = map(torch.from_numpy, self._index.coordinates())
         return group, row, col
 
     @untraced
-    def to_block_mask(self) -> torch.Tensor:
+    def to_block_mask(self) -> Tensor:
         """Bool, one per block: `[G, R, C]` if grouped, else `[R, C]`."""
         stored = np.zeros((self.groups, *self._index.grid), bool)
         stored[self._index.coordinates()] = True
         return torch.from_numpy(stored if self.grouped else stored[0])
 
     @untraced
-    def to_dense_mask(self) -> torch.Tensor:
+    def to_dense_mask(self) -> Tensor:
         """Bool, one per element: `[G, M, N]` if grouped, else `[M, N]`."""
         (rows, cols), (height, width) = self._index.grid, self.block
         kept = np.zeros((self.groups, rows, height, cols, width), bool)
@@ -153,18 +205,30 @@ class Layout:
 
     def draw(self, size: int = 32) -> str:
         """A text picture, at most `size` characters a side: `█` full, `░` partial, `·` empty."""
-        return _drawing.draw(self._index, _checks.integer("size", size, 1, 4096))
+        return drawing.draw(self._index, checks.integer("size", size, 1, 4096))
 
     def plot(self, ax: Any = None, size: int = 512) -> Any:
         """Draw on matplotlib axes, at most `size` pixels a side. Needs the `plot` extra."""
-        from . import _plotting
-
-        return _plotting.plot(self._index, ax, size)
+        size = checks.integer("size", size, 1, plotting.CELLS_ACROSS_FIGURE)
+        return plotting.plot(self._index, ax, size)
 
     def _repr_svg_(self) -> str:
-        from . import _plotting
+        return plotting.svg(self._index)
 
-        return _plotting.svg(self._index)
+    # accelerate fetches a layer's buffers as attributes in order to move them, and so gets this.
+
+    @property
+    def device(self) -> torch.device:
+        """That of `to_tensor()`."""
+        return torch.device("cpu")
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        """`to_tensor().to(...)`. A layout itself serves every device, and never needs moving."""
+        return self.to_tensor().to(*args, **kwargs)
+
+    def data_ptr(self) -> int:
+        """0, as for a tensor that shares no memory."""
+        return 0
 
     @untraced
     def __eq__(self, other: object) -> bool:
@@ -190,10 +254,10 @@ class Layout:
         raise AttributeError(f"a Layout is immutable, so {name} cannot be deleted")
 
     def __getstate__(self) -> bytes:
-        return _format.encode(self._index).astype("<i4", copy=False).tobytes()
+        return storage.encode(self._index).astype("<i4", copy=False).tobytes()
 
     def __setstate__(self, state: bytes) -> None:
-        Layout.__init__(self, _format.decode(np.frombuffer(state, "<i4")))
+        Layout.__init__(self, storage.decode(np.frombuffer(state, "<i4")))
 
     def __deepcopy__(self, memo: object) -> Layout:
         return self
@@ -202,23 +266,18 @@ class Layout:
 def _index_from_coordinates(
     rows: Any, cols: Any, shape: Sequence[int], block: Block
 ) -> tuple[BlockIndex, np.ndarray]:
-    geometry = Geometry(_checks.pair("shape", shape, 0), _checks.block(block))
+    geometry = Geometry(checks.pair("shape", shape, 0), checks.block(block))
     geometry.check()
-    rows = _checks.index_array("rows", rows, geometry.shape[0])
-    cols = _checks.index_array("cols", cols, geometry.shape[1])
+    rows = checks.index_array("rows", rows, geometry.shape[0])
+    cols = checks.index_array("cols", cols, geometry.shape[1])
     if len(rows) != len(cols):
         raise ValueError(f"rows and cols must have one length, got {len(rows)} and {len(cols)}")
-    return _builder.from_elements(rows, cols, geometry)
+    return building.from_elements(rows, cols, geometry)
 
 
-@traced_as("common")
-def _common(left: Layout, right: Layout) -> Layout:
-    """The layout of a sum."""
-    if left is not right and left != right:
-        raise ValueError(
-            f"sparse tensors must keep the same elements to be added, got {left} and {right}"
-        )
-    return left
+@operator(lambda layout: torch.empty_like(layout))
+def _transposed_operator(layout: Tensor) -> Tensor:
+    return handles.make(Layout._of_handle(layout).T._index)
 
 
 def _check_layout(value: object) -> None:

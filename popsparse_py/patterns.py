@@ -6,14 +6,17 @@ kept depends only on `i`, `j` and the arguments, so decoding agrees with a full 
 
 from __future__ import annotations
 
-import functools
-from typing import Any, Callable, Iterable, Tuple
+import dataclasses
+from typing import Any, Callable, Iterable
 
+import numpy as np
 import torch
 
-from . import _checks, _limits
-from ._compile import handles
-from ._compile.switch import untraced
+from ._common import checks
+from ._index import limits
+from ._index.lowering import COMBINATIONS, Spec
+from ._torch import handles
+from ._torch.tracing import untraced
 
 __all__ = [
     "Pattern",
@@ -35,26 +38,21 @@ __all__ = [
     "strided",
 ]
 
-# A constructor's name followed by its arguments, or "&", "|" or "~" followed by other specs.
-# Pickles hold these, so a spec never changes its meaning.
-_Spec = Tuple[Any, ...]
-
 
 class Pattern:
     """A set of `(i, j)` positions. Build one with the functions of this module."""
 
-    def __init__(self, spec: _Spec, functions: tuple[torch.Tensor, ...] = ()) -> None:
+    def __init__(self, spec: Spec, functions: tuple[torch.Tensor, ...] = ()) -> None:
         self._spec = spec
-        self._functions = functions  # handles of those in the spec, for compiled graphs
-        self._calls_function = len(functions) > 0
+        self._functions = functions  # a handle for each `_Function` in the spec, in its order
 
     def _join(self, symbol: str, other: Pattern) -> Pattern:
         if not isinstance(other, Pattern):
             return NotImplemented
-        spec: _Spec = (symbol,)
+        parts: tuple[Spec, ...] = ()
         for side in (self._spec, other._spec):
-            spec += side[1:] if side[0] == symbol else (side,)
-        return Pattern(spec, self._functions + other._functions)
+            parts += side.parts if side.name == symbol else (side,)
+        return Pattern(Spec(symbol, (), parts), self._functions + other._functions)
 
     def __and__(self, other: Pattern) -> Pattern:
         return self._join("&", other)
@@ -63,7 +61,7 @@ class Pattern:
         return self._join("|", other)
 
     def __invert__(self) -> Pattern:
-        spec = self._spec[1] if self._spec[0] == "~" else ("~", self._spec)
+        spec = self._spec.parts[0] if self._spec.name == "~" else Spec("~", (), (self._spec,))
         return Pattern(spec, self._functions)
 
     def __bool__(self) -> bool:
@@ -79,37 +77,66 @@ class Pattern:
         return _describe(self._spec)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_spec": self._spec}
+        return {"_spec": _to_stored(self._spec)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Pattern.__init__(self, state["_spec"], _function_handles(state["_spec"]))
+        spec = _from_stored(state["_spec"])
+        Pattern.__init__(self, spec, _function_handles(spec))
 
 
-def _function_handles(spec: _Spec) -> tuple[torch.Tensor, ...]:
-    if spec[0] == "from_function":  # wrapped, as a handle marks its object
-        return (handles.make(functools.partial(spec[1])),)
-    parts = spec[1:] if spec[0] in ("&", "|", "~") else ()
-    return tuple(handle for part in parts for handle in _function_handles(part))
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Function:
+    """A user's function of tensors, as the function of arrays that lowering calls."""
+
+    of_tensors: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+    def __call__(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        result = self.of_tensors(torch.from_numpy(i), torch.from_numpy(j))
+        return np.asarray(result.detach().cpu() if isinstance(result, torch.Tensor) else result)
+
+    def __repr__(self) -> str:
+        return repr(self.of_tensors)
 
 
-def _describe(spec: _Spec, nested: bool = False) -> str:
-    name, arguments = spec[0], spec[1:]
-    if name == "~":
-        return "~" + _describe(arguments[0], nested=True)
-    if name in ("&", "|"):
-        text = f" {name} ".join(_describe(part, nested=True) for part in arguments)
+def _to_stored(spec: Spec) -> tuple[Any, ...]:
+    """The form in pickles: the name, followed by the arguments or by the parts in this form."""
+    arguments = (x.of_tensors if isinstance(x, _Function) else x for x in spec.arguments)
+    return (spec.name, *arguments, *map(_to_stored, spec.parts))
+
+
+def _from_stored(stored: tuple[Any, ...]) -> Spec:
+    name, *rest = stored
+    if name in COMBINATIONS:
+        return Spec(name, (), tuple(map(_from_stored, rest)))
+    return Spec(name, tuple(map(_Function, rest) if name == "from_function" else rest))
+
+
+def _function_handles(spec: Spec) -> tuple[torch.Tensor, ...]:
+    own = (handles.make(x) for x in spec.arguments if isinstance(x, _Function))
+    return (*own, *(handle for part in spec.parts for handle in _function_handles(part)))
+
+
+def _describe(spec: Spec, nested: bool = False) -> str:
+    if spec.name == "~":
+        return "~" + _describe(spec.parts[0], nested=True)
+    if spec.name in COMBINATIONS:
+        text = f" {spec.name} ".join(_describe(part, nested=True) for part in spec.parts)
         return f"({text})" if nested else text
-    return f"{name}({', '.join(map(repr, arguments))})"
+    return f"{spec.name}({', '.join(map(repr, spec.arguments))})"
+
+
+def _named(name: str, *arguments: Any) -> Pattern:
+    return Pattern(Spec(name, arguments, ()))  # torch 2.0 cannot compile a default here
 
 
 def _count(name: str, value: Any, low: int) -> int:
     """Larger counts than any position all mean the same, so `sys.maxsize` is welcome."""
-    return min(_checks.integer(name, value, low), 2 * _limits.MAX_POSITION)
+    return min(checks.integer(name, value, low), 2 * limits.MAX_POSITION)
 
 
 def _counts(name: str, values: Any) -> tuple[int, ...]:
     if isinstance(values, torch.Tensor):
-        _checks.readable(name, values)
+        checks.readable(name, values)
     if hasattr(values, "tolist"):
         values = values.tolist()
     if not isinstance(values, Iterable):
@@ -125,59 +152,59 @@ def _tokens(name: str, value: Any) -> int | tuple[int, ...]:
 
 def full() -> Pattern:
     """Keep everything."""
-    return Pattern(("full",))
+    return _named("full")
 
 
 def band(lower: int, upper: int) -> Pattern:
     """Keep `lower` diagonals below the main one and `upper` above; a negative count keeps all."""
-    lower = _count("lower", max(_checks.integer("lower", lower), -1), -1)
-    upper = _count("upper", max(_checks.integer("upper", upper), -1), -1)
-    return Pattern(("band", lower, upper))
+    lower = _count("lower", max(checks.integer("lower", lower), -1), -1)
+    upper = _count("upper", max(checks.integer("upper", upper), -1), -1)
+    return _named("band", lower, upper)
 
 
 def causal() -> Pattern:
     """Keep `j <= i`."""
-    return Pattern(("causal",))
+    return _named("causal")
 
 
 def sliding_window(size: int) -> Pattern:
     """Keep `0 <= i - j < size`: each query sees itself and the `size - 1` keys before it."""
-    return Pattern(("sliding_window", _count("size", size, 0)))
+    return _named("sliding_window", _count("size", size, 0))
 
 
 def nearly_diagonal(nearliness: int) -> Pattern:
     """Keep the `nearliness` central diagonals: an odd number, or none if it is not positive."""
-    nearliness = _checks.integer("nearliness", nearliness)
+    nearliness = checks.integer("nearliness", nearliness)
     if nearliness > 0 and nearliness % 2 == 0:
         raise ValueError(f"nearliness must be odd when it is positive, got {nearliness}")
-    return Pattern(("nearly_diagonal", _count("nearliness", max(nearliness, 0), 0)))
+    return _named("nearly_diagonal", _count("nearliness", max(nearliness, 0), 0))
 
 
 def strided(stride: int) -> Pattern:
     """Keep `(i - j) % stride == 0`. Intersect it with a band for a dilated window."""
-    return Pattern(("strided", _count("stride", stride, 1)))
+    return _named("strided", _count("stride", stride, 1))
 
 
 def global_tokens(tokens: int | Iterable[int]) -> Pattern:
     """Keep the rows and columns of the first `tokens` positions, or of the listed ones."""
-    return Pattern(("global_tokens", _tokens("tokens", tokens)))
+    return _named("global_tokens", _tokens("tokens", tokens))
 
 
 def block_diagonal(size: int) -> Pattern:
     """Keep `i // size == j // size`."""
-    return Pattern(("block_diagonal", _count("size", size, 1)))
+    return _named("block_diagonal", _count("size", size, 1))
 
 
 def documents(lengths: Iterable[int]) -> Pattern:
     """Keep positions in the same packed document, and nothing past the last one."""
     lengths = _counts("lengths", lengths)
-    _limits.check("the sum of lengths", sum(lengths), _limits.MAX_POSITION)
-    return Pattern(("documents", lengths))
+    limits.check("the sum of lengths", sum(lengths), limits.MAX_POSITION)
+    return _named("documents", lengths)
 
 
 def prefix_lm(n: int) -> Pattern:
     """Keep `j <= i or j < n`: causal, with a prefix that every query sees."""
-    return Pattern(("prefix_lm", _count("n", n, 0)))
+    return _named("prefix_lm", _count("n", n, 0))
 
 
 @untraced
@@ -189,22 +216,22 @@ def from_function(fn: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> P
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {type(fn).__name__}")
-    spec = "from_function", fn
+    spec = Spec("from_function", (_Function(fn),))
     return Pattern(spec, _function_handles(spec))
 
 
-def _random_choice(length: Any, block: Any, name: str, count: Any, seed: Any) -> _Spec:
-    length, block = _checks.integer("length", length, 0), _count("block", block, 1)
-    count = _checks.integer(name, count, 0)
+def _random_choice(length: Any, block: Any, name: str, count: Any, seed: Any) -> tuple[int, ...]:
+    length, block = checks.integer("length", length, 0), _count("block", block, 1)
+    count = checks.integer(name, count, 0)
     lines = -(-length // block)
-    _limits.check("length / block", lines, _limits.MAX_BLOCK_LINES)
-    _limits.check_blocks(lines * min(count, lines))
-    return length, block, count, _checks.integer("seed", seed, 0, 2**64 - 1)
+    limits.check("length / block", lines, limits.MAX_BLOCK_LINES)
+    limits.check_blocks(lines * min(count, lines))
+    return length, block, count, checks.integer("seed", seed, 0, 2**64 - 1)
 
 
 def random_blocks(length: int, block: int, per_row: int, seed: int = 0) -> Pattern:
     """Cut `length` positions into blocks, and keep `per_row` distinct ones in each block row."""
-    return Pattern(("random_blocks", *_random_choice(length, block, "per_row", per_row, seed)))
+    return _named("random_blocks", *_random_choice(length, block, "per_row", per_row, seed))
 
 
 def fixed(stride: int, summary: int = 1) -> Pattern:
@@ -213,16 +240,16 @@ def fixed(stride: int, summary: int = 1) -> Pattern:
     A query sees its own span of `stride` positions, and the last `summary` of every earlier span.
     """
     stride = _count("stride", stride, 1)
-    return Pattern(("fixed", stride, _checks.integer("summary", summary, 0, stride)))
+    return _named("fixed", stride, checks.integer("summary", summary, 0, stride))
 
 
 def longformer(window: int, global_tokens: int | Iterable[int] = 0, dilation: int = 1) -> Pattern:
     """Longformer (Beltagy et al., 2020): `window / 2` keys on each side, and global tokens."""
-    window = _checks.integer("window", window, 0, _limits.MAX_SIDE)
+    window = checks.integer("window", window, 0, limits.MAX_SIDE)
     if window % 2:
         raise ValueError(f"window must be even, half of it on each side, got {window}")
-    dilation = _checks.integer("dilation", dilation, 1, _limits.MAX_SIDE)
-    return Pattern(("longformer", window, _tokens("global_tokens", global_tokens), dilation))
+    dilation = checks.integer("dilation", dilation, 1, limits.MAX_SIDE)
+    return _named("longformer", window, _tokens("global_tokens", global_tokens), dilation)
 
 
 def bigbird(
@@ -238,21 +265,21 @@ def bigbird(
     The random blocks of a row are drawn from those that its window and the global ones leave out.
     """
     length, block, count, seed = _random_choice(length, block, "random_blocks", random_blocks, seed)
-    window_blocks = _checks.integer("window_blocks", window_blocks, 1, _limits.MAX_SIDE)
+    window_blocks = checks.integer("window_blocks", window_blocks, 1, limits.MAX_SIDE)
     if window_blocks % 2 == 0:
         raise ValueError(f"window_blocks must be odd, got {window_blocks}")
-    global_blocks = _checks.integer("global_blocks", global_blocks, 0, _limits.MAX_SIDE)
-    return Pattern(("bigbird", length, block, window_blocks, global_blocks, count, seed))
+    global_blocks = checks.integer("global_blocks", global_blocks, 0, limits.MAX_SIDE)
+    return _named("bigbird", length, block, window_blocks, global_blocks, count, seed)
 
 
-def neighborhood_2d(height: int, width: int, kernel: _checks.Block) -> Pattern:
+def neighborhood_2d(height: int, width: int, kernel: checks.Block) -> Pattern:
     """Neighborhood attention (Hassani et al., 2022) on an image flattened row by row.
 
     Each pixel sees the nearest `kernel` x `kernel` pixels: at a border the window shifts inwards.
     """
-    height = _checks.integer("height", height, 1, 2**30)
-    width = _checks.integer("width", width, 1, 2**30)
-    kernel = _checks.block(kernel, "kernel")
+    height = checks.integer("height", height, 1, 2**30)
+    width = checks.integer("width", width, 1, 2**30)
+    kernel = checks.block(kernel, "kernel")
     if kernel[0] % 2 == 0 or kernel[1] % 2 == 0 or kernel[0] > height or kernel[1] > width:
         raise ValueError(f"kernel must be odd and fit in {height} x {width}, got {kernel}")
-    return Pattern(("neighborhood_2d", height, width, kernel))
+    return _named("neighborhood_2d", height, width, kernel)

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _backends, _checks, _compat, _compressed, _products
-from ._backends import blocks
-from ._compile.switch import untraced
-from ._index import BlockIndex
+from ._backends.portable import blocks
+from ._common import checks, compressed
+from ._index.index import BlockIndex
+from ._ops import broadcasting
+from ._torch import tracing
+from ._torch.tracing import untraced
 from .layout import Layout
 from .tensor import BlockSparseTensor, masked_matmul
 
@@ -19,10 +21,10 @@ __all__ = ["SparseCS"]
 
 # Copies, because the kernels trust the index's own arrays and users can write to these.
 _INDICES: dict[str, Callable[[BlockIndex], np.ndarray]] = {
-    "row_indices": lambda index: _compressed.longest_first(index.row_offsets),
+    "row_indices": lambda index: compressed.longest_first(index.row_offsets),
     "row_offsets": lambda index: index.row_offsets.copy(),
     "column_indices": lambda index: index.cols.copy(),
-    "transposed row_indices": lambda index: _compressed.longest_first(
+    "transposed row_indices": lambda index: compressed.longest_first(
         index.transposition.col_offsets
     ),
     "transposed row_offsets": lambda index: index.transposition.col_offsets.copy(),
@@ -68,9 +70,9 @@ class SparseCS:
 
         Columns may be in any order within a row, and repeats are summed.
         """
-        shape = _checks.pair("shape", shape, 0)
+        shape = checks.pair("shape", shape, 0)
         for name, value in [("values", values), ("column_indices", column_indices)]:
-            _checks.tensor(name, value)
+            checks.tensor(name, value)
         if values.dim() != 2 or values.shape[1:] != column_indices.shape:
             raise ValueError(
                 f"values must be [B, nnz] and column_indices [nnz], "
@@ -81,8 +83,8 @@ class SparseCS:
             if row_offsets is known.row_offsets and column_indices is known.column_indices:
                 return known
 
-        cols = _checks.index_array("column_indices", column_indices, shape[1])
-        rows = _compressed.expand("row_offsets", row_offsets, shape[0], len(cols))
+        cols = checks.index_array("column_indices", column_indices, shape[1])
+        rows = compressed.expand("row_offsets", row_offsets, shape[0], len(cols))
         if ((rows[1:] > rows[:-1]) | (cols[1:] > cols[:-1])).all():
             return cls._of(values, Layout.from_indices(rows, cols, shape))
         return cls._from_blocks(BlockSparseTensor.from_coo(rows, cols, values, shape))
@@ -169,14 +171,14 @@ class SparseCS:
     @untraced
     def logical_and(self, other: Tensor) -> SparseCS:
         """The entries where neither these values nor dense `other` are zero, with values True."""
-        _checks.tensor("other", other)
-        _checks.same_device("other", other, "the values", self._values)
+        checks.tensor("other", other)
+        checks.same_device("other", other, "the values", self._values)
         full = (len(self._values), *self.shape)
-        shape = _products._broadcast("the matrices and other", full, other.shape)
+        shape = broadcasting.leading_shape("the matrices and other", full, other.shape)
         if len(shape) != 3 or shape[1:] != full[1:]:
             raise ValueError(f"other must broadcast to {full}, got shape {tuple(other.shape)}")
         index = self._layout._index
-        rows, cols = blocks.lines(index, 0, other), blocks.lines(index, 1, other)
+        rows, cols = (blocks.lines(index, axis, other) for axis in (blocks.ROWS, blocks.COLUMNS))
         both = (self._values != 0) & (other.expand(shape)[:, rows, cols] != 0)
         kept = _shared_pattern("the result of logical_and", both)
         return self._of(both[:, kept], Layout.from_indices(rows[kept], cols[kept], self.shape))
@@ -214,17 +216,17 @@ class SparseCS:
     @untraced
     def _indices(self, name: str) -> Tensor:
         # PopTorch's own tensors die with the trace, so they cannot be kept.
-        device = torch.device("cpu") if _backends.running_on_ipu() else self.device
+        device = torch.device("cpu") if tracing.running_on_ipu() else self.device
 
         def make(index: BlockIndex) -> Tensor:
-            with _compat.ordinary_tensors():
+            with tracing.unwatched():
                 return torch.from_numpy(_INDICES[name](index)).to(device)
 
         return self._layout._index.derived((SparseCS, name, device), make)
 
 
 def _check_matrices(name: str, value: Tensor) -> None:
-    _checks.tensor(name, value)
+    checks.tensor(name, value)
     if value.dim() not in (2, 3):
         raise ValueError(f"{name} must have 2 or 3 dimensions, got shape {tuple(value.shape)}")
 
@@ -233,7 +235,7 @@ def _shared_pattern(name: str, kept: Tensor) -> Tensor:
     """The first of a batch of bool patterns, which must all be equal."""
     if len(kept) == 0:
         raise ValueError(f"{name} must have at least one matrix in its batch, got none")
-    if _backends.running_on_ipu() and not kept.is_cpu:
+    if tracing.running_on_ipu() and not kept.is_cpu:
         raise ValueError(
             f"{name} sets a pattern, which PopTorch must know before it traces: "
             "compute it from CPU tensors, such as in the module's __init__"

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from . import _checks, _limits, _native, _tiles
-from ._builder import IndexBuilder
-from ._index import BlockIndex, Geometry
+from . import _native
+from ._common import checks
+from ._index import limits, packing
+from ._index.building import IndexBuilder
+from ._index.index import BlockIndex, Geometry
 
 __all__ = ["MaskTensor", "SubBlockMask", "create_mask_tensor"]
 
@@ -35,7 +37,7 @@ class MaskTensor(NamedTuple):
 
 def create_mask_tensor(
     sparsity: Any,
-    block: _checks.Block,
+    block: checks.Block,
     sub_block_mask: SubBlockMask,
     groups: int = 1,
     masked_value: float = 0.0,
@@ -47,11 +49,11 @@ def create_mask_tensor(
     Rows restart at each group. Raises `ValueError` for `SubBlockMask.NONE`, and for a stored block
     wholly on the masked side.
     """
-    stored = _checks.mask_array("sparsity", sparsity, [2])
-    block, groups = _checks.block(block), _checks.integer("groups", groups, 1, _limits.MAX_SIDE)
+    stored = checks.mask_array("sparsity", sparsity, [2])
+    block, groups = checks.block(block), checks.integer("groups", groups, 1, limits.MAX_SIDE)
     if len(stored) % groups:
         raise ValueError(f"groups must divide the {len(stored)} rows of sparsity, got {groups}")
-    _limits.check("the number of rows", len(stored) * block[0], _limits.MAX_SIDE)
+    limits.check("the number of rows", len(stored) * block[0], limits.MAX_SIDE)
     stored = stored.reshape(groups, len(stored) // groups, stored.shape[1])
     masked = _element("masked_value", masked_value, dtype)
     unmasked = _element("unmasked_value", unmasked_value, dtype)
@@ -74,20 +76,20 @@ def _element(name: str, value: Any, dtype: torch.dtype) -> torch.Tensor:
     raise ValueError(f"{name} must be one number that {dtype} holds, got {value!r}")
 
 
-def _geometry(stored: np.ndarray, block: _checks.Pair, grouped: bool) -> Geometry:
+def _geometry(stored: np.ndarray, block: checks.Pair, grouped: bool) -> Geometry:
     groups, rows, cols = stored.shape
     geometry = Geometry((rows * block[0], cols * block[1]), block, groups, grouped)
     geometry.check()
     return geometry
 
 
-def _port(stored: np.ndarray, block: _checks.Pair, mask: SubBlockMask) -> tuple[np.ndarray, ...]:
+def _port(stored: np.ndarray, block: checks.Pair, mask: SubBlockMask) -> tuple[np.ndarray, ...]:
     if not isinstance(mask, SubBlockMask):
         raise TypeError(f"sub_block_mask must be a SubBlockMask, got {mask!r}")
     groups, rows, cols = stored.shape
     elements = _geometry(stored, block, True).block_elements
     offsets = (block[0] + block[1]) // int(np.gcd(*block))
-    _limits.check_tile_bytes(min(offsets, int(np.count_nonzero(stored))) * elements)
+    limits.check_tile_bytes(min(offsets, int(np.count_nonzero(stored))) * elements)
     diag_blocks, tiles, tile_index, empty_rows = _native.create_mask_tiles(
         stored.reshape(groups * rows, cols), *block, mask.value, groups
     )
@@ -95,16 +97,16 @@ def _port(stored: np.ndarray, block: _checks.Pair, mask: SubBlockMask) -> tuple[
 
 
 def _index_from_block_mask(
-    stored: np.ndarray, block: _checks.Pair, mask: SubBlockMask, grouped: bool
+    stored: np.ndarray, block: checks.Pair, mask: SubBlockMask, grouped: bool
 ) -> BlockIndex:
     builder = IndexBuilder(_geometry(stored, block, grouped))
-    _limits.check_blocks(int(np.count_nonzero(stored)))
+    limits.check_blocks(int(np.count_nonzero(stored)))
     group, rows, cols = stored.nonzero()
     if mask is SubBlockMask.NONE:
         builder.add_full(group, rows, cols)
     else:
         diag_blocks, tiles, tile_index, _ = _port(stored, block, mask)
-        tile_ids = np.full(len(rows), _tiles.FULL, np.int32)
+        tile_ids = np.full(len(rows), packing.FULL, np.int32)
         tile_ids[diag_blocks] = tile_index
-        builder.add_pooled(group, rows, cols, tile_ids, _tiles.pack(tiles))
+        builder.add_pooled(group, rows, cols, tile_ids, packing.pack(tiles))
     return builder.finish()

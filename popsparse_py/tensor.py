@@ -9,15 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _autocast, _checks, _compat, _dispatch, _limits, _products
-from ._compile import operators
-from ._compile.switch import untraced
-from .layout import Layout, _check_layout, _common, _index_from_coordinates
+from ._common import checks
+from ._index import limits
+from ._ops import broadcasting, conversions, torch_functions
+from ._ops.softmax import softmax
+from ._torch import compiler_hook
+from ._torch.tracing import untraced
+from .layout import Layout, _check_layout, _index_from_coordinates
 from .patterns import Pattern
 
 __all__ = ["BlockSparseTensor", "masked_matmul"]
 
-_WORKABLE = {*_checks.FLOAT_DTYPES, *_checks.INTEGER_DTYPES, torch.bool, torch.complex128}
+_WORKABLE = {*checks.FLOAT_DTYPES, *checks.INTEGER_DTYPES, torch.bool, torch.complex128}
 
 
 class BlockSparseTensor:
@@ -30,35 +33,31 @@ class BlockSparseTensor:
     __array_ufunc__ = None  # so that `numpy_scalar * sparse` reaches __rmul__
 
     def __init__(self, values: Tensor, layout: Layout) -> None:
-        _checks.tensor("values", values)
+        checks.tensor("values", values)
         _check_layout(layout)
-        if values.shape[-3:] != (layout.num_blocks, *layout.block):
-            raise ValueError(
-                f"values must be [..., {layout.num_blocks}, {layout.block[0]}, {layout.block[1]}] "
-                f"for this layout, got shape {tuple(values.shape)}"
-            )
         # A transpose only sets the flag: the products read the values where they lie.
         self._values, self._layout, self._transposed = values, layout, False
+        self._checked_values()
 
     @classmethod
     def from_dense(cls, dense: Tensor, layout: Layout) -> BlockSparseTensor:
         """The kept elements of `[..., M, N]`, or of `[..., G, M, N]` for a grouped layout."""
-        _checks.tensor("dense", dense)
+        checks.tensor("dense", dense)
         _check_layout(layout)
         if dense.shape[-2:] != layout.shape:
             raise ValueError(
                 f"dense must end in the layout's shape {layout.shape}, got {tuple(dense.shape)}"
             )
-        batch = _products._batch_shape("dense", dense, layout)
+        batch = broadcasting.batch_shape("dense", dense, layout)
         groups = dense.shape[-3] if layout.grouped and dense.dim() > 2 else 1
         stacked = dense.reshape(math.prod(batch), groups, *layout.shape)
-        values = _dispatch.from_dense(_workable(stacked), layout).to(dense.dtype)
+        values = conversions.from_dense(_workable(stacked), layout).to(dense.dtype)
         return cls(values.reshape(*batch, *values.shape[1:]), layout)
 
     @classmethod
     @untraced
     def from_coo(
-        cls, rows: Any, cols: Any, values: Any, shape: Sequence[int], block: _checks.Block = 1
+        cls, rows: Any, cols: Any, values: Any, shape: Sequence[int], block: checks.Block = 1
     ) -> BlockSparseTensor:
         """From element coordinates and `[..., entries]` values. Repeats are summed."""
         index, slots = _index_from_coordinates(rows, cols, shape, block)
@@ -66,14 +65,14 @@ class BlockSparseTensor:
             values = torch.as_tensor(values)
         except (RuntimeError, TypeError, ValueError) as error:
             raise TypeError(f"values must be a tensor or an array of numbers: {error}") from None
-        _checks.tensor("values", values)
+        checks.tensor("values", values)
         if values.shape[-1:] != (len(slots),):
             raise ValueError(
                 f"values must end in the {len(slots)} coordinates, got shape {tuple(values.shape)}"
             )
         count = index.num_blocks * index.geometry.block_elements
-        _limits.check(
-            "the number of stored values", count, _limits.MAX_VALUES, "; use a smaller block"
+        limits.check(
+            "the number of stored values", count, limits.MAX_VALUES, "; use a smaller block"
         )
         batch = values.shape[:-1]
         targets = torch.from_numpy(slots).to(values.device).expand(values.shape)
@@ -89,9 +88,8 @@ class BlockSparseTensor:
     def values(self) -> Tensor:
         """`[..., num_blocks, height, width]`. For a transpose, this is a reordered copy."""
         if not self._transposed:
-            return self._values
-        order = _dispatch.column_order(self._layout, self._values)
-        return self._values.index_select(-3, order).transpose(-1, -2)
+            return self._checked_values()
+        return conversions.in_column_order(self._checked_values(), self._layout).transpose(-1, -2)
 
     @property
     def shape(self) -> torch.Size:
@@ -118,6 +116,11 @@ class BlockSparseTensor:
         return self._values.requires_grad
 
     @property
+    def grad(self) -> BlockSparseTensor | None:
+        """The gradient that the values have accumulated, on the same layout."""
+        return None if self._values.grad is None else self._with(self._values.grad)
+
+    @property
     def mT(self) -> BlockSparseTensor:
         """The transposed matrices. No value moves."""
         result = self._with(self._values)
@@ -128,42 +131,48 @@ class BlockSparseTensor:
         """As `torch.Tensor.to`, on the values."""
         return self._with(self._values.to(*args, **kwargs))
 
+    def requires_grad_(self, requires_grad: bool = True) -> BlockSparseTensor:
+        """As `torch.Tensor.requires_grad_`, on the values."""
+        self._values.requires_grad_(requires_grad)
+        return self
+
     def detach(self) -> BlockSparseTensor:
         return self._with(self._values.detach())
 
     def to_dense(self) -> Tensor:
-        dense = _dispatch.to_dense(_workable(_stacked(self._values)), self._layout).to(self.dtype)
+        dense = conversions.to_dense(_workable(_stacked(self._checked_values())), self._layout).to(
+            self.dtype
+        )
         return (dense.transpose(2, 3) if self._transposed else dense).reshape(self.shape)
 
     def softmax(self) -> BlockSparseTensor:
         """Over the kept elements of each row. `-inf` counts as masked; an empty row is zero."""
-        _checks.floating("values", self._values)
+        checks.floating("values", self._values)
         values, layout = self.values, self.layout
-        result = _dispatch.softmax(_stacked(values), layout)
+        result = softmax(_stacked(values), layout)
         return BlockSparseTensor(result.reshape(values.shape), layout)
 
     def __matmul__(self, dense: Tensor) -> Tensor:
-        return self._product(dense, False)
+        values = self._checked_values()
+        return broadcasting.matmul(values, dense, self._layout, self._transposed, False)
 
     def __rmatmul__(self, dense: Tensor) -> Tensor:
-        return self._product(dense, True)
+        values = self._checked_values()
+        return broadcasting.matmul(values, dense, self._layout, self._transposed, True)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Spares `dense @ sparse` the error message that torch builds before it tries ours."""
-        # The compiler may swap the operands: see _compile/operators.py.
-        if func is Tensor.matmul and len(args) == 2 and not _compat.is_compiling():
-            return args[1]._product(args[0], True)
-        return NotImplemented
+        return torch_functions.call(func, args, kwargs or {})
 
     def __add__(self, other: BlockSparseTensor) -> BlockSparseTensor:
         if not isinstance(other, BlockSparseTensor):
             return NotImplemented
-        layout = _common(self.layout, other.layout)
-        left, right = self.values, other.values
-        _checks.same_device("the right operand", right, "the left one", left)
-        _products._broadcast("the operands", left.shape[:-3], right.shape[:-3])
-        return BlockSparseTensor(_dispatch.clear(left + right, layout), layout)
+        layout, left, right = self.layout, self.values, other.values
+        if left.shape[-3:] != right.shape[-3:]:
+            conversions.require_equal(layout, other.layout)
+        checks.same_device("the right operand", right, "the left one", left)
+        broadcasting.leading_shape("the operands", left.shape[:-3], right.shape[:-3])
+        return BlockSparseTensor(conversions.clear(left + right, layout, other.layout), layout)
 
     def __sub__(self, other: BlockSparseTensor) -> BlockSparseTensor:
         return self + -other if isinstance(other, BlockSparseTensor) else NotImplemented
@@ -185,6 +194,16 @@ class BlockSparseTensor:
             f"device={self.device}, layout={self.layout})"
         )
 
+    def _checked_values(self) -> Tensor:
+        """Checked at every use, since pruning or loading resizes a layer's weight in place."""
+        values, layout = self._values, self._layout
+        if values.shape[-3:] != (layout.num_blocks, *layout.block):
+            raise ValueError(
+                f"values must be [..., {layout.num_blocks}, {layout.block[0]}, {layout.block[1]}] "
+                f"for this layout, got shape {tuple(values.shape)}"
+            )
+        return values
+
     def _with(self, values: Tensor) -> BlockSparseTensor:
         result = object.__new__(BlockSparseTensor)
         result._values, result._layout, result._transposed = values, self._layout, self._transposed
@@ -197,21 +216,14 @@ class BlockSparseTensor:
             )
         if not isinstance(scalar, (int, float, complex, np.number, Tensor)):
             return NotImplemented
-        values, layout = self._values, self._layout
+        values, layout = self._checked_values(), self._layout
         if isinstance(scalar, Tensor):  # keep the ignored slots out of its gradient
-            values = _dispatch.clear(values, layout)
+            values = conversions.clear(values, layout)
         factor = scalar.item() if isinstance(scalar, np.number) else scalar
-        return self._with(_dispatch.clear(operation(values, factor), layout))
-
-    def _product(self, dense: Tensor, dense_first: bool) -> Tensor:
-        _checks.tensor("the dense operand", dense)
-        operands = self._values, dense
-        return _autocast.run(
-            _products.matmul, operands, self._layout, self._transposed, dense_first
-        )
+        return self._with(conversions.clear(operation(values, factor), layout))
 
 
-operators.enable_for(BlockSparseTensor, Pattern)
+compiler_hook.call_operator_methods(BlockSparseTensor, Pattern)
 
 
 def _stacked(values: Tensor) -> Tensor:
@@ -232,7 +244,5 @@ def masked_matmul(a: Tensor, b: Tensor, layout: Layout) -> BlockSparseTensor:
 
     For a grouped layout, dimension -3 of `a` and `b` is the group.
     """
-    _checks.tensor("a", a)
-    _checks.tensor("b", b)
     _check_layout(layout)
-    return BlockSparseTensor(_autocast.run(_products.sampled, (a, b), layout), layout)
+    return BlockSparseTensor(broadcasting.sampled(a, b, layout), layout)

@@ -6,8 +6,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import popsparse_py as ps
-from popsparse_py import _compat
 from popsparse_py import patterns as P
+from popsparse_py._torch import versions
 
 from support import dense
 
@@ -58,7 +58,7 @@ def test_a_transform_equals_that_of_the_dense_operation(transform, ours, expecte
     assert ps.backend_for(x) == "cpu"
 
 
-@pytest.mark.skipif(not _compat.HAS_CUSTOM_OPS, reason="needs torch 2.4 or later")
+@pytest.mark.skipif(not versions.HAS_OPERATORS, reason="needs torch 2.4 or later")
 @pytest.mark.parametrize("name", ["jvp", "grad", "vmap"])
 def test_a_transform_inside_a_compiled_function(name):
     x, y, (ours, expected) = sample(), sample(), OPERATIONS["attention"]

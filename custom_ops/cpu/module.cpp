@@ -1,22 +1,14 @@
-// The Python module. It reads tensors through their Python methods and does not link libtorch, so
-// one build serves every torch version. Shapes have been checked by the public functions.
+// The Python module. It checks every operand against the layout, and makes the results itself.
 #include "../core/sub_block_mask.hpp"
+#include "binding/attention.hpp"
 #include "instruction_sets.hpp"
-#include "runtime.hpp"
 
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-
-#include <algorithm>
 #include <utility>
 
-namespace py = pybind11;
 using namespace popsparse_py;
 using namespace popsparse_py::cpu;
 
 namespace {
-
-template <class T> using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
 
 template <class T> Array<T> toArray(const std::vector<T> &values) {
   return Array<T>(values.size(), values.data());
@@ -24,114 +16,13 @@ template <class T> Array<T> toArray(const std::vector<T> &values) {
 
 py::tuple maskTiles(const Array<std::uint8_t> &sparsity, Index height, Index width, int mask,
                     Index groups) {
+  if (sparsity.ndim() != 2 || std::max(height, width) > INT32_MAX)
+    throw py::value_error("the block mask or its block is impossible");
   const MaskTiles result = createMaskTiles(height, width, sparsity.shape(0), sparsity.shape(1),
                                            sparsity.data(), SubBlockMask(mask), groups);
   return py::make_tuple(toArray(result.diagBlocks), toArray(result.tiles),
                         toArray(result.tileIndex), toArray(result.emptyRows));
 }
-
-/// A layout that keeps its NumPy arrays alive.
-class OwnedLayout : public Layout {
-public:
-  OwnedLayout(Index rowCount, Index colCount, Index height, Index width, Index groupCount,
-              const Array<std::int32_t> &offsets, const Array<std::int32_t> &columns,
-              const Array<std::int32_t> &ids, const Array<std::uint8_t> &pool) {
-    static_cast<LayoutView &>(*this) = {rowCount,   colCount,      height,        width,
-                                        groupCount, keep(offsets), keep(columns), keep(ids),
-                                        keep(pool), pool.shape(0)};
-  }
-
-  OwnedLayout withColumns(const Array<std::int32_t> &offsets, const Array<std::int32_t> &rowIds,
-                          const Array<std::int32_t> &order) const {
-    OwnedLayout result = *this;
-    result.colOffsets = result.keep(offsets);
-    result.blockRows = result.keep(rowIds);
-    result.storageOrder = result.keep(order);
-    return result;
-  }
-
-  OwnedLayout withTransposedTiles(const Array<std::uint8_t> &pool) const {
-    OwnedLayout result = *this;
-    result.transposedTiles = result.keep(pool);
-    return result;
-  }
-
-private:
-  template <class T> const T *keep(const Array<T> &array) {
-    arrays_.push_back(array);
-    return array.data();
-  }
-
-  std::vector<py::object> arrays_;
-};
-
-class TensorReader {
-public:
-  TensorReader() {
-    const py::module_ torch = py::module_::import("torch");
-    for (const char *name : {"float32", "float16", "bfloat16", "float64", "bool", "int64"})
-      dtypes_.push_back(torch.attr(name)); // in the order of DType
-  }
-
-  /// None gives no data. Missing leading dimensions have size 1.
-  Tensor operator()(py::handle source) const {
-    Tensor tensor;
-    if (source.is_none())
-      return tensor;
-    if (!source.attr(isCpu_).cast<bool>())
-      throw py::value_error("the cpu back end needs CPU tensors, got one on " +
-                            py::str(source.attr("device")).cast<std::string>());
-    const py::object dtype = source.attr(dtype_);
-    const auto found =
-        std::find_if(dtypes_.begin(), dtypes_.end(), [&](py::handle d) { return d.is(dtype); });
-    const py::tuple shape = source.attr(shape_), strides = call(source, stride_);
-    if (found == dtypes_.end() || shape.size() > 4)
-      throw py::type_error("the cpu kernels got a tensor of an unexpected dtype or rank");
-    if (call(source, isNeg_).cast<bool>())
-      throw py::value_error(
-          "the cpu back end cannot read a lazily negated view: call resolve_neg()");
-    tensor.dtype = DType(found - dtypes_.begin());
-    for (std::size_t n = 0, axis = 4 - shape.size(); axis < 4; ++n, ++axis) {
-      tensor.size[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), n));
-      tensor.stride[axis] =
-          tensor.size[axis] == 1 ? 0 : PyLong_AsLongLong(PyTuple_GET_ITEM(strides.ptr(), n));
-    }
-    if (PyErr_Occurred())
-      throw py::error_already_set();
-    tensor.data = reinterpret_cast<void *>(call(source, dataPtr_).cast<std::uintptr_t>());
-    if (!tensor.data && !isEmpty(tensor))
-      throw py::value_error("the cpu back end needs tensors with storage of their own, got " +
-                            py::str(py::type::handle_of(source)).cast<std::string>());
-    return tensor;
-  }
-
-  /// For a new contiguous tensor of floats, which a kernel is about to fill.
-  Tensor result(py::handle source) const {
-    const Tensor tensor = (*this)(source);
-    const Index *size = tensor.size;
-    const int bytes = tensor.dtype == DType::Float64 ? 8 : tensor.dtype == DType::Float32 ? 4 : 2;
-    preferHugePages(tensor.data, size[0] * size[1] * size[2] * size[3] * bytes);
-    return tensor;
-  }
-
-  static bool isEmpty(const Tensor &tensor) { return std::count(tensor.size, tensor.size + 4, 0); }
-
-private:
-  static py::object call(py::handle source, const py::object &method) {
-    PyObject *result = PyObject_CallMethodObjArgs(source.ptr(), method.ptr(), nullptr);
-    if (!result)
-      throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(result);
-  }
-
-  static py::object name(const char *text) {
-    return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(text));
-  }
-
-  std::vector<py::object> dtypes_;
-  const py::object isCpu_ = name("is_cpu"), dtype_ = name("dtype"), shape_ = name("shape"),
-                   stride_ = name("stride"), isNeg_ = name("is_neg"), dataPtr_ = name("data_ptr");
-};
 
 Tensor transposed(Tensor tensor) {
   std::swap(tensor.size[2], tensor.size[3]);
@@ -139,10 +30,18 @@ Tensor transposed(Tensor tensor) {
   return tensor;
 }
 
+Sizes sizesOf(const Tensor &tensor) {
+  return {tensor.size[0], tensor.size[1], tensor.size[2], tensor.size[3]};
+}
+
+Sizes valueSizes(const Layout &layout, Index batch) {
+  return {batch, layout.numBlocks(), layout.blockHeight, layout.blockWidth};
+}
+
+/// The products also take plain matrices, with values that have no batch.
 class Runner {
 public:
-  explicit Runner(const std::string &instructionSet)
-      : threads_(py::module_::import("torch").attr("get_num_threads")) {
+  explicit Runner(const std::string &instructionSet) {
     for (const auto &entry : availableKernels())
       if (entry.first == instructionSet)
         kernels_ = entry.second;
@@ -150,60 +49,100 @@ public:
       throw py::value_error("this machine cannot run " + instructionSet);
   }
 
-  void matmul(const OwnedLayout &layout, py::handle values, py::handle dense, py::handle out,
-              bool byColumns, bool denseFirst) const {
-    Matmul problem = {read_(values), read_(dense), read_.result(out), byColumns};
-    if (denseFirst)
-      problem.dense = transposed(problem.dense), problem.out = transposed(problem.out);
-    run(kernels_->matmul, layout, problem, problem.out);
+  py::object matmul(const OwnedLayout &layout, py::handle sparse, py::handle other, bool byColumns,
+                    bool denseFirst) const {
+    OwnedLayout::require(!byColumns || layout.colOffsets, "it lacks its columns");
+    const Operand values = read_("values", sparse), dense = read_("the dense operand", other);
+    const DType dtype = values.floatType();
+    const int summed = denseFirst ? 3 : 2;
+    Sizes sizes = {values.size[0], layout.groups, dense.size[2], dense.size[3]};
+    values.require(dtype, valueSizes(layout, dense.size[0]));
+    sizes[summed] = byColumns ? layout.rows : layout.cols;
+    dense.require(dtype, sizes);
+    sizes[summed] = byColumns ? layout.cols : layout.rows;
+    const Operand out = read_.result(dense, dtype, sizes, std::max(dense.rank, 2));
+    if (!isEmpty(out))
+      run(kernels_->matmul, layout,
+          denseFirst ? Matmul{values, transposed(dense), transposed(out), byColumns}
+                     : Matmul{values, dense, out, byColumns});
+    return out.source;
   }
 
-  void sampled(const OwnedLayout &layout, py::handle a, py::handle b, py::handle out) const {
-    const Sampled problem = {read_(a), read_(b), read_.result(out)};
-    run(kernels_->sampled, layout, problem, problem.out);
+  py::object sampled(const OwnedLayout &layout, py::handle left, py::handle right) const {
+    const Operand a = read_("a", left), b = read_("b", right);
+    const DType dtype = a.floatType();
+    a.require(dtype, {kAnySize, layout.groups, layout.rows, kAnySize});
+    b.require(dtype, {a.size[0], layout.groups, a.size[3], layout.cols});
+    const Operand out = read_.result(a, dtype, valueSizes(layout, a.size[0]), a.rank == 4 ? 4 : 3);
+    if (!isEmpty(out))
+      run(kernels_->sampled, layout, Sampled{a, b, out});
+    return out.source;
   }
 
-  void softmax(const OwnedLayout &layout, py::handle values, py::handle grad,
-               py::handle out) const {
-    const Softmax problem = {read_(values), read_(grad), read_.result(out)};
-    run(kernels_->softmax, layout, problem, problem.out);
+  py::object softmax(const OwnedLayout &layout, py::handle sparse, py::handle upstream) const {
+    const Operand values = read_("values", sparse), grad = read_.optional("the gradient", upstream);
+    const Sizes sizes = valueSizes(layout, values.size[0]);
+    values.require(values.floatType(), sizes);
+    grad.require(values.dtype, sizes);
+    const Operand out = read_.result(values, values.dtype, sizes);
+    if (!isEmpty(out))
+      run(kernels_->softmax, layout, Softmax{values, grad, out});
+    return out.source;
   }
 
-  /// `tensors` holds the tensors of Attention in order, with or without the last four.
-  void attention(const OwnedLayout &layout, const py::tuple &tensors, double scale, double dropout,
-                 std::uint64_t seed) const {
-    Attention p;
-    Tensor *const fields[] = {&p.q,       &p.k,         &p.v,         &p.out,  &p.statistics,
-                              &p.keyMask, &p.qSegments, &p.kSegments, &p.bias, &p.gradOut,
-                              &p.gradQ,   &p.gradK,     &p.gradV};
-    const bool backward = tensors.size() == std::size(fields);
-    for (std::size_t n = 0; n < std::size(fields) - (backward ? 0 : 4); ++n) {
-      const bool written = backward ? fields[n] >= &p.gradQ : fields[n] == &p.out;
-      *fields[n] = written ? read_.result(tensors[n]) : read_(tensors[n]);
-    }
-    p.scale = scale, p.dropout = dropout, p.seed = seed;
-    if (backward && p.q.size[0] > 0)
-      run(kernels_->attentionBackward, layout, p, Tensor{});
-    else if (!backward)
-      run(kernels_->attentionForward, layout, p, p.statistics);
+  /// The fields of Python's `Attended`.
+  py::tuple attention(const OwnedLayout &layout, py::handle q, py::handle k, py::handle v,
+                      py::handle options) const {
+    AttentionInputs in(read_, names_, layout, q, k, v, options);
+    const Operand out = read_.result(in.q, in.dtype, in.perQuery(in.v.size[3]));
+    const Operand statistics = read_.result(in.q, in.wide, in.perQuery(2));
+    in.problem.out = out, in.problem.statistics = statistics;
+    if (!isEmpty(statistics))
+      run(kernels_->attentionForward, layout, in.problem);
+    return py::make_tuple(out.source, statistics.source);
   }
 
-  double peakLoop(Index steps) const { return kernels_->peakLoop(steps, threads_().cast<int>()); }
+  /// The gradients, by the names of their inputs.
+  py::dict attentionBackward(const OwnedLayout &layout, py::handle q, py::handle k, py::handle v,
+                             py::handle options, py::handle results, py::handle upstream) const {
+    AttentionInputs in(read_, names_, layout, q, k, v, options);
+    const Operand out = read_("out", results.attr("out")), grad = read_("the gradient", upstream);
+    const Operand statistics = read_("statistics", results.attr("statistics"));
+    Attention &problem = in.problem;
+    problem.out = out.require(in.dtype, in.perQuery(in.v.size[3]));
+    problem.gradOut = grad.require(in.dtype, sizesOf(out));
+    problem.statistics = statistics.require(in.wide, in.perQuery(2));
+    py::dict grads;
+    const auto gradientOf = [&](const Operand &input) -> Tensor {
+      const Operand result = read_.result(input, input.dtype, sizesOf(input), input.rank);
+      grads[input.name] = result.source;
+      return result;
+    };
+    problem.gradQ = gradientOf(in.q);
+    problem.gradK = gradientOf(in.k);
+    problem.gradV = gradientOf(in.v);
+    if (in.k.size[0] > 0)
+      run(kernels_->attentionBackward, layout, problem);
+    return grads;
+  }
+
+  double peakLoop(Index steps) const { return kernels_->peakLoop(steps, threads()); }
 
 private:
+  int threads() const { return torch_.threads().cast<int>(); }
+
   template <class Problem>
   void run(void (*kernel)(const Layout &, const Problem &, int), const Layout &layout,
-           const Problem &problem, const Tensor &result) const {
-    if (TensorReader::isEmpty(result))
-      return;
-    const int threads = threads_().cast<int>();
+           const Problem &problem) const {
+    const int count = threads();
     const py::gil_scoped_release released;
-    kernel(layout, problem, threads);
+    kernel(layout, problem, count);
   }
 
   const Kernels *kernels_ = nullptr;
-  const TensorReader read_;
-  const py::object threads_;
+  const Torch torch_;
+  const TensorReader read_{torch_};
+  const OptionNames names_;
 };
 
 } // namespace
@@ -217,8 +156,8 @@ PYBIND11_MODULE(_native, module) {
     return names;
   });
   py::class_<OwnedLayout>(module, "Layout", py::module_local())
-      .def(py::init<Index, Index, Index, Index, Index, Array<std::int32_t>, Array<std::int32_t>,
-                    Array<std::int32_t>, Array<std::uint8_t>>())
+      .def(py::init<Index, Index, Index, Index, Index, Index, Array<std::int32_t>,
+                    Array<std::int32_t>, Array<std::int32_t>, Array<std::uint8_t>>())
       .def("with_columns", &OwnedLayout::withColumns)
       .def("with_transposed_tiles", &OwnedLayout::withTransposedTiles);
   py::class_<Runner>(module, "Kernels", py::module_local())
@@ -227,5 +166,6 @@ PYBIND11_MODULE(_native, module) {
       .def("sampled", &Runner::sampled)
       .def("softmax", &Runner::softmax)
       .def("attention", &Runner::attention)
+      .def("attention_backward", &Runner::attentionBackward)
       .def("peak_loop", &Runner::peakLoop);
 }

@@ -23,6 +23,8 @@ struct Tensor {
 
 /// A layout, with the derived tables that only some kernels need.
 struct Layout : LayoutView {
+  /// Attention's samples with groups of their own, those of the first coming first; or 1 for all.
+  Index samples = 1;
   // The blocks in column order: CSC offsets, block rows, and where each block is stored.
   const std::int32_t *colOffsets = nullptr, *blockRows = nullptr, *storageOrder = nullptr;
   const std::uint8_t *transposedTiles = nullptr;

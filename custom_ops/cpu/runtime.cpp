@@ -8,6 +8,7 @@
 #include <memory>
 #include <new>
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #ifndef _OPENMP
@@ -68,6 +69,12 @@ private:
 
 thread_local ScratchPool pool;
 
+// A fork copies no thread but its caller, and OpenMP would wait for ever for the rest of that
+// one's team. So in the child, that thread runs all tasks itself.
+thread_local bool hasLedTeam = false, hasLostTeam = false;
+[[maybe_unused]] const int watchesForks =
+    pthread_atfork(nullptr, nullptr, [] { hasLostTeam = hasLedTeam; });
+
 } // namespace
 
 void preferHugePages([[maybe_unused]] void *data, [[maybe_unused]] std::size_t bytes) {
@@ -83,11 +90,12 @@ void releaseScratch(Scratch scratch) noexcept { pool.release(scratch); }
 
 void runTasks(std::int64_t count, int threads, void (*task)(const void *, std::int64_t),
               const void *context) {
-  if (threads <= 1 || count <= 1) {
+  if (threads <= 1 || count <= 1 || hasLostTeam) {
     for (std::int64_t n = 0; n < count; ++n)
       task(context, n);
     return;
   }
+  hasLedTeam = true;
   std::atomic<std::int64_t> next{0};
   std::exception_ptr failure;
 #pragma omp parallel num_threads(threads)

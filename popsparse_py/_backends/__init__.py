@@ -1,21 +1,23 @@
-"""Chooses the back end for each call."""
+"""The kernels of each back end, and the choice among them. None knows of autograd or layouts."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
-import sys
 import threading
-from typing import Iterator
+from typing import Any, Iterator
 
 import torch
 
-from .. import _checks, _compat
-from .interface import Backend
+from .._common import checks, imports
+from .._torch import tracing
+from . import cpu, ipu, portable
 
 NAMES = ("portable", "cpu", "ipu", "cuda")
+# These are `Kernels`, whose derivatives `_ops` defines. The others are only `Steps`, which autograd
+# or PopART can follow by itself.
+NATIVE = ("cpu", "cuda")
 
-_loaded: dict[str, Backend] = {}
+_loaded: dict[str, Any] = {"portable": portable.Portable(), "ipu": ipu.Ipu()}
 
 
 class _Choice(threading.local):
@@ -39,23 +41,19 @@ def use_backend(name: str) -> Iterator[None]:
 
 def backend_for(tensor: torch.Tensor) -> str:
     """The name of the back end that an operation on this tensor would use here."""
-    _checks.tensor("tensor", tensor)
+    checks.tensor("tensor", tensor)
     return name_for(tensor)
 
 
-def running_on_ipu() -> bool:
-    """Whether PopTorch is tracing the caller."""
-    poptorch = sys.modules.get("poptorch")
-    return poptorch is not None and poptorch.isRunningOnIpu()
-
-
 def ipu_chosen() -> bool:
-    return running_on_ipu() if _choice.name is None else _choice.name == "ipu"
+    return tracing.running_on_ipu() if _choice.name is None else _choice.name == "ipu"
 
 
 def name_for(tensor: torch.Tensor) -> str:
-    name = _choice.name or ("ipu" if running_on_ipu() else "cpu" if tensor.is_cpu else "portable")
-    if name != "ipu" and _compat.needs_torch_ops():
+    name = _choice.name or (
+        "ipu" if tracing.running_on_ipu() else "cpu" if tensor.is_cpu else "portable"
+    )
+    if name != "ipu" and tracing.needs_torch_ops():
         if torch.jit.is_tracing():  # a trace has no guards, so other sizes could go wrong unseen
             raise RuntimeError(
                 "torch.jit.trace cannot record block-sparse operations: "
@@ -65,12 +63,9 @@ def name_for(tensor: torch.Tensor) -> str:
     return name
 
 
-def select(tensor: torch.Tensor) -> Backend:
-    name = name_for(tensor)
-    return _loaded.get(name) or load(name)
-
-
-def load(name: str) -> Backend:
+def load(name: str) -> Any:
+    """The `Steps` or `Kernels` of this name. Making a native one can fail, so it waits for this."""
     if name not in _loaded:
-        _loaded[name] = importlib.import_module(f"{__name__}.{name}").BACKEND
+        module = cpu if name == "cpu" else imports.load(f"{__name__}.{name}")
+        _loaded[name] = module.create()
     return _loaded[name]

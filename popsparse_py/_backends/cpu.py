@@ -3,96 +3,92 @@
 from __future__ import annotations
 
 import os
+from typing import Collection
 
 from torch import Tensor
 
 from .. import _native
-from .._checks import Pair
-from .._index import BlockIndex
-from .gradients import KernelBackend
-from .interface import AttentionOptions, accumulator
+from .._index.arithmetic import Pair
+from .._index.index import BlockIndex
+from .interface import Attended, AttentionOptions, accumulator
 
 
-def _view(index: BlockIndex) -> _native.Layout:
-    return _native.Layout(*index.shape, *index.block, index.groups, *index.arrays)
+def _by_rows(index: BlockIndex) -> _native.Layout:
+    return _native.Layout(*index.shape, *index.block, index.groups, index.samples, *index.arrays)
 
 
-def _view_with_columns(index: BlockIndex) -> _native.Layout:
-    return _view(index).with_columns(*index.transposition)
+def _by_columns(index: BlockIndex) -> _native.Layout:
+    return index.derived(_by_rows, _by_rows).with_columns(*index.transposition)
 
 
-def _view_with_transposed_tiles(index: BlockIndex) -> _native.Layout:
-    return _view(index).with_transposed_tiles(index.transposed_tiles)
+def _for_attention(index: BlockIndex) -> _native.Layout:
+    return _by_rows(index).with_transposed_tiles(index.transposed_tiles)
+
+
+def _in_native_types(options: AttentionOptions, q: Tensor) -> AttentionOptions:
+    if options.q_segments is not None and options.k_segments is not None:
+        options = options._replace(
+            q_segments=options.q_segments.long(), k_segments=options.k_segments.long()
+        )
+    if options.bias is not None and accumulator(options.bias.dtype) is not accumulator(q.dtype):
+        options = options._replace(bias=options.bias.to(accumulator(q.dtype)))
+    return options
 
 
 class CpuKernels:
     """The products also take plain matrices, with values that have no batch."""
 
     def __init__(self, instruction_set: str | None) -> None:
-        available = _native.instruction_sets()
-        if instruction_set and instruction_set not in available:
+        self.available = _native.instruction_sets()
+        if instruction_set and instruction_set not in self.available:
             raise ValueError(
-                f"POPSPARSE_ISA must be one that this machine runs ({', '.join(available)}), "
+                f"POPSPARSE_ISA must be one that this machine runs ({', '.join(self.available)}), "
                 f"got {instruction_set!r}"
             )
-        self.instruction_set = instruction_set or available[0]
+        self.instruction_set = instruction_set or self.available[0]
         self._native = _native.Kernels(self.instruction_set)
 
     def matmul(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
     ) -> Tensor:
-        by_columns, shape = transpose != dense_first, list(dense.shape)
-        shape[-1 if dense_first else -2] = index.shape[by_columns]
-        out = dense.new_empty(*shape)
-        make = _view_with_columns if by_columns else _view
-        self._native.matmul(index.derived(make, make), values, dense, out, by_columns, dense_first)
-        return out
+        by_columns = transpose != dense_first
+        view = _by_columns if by_columns else _by_rows
+        return self._native.matmul(
+            index.derived(view, view), values, dense, by_columns, dense_first
+        )
 
     def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
-        out = a.new_empty(*a.shape[:-3], index.num_blocks, *index.block)
-        self._native.sampled(index.derived(_view, _view), a, b, out)
-        return out
+        return self._native.sampled(index.derived(_by_rows, _by_rows), a, b)
 
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
-        out = values.new_empty(*values.shape)
-        self._native.softmax(index.derived(_view, _view), values, None, out)
-        return out
+        return self._native.softmax(index.derived(_by_rows, _by_rows), values, None)
 
     def softmax_grad(self, probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:
-        out = grad.new_empty(grad.shape)
-        self._native.softmax(index.derived(_view, _view), probabilities, grad, out)
-        return out
+        return self._native.softmax(index.derived(_by_rows, _by_rows), probabilities, grad)
 
-    def attention_forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        index: BlockIndex,
-        options: AttentionOptions,
-        seed: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        batch, heads, queries, _ = q.shape
-        out = q.new_empty(batch, heads, queries, v.shape[3])
-        statistics = q.new_empty(batch, heads, queries, 2, dtype=accumulator(q.dtype))
-        self._attend(index, (q, k, v, out, statistics), (), options, seed)
-        return out, statistics
+    def fuses(self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions) -> bool:
+        return not options.learns_bias
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
+    ) -> Attended:
+        layout = index.derived(_for_attention, _for_attention)
+        return Attended(*self._native.attention(layout, q, k, v, _in_native_types(options, q)))
 
     def attention_backward(
         self,
-        grad: Tensor,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        out: Tensor,
-        statistics: Tensor,
         index: BlockIndex,
         options: AttentionOptions,
-        seed: Tensor | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        grads = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-        self._attend(index, (q, k, v, out, statistics), (grad, *grads), options, seed)
-        return grads
+        results: Attended,
+        grad_out: Tensor,
+        wanted: Collection[str],
+    ) -> dict[str, Tensor]:
+        layout = index.derived(_for_attention, _for_attention)
+        options = _in_native_types(options, q)
+        return self._native.attention_backward(layout, q, k, v, options, results, grad_out)
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
         # The kernels skip masked keys within a block, so large blocks waste nothing.
@@ -102,24 +98,6 @@ class CpuKernels:
         """Runs nothing but multiply-adds, and returns how many float operations that was."""
         return self._native.peak_loop(steps)
 
-    def _attend(
-        self,
-        index: BlockIndex,
-        operands: tuple[Tensor, ...],
-        grads: tuple[Tensor, ...],
-        options: AttentionOptions,
-        seed: Tensor | None,
-    ) -> None:
-        scale, dropout_p, key_mask, q_segments, k_segments, bias = options
-        if q_segments is not None and k_segments is not None:
-            q_segments, k_segments = q_segments.long(), k_segments.long()
-        if bias is not None and accumulator(bias.dtype) is not operands[-1].dtype:
-            unexpanded = bias[tuple(slice(None if step else 1) for step in bias.stride())]
-            bias = unexpanded.to(operands[-1].dtype)
-        view = index.derived(_view_with_transposed_tiles, _view_with_transposed_tiles)
-        tensors = (*operands, key_mask, q_segments, k_segments, bias, *grads)
-        self._native.attention(view, tensors, scale, dropout_p, 0 if seed is None else int(seed))
 
-
-KERNELS = CpuKernels(os.environ.get("POPSPARSE_ISA"))
-BACKEND = KernelBackend(KERNELS)
+def create() -> CpuKernels:
+    return CpuKernels(os.environ.get("POPSPARSE_ISA"))

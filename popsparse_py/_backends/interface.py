@@ -7,22 +7,37 @@ with the same batch. Strides are arbitrary, zero included, and any size may be z
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import Collection, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .._checks import Pair
-from .._index import BlockIndex
+from .._index.arithmetic import Pair
+from .._index.index import BlockIndex
 
 
 class AttentionOptions(NamedTuple):
-    scale: float
-    dropout_p: float
-    key_mask: Tensor | None  # bool [B, Lk]; keys and values that it hides may hold NaN
-    q_segments: Tensor | None  # integer [B, Lq]; given together with k_segments
-    k_segments: Tensor | None  # integer [B, Lk], of the same dtype
-    bias: Tensor | None  # any float dtype, [B or 1, H or 1, Lq or 1, Lk or 1]
+    """All that attention needs beside `q`, `k`, `v` and the layout, checked.
+
+    `B` is the batch, `H` the query heads, `Lq` the queries and `Lk` the keys. The fields are also
+    arguments of the compiler's operators, so each is a tensor or a number.
+    """
+
+    scale: float = 1.0
+    key_mask: Tensor | None = None  # bool [B, Lk]; keys and values that it hides may hold NaN
+    q_segments: Tensor | None = None  # integer [B, Lq]; given together with k_segments
+    k_segments: Tensor | None = None  # integer [B, Lk], of the same dtype
+    bias: Tensor | None = None  # any float dtype, [B or 1, H or 1, Lq or 1, Lk or 1]
+    learns_bias: bool = False  # whether `bias` needs a gradient
+    dropout_p: float = 0.0
+    seed: Tensor | None = None  # int64 [1], with dropout, unless PopART draws the mask
+
+
+class Attended(NamedTuple):
+    """The results of fused attention."""
+
+    out: Tensor  # [B, H, Lq, Dv]
+    statistics: Tensor  # [B, H, Lq, 2] in `accumulator(q.dtype)`, for its own backward pass
 
 
 class Steps(Protocol):
@@ -39,59 +54,36 @@ class Steps(Protocol):
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
         """Over each row's kept elements. `-inf` counts as masked; an empty row gives zeros."""
 
-
-class Backend(Steps, Protocol):
-    """Differentiable operations. A back end's module offers one as `BACKEND`."""
-
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
-    ) -> Tensor:
-        """`index` has one group, or one for each query head."""
-
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
-        """The block size at which to lower a pattern for these operands."""
+        """The block size at which to lower a pattern for attention on these operands."""
 
 
 class Kernels(Steps, Protocol):
-    """Operations that know nothing of autograd; `KernelBackend` makes a back end of them.
-
-    Each returns new, contiguous tensors that are not views.
-    """
+    """Native code, which autograd cannot follow. Results are new, contiguous and not views."""
 
     def softmax_grad(self, probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:
         """The gradient of softmax's input, from its output and the gradient of that."""
 
-    def attention_forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        index: BlockIndex,
-        options: AttentionOptions,
-        seed: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        """The output, and `[B, H, Lq, 2]` row statistics in `accumulator(q.dtype)`.
+    def fuses(self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions) -> bool:
+        """Whether the two methods below cover this call. If not, it is composed of the steps."""
 
-        Only `attention_backward` reads the statistics. With dropout, `seed` is one int64 on the
-        operands' device.
-        """
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
+    ) -> Attended:
+        """`index` has one group, or one for each query head."""
 
     def attention_backward(
         self,
-        grad: Tensor,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        out: Tensor,
-        statistics: Tensor,
         index: BlockIndex,
         options: AttentionOptions,
-        seed: Tensor | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of `q`, `k` and `v`."""
-
-    def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
-        """As in `Backend`."""
+        results: Attended,
+        grad_out: Tensor,
+        wanted: Collection[str],
+    ) -> dict[str, Tensor]:
+        """The gradients of `q`, `k`, `v` and the options, by name: at least those `wanted`."""
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from .. import __version__, _native
-from .._backends import cpu
+from .. import __version__
+from .._internal import cpu_kernels
 
 
 def describe() -> dict[str, str]:
-    cpuinfo = Path("/proc/cpuinfo")
+    kernels, cpuinfo = cpu_kernels(), Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     return {
         "popsparse_py": __version__,
@@ -23,9 +23,9 @@ def describe() -> dict[str, str]:
         "torch": torch.__version__,
         "numpy": np.__version__,
         "processor": model[1] if model else platform.machine(),
-        "instruction set": cpu.KERNELS.instruction_set,
+        "instruction set": kernels.instruction_set,
         "also available": ", ".join(
-            name for name in _native.instruction_sets() if name != cpu.KERNELS.instruction_set
+            name for name in kernels.available if name != kernels.instruction_set
         ),
         "threads": str(torch.get_num_threads()),
     }
@@ -36,6 +36,6 @@ def peak_flops() -> float:
     rates = []
     for _ in range(10):
         start = time.perf_counter()
-        flops = cpu.KERNELS.peak_loop(10_000_000)
+        flops = cpu_kernels().peak_loop(10_000_000)
         rates.append(flops / (time.perf_counter() - start))
     return max(rates)

@@ -11,24 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import (
-    BlockSparseTensor,
-    Layout,
-    Pattern,
-    _checks,
-    _compat,
-    attention,
-    masked_matmul,
-    patterns,
-)
+from .. import BlockSparseTensor, Layout, Pattern, attention, masked_matmul, patterns
+from .._internal import checks, versions
 from .timing import Contest, Peer, Run
 
 sdpa = functional.scaled_dot_product_attention
 
 
-def random_layout(shape: Sequence[int], block: _checks.Block, density: float) -> Layout:
+def random_layout(shape: Sequence[int], block: checks.Block, density: float) -> Layout:
     """Exactly that share of the blocks, chosen at random."""
-    height, width = _checks.block(block)
+    height, width = checks.block(block)
     grid = -(-shape[0] // height), -(-shape[1] // width)
     stored = torch.randperm(grid[0] * grid[1]).view(grid) < density * grid[0] * grid[1]
     kept = stored.repeat_interleave(height, 0).repeat_interleave(width, 1)
@@ -65,7 +57,7 @@ def on_one_thread(run: Run) -> Run:
 
 def product(
     shape: Sequence[int] = (4096, 4096),
-    block: _checks.Block = 32,
+    block: checks.Block = 32,
     density: float = 0.1,
     columns: int = 512,
     bsr: bool = False,
@@ -129,7 +121,7 @@ def self_attention(
         return with_backward(forward, inputs, upstream) if backward else lambda: forward(*inputs)
 
     peers = []
-    if flex is not None and _compat.TORCH_VERSION >= (2, 6):  # when it came to the CPU
+    if flex is not None and versions.HAS_FLEX:
         peers.append(Peer("FlexAttention", _flex(inputs, flex)))
     causal = timed(functools.partial(sdpa, is_causal=True))
     peers.append(Peer("causal SDPA", causal, same_result=pattern == patterns.causal()))
@@ -149,7 +141,7 @@ def decoding(pattern: Pattern, keys: int = 8192) -> Contest:
     mask = Layout.from_pattern(pattern, (1, keys), (1, 64), row_offset=first).to_dense_mask()
     by_key_head = q.view(1, 8, 4, 128)  # the heads that share keys, passed as queries
     settings: list[Run] = [lambda: sdpa(by_key_head, k, v)]
-    if _compat.TORCH_VERSION >= (2, 5):
+    if versions.HAS_GROUPED_SDPA:
         settings.append(lambda: sdpa(q, k, v, enable_gqa=True))
     return Contest(
         lambda: attention(q, k, v, pattern, q_offset=next(positions)),

@@ -10,10 +10,9 @@ from torch.ao.pruning import FakeSparsity
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize, prune
 
-from .. import _checks
+from .._internal import checks, imports, layers, modules, naming, ranking
 from ..layout import Layout
-from ..nn import _blocks, _selection
-from ..nn.linear import BlockSparseLinear, _choose_layout, _current_weight, _trains
+from ..nn import BlockSparseLinear
 from .readers import weight_readers
 from .report import LayerReport, Report
 
@@ -25,9 +24,9 @@ _DENSEST_USEFUL = 0.75
 
 def sparsify(
     model: nn.Module,
-    block: _checks.Block,
+    block: checks.Block,
     density: float | None = None,
-    include: _selection.Include = None,
+    include: naming.Include = None,
     exact: bool = False,
 ) -> Report:
     """Replace `nn.Linear` and transformers' `Conv1D` layers with `BlockSparseLinear`, in place.
@@ -42,27 +41,27 @@ def sparsify(
         include: globs over whole layer names, or a function of `(name, module)`.
         exact: also mask the zeros inside kept blocks, so that they stay zero in training.
     """
-    _selection.check_model(model)
-    block = _checks.block(block)
-    density = None if density is None else _blocks.check_share("density", density)
-    names = _selection.names_of(model)
+    naming.check_model(model)
+    block = checks.block(block)
+    density = None if density is None else checks.share("density", density)
+    names = naming.names_of(model)
     linear = {layer: own for layer, own in names.items() if is_dense(layer) or _is_sparse(layer)}
     obstacles = {
         layer: f"its parent {parent} reads .weight directly"
         for layer, parent in weight_readers(model).items()
     }
-    for layer, other in _selection.ties(model).items():
+    for layer, other in naming.ties(model).items():
         obstacles[layer] = f"its weight is tied to {other}"
 
     report, replacements = Report(), {}
-    for name, layer in _selection.select(linear, include, "linear layer").items():
+    for name, layer in naming.select(linear, include, "linear layer").items():
         reason = _own_obstacle(layer) or obstacles.get(layer)
         if reason is None:
             matrix = matrix_of(layer)
-            layout = _choose_layout(f"layer {name!r}", matrix, block, density, exact)
+            layout = layers.choose_layout(f"layer {name!r}", matrix, block, density, exact)
             reason = _too_dense(matrix, layout) if density is None else None
             if reason is None:
-                replacements[layer] = sparse_like(layer, _blocks.stored(matrix, layout), layout)
+                replacements[layer] = sparse_like(layer, ranking.stored(matrix, layout), layout)
         after = replacements.get(layer, layer)
         kept = after.layout.density if isinstance(after, BlockSparseLinear) else 1.0
         report[name] = LayerReport(kept, _bytes(layer), _bytes(after), reason)
@@ -75,7 +74,7 @@ def densify(model: Model) -> Model:
 
     Hooks on the replaced layers are not carried over.
     """
-    _selection.check_model(model)
+    naming.check_model(model)
     sparse = [layer for layer in model.modules() if isinstance(layer, BlockSparseLinear)]
     replacements = {layer: _dense_like(layer) for layer in sparse}
     weights: dict[Any, Any] = {}  # tied weights stay tied
@@ -86,24 +85,22 @@ def densify(model: Model) -> Model:
 
 
 def is_dense(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear) or _selection.is_conv1d(layer)
+    return isinstance(layer, nn.Linear) or naming.is_conv1d(layer)
 
 
 def matrix_of(layer: nn.Module) -> Tensor:
     """The `[out, in]` weight of a dense layer."""
-    weight = _current_weight(layer)
-    return weight.mT if _selection.is_conv1d(layer) else weight
+    weight = layers.current_weight(layer)
+    return weight.mT if naming.is_conv1d(layer) else weight
 
 
 def sparse_like(layer: Any, blocks: Tensor, layout: Layout) -> BlockSparseLinear:
     """The bias stays the same parameter, since other modules may share it."""
     bias = layer.bias
     if bias is not None and not isinstance(bias, nn.Parameter):  # masked, and so computed
-        bias = nn.Parameter(bias.detach(), _trains(layer, "bias"))
-    sparse = BlockSparseLinear._holding(
-        layout, nn.Parameter(blocks, _trains(layer, "weight")), bias
-    )
-    sparse._replaces_conv1d = _selection.is_conv1d(layer)
+        bias = nn.Parameter(bias.detach(), layers.trains(layer, "bias"))
+    weight = nn.Parameter(blocks, layers.trains(layer, "weight"))
+    sparse = layers.holding(BlockSparseLinear, layout, weight, bias, naming.is_conv1d(layer))
     return sparse.train(layer.training)
 
 
@@ -120,7 +117,7 @@ def replace(model: nn.Module, replacements: Mapping[Any, nn.Module]) -> None:
             "new weights: convert it first, and then wrap it"
         )
     for parent in parents:
-        for name, child in list(parent._modules.items()):  # `named_children` omits repeats
+        for name, child in modules.children_of(parent):
             if child in replacements:
                 setattr(parent, name, replacements[child])
 
@@ -133,16 +130,10 @@ def _own_obstacle(layer: Any) -> str | None:
     """What this layer does that a `BlockSparseLinear` in its place would not."""
     if _is_sparse(layer):
         return "it is already block-sparse"
-    stock = _selection.conv1d_class() if _selection.is_conv1d(layer) else nn.Linear
+    stock = naming.conv1d_class() if naming.is_conv1d(layer) else nn.Linear
     if getattr(layer.forward, "__func__", None) is not stock.forward:
         return f"this {type(layer).__name__} has a forward of its own"
-    hooks = [
-        *layer._forward_pre_hooks.values(),
-        *layer._forward_hooks.values(),
-        *layer._backward_pre_hooks.values(),
-        *layer._backward_hooks.values(),
-    ]
-    if not all(isinstance(hook, prune.BasePruningMethod) for hook in hooks):
+    if not all(isinstance(hook, prune.BasePruningMethod) for hook in modules.hooks_of(layer)):
         return "it has hooks"
     chains = layer.parametrizations.values() if parametrize.is_parametrized(layer) else []
     if not all(isinstance(step, FakeSparsity) for chain in chains for step in chain):
@@ -174,12 +165,11 @@ def _dense_like(layer: BlockSparseLinear) -> nn.Module:
     if type(layer).forward is not BlockSparseLinear.forward:
         raise TypeError(f"model has a {type(layer).__name__}, whose forward no dense layer has")
     dense: nn.Module = layer.to_dense()
-    if layer._replaces_conv1d:
-        from transformers.pytorch_utils import Conv1D
-
+    if layers.replaces_conv1d(layer):
+        conv1d = imports.require("transformers.pytorch_utils", "hf").Conv1D
         matrix = matrix_of(dense).detach()
         with torch.device("meta"):
-            dense = Conv1D(layer.out_features, layer.in_features)
+            dense = conv1d(layer.out_features, layer.in_features)
         dense.weight = nn.Parameter(matrix.mT.contiguous(), layer.weight.requires_grad)
     dense.register_parameter("bias", layer.bias)
     return dense.train(layer.training)

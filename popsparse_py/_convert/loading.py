@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import collections
 from typing import Any, Mapping
 
+import torch
 from torch import Tensor, nn
 
-from ..nn import _selection
-from ..nn.linear import BlockSparseLinear, _check_saved, _saved_layout
+from .._internal import layers, modules, naming
+from ..layout import Layout
+from ..nn import BlockSparseLinear
 from . import pretrained
 from .layers import Model, is_dense, matrix_of, replace, sparse_like
 
-_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)  # they take any shape
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
 def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     """Load a sparse model's `state_dict`, converting each layer that has a layout in it.
 
-    Every layout, key and shape is checked first: after a `ValueError`, the model is as it was.
+    Every layout, key and value is checked first: after a `ValueError`, the model is as it was.
     Of tied tensors, one is enough, as safetensors and `save_pretrained` store them.
     """
-    _selection.check_model(model)
+    naming.check_model(model)
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must map names to tensors, got {type(state_dict).__name__}")
     if any(parameter.is_meta for parameter in model.parameters()):
@@ -29,17 +30,21 @@ def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     expected: dict[str, Any] = model.state_dict(keep_vars=True)
     saved = _with_tied_entries(pretrained.restore(model, state_dict, expected), expected)
     replacements = {}
-    for layer, names in _selection.names_of(model).items():
+    for layer, names in naming.names_of(model).items():
         prefixes = [name + "." if name else "" for name in names]
-        sparse = _sparse_layer(layer, prefixes, saved)
-        if sparse is None:
+        layout = _layout_for(layer, prefixes, saved)
+        if layout is None:
             continue
         if not isinstance(layer, BlockSparseLinear):
-            replacements[layer] = sparse
+            blocks = matrix_of(layer).new_empty(layout.num_blocks, *layout.block)
+            replacements[layer] = sparse_like(layer, blocks, layout)
         for prefix in prefixes:
-            for key in layer.state_dict(prefix=prefix):
-                del expected[key]
-            expected.update(sparse.state_dict(prefix=prefix))
+            if layer in replacements:
+                for key in layer.state_dict(prefix=prefix):
+                    del expected[key]
+                expected.update(replacements[layer].state_dict(prefix=prefix))
+            else:
+                expected.update(_resized(layer, saved, prefix, layout))
     _check_entries(saved, expected)
     replace(model, replacements)
     model.load_state_dict(saved)
@@ -47,8 +52,7 @@ def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
 
 
 def _with_tied_entries(state_dict: Mapping[str, Tensor], own: Mapping[str, Any]) -> dict[str, Any]:
-    saved: Any = collections.OrderedDict(state_dict)
-    saved._metadata = getattr(state_dict, "_metadata", None)  # the versions of torch's modules
+    saved = modules.copy_of_state_dict(state_dict)
     stored = {id(value): saved[key] for key, value in own.items() if key in saved}
     for key, value in own.items():
         if id(value) in stored:
@@ -56,19 +60,30 @@ def _with_tied_entries(state_dict: Mapping[str, Tensor], own: Mapping[str, Any])
     return saved
 
 
-def _sparse_layer(
-    layer: Any, prefixes: list[str], saved: Mapping[str, Any]
-) -> BlockSparseLinear | None:
-    """`layer` on its saved layout, if it has one."""
+def _layout_for(layer: Any, prefixes: list[str], saved: Mapping[str, Any]) -> Layout | None:
+    """The saved layout of a linear layer, if it has one."""
     prefixes = [prefix for prefix in prefixes if prefix + "layout" in saved]
     if not prefixes or not (is_dense(layer) or isinstance(layer, BlockSparseLinear)):
         return None
     shape = layer.layout.shape if isinstance(layer, BlockSparseLinear) else matrix_of(layer).shape
-    layout, *others = {_saved_layout(saved, prefix, (shape[0], shape[1])) for prefix in prefixes}
+    layout, *others = {
+        layers.saved_layout(saved, prefix, (shape[0], shape[1])) for prefix in prefixes
+    }
     if others:
         raise ValueError(f"{prefixes} are one shared layer, but their saved layouts differ")
-    blocks = layer.weight.new_empty(layout.num_blocks, *layout.block)
-    return sparse_like(layer, blocks, layout)
+    return layout
+
+
+def _resized(
+    layer: Any, saved: Mapping[str, Any], prefix: str, layout: Layout
+) -> dict[str, Tensor]:
+    """Tensors like the entries that a sparse layer has once it has taken this layout."""
+    if layout == layer.layout:
+        return {}
+    parts = layers.parts_of_weight(layer)
+    shapes = layers.saved_shapes(layer, saved, prefix, layout)
+    resized = {prefix + name: parts[name].new_empty(()).expand(shapes[name]) for name in parts}
+    return {**resized, prefix + "layout": layout.to_tensor()}
 
 
 def _check_entries(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
@@ -82,5 +97,8 @@ def _check_entries(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> Non
     if faults:
         raise ValueError(f"state_dict must come from a model like this one: {'; '.join(faults)}")
     for key, value in expected.items():
-        if isinstance(value, Tensor) and not isinstance(value, _LAZY):
-            _check_saved(key, saved[key], tuple(value.shape))
+        if isinstance(value, _LAZY):  # it takes any shape
+            value = torch.empty(getattr(saved[key], "shape", ()), dtype=value.dtype, device="cpu")
+        if isinstance(value, Tensor):
+            layers.check_saved(key, saved[key], tuple(value.shape))
+            layers.check_copies(key, saved[key], value)

@@ -8,6 +8,8 @@ from typing import Any, Mapping
 
 from torch import Tensor, nn
 
+from .._internal import imports
+
 
 def restore(
     model: nn.Module, state_dict: Mapping[str, Tensor], own: Mapping[str, Any]
@@ -28,10 +30,8 @@ def _from_original_format(
     model: Any, state_dict: Mapping[str, Tensor], known: set[str]
 ) -> dict[str, Tensor]:
     """A model is saved as it was first released: with other names, or a tensor for each expert."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    rules = get_model_conversion_mapping(model)
+    loading = imports.load("transformers.core_model_loading")
+    rules = imports.load("transformers.conversion_mapping").get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     converter_of = {source: rule for rule in converters for source in rule.source_patterns}

@@ -6,7 +6,7 @@ import functools
 import re
 from typing import Sequence
 
-from .. import _optional
+from .._internal import imports
 from ..patterns import Pattern
 from . import _attention, _mask
 
@@ -35,7 +35,7 @@ def register(name: str, pattern: Pattern | Sequence[Pattern]) -> None:
     patterns = tuple(pattern) if isinstance(pattern, (list, tuple)) else (pattern,)
     if not patterns or not all(isinstance(item, Pattern) for item in patterns):
         raise TypeError(f"pattern must be a Pattern or a list of them, got {pattern!r}")
-    transformers = _optional.require("transformers", "hf")
+    transformers = imports.require("transformers", "hf")
     if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 4):  # another mask hook
         raise ImportError(
             f"popsparse_py.hf needs transformers 5.4 or later, got {transformers.__version__}"

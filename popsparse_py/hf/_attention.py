@@ -7,7 +7,7 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from .._attention import attention
+from .._internal import attention
 from ..patterns import Pattern, causal, full
 from ._mask import Mask, Run, Span
 

@@ -12,11 +12,9 @@ from typing import Any, Callable, NamedTuple, NoReturn, Sequence
 from torch import Tensor
 from torch.nn import functional
 
-from .._compile.switch import untraced
+from .._internal import is_diagonal, untraced
 from ..patterns import Pattern
 from ._recognition import ModelMask
-
-_DIAGONAL = ("full", "band", "causal", "sliding_window", "nearly_diagonal", "strided")
 
 
 class Span(NamedTuple):
@@ -90,7 +88,7 @@ def create(
     key_mask = None if attention_mask is None else _key_mask(attention_mask, batch_size, whole)
     if own.documents is not None:
         spans = [_documents(ids) for ids in own.documents]
-    elif attention_mask is None or all(_is_diagonal(pattern._spec) for pattern in patterns):
+    elif attention_mask is None or all(map(is_diagonal, patterns)):
         spans = [[whole]] * batch_size
     else:
         spans = [_after_padding(whole, start) for start in attention_mask.byte().argmax(1).tolist()]
@@ -107,11 +105,6 @@ def _key_mask(padding: Tensor, batch_size: int, whole: Span) -> Tensor | None:
     missing = whole.k_offset + whole.keys - padding.shape[1]
     key_mask = functional.pad(padding, (0, missing))[:, whole.k_offset :]
     return None if key_mask.all() else key_mask
-
-
-def _is_diagonal(spec: tuple[Any, ...]) -> bool:
-    """Whether a pattern depends on `i - j` alone."""
-    return all(map(_is_diagonal, spec[1:])) if spec[0] in ("&", "|", "~") else spec[0] in _DIAGONAL
 
 
 def _documents(ids: Tensor) -> list[Span]:

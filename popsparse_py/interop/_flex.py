@@ -9,11 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _arrays, _checks, _compat, _entries, _limits, _tiles
-from .._builder import IndexBuilder
-from .._compile.switch import untraced
-from .._index import Geometry
-from ..layout import Layout, _check_layout
+from .._internal import (
+    Geometry,
+    IndexBuilder,
+    arithmetic,
+    check_layout,
+    checks,
+    elements,
+    index_of,
+    limits,
+    packing,
+    untraced,
+    versions,
+)
+from ..layout import Layout
 
 _ELEMENTS_AT_ONCE = 2**22
 
@@ -30,8 +39,8 @@ def from_flex(block_mask: Any, *, batch: int | None = None) -> Layout:
     if len(block_mask.shape) > 4:
         raise ValueError(f"block_mask must be [B, H, Lq, Lk], got shape {block_mask.shape}")
     samples, heads, rows, cols = (1, 1, *block_mask.shape)[-4:]
-    geometry = Geometry((rows, cols), _checks.block(block_mask.BLOCK_SIZE), heads, heads > 1)
-    first = 0 if batch is None else _checks.integer("batch", batch, 0, samples - 1)
+    geometry = Geometry((rows, cols), checks.block(block_mask.BLOCK_SIZE), heads, heads > 1)
+    first = 0 if batch is None else checks.integer("batch", batch, 0, samples - 1)
     layout = _read_sample(block_mask, first, geometry)
     for sample in range(1, samples if batch is None else 0):
         if _read_sample(block_mask, sample, geometry) != layout:
@@ -44,31 +53,31 @@ def from_flex(block_mask: Any, *, batch: int | None = None) -> Layout:
 
 @untraced
 def to_flex(
-    layout: Layout, *, block: _checks.Block | None = None, device: torch.device | str = "cpu"
+    layout: Layout, *, block: checks.Block | None = None, device: torch.device | str = "cpu"
 ) -> Any:
     """A `BlockMask` that keeps the same elements, in blocks of `block` or of the layout's size."""
     flex = _flex()
-    _check_layout(layout)
-    index = layout._index
-    geometry = index.geometry._replace(
-        block=_checks.block(layout.block if block is None else block)
-    )
+    check_layout(layout)
+    index = index_of(layout)
+    geometry = index.geometry._replace(block=checks.block(layout.block if block is None else block))
     grid = (geometry.groups, *geometry.grid)
-    _limits.check(
+    limits.check(
         "the blocks of a BlockMask, which lists the empty ones too,",
         grid[0] * grid[1] * grid[2],
-        _limits.MAX_BLOCKS,
+        limits.MAX_BLOCKS,
         "; pass a larger block",
     )
     if geometry != index.geometry:
-        index, _ = _entries.index_of(*_entries.kept_elements(index)[:2], geometry)
+        index, _ = elements.index_of(*elements.kept_elements(index)[:2], geometry)
 
     empty, full = 0, 1
     height, width = geometry.block
     tile_of_block = np.full(grid, empty, np.int32)
-    tile_of_block[index.coordinates()] = index.tile_ids + (full - _tiles.FULL)
-    whole = _tiles.full(geometry.block)
-    pool = _tiles.unpack(np.concatenate([np.zeros_like(whole), whole, index.tiles]), geometry.block)
+    tile_of_block[index.coordinates()] = index.tile_ids + (full - packing.FULL)
+    whole = packing.full(geometry.block)
+    pool = packing.unpack(
+        np.concatenate([np.zeros_like(whole), whole, index.tiles]), geometry.block
+    )
     ids, tiles = torch.from_numpy(tile_of_block).to(device), torch.from_numpy(pool).to(device)
     shared = geometry.groups == 1
 
@@ -86,7 +95,7 @@ def to_flex(
 
 
 def _flex() -> ModuleType:
-    if _compat.TORCH_VERSION < (2, 6):  # before that, a BlockMask did not know its lengths
+    if not versions.HAS_FLEX:
         raise ImportError(
             f"converting a BlockMask needs torch 2.6 or later, got {torch.__version__}"
         )
@@ -106,8 +115,8 @@ def _read_list(counts: Tensor, columns: Tensor, sample: int, geometry: Geometry)
     count = counts[(None,) * (3 - counts.dim())][sample].cpu().numpy()
     listed = columns[(None,) * (4 - columns.dim())][sample].cpu().numpy()
     head, row, place = (np.arange(listed.shape[-1]) < count[..., None]).nonzero()
-    row = _checks.index_array("the block rows of block_mask", row, geometry.grid[0])
-    col = _checks.index_array(
+    row = checks.index_array("the block rows of block_mask", row, geometry.grid[0])
+    col = checks.index_array(
         "the kv_indices of block_mask", listed[head, row, place], geometry.grid[1]
     )
     return np.stack([head, row, col])
@@ -126,7 +135,7 @@ def _read_sample(mask: Any, sample: int, geometry: Geometry) -> Layout:
         raise ValueError("block_mask must list each block once, but it repeats one")
     builder.add_full(*full)
     step = max(1, _ELEMENTS_AT_ONCE // geometry.block_elements)
-    for part in _arrays.slices(partial.shape[1], step):
+    for part in arithmetic.slices(partial.shape[1], step):
         head, row, col = partial[:, part]
         builder.add_tiles(head, row, col, _evaluate(mask, sample, partial[:, part], geometry))
     return Layout(builder.finish())
@@ -142,4 +151,4 @@ def _evaluate(mask: Any, sample: int, which: np.ndarray, geometry: Geometry) -> 
         return mask.mask_mod(zero + sample, head[n], i, j)
 
     kept = _flex().create_mask(inside_block, len(head), 1, height, width, device)
-    return _tiles.pack(kept[:, 0].bool().cpu().numpy())
+    return packing.pack(kept[:, 0].bool().cpu().numpy())

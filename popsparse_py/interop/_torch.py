@@ -11,10 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _checks, _compressed, _entries
-from .._backends import blocks
-from .._compile.switch import untraced
-from .._index import Geometry
+from .._internal import (
+    Geometry,
+    checks,
+    compressed,
+    elements,
+    fill_masked,
+    index_of,
+    raw_coo_indices,
+    untraced,
+)
 from ..tensor import BlockSparseTensor
 
 _LAYOUTS = {
@@ -26,7 +32,7 @@ _LAYOUTS = {
 
 
 @untraced
-def from_torch(tensor: Tensor, block: _checks.Block | None = None) -> BlockSparseTensor:
+def from_torch(tensor: Tensor, block: checks.Block | None = None) -> BlockSparseTensor:
     """From sparse COO, CSR, CSC, BSR, BSC or block COO. Repeats are summed.
 
     `[G, M, N]` gives a grouped layout. `block` defaults to the tensor's own.
@@ -40,8 +46,8 @@ def from_torch(tensor: Tensor, block: _checks.Block | None = None) -> BlockSpars
         )
     read = _read_coo if tensor.layout is torch.sparse_coo else _read_compressed
     rows, cols, values, geometry = read(tensor)
-    block = geometry.block if block is None else _checks.block(block)
-    return _entries.assemble(rows, cols, values, geometry, block)
+    block = geometry.block if block is None else checks.block(block)
+    return elements.assemble(rows, cols, values, geometry, block)
 
 
 @untraced
@@ -51,25 +57,25 @@ def to_torch(tensor: BlockSparseTensor, format: str | torch.layout = "coo") -> T
     Only coo takes batches and groups. The block forms store whole blocks, and the others exactly
     the kept elements.
     """
-    _entries.check_tensor(tensor)
+    elements.check_tensor(tensor)
     format = next((name for name, layout in _LAYOUTS.items() if layout is format), format)
     if format not in (*_LAYOUTS, "block_coo"):
         raise ValueError(f"format must be one of {', '.join(_LAYOUTS)}, block_coo, got {format!r}")
     if format == "coo":
         return _write_coo(tensor)
-    _entries.check_one_matrix(tensor)
+    elements.check_one_matrix(tensor)
     shape = tensor.shape[-2:]
     if format in ("csr", "csc"):
         by_rows = tensor if format == "csr" else tensor.mT
-        index = by_rows.layout._index
-        rows, cols, slots = _entries.kept_elements(index)
+        index = index_of(by_rows.layout)
+        rows, cols, slots = elements.kept_elements(index)
         offsets = np.append(0, np.bincount(rows, minlength=index.shape[0]).cumsum())
         values = by_rows.values.reshape(-1)[_beside(slots, tensor)]
     else:
-        index = tensor.layout._index
-        _entries.check_whole_blocks(index.geometry)
+        index = index_of(tensor.layout)
+        elements.check_whole_blocks(index.geometry)
         offsets, (_, rows, cols) = index.row_offsets, index.coordinates()
-        values = blocks.fill_masked(tensor.values, index).reshape(-1, *index.block)
+        values = fill_masked(tensor.values, index).reshape(-1, *index.block)
         values = values.clone(memory_format=torch.contiguous_format)
     if format == "block_coo":
         return _coalesced(_beside(np.stack([rows, cols]), tensor), values, index.grid + index.block)
@@ -88,12 +94,12 @@ def _read_coo(tensor: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor, Geometry]
     if (tensor.sparse_dim(), tensor.dense_dim()) not in [(2, 0), (3, 0), (2, 2)]:
         raise _wrong_rank(tensor)
     # torch does not check indices, and coalescing could turn a stray one into a valid one.
-    for indices, size in zip(tensor._indices(), tensor.shape):
-        _checks.index_array("the indices of tensor", indices, size)
+    for indices, size in zip(raw_coo_indices(tensor), tensor.shape):
+        checks.index_array("the indices of tensor", indices, size)
     tensor = tensor.coalesce()
     *group, rows, cols = tensor.indices().cpu().numpy()
     if tensor.dense_dim():
-        block = _checks.block(tensor.shape[2:], "the blocks of tensor")
+        block = checks.block(tensor.shape[2:], "the blocks of tensor")
         shape = tensor.shape[0] * block[0], tensor.shape[1] * block[1]
         return rows, cols, tensor.values(), Geometry(shape, block)
     rows = rows + group[0] * tensor.shape[1] if group else rows
@@ -106,8 +112,8 @@ def _read_compressed(tensor: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor, Ge
     values = tensor.values()
     if tensor.layout in (torch.sparse_csr, torch.sparse_csc):
         values = values[..., None, None]
-    geometry = _geometry(tensor, _checks.block(values.shape[-2:], "the blocks of tensor"))
-    _entries.check_whole_blocks(geometry)
+    geometry = _geometry(tensor, checks.block(values.shape[-2:], "the blocks of tensor"))
+    elements.check_whole_blocks(geometry)
     by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
     offsets = tensor.crow_indices() if by_rows else tensor.ccol_indices()
     indices = tensor.col_indices() if by_rows else tensor.row_indices()
@@ -118,10 +124,10 @@ def _read_compressed(tensor: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor, Ge
             f"and {tuple(values.shape[:-2])} values"
         )
     entries = indices.shape[-1]
-    within = _checks.index_array("the indices of tensor", indices.flatten(), length)
+    within = checks.index_array("the indices of tensor", indices.flatten(), length)
     line = np.concatenate(
         [
-            _compressed.expand("the offsets of tensor", own, lines, entries)
+            compressed.expand("the offsets of tensor", own, lines, entries)
             for own in np.atleast_2d(offsets.detach().cpu().numpy())
         ]
     )
@@ -130,7 +136,7 @@ def _read_compressed(tensor: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor, Ge
     return rows, cols, values.flatten(0, -3), geometry
 
 
-def _geometry(tensor: Tensor, block: _checks.Pair) -> Geometry:
+def _geometry(tensor: Tensor, block: checks.Pair) -> Geometry:
     *groups, rows, cols = tensor.shape
     if groups == [0]:
         raise ValueError(f"tensor must hold at least one matrix, got shape {tuple(tensor.shape)}")
@@ -145,8 +151,8 @@ def _wrong_rank(tensor: Tensor) -> ValueError:
 
 
 def _write_coo(tensor: BlockSparseTensor) -> Tensor:
-    index, batch = tensor.layout._index, tensor.values.shape[:-3]
-    rows, cols, slots = _entries.kept_elements(index)
+    index, batch = index_of(tensor.layout), tensor.values.shape[:-3]
+    rows, cols, slots = elements.kept_elements(index)
     within = [*np.divmod(rows, max(index.shape[0], 1)), cols][0 if index.grouped else 1 :]
     samples = np.indices(batch).reshape(len(batch), math.prod(batch))
     indices = np.concatenate([samples.repeat(len(slots), 1), np.tile(within, math.prod(batch))])

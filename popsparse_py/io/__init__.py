@@ -6,8 +6,7 @@ import os
 
 import torch
 
-from .. import _checks, _entries
-from .._compile.switch import untraced
+from .._internal import checks, elements, untraced
 from ..tensor import BlockSparseTensor
 from . import _formats
 
@@ -16,13 +15,13 @@ __all__ = ["load", "save"]
 
 @untraced
 def load(
-    path: str | os.PathLike[str], block: _checks.Block = 1, *, dtype: torch.dtype | None = None
+    path: str | os.PathLike[str], block: checks.Block = 1, *, dtype: torch.dtype | None = None
 ) -> BlockSparseTensor:
     """The matrix in a file, in the file's own dtype unless `dtype` is given.
 
     A file without values gives ones. A damaged one raises `ValueError` with its name and the cause.
     """
-    block = _checks.block(block)
+    block = checks.block(block)
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, got {dtype!r}")
     with _formats.reading(path, block) as entries:
@@ -35,5 +34,5 @@ def save(path: str | os.PathLike[str], tensor: BlockSparseTensor) -> None:
 
     If it fails, an old file of that name stays whole.
     """
-    _entries.check_one_matrix(tensor)
+    elements.check_one_matrix(tensor)
     _formats.write(path, tensor)

@@ -9,9 +9,8 @@ import zlib
 from types import ModuleType
 from typing import Any, Iterator
 
-from .. import _files
-from .._checks import Pair
-from .._entries import Entries
+from .._internal import Pair, files
+from .._internal.elements import Entries
 from ..tensor import BlockSparseTensor
 from . import _matrix_market, _npz, _smtx
 
@@ -41,7 +40,7 @@ def reading(path: str | os.PathLike[str], block: Pair) -> Iterator[Entries]:
 
 def write(path: str | os.PathLike[str], tensor: BlockSparseTensor) -> None:
     name, module, zipped = _identify(path)
-    with _files.replacing(name) as file:
+    with files.replacing(name) as file:
         if zipped:  # with no name or time, so that equal matrices give equal files
             with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressing:
                 module.write(compressing, tensor)

@@ -13,11 +13,9 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from .. import _limits, _optional
-from .._checks import Pair
-from .._entries import Entries
-from .._index import Geometry
-from ..interop import _scipy
+from .._internal import Geometry, Pair, imports, limits, scipy_elements
+from .._internal.elements import Entries
+from ..interop import to_scipy
 from ..tensor import BlockSparseTensor
 from . import _text
 
@@ -46,26 +44,26 @@ class _Header(NamedTuple):
 
 
 def read(file: BinaryIO, block: Pair) -> Entries:
-    mmread = _optional.require("scipy.io", "io").mmread
+    mmread = imports.require("scipy.io", "io").mmread
     lines = _text.Lines(file)
     header = _read_header(lines)
     Geometry(header.shape, block).check()
-    _limits.check("the number of entries", header.entries, _limits.MAX_VALUES)
+    limits.check("the number of entries", header.entries, limits.MAX_VALUES)
     tidied = _tidy(lines, header)
     # An array with no rows makes scipy divide by zero, which ends the process.
     matrix = header.shape if header.format == "array" and not header.entries else mmread(tidied)
-    matrix = _optional.require("scipy.sparse", "io").coo_array(matrix)
-    entries = _scipy.entries_of(matrix, block)
+    matrix = imports.require("scipy.sparse", "io").coo_array(matrix)
+    entries = scipy_elements.entries_of(matrix, block)
     if header.format == "coordinate" and header.symmetry != "general":
         _check_one_triangle(entries.rows[: header.entries], entries.cols[: header.entries], header)
     return entries._replace(values=None) if header.field == "pattern" else entries
 
 
 def write(file: BinaryIO, tensor: BlockSparseTensor) -> None:
-    matrix = _scipy.to_scipy(tensor, "coo")
+    matrix = to_scipy(tensor, "coo")
     # A reader takes the digits as float64, so they must be exact in that.
     wide = {"f": np.float64, "c": np.complex128}.get(matrix.dtype.kind, np.int64)
-    mmwrite = _optional.require("scipy.io", "io").mmwrite
+    mmwrite = imports.require("scipy.io", "io").mmwrite
     mmwrite(file, matrix.astype(wide), precision=17, symmetry="general")
 
 

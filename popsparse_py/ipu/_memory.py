@@ -1,25 +1,5 @@
-"""The bound on the IPU ops' temporary memory."""
+"""Pickles of the first release name this module."""
 
-from __future__ import annotations
+from .._internal import ipu_memory
 
-import contextlib
-import contextvars
-from typing import Iterator
-
-from .. import _checks
-
-bound = contextvars.ContextVar("max_temporary_bytes", default=0)  # 0 is none
-
-
-@contextlib.contextmanager
-def limit_temporary_memory(max_bytes: int | None) -> Iterator[None]:
-    """Split each IPU op that is traced inside into passes of at most `max_bytes`, over all tiles.
-
-    The bound holds for the op's gradients too. A pass is never less than one block row of one
-    sample. `None` lifts an outer bound. Other back ends ignore it.
-    """
-    token = bound.set(0 if max_bytes is None else _checks.integer("max_bytes", max_bytes, 1, 2**62))
-    try:
-        yield
-    finally:
-        bound.reset(token)
+limit_temporary_memory = ipu_memory.limit_temporary_memory

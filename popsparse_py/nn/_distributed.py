@@ -8,17 +8,15 @@ here, on the wrapper, at no cost to a layer that runs alone.
 from __future__ import annotations
 
 import hashlib
-import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .._internal import modules
+from .._internal.layers import note_wrapper
 from .linear import BlockSparseLinear
-
-_wrapper_of: weakref.WeakKeyDictionary[BlockSparseLinear, weakref.ref[DistributedDataParallel]]
-_wrapper_of = weakref.WeakKeyDictionary()
 
 
 def watch_wrappers() -> None:
@@ -26,25 +24,28 @@ def watch_wrappers() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_registration)
 
 
-def sum_over_ranks(layer: BlockSparseLinear, tensor: Tensor) -> None:
-    """In place, over the ranks that share `layer`, if it is wrapped."""
-    wrapper = _wrapper_of[layer]() if layer in _wrapper_of else None
-    if wrapper is not None:
-        distributed.all_reduce(tensor, group=wrapper.process_group)
-
-
 def _on_registration(parent: nn.Module, name: str, model: nn.Module | None) -> None:
     if not isinstance(parent, DistributedDataParallel) or name != "module" or model is None:
         return
+    # A broadcast would part a layout from its weight, and make each forward pass a collective.
+    modules.exempt_from_broadcast(
+        parent,
+        [
+            f"{path}.layout".lstrip(".")
+            for path, layer in model.named_modules(remove_duplicate=False)
+            if isinstance(layer, BlockSparseLinear)
+        ],
+    )
     layers = {
         path: layer
         for path, layer in model.named_modules()
-        if isinstance(layer, BlockSparseLinear) and not getattr(layer.weight, "_ddp_ignored", False)
+        if isinstance(layer, BlockSparseLinear) and not modules.is_ignored_by_ddp(layer.weight)
     }
     if layers:
         _require_agreement(layers, parent.process_group)
         parent.register_forward_pre_hook(_RequireSameLayouts(layers))
-        _wrapper_of.update(dict.fromkeys(layers.values(), weakref.ref(parent)))
+        for layer in layers.values():
+            note_wrapper(layer, parent)
 
 
 def _require_agreement(layers: dict[str, BlockSparseLinear], group: Any) -> None:
@@ -72,7 +73,7 @@ class _RequireSameLayouts:
 
     def __call__(self, wrapper: nn.Module, arguments: Any) -> None:
         for path, layer, layout in self._wrapped:
-            if layer.layout is not layout:
+            if layer.layout != layout:
                 raise RuntimeError(
                     f"the layout of layer {path!r} changed after DistributedDataParallel wrapped "
                     "it, so its gradient would not be reduced: wrap the model again, on every rank"

@@ -7,12 +7,9 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, nn
 
-from .. import _checks
-from .._attention import attention
+from .._internal import attention, checks, layers
 from ..layout import Layout
 from ..patterns import Pattern
-from . import _blocks
-from .linear import _copy
 
 __all__ = ["BlockSparseAttention"]
 
@@ -43,14 +40,14 @@ class BlockSparseAttention(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.embed_dim = _checks.integer("embed_dim", embed_dim, 1)
+        self.embed_dim = checks.integer("embed_dim", embed_dim, 1)
         self.num_heads = _divisor("num_heads", num_heads, "embed_dim", self.embed_dim)
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
         self.num_kv_heads = _divisor("num_kv_heads", num_kv_heads, "num_heads", self.num_heads)
         self.head_dim = self.embed_dim // self.num_heads
-        self.kdim = self.embed_dim if kdim is None else _checks.integer("kdim", kdim, 1)
-        self.vdim = self.embed_dim if vdim is None else _checks.integer("vdim", vdim, 1)
-        self.dropout = _blocks.check_share("dropout", dropout)
+        self.kdim = self.embed_dim if kdim is None else checks.integer("kdim", kdim, 1)
+        self.vdim = self.embed_dim if vdim is None else checks.integer("vdim", vdim, 1)
+        self.dropout = checks.share("dropout", dropout)
         self.pattern = _check_pattern(pattern, self.num_heads)
 
         kv_dim = self.num_kv_heads * self.head_dim
@@ -89,8 +86,8 @@ class BlockSparseAttention(nn.Module):
             (*weights, module.out_proj.weight),
             (*biases, module.out_proj.bias),
         ):
-            projection.register_parameter("weight", _copy(weight))
-            projection.register_parameter("bias", _copy(bias))
+            projection.register_parameter("weight", layers.copy_of(weight))
+            projection.register_parameter("bias", layers.copy_of(bias))
         return layer.train(module.training)
 
     def forward(
@@ -98,7 +95,6 @@ class BlockSparseAttention(nn.Module):
         query: Tensor,
         key: Tensor | None = None,
         value: Tensor | None = None,
-        *,
         key_mask: Tensor | None = None,
         segment_ids: Tensor | tuple[Tensor, Tensor] | None = None,
         bias: Tensor | None = None,
@@ -107,7 +103,8 @@ class BlockSparseAttention(nn.Module):
     ) -> Tensor:
         """`[B, Lq, embed_dim]`. `key` defaults to `query`, and `value` to `key`.
 
-        The keyword arguments are those of `attention`: in `key_mask`, True means keep.
+        The other arguments are those of `attention`: in `key_mask`, True means keep. None is
+        keyword-only, since PopTorch passes them all by position.
         """
         key = query if key is None else key
         value = key if value is None else value
@@ -140,7 +137,7 @@ class BlockSparseAttention(nn.Module):
 
 
 def _divisor(name: str, value: Any, whole_name: str, whole: int) -> int:
-    number = _checks.integer(name, value, 1)
+    number = checks.integer(name, value, 1)
     if whole % number:
         raise ValueError(f"{name} must divide {whole_name}, {whole}, got {number}")
     return number
@@ -159,7 +156,7 @@ def _check_pattern(pattern: Any, heads: int) -> Pattern | Sequence[Pattern] | La
 
 
 def _check_tokens(name: str, tokens: Tensor, features: int) -> None:
-    _checks.tensor(name, tokens)
+    checks.tensor(name, tokens)
     if tokens.dim() != 3 or tokens.shape[2] != features:
         raise ValueError(
             f"{name} must be [batch, length, {features}], got shape {tuple(tokens.shape)}"

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+import contextlib
+from typing import Any, Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils import prune
 
-from .. import _checks
-from ..layout import Layout, _check_layout
+from .._internal import check_layout, checks, layers, modules, ranking
+from .._internal.layout_state import LayoutState, require_fit
+from ..layout import Layout
 from ..tensor import BlockSparseTensor
-from . import _blocks
 
 __all__ = ["BlockSparseLinear"]
 
 
-class BlockSparseLinear(nn.Module):
+class BlockSparseLinear(modules.StatefulModule):
     """`x @ W.T + bias`, where `W`, `[out_features, in_features]`, is zero outside `layout`.
 
     `weight` is an ordinary parameter that holds the stored blocks: `[num_blocks, height, width]`.
-    The `state_dict` also holds the layout, and loading one replaces the layer's own.
+    The layout is a buffer, so it is part of every copy of the layer's state.
     """
 
     bias: nn.Parameter | None
@@ -40,34 +40,34 @@ class BlockSparseLinear(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.in_features = _checks.integer("in_features", in_features, 0)
-        self.out_features = _checks.integer("out_features", out_features, 0)
-        _check_fit(layout, (self.out_features, self.in_features))
-        # Not a buffer: those are emptied by `to_empty`, overwritten by DistributedDataParallel
-        # and averaged by weight averaging, all behind the back of the kernels' tables.
-        self._layout = layout
+        self.in_features = checks.integer("in_features", in_features, 0)
+        self.out_features = checks.integer("out_features", out_features, 0)
+        check_layout(layout)
+        require_fit(layout, (self.out_features, self.in_features))
         weight = torch.empty(layout.num_blocks, *layout.block, device=device, dtype=dtype)
-        _checks.floating("dtype", weight)
+        checks.floating("dtype", weight)
         self.weight = nn.Parameter(weight)
         self.register_parameter(
             "bias", nn.Parameter(weight.new_empty(self.out_features)) if bias else None
         )
+        self._state = LayoutState(layout, weight.device)
+        modules.buffers_of(self)["layout"] = self._state.buffer
         self.reset_parameters()
 
     @property
     def layout(self) -> Layout:
-        return self._layout
+        return self._state.current(modules.buffers_of(self)["layout"])
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """As `nn.Linear`, with each output's fan-in being the number of inputs that it keeps."""
         if self.weight.is_meta:
             return
-        layout = self._layout
+        layout = self.layout
         ones = torch.ones(self.weight.shape, device="cpu", dtype=torch.float32)
         kept = (BlockSparseTensor(ones, layout) * 1).values  # zero outside the mask
         rows = layout.block_indices()[1]
-        fan_in = kept.new_zeros(_blocks.grid(layout.shape, layout.block)[0], layout.block[0])
+        fan_in = kept.new_zeros(ranking.grid(layout.shape, layout.block)[0], layout.block[0])
         fan_in.index_add_(0, rows, kept.sum(-1))
         bound = fan_in.rsqrt().masked_fill(fan_in == 0, 0)
         self.weight.uniform_(-1, 1).mul_((kept * bound[rows, :, None]).to(self.weight))
@@ -76,7 +76,7 @@ class BlockSparseLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         # `@` would take a detour through torch, which counts in a tiny call.
-        out = BlockSparseTensor(self.weight, self._layout).mT.__rmatmul__(input)
+        out = BlockSparseTensor(self.weight, self.layout).mT.__rmatmul__(input)
         if self._probe is not None and torch.is_grad_enabled():
             out = out + functional.linear(input.detach(), self._probe.to(input))
         bias = self.bias
@@ -90,7 +90,7 @@ class BlockSparseLinear(nn.Module):
     def from_dense(
         cls,
         linear: nn.Linear,
-        block: _checks.Block,
+        block: checks.Block,
         density: float | None = None,
         exact: bool = False,
     ) -> BlockSparseLinear:
@@ -102,132 +102,110 @@ class BlockSparseLinear(nn.Module):
         """
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
-        density = None if density is None else _blocks.check_share("density", density)
-        matrix = _current_weight(linear)
-        layout = _choose_layout("linear", matrix, _checks.block(block), density, exact)
-        weight = nn.Parameter(_blocks.stored(matrix, layout), _trains(linear, "weight"))
-        return cls._holding(layout, weight, _copy(linear.bias)).train(linear.training)
-
-    @classmethod
-    def _holding(
-        cls, layout: Layout, weight: nn.Parameter, bias: nn.Parameter | None
-    ) -> BlockSparseLinear:
-        layer = cls(layout.shape[1], layout.shape[0], layout, bias=False, device="meta")
-        layer.weight, layer.bias = weight, bias
-        return layer
+        density = None if density is None else checks.share("density", density)
+        matrix = layers.current_weight(linear)
+        layout = layers.choose_layout("linear", matrix, checks.block(block), density, exact)
+        weight = nn.Parameter(ranking.stored(matrix, layout), layers.trains(linear, "weight"))
+        return layers.holding(cls, layout, weight, layers.copy_of(linear.bias)).train(
+            linear.training
+        )
 
     def to_dense(self) -> nn.Linear:
         """An `nn.Linear` that computes the same, with its own copy of the parameters."""
         linear = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
-        matrix = BlockSparseTensor(_current_weight(self).detach(), self._layout).to_dense()
-        linear.weight = nn.Parameter(matrix, _trains(self, "weight"))
-        linear.register_parameter("bias", _copy(self.bias))
+        matrix = BlockSparseTensor(layers.current_weight(self).detach(), self.layout).to_dense()
+        linear.weight = nn.Parameter(matrix, layers.trains(self, "weight"))
+        linear.register_parameter("bias", layers.copy_of(self.bias))
         return linear.train(self.training)
 
     def extra_repr(self) -> str:
+        layout = self._state.layout  # printing must work even when the state is in error
+        with contextlib.suppress(RuntimeError, ValueError):
+            layout = self.layout
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, block={self._layout.block}, "
-            f"density={self._layout.density:.3g}"
+            f"bias={self.bias is not None}, block={layout.block}, density={layout.density:.3g}"
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "layout" and not isinstance(value, Tensor):
+            raise AttributeError("layout cannot be set apart from weight: use load_state_dict")
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._state.current(modules.buffers_of(self)["layout"])  # it may have been written
         # A copy is not the layer that RigL records, nor the one that `compile()` compiled.
-        transient = ("_probe", "_compiled_call_impl")
+        transient = ("_probe", modules.COMPILED_CALL)
         return {name: value for name, value in vars(self).items() if name not in transient}
 
-    @torch.no_grad()
-    def _set_blocks(self, layout: Layout, values: Tensor) -> None:
-        """The parameter keeps its identity, so optimizers still hold it."""
-        self.weight.grad = None
-        self.weight.set_(values)  # type: ignore[call-overload]
-        self._layout = layout
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`_state` is a `Layout` in a pickle, and the first release called it `_layout`."""
+        held = state.pop("_layout") if "_layout" in state else state["_state"]
+        super().__setstate__(state)
+        self._state = LayoutState(held) if isinstance(held, Layout) else held
+        buffer = modules.buffers_of(self).setdefault("layout", self._state.buffer)
+        if buffer is not self._state.buffer:
+            self._place_layout(self.layout, buffer.device)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "layout"] = self._layout.to_tensor()
+    def _place_layout(self, layout: Layout, device: torch.device) -> None:
+        """Makes `layout` the layer's own, in a new buffer."""
+        if layout != self._state.layout:
+            self._state.change(layout)
+        self._state.place(device)
+        modules.buffers_of(self)["layout"] = self._state.buffer
 
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        key = prefix + "layout"
-        if key in state_dict:
+    @contextlib.contextmanager
+    def _moving(self) -> Iterator[None]:
+        layout, buffers = self.layout, modules.buffers_of(self)
+        if buffers["layout"] is not self._state.buffer:
+            self._place_layout(layout, buffers["layout"].device)
+        yield
+        moved = buffers["layout"]  # it may have been emptied or cast
+        if moved.device.type != "ipu":  # PopTorch puts the buffer back itself
+            if moved is not self._state.buffer:
+                self._place_layout(layout, moved.device)
+            self._state()  # lets go of any state_dict that no longer shares the weight
+
+    def _saved(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        layout, key = self.layout, prefix + "layout"
+        if keep_vars:
+            return
+        weight, *_ = layers.parts_of_weight(self).values()
+        is_own = layout is self._state.layout
+        destination[key] = self._state.entry(key, weight) if is_own else layout.to_tensor()
+
+    def _load(self, load: modules.Load) -> None:
+        key, buffers = load.prefix + "layout", modules.buffers_of(self)
+        if key not in load.state_dict:
+            load.missing_keys.append(key)
+        else:
             try:
-                layout = _saved_layout(state_dict, prefix, self._layout.shape)
-                if layout != self._layout and prefix + "weight" not in state_dict:
-                    raise ValueError(f"{key} is a new layout, but {prefix}weight is missing")
+                self._take_layout(load)
             except ValueError as error:
-                error_msgs.append(str(error))
+                load.errors.append(str(error))
                 return
-            if layout != self._layout:
-                self._set_blocks(layout, self.weight.new_zeros(layout.num_blocks, *layout.block))
-            del state_dict[key]  # torch's own copy, in which it would count as unexpected
-        elif strict:
-            missing_keys.append(key)
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+            del load.state_dict[key]  # or it would count as unexpected
+        buffer = buffers.pop("layout")  # or torch would load it too
+        try:
+            load.run()
+        finally:
+            buffers["layout"] = buffer
+        if load.assigns:
+            weight, *_ = layers.parts_of_weight(self).values()
+            self._place_layout(self.layout, weight.device)
+            self._state.forget_entries()
 
-
-def _check_fit(layout: Layout, shape: _checks.Pair) -> None:
-    _check_layout(layout)
-    if layout.grouped or layout.shape != shape:
-        raise ValueError(
-            f"layout must be one matrix of shape (out_features, in_features) = {shape}, "
-            f"got {layout}"
-        )
-
-
-def _copy(parameter: Tensor | None) -> nn.Parameter | None:
-    if parameter is None:
-        return None
-    return nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
-
-
-def _current_weight(layer: Any) -> Tensor:
-    """Under a mask of `torch.nn.utils.prune`, `weight` is only as new as the last forward pass."""
-    for hook in layer._forward_pre_hooks.values():
-        if isinstance(hook, prune.BasePruningMethod):
-            hook(layer, None)
-    return layer.weight
-
-
-def _trains(layer: nn.Module, name: str) -> bool:
-    """Under a pruning mask the tensor is computed, and a parameter of a longer name trains."""
-    return any(p.requires_grad for full_name, p in layer.named_parameters() if name in full_name)
-
-
-def _choose_layout(
-    name: str, matrix: Tensor, block: _checks.Pair, density: float | None, exact: bool
-) -> Layout:
-    if isinstance(matrix, nn.UninitializedParameter) or matrix.is_meta:
-        raise ValueError(f"the weight of {name} must hold values, but it is lazy or on 'meta'")
-    _checks.floating(f"the weight of {name}", matrix)
-    kept = _blocks.kept_elements(matrix.detach(), block, density)
-    return Layout.from_dense_mask(kept & (matrix != 0) if exact else kept, block)
-
-
-def _saved_layout(state_dict: Mapping[str, Any], prefix: str, shape: _checks.Pair) -> Layout:
-    """The layout of one saved layer, once it is known to fit the layer and the saved values."""
-    try:
-        layout = Layout.from_tensor(state_dict[prefix + "layout"])
-        _check_fit(layout, shape)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"cannot load {prefix}layout: {error}") from None
-    for name, wanted in ("weight", (layout.num_blocks, *layout.block)), ("bias", shape[:1]):
-        if prefix + name in state_dict:
-            _check_saved(prefix + name, state_dict[prefix + name], wanted)
-    return layout
-
-
-def _check_saved(key: str, saved: Any, shape: tuple[int, ...]) -> None:
-    found = tuple(saved.shape) if isinstance(saved, Tensor) else type(saved).__name__
-    if found != shape:
-        raise ValueError(f"cannot load {key}: it must be a tensor of shape {shape}, got {found}")
+    def _take_layout(self, load: modules.Load) -> None:
+        """Resizes the weight for a new layout, once all its saved parts are known to load."""
+        own = None  # loading repairs a layer whose state is in error
+        with contextlib.suppress(RuntimeError, ValueError):
+            own = self.layout
+        saved, prefix = load.state_dict, load.prefix
+        layout = layers.saved_layout(saved, prefix, self._state.layout.shape)
+        if layout != own:
+            parts = layers.parts_of_weight(self)
+            shapes = layers.saved_shapes(self, saved, prefix, layout)
+            for name in () if load.assigns else parts:
+                layers.check_copies(prefix + name, saved[prefix + name], parts[name])
+            zeros = {name: parts[name].new_zeros(shapes[name]) for name in parts}
+            layers.replace_blocks(self, layout, zeros)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._builder import IndexBuilder
+from .._internal import IndexBuilder, checks, index_of, naming, ranking
+from .._internal.layers import replace_blocks
 from ..layout import Layout
-from ..nn import _blocks, _selection
-from ..nn.linear import BlockSparseLinear
+from ..nn import BlockSparseLinear
 from ..tensor import BlockSparseTensor
 
 Layers = Mapping[str, BlockSparseLinear]
@@ -23,36 +23,34 @@ def prune(
     optimizer: Optimizer | None,
     density: float,
     *,
-    include: _selection.Include = None,
+    include: naming.Include = None,
 ) -> bool:
     """Drop the weakest blocks of each `BlockSparseLinear`, until `density` of all blocks remain.
 
     A layer that is already sparser stays as it is. `optimizer` is None when nothing trains.
     Returns whether any layout changed.
     """
-    density = _blocks.check_share("density", density)
+    density = checks.share("density", density)
     layers = find_layers(model, optimizer, include)
     return prune_layers(layers, optimizer, dict.fromkeys(layers, density))
 
 
-def find_layers(
-    model: nn.Module, optimizer: Optimizer | None, include: _selection.Include
-) -> Layers:
-    _selection.check_model(model)
+def find_layers(model: nn.Module, optimizer: Optimizer | None, include: naming.Include) -> Layers:
+    naming.check_model(model)
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
     sparse = {
         layer: names
-        for layer, names in _selection.names_of(model).items()
+        for layer, names in naming.names_of(model).items()
         if isinstance(layer, BlockSparseLinear)
     }
-    layers = _selection.select(sparse, include, "BlockSparseLinear")
+    layers = naming.select(sparse, include, "BlockSparseLinear")
     if not layers:
         raise ValueError(
             "model must have a BlockSparseLinear to prune, but none is included: "
             "sparsify(model, block, density=1.0) converts layers and keeps every block"
         )
-    ties = _selection.ties(model)
+    ties = naming.ties(model)
     groups = [] if optimizer is None else optimizer.param_groups
     optimized = {parameter for group in groups for parameter in group["params"]}
     for name, layer in layers.items():
@@ -72,7 +70,7 @@ def find_layers(
 
 def block_count(layer: BlockSparseLinear) -> int:
     """Stored or not."""
-    return math.prod(_blocks.grid(layer.layout.shape, layer.layout.block))
+    return math.prod(ranking.grid(layer.layout.shape, layer.layout.block))
 
 
 def prune_layers(
@@ -81,7 +79,7 @@ def prune_layers(
     check_state(layers, optimizer)
     changed = False
     for name, layer in layers.items():
-        keep = _blocks.count(densities[name], block_count(layer))
+        keep = ranking.count(densities[name], block_count(layer))
         if keep < layer.layout.num_blocks:
             _rearrange(
                 layer, optimizer, keep, grown=torch.empty(0, dtype=torch.int64, device="cpu")
@@ -95,13 +93,13 @@ def regrow(
 ) -> bool:
     """Swap the weakest `fraction` of the blocks for the absent ones of largest dense `gradient`."""
     layout = layer.layout
-    scores = _blocks.norms(_blocks.split(gradient, layout.block)).cpu()
+    scores = ranking.norms(ranking.split(gradient, layout.block)).cpu()
     if not scores.isfinite().all():  # an overflow, as loss scaling causes now and then
         return False
     scores[layout.to_block_mask()] = 0
     swaps = min(round(fraction * layout.num_blocks), int(scores.count_nonzero()))
     if swaps:
-        grown = _blocks.largest(scores, swaps).flatten().nonzero()[:, 0]
+        grown = ranking.largest(scores, swaps).flatten().nonzero()[:, 0]
         _rearrange(layer, optimizer, layout.num_blocks - swaps, grown)
     return swaps > 0
 
@@ -139,10 +137,10 @@ def _rearrange(
     """Keep the strongest blocks, and add the `grown` ones, numbered row by row, as zeros."""
     old, weight = layer.layout, layer.weight
     masked = BlockSparseTensor(weight, old) * 1  # slots outside the mask must not count
-    kept = _blocks.largest(_blocks.norms(masked.values), keep).cpu()
+    kept = ranking.largest(ranking.norms(masked.values), keep).cpu()
     layout = _with_blocks(old, kept, grown)
     _, rows, cols = layout.block_indices()
-    is_old = ~torch.isin(rows * _blocks.grid(old.shape, old.block)[1] + cols, grown)
+    is_old = ~torch.isin(rows * ranking.grid(old.shape, old.block)[1] + cols, grown)
     # Both layouts store their blocks in the same order.
     sources, targets = kept.nonzero()[:, 0], is_old.nonzero()[:, 0]
 
@@ -156,7 +154,7 @@ def _rearrange(
         for key, value in _block_state(layer, optimizer).items()
     }
     grad = None if weight.grad is None else follow(weight.grad)
-    layer._set_blocks(layout, follow(weight))
+    replace_blocks(layer, layout, {"weight": follow(weight)})
     weight.grad = grad
     if optimizer is not None and state:
         optimizer.state[weight].update(state)
@@ -164,7 +162,7 @@ def _rearrange(
 
 def _with_blocks(layout: Layout, kept: Tensor, grown: Tensor) -> Layout:
     """Kept blocks keep their tiles. Going through a dense mask would cost the whole matrix."""
-    index, chosen = layout._index, kept.numpy()
+    index, chosen = index_of(layout), kept.numpy()
     builder = IndexBuilder(index.geometry)
     _, rows, cols = index.coordinates()
     builder.add_pooled(0, rows[chosen], cols[chosen], index.tile_ids[chosen], index.tiles)

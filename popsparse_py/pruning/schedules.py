@@ -10,8 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .. import _checks
-from ..nn import _blocks, _distributed, _selection
+from .._internal import checks, layers, naming
 from . import _live
 
 __all__ = ["GradualPruner", "RigL"]
@@ -25,11 +24,11 @@ class _Schedule(abc.ABC):
         start: int,
         end: int,
         every: int,
-        include: _selection.Include,
+        include: naming.Include,
     ) -> None:
-        self._start = _checks.integer("start", start, 0)
-        self._end = _checks.integer("end", end, self._start + 1)
-        self._every = _checks.integer("every", every, 1)
+        self._start = checks.integer("start", start, 0)
+        self._end = checks.integer("end", end, self._start + 1)
+        self._every = checks.integer("every", every, 1)
         self._layers = _live.find_layers(model, optimizer, include)
         _live.check_state(self._layers, optimizer)
         self._optimizer = optimizer
@@ -49,7 +48,7 @@ class _Schedule(abc.ABC):
                 f"state must come from a {type(self).__name__}, with the keys "
                 f"{list(self.state_dict())}, got {list(state)}"
             )
-        self._steps = _checks.integer("steps", state["steps"], 0)
+        self._steps = checks.integer("steps", state["steps"], 0)
 
     def _is_periodic(self, step: int) -> bool:
         return self._start < step < self._end and (step - self._start) % self._every == 0
@@ -74,9 +73,9 @@ class GradualPruner(_Schedule):
         end: int,
         start: int = 0,
         every: int = 1,
-        include: _selection.Include = None,
+        include: naming.Include = None,
     ) -> None:
-        self._density = _blocks.check_share("density", density)
+        self._density = checks.share("density", density)
         super().__init__(model, optimizer, start, end, every, include)
         self._initial = {
             name: layer.layout.num_blocks / max(_live.block_count(layer), 1)
@@ -98,7 +97,7 @@ class GradualPruner(_Schedule):
         return {**super().state_dict(), "initial_densities": list(self._initial.values())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        initial = [_blocks.check_share("density", d) for d in state.get("initial_densities", ())]
+        initial = [checks.share("density", d) for d in state.get("initial_densities", ())]
         if len(initial) != len(self._layers):
             raise ValueError(
                 f"state must come from a GradualPruner of {len(self._layers)} layers, "
@@ -126,9 +125,9 @@ class RigL(_Schedule):
         end: int,
         start: int = 0,
         every: int = 100,
-        include: _selection.Include = None,
+        include: naming.Include = None,
     ) -> None:
-        self._fraction = _blocks.check_share("fraction", fraction)
+        self._fraction = checks.share("fraction", fraction)
         super().__init__(model, optimizer, start, end, every, include)
         self._set_probes()
 
@@ -145,15 +144,16 @@ class RigL(_Schedule):
     def _set_probes(self) -> None:
         recording = self._is_periodic(self._steps + 1)
         for layer in self._layers.values():
-            layer._probe = None
+            layers.set_probe(layer, None)
             if recording and layer.weight.requires_grad:
                 dtype = torch.promote_types(layer.weight.dtype, torch.float32)
                 zero = torch.zeros((), dtype=dtype, device=layer.weight.device)
-                layer._probe = zero.expand(layer.layout.shape).requires_grad_()
+                layers.set_probe(layer, zero.expand(layer.layout.shape).requires_grad_())
 
     def _update(self) -> bool:
         _live.check_state(self._layers, self._optimizer)
-        probes = {x: x._probe for x in self._layers.values() if x._probe is not None}
+        every = {layer: layers.probe_of(layer) for layer in self._layers.values()}
+        probes = {layer: probe for layer, probe in every.items() if probe is not None}
         if all(probe.grad is None for probe in probes.values()):
             raise RuntimeError(
                 "no layer has had a gradient since the last step: "
@@ -165,6 +165,6 @@ class RigL(_Schedule):
             gradient = (
                 probe.new_zeros(probe.shape) if probe.grad is None else probe.grad.contiguous()
             )
-            _distributed.sum_over_ranks(layer, gradient)
+            layers.sum_over_ranks(layer, gradient)
             changed |= _live.regrow(layer, self._optimizer, gradient, fraction)
         return changed

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.ao.pruning import BaseSparsifier
 
-from .. import _checks, patterns
-from ..nn import _blocks, _selection
+from .. import patterns
+from .._internal import checks, naming, ranking
 
 __all__ = ["BlockMagnitudeSparsifier", "NearlyDiagonalSparsifier"]
 
@@ -43,28 +43,28 @@ class BlockMagnitudeSparsifier(BaseSparsifier):
     torch's schedulers drive, keeps `1 - sparsity_level` instead.
     """
 
-    def __init__(self, block: _checks.Block, density: float) -> None:
-        _checks.block(block)
-        _blocks.check_share("density", density)
+    def __init__(self, block: checks.Block, density: float) -> None:
+        checks.block(block)
+        checks.share("density", density)
         super().__init__(defaults={"block": block, "density": density})
 
     def update_mask(  # type: ignore[override]
         self,
         module: nn.Module,
         tensor_name: str,
-        block: _checks.Block,
+        block: checks.Block,
         density: float,
         sparsity_level: float | None = None,
         **kwargs: Any,
     ) -> None:
         if sparsity_level is not None:
-            density = 1 - _blocks.check_share("sparsity_level", sparsity_level)
-        block, density = _checks.block(block), _blocks.check_share("density", density)
+            density = 1 - checks.share("sparsity_level", sparsity_level)
+        block, density = checks.block(block), checks.share("density", density)
         mask, weight = _matrix_mask(module, tensor_name), getattr(module, tensor_name)
-        if _selection.is_conv1d(module):  # a block is (outputs, inputs), as in `sparsify`
-            kept = _blocks.kept_elements(weight.mT, block, density).mT
+        if naming.is_conv1d(module):  # a block is (outputs, inputs), as in `sparsify`
+            kept = ranking.kept_elements(weight.mT, block, density).mT
         else:
-            kept = _blocks.kept_elements(weight, block, density)
+            kept = ranking.kept_elements(weight, block, density)
         mask.data = torch.empty_like(mask).copy_(kept)
 
 

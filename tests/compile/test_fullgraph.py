@@ -12,14 +12,13 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import popsparse_py as ps
-from popsparse_py import _backends, _compat
+from popsparse_py import _backends
 from popsparse_py import patterns as P
-from popsparse_py._backends import cpu
-from popsparse_py._backends.gradients import KernelBackend
+from popsparse_py._torch import versions
 
 from support import dense
 
-pytestmark = pytest.mark.skipif(not _compat.HAS_CUSTOM_OPS, reason="needs torch 2.4 or later")
+pytestmark = pytest.mark.skipif(not versions.HAS_OPERATORS, reason="needs torch 2.4 or later")
 
 LAYOUT = ps.Layout.from_pattern(P.band(5, 2), (13, 18), (4, 3))
 GROUPED = ps.Layout.from_pattern([P.causal(), P.strided(3)], (13, 18), 4)
@@ -263,7 +262,7 @@ def test_the_chosen_back_end_runs_forward_and_backward(monkeypatch):
     class Recording:
         def __getattr__(self, name):
             used.append(name)
-            return getattr(cpu.KERNELS, name)
+            return getattr(_backends.load("cpu"), name)
 
     def attend(x):
         return ps.attention(x, x, x, P.causal())
@@ -272,7 +271,7 @@ def test_the_chosen_back_end_runs_forward_and_backward(monkeypatch):
         with ps.use_backend("cuda"):
             return attend(x)
 
-    monkeypatch.setitem(_backends._loaded, "cuda", KernelBackend(Recording()))
+    monkeypatch.setitem(_backends._loaded, "cuda", Recording())
     fast, x = compiled(attend), torch.randn(1, 1, 8, 4, requires_grad=True)
     fast(x).sum().backward()
     assert not used
@@ -280,5 +279,5 @@ def test_the_chosen_back_end_runs_forward_and_backward(monkeypatch):
         out = fast(x)
     out.sum().backward()
     compiled(choose_inside)(x).sum().backward()
-    assert used == 2 * ["pattern_block", "attention_forward", "attention_backward"]
+    assert used == 2 * ["pattern_block", "fuses", "attention", "fuses", "attention_backward"]
     assert ps.backend_for(x) == "cpu"

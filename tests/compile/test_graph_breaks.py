@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import popsparse_py as ps
-from popsparse_py import _backends, _compat
+from popsparse_py import _backends
 from popsparse_py import patterns as P
 from popsparse_py._backends import portable
+from popsparse_py._torch import versions
 
 
 def model(x):
@@ -30,7 +31,7 @@ def test_layouts_and_function_patterns_built_inside(backend):
 
 
 def test_the_ipu_back_end_never_meets_an_operator(monkeypatch):
-    monkeypatch.setitem(_backends._loaded, "ipu", portable.BACKEND)
+    monkeypatch.setitem(_backends._loaded, "ipu", portable.Portable())
     graphs = []
 
     def record(graph, inputs):
@@ -46,7 +47,7 @@ def test_the_ipu_back_end_never_meets_an_operator(monkeypatch):
     assert graphs and not any("popsparse_py" in code for code in graphs)
 
 
-@pytest.mark.skipif(not _compat.HAS_CUSTOM_OPS, reason="needs torch 2.4 or later")
+@pytest.mark.skipif(not versions.HAS_OPERATORS, reason="needs torch 2.4 or later")
 def test_the_compiler_may_be_imported_after_the_package():
     program = """
 import sys, torch, popsparse_py as ps

@@ -7,10 +7,10 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import popsparse_py as ps
-from popsparse_py import _compat
 from popsparse_py import patterns as P
+from popsparse_py._torch import versions
 
-pytestmark = pytest.mark.skipif(not _compat.HAS_CUSTOM_OPS, reason="needs torch 2.4 or later")
+pytestmark = pytest.mark.skipif(not versions.HAS_OPERATORS, reason="needs torch 2.4 or later")
 
 
 def linear(shift):

@@ -5,53 +5,57 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import popsparse_py as ps
-from popsparse_py import _compat
 from popsparse_py import patterns as P
+from popsparse_py._torch import versions
 
-if not _compat.HAS_CUSTOM_OPS:
+if not versions.HAS_OPERATORS:
     pytest.skip("needs torch 2.4 or later", allow_module_level=True)
 
-from popsparse_py._compile import ops, specs, traced
+from popsparse_py._backends.interface import AttentionOptions
+from popsparse_py._ops import pattern_text
 
+ops = torch.ops.popsparse_py
 LAYOUT = ps.Layout.from_pattern([P.causal(), P.band(1, 2)], (5, 7), (2, 3))
-HANDLE, SIZES = LAYOUT._handle, traced._sizes(LAYOUT)
+HANDLE, BLOCKS = LAYOUT._handle, [LAYOUT.num_blocks, 2, 3]
+SIZES = [2, 5, 7, *BLOCKS]
 
 
 def strided(*shape):
-    return torch.randn(shape[::-1]).permute(3, 2, 1, 0).requires_grad_()
+    return torch.randn(shape[::-1]).permute(3, 2, 1, 0)
 
 
 def values():
     return strided(2, LAYOUT.num_blocks, 2, 3)
 
 
+def check(operator, *arguments, **options):
+    torch.library.opcheck(operator.default, arguments, **options)
+
+
 def test_opcheck_of_layout_operators():
-    cpu = torch.device("cpu")
-    pattern = P.sliding_window(2) | P.from_function(torch.eq)
-    q = torch.zeros(1, 1, 5, 4)
-    torch.library.opcheck(ops.transposed, (HANDLE,))
-    torch.library.opcheck(ops.common, (HANDLE, HANDLE))
-    torch.library.opcheck(ops.hidden_slots, (HANDLE, SIZES, cpu))
-    torch.library.opcheck(ops.column_order, (HANDLE, SIZES, cpu))
-    torch.library.opcheck(ops.from_dense, (strided(2, 1, 5, 7), HANDLE, SIZES))
-    torch.library.opcheck(ops.to_dense, (values(), HANDLE, SIZES))
-    torch.library.opcheck(ops.lower, (q, q, *specs.flatten([P.sliding_window(2)]), 3, 0, "cpu"))
+    cpu, q = torch.device("cpu"), torch.zeros(1, 1, 5, 4)
+    layer = ps.nn.BlockSparseLinear(4, 4, ps.Layout.from_block_mask([[1]], 4))
+    check(ops.transposed, HANDLE)
+    check(ops.hidden, HANDLE, HANDLE, BLOCKS, cpu)
+    check(ops.column_order, HANDLE, LAYOUT.num_blocks, cpu)
+    check(ops.from_dense, strided(2, 1, 5, 7), HANDLE, SIZES)
+    check(ops.to_dense, values(), HANDLE, SIZES)
+    check(ops.kept_keys, torch.randint(2, (3, 4)).mT)
+    check(ops.layer_layout, *layer.buffers(), layer._state._handle, [4, 4, 1, 4, 4, 0])
+    check(ops.lower, q, q, *pattern_text.write([P.sliding_window(2)]), 3, 0, "cpu")
     # Never cached, so its handles differ from call to call and cannot be compared.
-    torch.library.opcheck(
-        ops.lower,
-        (q, q, *specs.flatten([pattern]), 3, 0, "cpu"),
-        test_utils=["test_schema", "test_faketensor"],
-    )
+    pattern = P.sliding_window(2) | P.from_function(torch.eq)
+    only = ["test_schema", "test_faketensor"]
+    check(ops.lower, q, q, *pattern_text.write([pattern]), 3, 0, "cpu", test_utils=only)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
 def test_opcheck_of_the_steps(backend):
-    layout = HANDLE, SIZES, backend
-    torch.library.opcheck(ops.matmul, (values(), strided(2, 2, 7, 4), *layout, False, False))
-    torch.library.opcheck(ops.matmul, (values(), strided(2, 2, 4, 7), *layout, True, True))
-    torch.library.opcheck(ops.sampled, (strided(2, 2, 5, 4), strided(2, 2, 4, 7), *layout))
-    torch.library.opcheck(ops.softmax, (values(), HANDLE, backend))
-    torch.library.opcheck(ops.softmax_grad, (values().detach(), values().detach(), HANDLE, backend))
+    check(ops.matmul, values(), strided(2, 2, 7, 4), HANDLE, SIZES, False, False, backend)
+    check(ops.matmul, values(), strided(2, 2, 4, 7), HANDLE, SIZES, True, True, backend)
+    check(ops.sampled, strided(2, 2, 5, 4), strided(2, 2, 4, 7), HANDLE, SIZES, backend)
+    check(ops.softmax, values(), HANDLE, backend)
+    check(ops.softmax_grad, values(), values(), HANDLE, backend)
 
 
 @pytest.mark.parametrize(
@@ -59,14 +63,21 @@ def test_opcheck_of_the_steps(backend):
 )
 def test_opcheck_of_attention(backend, learns_bias):
     operands = strided(2, 2, 5, 4), strided(2, 1, 7, 4), strided(2, 1, 7, 3)
-    masks = torch.rand(2, 7) < 0.8, torch.randint(2, (2, 5)), torch.randint(2, (2, 7))
-    bias = torch.randn(1, 2, 1, 7, requires_grad=learns_bias)
-    inputs = *operands, HANDLE, torch.tensor([7]), *masks, bias
-    settings = 0.5, 0.25, learns_bias, backend
-    torch.library.opcheck(ops.attention, (*inputs, *settings))
-    inputs = [x.detach() for x in inputs]
-    out, statistics = ops.attention(*inputs, *settings)
-    torch.library.opcheck(ops.attention_backward, (out.cos(), out, statistics, *inputs, *settings))
+    options = AttentionOptions(
+        scale=0.5,
+        key_mask=torch.rand(2, 7) < 0.8,
+        q_segments=torch.randint(2, (2, 5)),
+        k_segments=torch.randint(2, (2, 7)),
+        bias=torch.randn(1, 2, 1, 7),
+        learns_bias=learns_bias,
+        dropout_p=0.25,
+        seed=torch.tensor([7]),
+    )
+    check(ops.attention, HANDLE, backend, *operands, *options)
+    out, statistics = ops.attention(HANDLE, backend, *operands, *options)
+    wanted = ["q", "v", "bias"] if learns_bias else ["k"]
+    results = out, statistics, out.cos()
+    check(ops.attention_backward, HANDLE, backend, wanted, *operands, *results, *options)
 
 
 def test_a_handle_from_elsewhere_is_refused():
@@ -82,7 +93,7 @@ def test_eager_calls_use_no_operator():
             namespaces.add(func.namespace)
             return func(*args, **(kwargs or {}))
 
-    q, k = strided(2, 2, 5, 4), strided(2, 2, 7, 4)
+    q, k = strided(2, 2, 5, 4).requires_grad_(), strided(2, 2, 7, 4)
     with Recording():
         steps = (ps.masked_matmul(q, k.mT, LAYOUT) * 2).softmax() @ k
         (steps + ps.attention(q, k, k, P.full())).sum().backward()

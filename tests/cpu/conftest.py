@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from popsparse_py import _native
+from popsparse_py import _backends, _native
 from popsparse_py._backends import cpu
 
 from support import targets
@@ -10,7 +10,7 @@ from support import targets
 @pytest.fixture(params=_native.instruction_sets())
 def kernels(request, monkeypatch):
     """The cpu target, on each instruction set that this machine runs."""
-    monkeypatch.setattr(cpu.BACKEND, "kernels", cpu.CpuKernels(request.param))
+    monkeypatch.setitem(_backends._loaded, "cpu", cpu.CpuKernels(request.param))
     return targets.load("cpu")
 
 

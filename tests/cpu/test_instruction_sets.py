@@ -73,7 +73,7 @@ def test_nan_in_a_kept_score_is_not_hidden(kernels, queries):
 
 @pytest.mark.parametrize("name", [_native.instruction_sets()[-1], "mmx"])
 def test_the_environment_chooses(name, pytestconfig):
-    program = "from popsparse_py._backends import cpu; print(cpu.KERNELS.instruction_set)"
+    program = "from popsparse_py import _backends; print(_backends.load('cpu').instruction_set)"
     result = subprocess.run(
         [sys.executable, "-c", program],
         env={**os.environ, "POPSPARSE_ISA": name},

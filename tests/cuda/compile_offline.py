@@ -81,19 +81,20 @@ class OfflineDriver:
 def attention(empty, block, depth, length=16384, everything=False):
     q, k = empty(4, 16, length, depth), empty(4, 4 if everything else 16, length, depth)
     index = ps.Layout.from_pattern(P.sliding_window(512), (length, length), block)._index
-    options, seed = AttentionOptions(0.1, 0.0, None, None, None, None), None
+    options = AttentionOptions(0.1)
     if everything:
         ids, bias, seed = empty(4, length).long(), empty(1, 16, length, length), empty(1).long()
-        options = AttentionOptions(0.1, 0.1, ids.bool(), ids, ids, bias)
-    out, statistics = KERNELS.attention_forward(q, k, k, index, options, seed)
-    KERNELS.attention_backward(out, q, k, k, out, statistics, index, options, seed)
+        options = options._replace(key_mask=ids.bool(), q_segments=ids, k_segments=ids)
+        options = options._replace(bias=bias, dropout_p=0.1, seed=seed)
+    results = KERNELS.attention(q, k, k, index, options)
+    KERNELS.attention_backward(q, k, k, index, options, results, results.out, "qkv")
 
 
 def decoding(empty):
     q, k = empty(1, 32, 1, 128), empty(1, 8, 1001, 128)
     block = tuning.pattern_block(1, 1001)
     index = ps.Layout.from_pattern(P.causal(), (1, 1001), block, row_offset=1000)._index
-    KERNELS.attention_forward(q, k, k, index, AttentionOptions(0.1, 0.0, *[None] * 4), None)
+    KERNELS.attention(q, k, k, index, AttentionOptions(0.1))
 
 
 def steps(empty, block, pattern, columns=4096, every_way=False):

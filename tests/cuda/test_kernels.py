@@ -135,7 +135,7 @@ def test_uncovered_calls_go_to_portable(triton_target, dtype, block, depth):
 
 
 @pytest.mark.parametrize("depths", [(257, 257, 8), (8, 8, 257)])
-def test_attention_too_deep_to_fuse_goes_to_portable(triton_target, depths):
+def test_attention_too_deep_to_fuse_is_composed_of_the_steps(triton_target, depths):
     inputs = [torch.randn(1, 1, 20, depth) for depth in depths]
     assert_attention_matches(triton_target, speckled((20, 20), (16, 16)), inputs)
 

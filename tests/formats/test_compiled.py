@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import popsparse_py as ps
-from popsparse_py import _compat, csr, interop
+from popsparse_py import csr, interop
+from popsparse_py._torch import versions
 
 band_part, SparseCS = ps.band_part, ps.SparseCS
 
@@ -13,7 +14,7 @@ def assert_compiles(function, **options):
     torch.testing.assert_close(*[(out, torch.autograd.grad(out.square().sum(), x)) for out in outs])
 
 
-@pytest.mark.skipif(not _compat.HAS_CUSTOM_OPS, reason="needs torch 2.4 or later")
+@pytest.mark.skipif(not versions.HAS_OPERATORS, reason="needs torch 2.4 or later")
 def test_arithmetic_is_one_graph():
     mask = SparseCS(torch.rand(6, 6) < 0.5)
 

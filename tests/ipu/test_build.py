@@ -11,7 +11,7 @@ from ipu.standin import sdk
 
 import popsparse_py as ps
 from popsparse_py import _cli
-from popsparse_py.ipu import _build
+from popsparse_py._backends.ipu import build as _build
 
 BUILD_IPU = [sys.executable, "-m", "popsparse_py", "build-ipu"]
 load_afresh = _build.load.__wrapped__

@@ -6,8 +6,8 @@ from ipu.standin import session
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._backends import blocks
-from popsparse_py.ipu import _build
+from popsparse_py._backends.ipu import Ipu
+from popsparse_py._backends.ipu import build as _build
 
 from support import dense
 
@@ -161,7 +161,7 @@ def test_fills_are_exact_and_have_no_gradient(standin):
     values, kept = torch.randn(3, 2, 2), dense.kept_slots(layout)
 
     def filled(x):
-        return torch.stack([blocks.fill_masked(x, layout._index, fill) for fill in fills])
+        return torch.stack([Ipu().fill_masked(x, layout._index, fill) for fill in fills])
 
     out, (grad,) = standin.run(filled, [values], torch.ones(5, 3, 2, 2))
     expected = torch.stack([values.masked_fill(~kept, fill) for fill in fills])

@@ -7,7 +7,7 @@ import torch
 
 from popsparse_py import BlockSparseTensor, Layout
 from popsparse_py import patterns as P
-from popsparse_py._lowering import rule
+from popsparse_py._index.lowering import rule
 
 MILLION = 2**20
 

@@ -46,7 +46,7 @@ def test_parameters_are_the_stored_blocks_and_the_bias():
     layer = BlockSparseLinear(8, 8, identity_layout())
     shapes = {name: (type(p), p.shape) for name, p in layer.named_parameters()}
     assert shapes == {"weight": (nn.Parameter, (2, 4, 4)), "bias": (nn.Parameter, (8,))}
-    assert not list(layer.buffers())
+    assert [name for name, _ in layer.named_buffers()] == ["layout"]
     assert "block=(4, 4), density=0.125" in repr(layer)
     with pytest.raises(AttributeError):
         layer.layout = identity_layout()

@@ -9,8 +9,8 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import popsparse_py as ps
-from popsparse_py import _compat
 from popsparse_py import patterns as P
+from popsparse_py._torch import versions
 from popsparse_py.pruning import GradualPruner, RigL, prune
 
 from support import dense
@@ -222,7 +222,7 @@ def test_a_resumed_run_equals_an_unbroken_one(kind):
     torch.testing.assert_close(second[0].state_dict(), first[0].state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.skipif(not _compat.HAS_CUSTOM_OPS, reason="layers compile whole only on current torch")
+@pytest.mark.skipif(not versions.HAS_OPERATORS, reason="layers compile whole only on current torch")
 @pytest.mark.parametrize("kind", [GradualPruner, RigL])
 def test_a_compiled_model_is_pruned_as_an_eager_one(kind):
     torch.compiler.reset()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import popsparse_py as ps
-from popsparse_py import _backends
+from popsparse_py._torch import tracing
 
 from support import dense
 
@@ -222,7 +222,7 @@ def test_misuse(misuse, error, words):
 
 
 def test_a_pattern_cannot_come_from_a_tensor_that_poptorch_traces(monkeypatch):
-    monkeypatch.setattr(_backends, "running_on_ipu", lambda: True)
+    monkeypatch.setattr(tracing, "running_on_ipu", lambda: True)
     assert torch.equal((ps.SparseCS(EXAMPLE) & EXAMPLE).to_dense()[0], EXAMPLE != 0)
     with pytest.raises(ValueError, match="PopTorch must know before it traces"):
         ps.SparseCS(EXAMPLE.to("meta"))

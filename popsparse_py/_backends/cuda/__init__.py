@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -17,11 +15,10 @@ except ModuleNotFoundError as error:
 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
     raise ImportError(f"the cuda back end needs Triton 3.6 or later, got {triton.__version__}")
 
-from ..._checks import Pair
-from ..._index import BlockIndex
-from .. import portable
-from ..composed import Composed
-from ..gradients import KernelBackend
+from ..._index.arithmetic import Pair
+from ..._index.index import BlockIndex
+from ..interface import AttentionOptions
+from ..portable import Portable
 from . import tuning
 from .kernels import TritonKernels
 
@@ -47,10 +44,12 @@ class CudaKernels:
     """Results are detached, as autograd forbids changing a view that `portable` may return."""
 
     def __init__(self) -> None:
-        self._triton, self._portable = TritonKernels(), Composed(portable.BACKEND)
+        self._triton, self._portable = TritonKernels(), Portable()
+        self.attention = self._triton.attention
+        self.attention_backward = self._triton.attention_backward
 
-    def _for(self, operand: Tensor, index: BlockIndex, depth: int = 0) -> TritonKernels | Composed:
-        return self._triton if _covers(operand, index.block, depth) else self._portable
+    def _for(self, operand: Tensor, index: BlockIndex) -> TritonKernels | Portable:
+        return self._triton if _covers(operand, index.block) else self._portable
 
     def matmul(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
@@ -66,30 +65,13 @@ class CudaKernels:
     def softmax_grad(self, probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:
         return self._for(grad, index).softmax_grad(probabilities, grad, index)
 
-    def attention_forward(
-        self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, *rest: Any
-    ) -> tuple[Tensor, Tensor]:
-        kernels = self._for(q, index, max(q.shape[3], v.shape[3]))
-        out, statistics = kernels.attention_forward(q, k, v, index, *rest)
-        return out.detach(), statistics
-
-    def attention_backward(
-        self,
-        grad: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        statistics: Tensor,
-        index: BlockIndex,
-        *rest: Any,
-    ) -> Any:
-        kernels = self._for(q, index, max(q.shape[3], v.shape[3]))
-        return kernels.attention_backward(grad, q, k, v, out, statistics, index, *rest)
+    def fuses(self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions) -> bool:
+        return _covers(q, index.block, max(q.shape[3], v.shape[3])) and not options.learns_bias
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
         block = tuning.pattern_block(q.shape[2], k.shape[2])
-        return block if _covers(q, block, q.shape[3]) else portable.BACKEND.pattern_block(q, k)
+        return block if _covers(q, block, q.shape[3]) else self._portable.pattern_block(q, k)
 
 
-BACKEND = KernelBackend(CudaKernels())
+def create() -> CudaKernels:
+    return CudaKernels()

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Collection
 
 import torch
 from torch import Tensor
 
-from ..._checks import Pair
-from ..._index import BlockIndex
-from ..interface import AttentionOptions
+from ..._index.arithmetic import Pair
+from ..._index.index import BlockIndex
+from ..interface import Attended, AttentionOptions
 from . import attention, products, tables, tuning
 from .arguments import Matrices, Scoring, Walk, matrices
 from .launch import launch
@@ -23,7 +23,7 @@ def _launch_on_lines(
 
 
 def _block(index: BlockIndex, by_columns: bool) -> Pair:
-    return index.block[by_columns], index.block[not by_columns]
+    return index.geometry.transposed().block if by_columns else index.block
 
 
 def _per_token(tensor: Tensor | None) -> Matrices | None:
@@ -35,24 +35,24 @@ def _attend(
     operands: tuple[Tensor, ...],
     index: BlockIndex,
     options: AttentionOptions,
-    seed: Tensor | None,
 ) -> None:
     """`operands` start with `q`, `k` and `v`."""
     q, _, v = operands[:3]
     (batch, heads, queries, depth), (_, key_heads, keys, value_depth) = q.shape, v.shape
-    scale, dropout_p, key_mask, row_segments, col_segments, bias = options
+    row_segments, col_segments = options.q_segments, options.k_segments
+    bias, dropout_p = options.bias, options.dropout_p
     by_columns = kernel is attention.backward_keys
     if by_columns:
         row_segments, col_segments = col_segments, row_segments
     if bias is not None:
         bias = bias.expand(batch, heads, queries, keys)
     scoring = Scoring(
-        float(scale),
-        _per_token(key_mask),
+        float(options.scale),
+        _per_token(options.key_mask),
         _per_token(row_segments),
         _per_token(col_segments),
         None if bias is None else matrices(bias.mT if by_columns else bias),
-        seed,
+        options.seed,
         float(dropout_p),
         1 / (1 - dropout_p) if dropout_p < 1 else 0.0,
     )
@@ -85,7 +85,7 @@ class TritonKernels:
         by_columns = transpose != dense_first
         dense = dense.mT if dense_first else dense
         batch, groups, _, columns = dense.shape
-        shape = index.shape[by_columns], columns
+        shape = index.outer_size(transpose, dense_first), columns
         out = dense.new_empty((batch, groups, *(shape[::-1] if dense_first else shape)))
         plan = tuning.matmul(_block(index, by_columns), dense.dtype, columns)
         _launch_on_lines(
@@ -118,38 +118,31 @@ class TritonKernels:
     def softmax_grad(self, probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:
         return _softmax(products.softmax_grad, index, probabilities, grad)
 
-    def attention_forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        index: BlockIndex,
-        options: AttentionOptions,
-        seed: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
+    ) -> Attended:
         batch, heads, queries, _ = q.shape
         out = q.new_empty((batch, heads, queries, v.shape[3]))
         statistics = q.new_empty((batch, heads, queries, 2), dtype=torch.float32)
         by_kind = statistics.view(batch, heads, 2, queries)
-        _attend(attention.forward, (q, k, v, out, by_kind), index, options, seed)
-        return out, statistics
+        _attend(attention.forward, (q, k, v, out, by_kind), index, options)
+        return Attended(out, statistics)
 
     def attention_backward(
         self,
-        grad: Tensor,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        out: Tensor,
-        statistics: Tensor,
         index: BlockIndex,
         options: AttentionOptions,
-        seed: Tensor | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        results: Attended,
+        grad_out: Tensor,
+        wanted: Collection[str],
+    ) -> dict[str, Tensor]:
         batch, heads, queries, _ = q.shape
         grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
-        means = statistics.new_empty((batch, heads, 1, queries))
-        shared = grad, statistics.view(batch, heads, 2, queries), means
-        _attend(attention.backward_queries, (q, k, v, out, *shared, grad_q), index, options, seed)
-        _attend(attention.backward_keys, (q, k, v, *shared, grad_k, grad_v), index, options, seed)
-        return grad_q, grad_k, grad_v
+        means = results.statistics.new_empty((batch, heads, 1, queries))
+        shared = grad_out, results.statistics.view(batch, heads, 2, queries), means
+        _attend(attention.backward_queries, (q, k, v, results.out, *shared, grad_q), index, options)
+        _attend(attention.backward_keys, (q, k, v, *shared, grad_k, grad_v), index, options)
+        return {"q": grad_q, "k": grad_k, "v": grad_v}

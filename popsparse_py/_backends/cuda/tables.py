@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import _compat
-from ..._index import BlockIndex
+from ..._index.index import BlockIndex
+from ..._torch import tracing
 from .arguments import Walk
 
 _Arrays = Callable[[BlockIndex], Sequence[np.ndarray]]
@@ -22,7 +22,7 @@ class _Upload:
     def __init__(self, arrays: Sequence[np.ndarray], device: torch.device) -> None:
         starts = np.cumsum([0] + [len(array) + -len(array) % _ALIGNMENT for array in arrays])
         on_gpu = device.type == "cuda"
-        with _compat.ordinary_tensors():
+        with tracing.unwatched():
             staged = torch.empty(starts[-1], dtype=torch.int32, device="cpu", pin_memory=on_gpu)
             for start, array in zip(starts.tolist(), arrays):
                 staged.numpy()[start : start + len(array)] = array
@@ -68,16 +68,17 @@ def _stacked_rows(index: BlockIndex) -> Sequence[np.ndarray]:
 
 def walk(index: BlockIndex, device: torch.device, by_columns: bool = False) -> Walk:
     parts = _on_device(index, _by_columns if by_columns else _by_rows, device)
-    schedule, offsets, cols, tile_ids, tiles = parts[:5]
+    schedule, offsets, cols, tile_ids, tiles, *stored = parts
+    block_rows, block_cols = index.grid
     return Walk(
         schedule,
         offsets,
         cols,
-        parts[5] if by_columns else None,
+        stored[0] if by_columns else None,
         tile_ids,
         tiles if len(index.tiles) else None,
         index.groups,
-        index.grid[by_columns],
+        block_cols if by_columns else block_rows,
     )
 
 

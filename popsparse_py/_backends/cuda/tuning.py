@@ -10,7 +10,7 @@ from typing import Iterator, NamedTuple
 
 import torch
 
-from ..._checks import Pair
+from ..._index.arithmetic import Pair
 from .arguments import Tiling
 
 SMALLEST = 16  # side of a tensor-core product

@@ -7,10 +7,8 @@ import os
 
 import numpy as np
 
-from ... import _files, _optional
-from ..._checks import Pair
-from ..._entries import Entries
-from ..._index import Geometry
+from ..._internal import Geometry, Pair, files, imports
+from ..._internal.elements import Entries
 from ...io import _formats
 from ...layout import Layout
 from .. import positive
@@ -60,10 +58,10 @@ def _percent(part: int, whole: int) -> str:
 def _save_picture(layout: Layout, path: str) -> None:
     figure = layout.plot()
     try:
-        with _files.replacing(path) as file:
+        with files.replacing(path) as file:
             figure.savefig(file, format="png", dpi=150)
     finally:
-        _optional.require("matplotlib.pyplot", "plot").close(figure)
+        imports.require("matplotlib.pyplot", "plot").close(figure)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -8,21 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ... import BlockSparseTensor, _checks
+from ... import BlockSparseTensor
+from ..._internal import checks
 from ...nn import BlockSparseLinear
 from ..timing import Case, Contest, Peer, Run
 from ..workloads import kept_elements, random_layout
 
 
 def _layers(
-    inputs: int, outputs: int, block: _checks.Block, density: float
+    inputs: int, outputs: int, block: checks.Block, density: float
 ) -> tuple[BlockSparseLinear, nn.Linear]:
     sparse = BlockSparseLinear(inputs, outputs, random_layout((outputs, inputs), block, density))
     return sparse, sparse.to_dense()
 
 
 def _forward(
-    block: _checks.Block = 32,
+    block: checks.Block = 32,
     density: float = 0.1,
     rows: int = 512,
     inputs: int = 4096,

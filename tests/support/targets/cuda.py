@@ -29,16 +29,15 @@ class Cuda(Target):
         """Were every call to fall back, the tests would pass without a kernel having run."""
         from popsparse_py._backends import cuda
 
-        choose = cuda.CudaKernels._for
+        covers = cuda._covers
 
-        def checked(kernels, operand, index, depth=0):
-            chosen = choose(kernels, operand, index, depth)
-            odd_block = index.block[0] % 16 or index.block[1] % 16
-            uncovered = odd_block or operand.dtype is torch.float64 or depth > 256
-            assert uncovered or isinstance(chosen, cuda.TritonKernels), "fell back on portable"
-            return chosen
+        def checked(operand, block, depth=0):
+            covered = covers(operand, block, depth)
+            uncovered = block[0] % 16 or block[1] % 16 or operand.dtype is torch.float64
+            assert covered or uncovered or depth > 256, "fell back on portable"
+            return covered
 
-        with mock.patch.object(cuda.CudaKernels, "_for", checked):
+        with mock.patch.object(cuda, "_covers", checked):
             yield
 
     def run(self, *arguments, **constants):

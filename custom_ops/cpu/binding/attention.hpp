@@ -1,0 +1,61 @@
+// Attention's arguments, checked against each other and the layout.
+#pragma once
+
+#include "layout.hpp"
+#include "tensors.hpp"
+
+namespace popsparse_py::cpu {
+
+/// The fields of Python's `AttentionOptions` that the kernels read.
+struct OptionNames {
+  const py::object scale = interned("scale"), keyMask = interned("key_mask"),
+                   qSegments = interned("q_segments"), kSegments = interned("k_segments"),
+                   bias = interned("bias"), dropout = interned("dropout_p"),
+                   seed = interned("seed");
+};
+
+/// The inputs that the forward and backward passes share.
+struct AttentionInputs {
+  AttentionInputs(const TensorReader &read, const OptionNames &names, const OwnedLayout &layout,
+                  py::handle queries, py::handle keys, py::handle values, py::handle options)
+      : q(read("q", queries)), k(read("k", keys)), v(read("v", values)),
+        keyMask(read.optional("key_mask", options.attr(names.keyMask))),
+        qSegments(read.optional("segment_ids", options.attr(names.qSegments))),
+        kSegments(read.optional("segment_ids", options.attr(names.kSegments))),
+        bias(read.optional("bias", options.attr(names.bias))), dtype(q.floatType()),
+        wide(accumulatorOf(dtype)), batch(q.size[0]), heads(q.size[1]), rows(layout.rows) {
+    const Index cols = layout.cols, keyHeads = k.size[1];
+    const Index groupsPerSample = layout.groups / layout.samples;
+    OwnedLayout::require(layout.transposedTiles, "it lacks its transposed tiles");
+    OwnedLayout::require((groupsPerSample == 1 || groupsPerSample == heads) &&
+                             (layout.samples == 1 || layout.samples == batch),
+                         "its groups are not those of the heads and samples");
+    if (heads == 0 || keyHeads == 0 || heads % keyHeads || !qSegments.source != !kSegments.source)
+      throw py::value_error("the heads of q and k, or their segment_ids, do not go together");
+
+    problem.q = q.require(dtype, {batch, heads, rows, kAnySize});
+    problem.k = k.require(dtype, {batch, keyHeads, cols, q.size[3]});
+    problem.v = v.require(dtype, {k.size[0], keyHeads, cols, kAnySize});
+    problem.keyMask = keyMask.require(DType::Bool, {1, 1, batch, cols});
+    problem.qSegments = qSegments.require(DType::Int64, {1, 1, batch, rows});
+    problem.kSegments = kSegments.require(DType::Int64, {1, 1, batch, cols});
+    const DType biasType = accumulatorOf(bias.floatType()) == wide ? bias.dtype : wide;
+    problem.bias = bias.require(biasType, {batch, heads, rows, cols}, true);
+    problem.scale = options.attr(names.scale).cast<double>();
+    problem.dropout = options.attr(names.dropout).cast<double>();
+    if (!(problem.dropout >= 0 && problem.dropout <= 1))
+      throw py::value_error("dropout_p must lie in [0, 1]");
+    if (problem.dropout > 0)
+      problem.seed = py::int_(options.attr(names.seed)).cast<std::int64_t>();
+  }
+
+  /// [B, H, Lq, width]
+  Sizes perQuery(Index width) const { return {batch, heads, rows, width}; }
+
+  const Operand q, k, v, keyMask, qSegments, kSegments, bias;
+  const DType dtype, wide;
+  const Index batch, heads, rows;
+  Attention problem;
+};
+
+} // namespace popsparse_py::cpu

@@ -1,0 +1,5 @@
+"""PopART custom ops, for a model that PopTorch is tracing. PopART differentiates them itself."""
+
+from .ops import Ipu
+
+__all__ = ["Ipu"]

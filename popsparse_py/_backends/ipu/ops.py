@@ -1,0 +1,87 @@
+"""Adds the custom ops to the graph that PopTorch is tracing."""
+
+from __future__ import annotations
+
+import struct
+import sys
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from ..._index import storage
+from ..._index.arithmetic import Pair
+from ..._index.index import BlockIndex
+from ..._torch.tracing import running_on_ipu
+from ..portable import blocks
+from . import build, memory
+
+
+def _custom_op(
+    name: str, inputs: list[Tensor], index: BlockIndex, shape: Sequence[int], **numbers: int
+) -> Tensor:
+    like = inputs[0]
+    if not running_on_ipu():  # poptorch.custom_op would give zeros
+        raise RuntimeError(
+            "the ipu back end runs only inside a model that poptorch.inferenceModel or "
+            "poptorch.trainingModel is compiling"
+        )
+    if like.dtype not in (torch.float16, torch.float32):
+        raise TypeError(f"operands on an IPU must be float16 or float32, got {like.dtype}")
+    if 0 in shape or any(0 in x.shape for x in inputs):
+        return zeros(shape, inputs)
+    build.load()
+    if not any(x.requires_grad for x in inputs):
+        # They may all be constants. PopTorch would then fold the op on the CPU, into zeros. It
+        # never folds feature_dropout, which it lowers to an identity when that is off.
+        inputs = [torch.feature_dropout(like, 0.0, False), *inputs[1:]]
+    attributes = {
+        # PopTorch keeps every distinct dictionary, so they all share one list.
+        "layout": index.derived("words", lambda index: storage.encode(index).tolist()),
+        "digest": index.digest,
+        "max_temporary_bytes": memory.bound.get(),
+        **numbers,
+    }
+    (out,) = sys.modules["poptorch"].custom_op(
+        inputs, f"PopsparsePy{name}", "ai.graphcore", 1, [like.new_zeros(shape)], attributes
+    )
+    return out
+
+
+def zeros(shape: Sequence[int], operands: Sequence[Tensor]) -> Tensor:
+    """Zeros that give the operands zero gradients. No op reads an empty tensor: PopART cannot."""
+    zero = operands[0].new_zeros(1)
+    never = zero != 0
+    for x in operands:
+        if x.numel():
+            zero = torch.where(never, x.reshape(-1)[:1], zero)
+    return zero.expand(*shape)
+
+
+class Ipu:
+    def fill_masked(self, values: Tensor, index: BlockIndex, fill: float = 0) -> Tensor:
+        """`[..., blocks, height, width]` with `fill` in the slots outside the mask."""
+        if not (len(index.tiles) and values.is_floating_point() and running_on_ipu()):
+            return blocks.fill_masked(values, index, fill)
+        stacked = values.reshape(values.shape[:-3].numel(), *values.shape[-3:])
+        (bits,) = struct.unpack("i", struct.pack("f", fill))  # a float attribute cannot be infinite
+        filled = _custom_op("Mask", [stacked], index, stacked.shape, fill_bits=bits)
+        return filled.reshape(values.shape)
+
+    def matmul(
+        self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
+    ) -> Tensor:
+        shape = list(dense.shape)
+        shape[3 if dense_first else 2] = index.outer_size(transpose, dense_first)
+        flags = {"transpose": int(transpose), "dense_first": int(dense_first)}
+        return _custom_op("MatMul", [values, dense], index, shape, **flags)
+
+    def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
+        return _custom_op("Sampled", [a, b], index, (len(a), index.num_blocks, *index.block))
+
+    def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
+        return _custom_op("Softmax", [values], index, values.shape)
+
+    def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
+        # Smaller blocks would copy the keys more often, and make more views to compile.
+        return max(1, min(64, q.shape[2])), max(1, min(64, k.shape[2]))

@@ -1,0 +1,1 @@
+"""What every part needs: argument checks, optional imports and safe file writes."""

@@ -1,0 +1,145 @@
+"""The data behind a `Layout`: block CSR, a tile id per block and a pool of distinct tiles."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any, Callable, Hashable, NamedTuple, TypeVar
+
+import numpy as np
+
+from . import arithmetic, limits, packing
+from .arithmetic import Pair
+
+_T = TypeVar("_T")
+
+
+class Geometry(NamedTuple):
+    shape: Pair
+    block: Pair
+    groups: int = 1
+    grouped: bool = False
+
+    @property
+    def grid(self) -> Pair:
+        """Block rows and block columns of one group."""
+        return -(-self.shape[0] // self.block[0]), -(-self.shape[1] // self.block[1])
+
+    @property
+    def block_elements(self) -> int:
+        return self.block[0] * self.block[1]
+
+    def transposed(self) -> Geometry:
+        (rows, cols), (height, width) = self.shape, self.block
+        return Geometry((cols, rows), (width, height), self.groups, self.grouped)
+
+    def check(self) -> None:
+        if self.groups < 1:
+            raise ValueError(f"a layout needs at least one group, got {self.groups}")
+        limits.check("a side of shape", max(self.shape), limits.MAX_SIDE)
+        limits.check("the elements of a block", self.block_elements, limits.MAX_BLOCK_ELEMENTS)
+        lines = self.groups * max(self.grid)
+        advice = "; use a larger block"
+        limits.check("the number of block rows or columns", lines, limits.MAX_BLOCK_LINES, advice)
+
+
+class Transposition(NamedTuple):
+    """The stored blocks in column order, with no value moved."""
+
+    col_offsets: np.ndarray  # int32 [groups * block columns + 1]
+    rows: np.ndarray  # int32 [blocks]: block row within the group
+    order: np.ndarray  # int32 [blocks]: where the block is stored
+
+
+class BlockIndex:
+    """Always canonical, so equal masks have equal arrays. `IndexBuilder` makes them.
+
+    No block is wholly masked, nothing outside the shape is kept, and the pool holds each partial
+    tile once, in order of first use. Treat every array as read-only.
+    """
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        row_offsets: np.ndarray,  # int32 [groups * block rows + 1]
+        cols: np.ndarray,  # int32 [blocks]
+        tile_ids: np.ndarray,  # int32 [blocks]: a row of `tiles`, or `packing.FULL`
+        tiles: np.ndarray,  # uint8 [tiles, bytes]
+    ) -> None:
+        self.geometry = geometry
+        self.shape, self.block, self.groups, self.grouped = geometry
+        self.grid = geometry.grid
+        self.num_blocks = len(cols)
+        self.row_offsets, self.cols, self.tile_ids, self.tiles = row_offsets, cols, tile_ids, tiles
+        # Above 1 only inside attention, for samples at different positions: the groups are then
+        # those of the first sample, then those of the second, and so on.
+        self.samples = 1
+        self.nbytes = row_offsets.nbytes + cols.nbytes + tile_ids.nbytes + tiles.nbytes
+        self._derived: dict[Hashable, Any] = {}
+
+    def derived(self, key: Hashable, make: Callable[[BlockIndex], _T]) -> _T:
+        """A table that follows from this index, made once."""
+        table = self._derived.get(key)
+        return self._derived.setdefault(key, make(self)) if table is None else table
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return self.row_offsets, self.cols, self.tile_ids, self.tiles
+
+    def outer_size(self, transpose: bool, dense_first: bool) -> int:
+        """The side that a product with this matrix, or with its transpose, does not sum over."""
+        rows, cols = self.shape
+        return rows if transpose == dense_first else cols
+
+    def stacked_rows(self) -> np.ndarray:
+        """int64 [blocks]: each block's row, counting through all groups."""
+        return np.repeat(np.arange(len(self.row_offsets) - 1), np.diff(self.row_offsets))
+
+    def coordinates(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """int64 [blocks] each: group, block row and block column."""
+        group, row = np.divmod(self.stacked_rows(), max(self.grid[0], 1))
+        return group, row, self.cols.astype(np.int64)
+
+    def kept(self, blocks: slice | np.ndarray = slice(None)) -> np.ndarray:
+        """Bool `[blocks, height, width]`: the kept slots of these stored blocks."""
+        ids = self.tile_ids[blocks]
+        result = np.ones((len(ids), *self.block), bool)
+        partial = ids != packing.FULL
+        result[partial] = packing.unpack(self.tiles[ids[partial]], self.block)
+        return result
+
+    def kept_counts(self) -> np.ndarray:
+        """int64 [blocks]: how many elements each block keeps."""
+        return np.append(packing.kept_counts(self.tiles), self.geometry.block_elements)[
+            self.tile_ids
+        ]
+
+    # Not `cached_property`: before Python 3.12 it holds a lock, which a fork could inherit.
+
+    @property
+    def transposition(self) -> Transposition:
+        return self.derived("transposition", BlockIndex._in_column_order)
+
+    @property
+    def transposed_tiles(self) -> np.ndarray:
+        """The pool with every tile transposed, under the same ids."""
+        if 1 in self.block:
+            return self.tiles
+        return self.derived("transposed tiles", lambda x: packing.transpose(x.tiles, x.block))
+
+    @property
+    def digest(self) -> str:
+        """SHA-256 of the geometry and every kept element."""
+        return self.derived("digest", BlockIndex._hash)
+
+    def _in_column_order(self) -> Transposition:
+        group, row, col = self.coordinates()
+        stacked_cols = group * self.grid[1] + col
+        order = np.argsort(stacked_cols, kind="stable")
+        col_offsets = arithmetic.offsets(stacked_cols, self.groups * self.grid[1])
+        return Transposition(col_offsets, row[order].astype(np.int32), order.astype(np.int32))
+
+    def _hash(self) -> str:
+        state = hashlib.sha256(repr(tuple(self.geometry)).encode())
+        for array in self.arrays:
+            state.update(array.reshape(-1).data)
+        return state.hexdigest()

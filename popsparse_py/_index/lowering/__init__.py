@@ -1,0 +1,6 @@
+"""Turns patterns into block indices, in time and memory that follow the stored blocks."""
+
+from .search import Offset, lower
+from .spec import COMBINATIONS, Spec
+
+__all__ = ["COMBINATIONS", "Offset", "Spec", "lower"]

@@ -1,0 +1,286 @@
+"""Keeps a layer's layout and its torch state in step (docs/checkpoints.md).
+
+The layout's stored form, its *words*, is the layer's buffer `layout`. torch's tools change state
+without telling a module, so the words are compared at every use:
+
+- Another tensor has the buffer's place, as in `functional_call`: the layer follows that tensor.
+- An entry of a `state_dict` was written, as by a checkpoint loader: the layer adopts those words.
+- The buffer itself was written. `AveragedModel` does that after mixing the weights: an error.
+"""
+
+from __future__ import annotations
+
+import copy
+import warnings
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._backends.ipu import executors
+from .._index import rounding, storage
+from .._ops import routing
+from .._torch import handles, tracing
+from .._torch.library import operator
+from .._torch.tensors import write_count
+from ..layout import Layout
+
+_CPU = torch.device("cpu")
+_MIXED = (
+    "this layer's buffers were overwritten from a model with another layout, so its weight may mix "
+    "blocks from different places: copy a sparse model with load_state_dict, and start an average "
+    "after the last change of layout"
+)
+
+_living: weakref.WeakSet[LayoutState] = weakref.WeakSet()
+
+
+class _Entry(NamedTuple):
+    """A `state_dict`'s `layout`, which may be written for as long as some tensor shares it."""
+
+    memory: bytearray
+    shared: weakref.ref[np.ndarray]  # the tensors' storage holds this view of `memory`
+    weight: Tensor
+    weight_address: int  # of the memory that the `state_dict` shares with `weight`
+
+
+class LayoutState:
+    """Shallow copies of a layer, such as PopTorch's, share one of these."""
+
+    def __init__(self, layout: Layout, device: torch.device = _CPU) -> None:
+        self.layout, self._words = layout, _words_of(layout)
+        self._entries: dict[str, _Entry] = {}
+        self._lent = self._words, layout  # the last that another tensor brought
+        self._executors: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._copies: weakref.WeakSet[LayoutState] = weakref.WeakSet()
+        self._writes_when_original_changed: int | None = None
+        self._token = handles.token(self)
+        self._handle = handles.of_token(self._token)
+        self.place(device)
+        _living.add(self)
+
+    def current(self, buffer: Tensor) -> Layout:
+        """The layout of a layer that now has this tensor as its buffer."""
+        if tracing.is_compiling():
+            return self._when_the_graph_runs(buffer)
+        if self._entries:
+            self._read_entries()
+        if (
+            buffer is self.buffer
+            and self._memory == self._words
+            and write_count(buffer) == self._writes
+            and buffer.data_ptr() == self._address
+        ):
+            return self.layout
+        return self._read_own_buffer() if buffer is self.buffer else self._read_other(buffer)
+
+    def __call__(self) -> Layout:
+        """What this object's token stands for in an export."""
+        return self.current(self.buffer)
+
+    def entry(self, key: str, weight: Tensor) -> Tensor:
+        """The tensor for this key of a `state_dict`, which also shares the memory of `weight`."""
+        entry = self._entries.get(key)
+        shared = entry and entry.shared()
+        if shared is None:
+            memory = bytearray(self._words)
+            shared = np.frombuffer(memory, np.int32)
+            self._entries[key] = _Entry(memory, weakref.ref(shared), weight, _address_of(weight))
+        with tracing.unwatched():
+            return torch.from_numpy(shared)
+
+    def forget_entries(self) -> None:
+        """Once the weight has new memory, earlier `state_dict`s are copies."""
+        self._entries = {}
+
+    def retire_executors(self) -> None:
+        executors.retire(list(self._executors))
+
+    def change(self, layout: Layout) -> None:
+        """The caller then brings `buffer` up to date."""
+        self.layout, self._words = layout, _words_of(layout)
+        self._writes_when_original_changed = None
+        self._tell_copies()
+
+    def place(self, device: torch.device) -> None:
+        """Makes a new `buffer`. For `meta` it stays on the CPU, where it keeps its values."""
+        self.buffer = self._fresh_words(_CPU if device.type == "meta" else device)
+        self._note_buffer()
+
+    def __reduce__(self) -> Any:
+        """A pickle holds the `Layout` alone."""
+        return copy.deepcopy, (self.layout,)
+
+    def __deepcopy__(self, memo: object) -> LayoutState:
+        twin = LayoutState(self.layout)
+        self._copies.add(twin)
+        return twin
+
+    def _fresh_words(self, device: torch.device) -> Tensor:
+        """On the CPU they lie in a bytearray, which is quick to compare and shows every write."""
+        memory = bytearray(self._words)
+        self._memory = memory if device == _CPU else self._words
+        with tracing.unwatched():
+            return torch.frombuffer(memory, dtype=torch.int32).to(device)
+
+    def _note_buffer(self) -> None:
+        self._writes, self._address = write_count(self.buffer), self.buffer.data_ptr()
+        if self._writes_when_original_changed is not None:
+            self._writes_when_original_changed = self._writes
+
+    def _rewrite_buffer(self) -> None:
+        with tracing.unwatched():
+            self.buffer.data = self._fresh_words(self.buffer.device)
+        self._note_buffer()
+
+    def _tell_copies(self) -> None:
+        """An average of integers can leave a copy's words as they were, though ours changed."""
+        for twin in list(self._copies):
+            could_mix = twin._words != self._words and len(twin._words) == len(self._words)
+            twin._writes_when_original_changed = write_count(twin.buffer) if could_mix else None
+
+    def _read_own_buffer(self) -> Layout:
+        found = _bytes_of(self.buffer)
+        if self._writes_when_original_changed not in (None, write_count(self.buffer)):
+            raise RuntimeError(_MIXED)
+        if found != self._words and not (
+            self._may_be_rounded(found) and rounding.is_uniform(self._words, found)
+        ):
+            raise RuntimeError(_MIXED)
+        self._rewrite_buffer()
+        return self.layout
+
+    def _read_entries(self) -> None:
+        for key, entry in list(self._entries.items()):
+            is_unshared = entry.shared() is None  # asked first, so that no later write is missed
+            weight_has_moved = _address_of(entry.weight) != entry.weight_address
+            if entry.memory != self._words:
+                self._adopt(key, bytes(entry.memory), weight_has_moved)
+            if is_unshared or weight_has_moved:
+                self._entries.pop(key, None)
+
+    def _adopt(self, key: str, found: bytes, weight_has_moved: bool) -> None:
+        layout = self._layout_written(key, found)
+        if layout is not self.layout:
+            if weight_has_moved or _sizes(layout) != _sizes(self.layout):
+                raise RuntimeError(
+                    f"{key} was overwritten in place with a layout that does not go with the "
+                    "layer's weight: use load_state_dict"
+                )
+            self.retire_executors()
+            self.change(layout)
+            self._rewrite_buffer()
+        for entry in list(self._entries.values()):
+            entry.memory[:] = self._words
+
+    def _layout_written(self, key: str, found: bytes) -> Layout:
+        """The layer's own, if a moving average has only rounded its words."""
+        may_be_rounded = self._may_be_rounded(found)
+        try:
+            layout = _decode(found)
+        except ValueError as error:
+            if may_be_rounded:
+                return self.layout
+            raise RuntimeError(
+                f"{key} was overwritten in place, and {error}. If by a moving average, start that "
+                "after the last change of layout. load_state_dict repairs the layer."
+            ) from None
+        if not (may_be_rounded and rounding.is_uniform(self._words, found)):
+            return layout
+        if not any(self in state._copies for state in list(_living)):  # as an average would be
+            warnings.warn(
+                f"{key} was overwritten in place with what looks like its own words, rounded, so "
+                "the layer keeps its layout. To load another layout, use load_state_dict.",
+                stacklevel=2,
+            )
+        return self.layout
+
+    def _may_be_rounded(self, found: bytes) -> bool:
+        return rounding.is_near(self._words, found) and not any(
+            state._words == found for state in list(_living)
+        )
+
+    def _read_other(self, buffer: Any) -> Layout:
+        if buffer is None or buffer.dtype != torch.int32 or buffer.dim() != 1:
+            raise ValueError(
+                "a layer's layout must be a one-dimensional int32 tensor, as in its state_dict, "
+                f"got {buffer if buffer is None else (buffer.dtype, tuple(buffer.shape))}"
+            )
+        values = tracing.values_of(buffer)
+        if values is None:  # it is being traced, so the layout becomes a constant
+            self._executors.update(executors.calling())
+            _require_in_graph(buffer, self())
+            return self.layout
+        found, size = _bytes_of(values), 4 * len(buffer)
+        if found != found[:size] * (len(found) // max(size, 1)):
+            raise ValueError("vmap needs one layout for all the models that it maps over")
+        found = found[:size]
+        if found == self._words:
+            return self.layout
+        lent_words, layout = self._lent
+        if found != lent_words:
+            layout = _decode(found)
+            require_fit(layout, self.layout.shape)
+            self._lent = found, layout
+        return layout
+
+    def _when_the_graph_runs(self, buffer: Tensor) -> Layout:
+        if not routing.needs_detour():
+            sizes = list(_sizes(self.layout))
+            return Layout._in_graph(
+                _layer_layout_operator(buffer, self._handle, sizes), self.layout
+            )
+        if not tracing.is_exporting():
+            return tracing.uncompiled(self.current)(buffer)
+        layout = Layout._in_graph(None, self.layout, _token=self._token)
+        routing.detour(_require_in_graph, buffer, layout)
+        return layout
+
+
+def require_fit(layout: Layout, shape: tuple[int, int]) -> None:
+    if layout.grouped or layout.shape != shape:
+        raise ValueError(
+            f"layout must be one matrix of shape (out_features, in_features) = {shape}, "
+            f"got {layout}"
+        )
+
+
+def _words_of(layout: Layout) -> bytes:
+    return layout._index.derived("bytes", lambda index: storage.encode(index).tobytes())
+
+
+def _decode(words: bytes) -> Layout:
+    return Layout(storage.decode(np.frombuffer(words, np.int32)))
+
+
+def _bytes_of(tensor: Tensor) -> bytes:
+    with tracing.unwatched():
+        return tensor.cpu().numpy().tobytes()
+
+
+def _address_of(weight: Tensor) -> int:
+    return weight.data_ptr() if tracing.values_of(weight) is weight else 0
+
+
+def _sizes(layout: Layout) -> tuple[int, ...]:
+    return (*layout.shape, layout.num_blocks, *layout.block, int(layout.grouped))
+
+
+def _require_in_graph(buffer: Tensor, layout: Layout) -> Tensor:
+    """Or a state that is loaded into an exported program could put weights on another layout."""
+    if not tracing.running_on_ipu() and not buffer.is_meta:
+        words = torch.from_numpy(storage.encode(layout._index)).to(buffer.device)
+        same = (buffer == words).all() if buffer.shape == words.shape else words.new_zeros(())
+        tracing.assert_in_graph(same, "this program was exported with another layout")
+    return buffer
+
+
+@operator(lambda buffer, state, sizes: torch.empty_like(state))
+def _layer_layout_operator(buffer: Tensor, state: Tensor, sizes: list[int]) -> Tensor:
+    """A handle of the layout. `sizes` are those for which the graph was compiled."""
+    layout = handles.resolve(state).current(buffer)
+    if list(_sizes(layout)) != sizes:
+        raise ValueError(f"a compiled layer takes only layouts of its own sizes, got {layout}")
+    return handles.make(layout._index)

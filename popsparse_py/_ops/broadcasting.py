@@ -1,0 +1,125 @@
+"""Checks and broadcasts the operands of the products into the back ends' four dimensions."""
+
+from __future__ import annotations
+
+import math
+from typing import Sequence
+
+from torch import Tensor
+
+from .. import _backends
+from .._common import checks
+from .._torch import autocast, tracing
+from ..layout import Layout
+from . import products
+
+
+def leading_shape(names: str, first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
+    rank = max(len(first), len(second))
+    result = []
+    for a, b in zip(_padded(first, rank), _padded(second, rank)):
+        if a != b and a != 1 and b != 1:
+            raise ValueError(
+                f"the leading dimensions of {names} must broadcast, "
+                f"got {tuple(first)} and {tuple(second)}"
+            )
+        result.append(b if a == 1 else a)
+    return tuple(result)
+
+
+def _padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+def batch_shape(name: str, dense: Tensor, layout: Layout) -> tuple[int, ...]:
+    """The dimensions of a dense operand that come before its groups and its matrix."""
+    if not layout.grouped:
+        return tuple(dense.shape[:-2])
+    if dense.dim() > 2 and dense.shape[-3] not in (1, layout.groups):
+        raise ValueError(
+            f"dimension -3 of {name} must be 1 or the layout's {layout.groups} groups, "
+            f"got shape {tuple(dense.shape)}"
+        )
+    return tuple(dense.shape[:-3])
+
+
+def _stack(dense: Tensor, batch: tuple[int, ...], layout: Layout) -> Tensor:
+    matrix = dense.shape[-2:]
+    groups = (layout.groups,) if layout.grouped else ()
+    return dense.expand(*batch, *groups, *matrix).reshape(math.prod(batch), layout.groups, *matrix)
+
+
+def _takes_plain_matrices(like: Tensor) -> bool:
+    """The views that add and remove a batch and groups are a third of a small call's time."""
+    return not tracing.is_compiling() and _backends.name_for(like) == "cpu"
+
+
+def matmul(
+    values: Tensor, dense: Tensor, layout: Layout, transpose: bool, dense_first: bool
+) -> Tensor:
+    """`values` is `[..., blocks, height, width]`; `dense` is a vector or `[..., rows, columns]`."""
+    checks.tensor("the dense operand", dense)
+    if autocast.is_on_anywhere():
+        values, dense = autocast.cast(values, dense)
+    checks.floating("the sparse operand", values)
+    checks.alike("the dense operand", dense, "the sparse one", values)
+    rows, cols = layout.shape[::-1] if transpose else layout.shape
+    shape, rank = dense.shape, dense.dim()
+    if rank == 0 or shape[-1 if dense_first or rank == 1 else -2] != (
+        rows if dense_first else cols
+    ):
+        left, right = (tuple(shape), (rows, cols)) if dense_first else ((rows, cols), tuple(shape))
+        raise ValueError(f"cannot multiply shapes {left} and {right}: the inner sizes differ")
+    free_axis = -2 if dense_first else -1
+    dense = dense.unsqueeze(free_axis) if rank == 1 else dense
+    sides = transpose, dense_first
+
+    if values.dim() == 3 and not layout.grouped and (dense_first or rank <= 2):
+        # One matrix, as in a linear layer: the dense side's batch is just more rows.
+        leading, last = dense.shape[:-1], dense.shape[-1]
+        if rank <= 2 and _takes_plain_matrices(dense):
+            out = products.matmul(values, dense, layout, *sides, "cpu")
+        else:
+            stacked = dense.reshape(1, 1, math.prod(leading), last)
+            out = products.matmul(values.unsqueeze(0), stacked, layout, *sides)
+            out = out.view(*leading, cols) if dense_first else out.view(rows, last)
+        return out.squeeze(free_axis) if rank == 1 else out
+
+    own_batch = batch_shape("the dense operand", dense, layout)
+    batch = leading_shape("the sparse and dense operands", values.shape[:-3], own_batch)
+    count, blocks = math.prod(batch), values.shape[-3:]
+    stacked = _stack(dense, batch, layout)
+    if math.prod(values.shape[:-3]) == 1 and count > 1:
+        # Folding the batch into the free dimension keeps the values' gradient from being
+        # made once for each sample.
+        axis = 4 + free_axis
+        folded = stacked.movedim(0, axis - 1).flatten(axis - 1, axis)[None]
+        out = products.matmul(values.reshape(1, *blocks), folded, layout, *sides)
+        out = out[0].unflatten(axis - 1, (count, stacked.shape[axis]))
+        out = out.movedim(axis - 1, 0).contiguous()
+    else:
+        values = values.expand(*batch, *blocks).reshape(count, *blocks)
+        out = products.matmul(values, stacked, layout, *sides)
+    out = out.reshape(*batch, *out.shape[1 if layout.grouped else 2 :])
+    return out.squeeze(free_axis) if rank == 1 else out
+
+
+def sampled(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
+    """The values, `[..., blocks, height, width]`, of `[..., rows, K]` times `[..., K, columns]`."""
+    checks.tensor("a", a)
+    checks.tensor("b", b)
+    if autocast.is_on_anywhere():
+        a, b = autocast.cast(a, b)
+    checks.floating("a", a)
+    checks.alike("b", b, "a", a)
+    rows, cols = layout.shape
+    if min(a.dim(), b.dim()) < 2 or (a.shape[-2], *b.shape[-2:]) != (rows, a.shape[-1], cols):
+        raise ValueError(
+            f"a and b must be [..., {rows}, K] and [..., K, {cols}] for this layout, "
+            f"got shapes {tuple(a.shape)} and {tuple(b.shape)}"
+        )
+    if a.dim() == b.dim() == 2 and not layout.grouped and _takes_plain_matrices(a):
+        return products.sampled(a, b, layout, "cpu")
+    batch = leading_shape("a and b", batch_shape("a", a, layout), batch_shape("b", b, layout))
+    values = products.sampled(_stack(a, batch, layout), _stack(b, batch, layout), layout)
+    return values.reshape(*batch, *values.shape[1:])

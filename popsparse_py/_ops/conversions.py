@@ -1,0 +1,136 @@
+"""Moves values between dense and block form, and clears their slots outside the mask.
+
+These are plain torch ops on every back end, so only the compiler needs their derivatives.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _backends
+from .._backends.portable import blocks
+from .._index.index import BlockIndex
+from .._torch import handles, tracing
+from .._torch.library import operator
+from ..layout import Layout
+from . import routing
+
+
+def clear(values: Tensor, layout: Layout, same_as: Layout | None = None) -> Tensor:
+    """`[..., blocks, height, width]` with zeros outside the mask. `same_as` must equal `layout`."""
+    if routing.needs_detour():
+        return routing.detour(clear, values, layout, same_as)
+    if tracing.is_compiling():
+        other = None if same_as is None else same_as._handle
+        sizes = [layout.num_blocks, *layout.block]
+        return values.masked_fill(_hidden_operator(layout._handle, other, sizes, values.device), 0)
+    if same_as is not None:
+        require_equal(layout, same_as)
+    return _clear(values, layout._index)
+
+
+def require_equal(left: Layout, right: Layout) -> None:
+    if left != right:
+        raise ValueError(
+            f"sparse tensors must keep the same elements to be added, got {left} and {right}"
+        )
+
+
+def from_dense(dense: Tensor, layout: Layout) -> Tensor:
+    """`[batch, groups or 1, rows, columns]` as `[batch, blocks, height, width]`."""
+    if routing.needs_detour():
+        return routing.detour(from_dense, dense, layout)
+    return routing.runner(_FromDense, "portable", dense)(dense, layout)
+
+
+def to_dense(values: Tensor, layout: Layout) -> Tensor:
+    """`[batch, blocks, height, width]` as `[batch, groups, rows, columns]`."""
+    if routing.needs_detour():
+        return routing.detour(to_dense, values, layout)
+    return routing.runner(_ToDense, "portable", values)(values, layout)
+
+
+def in_column_order(values: Tensor, layout: Layout) -> Tensor:
+    """`[..., blocks, height, width]` with its blocks in the order of the transposed layout's."""
+    if routing.needs_detour():
+        return routing.detour(in_column_order, values, layout)
+    if tracing.is_compiling():
+        order = _column_order_operator(layout._handle, layout.num_blocks, values.device)
+    else:
+        order = blocks.table(layout._index, _column_order, _column_order, values)
+    return values.index_select(-3, order)
+
+
+class _FromDense(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dense: Tensor, layout: Layout) -> Tensor:
+        if ctx is not None:
+            ctx.call = routing.for_backward(layout), dense.shape[1]
+        if tracing.is_compiling():
+            return _from_dense_operator(dense, layout._handle, routing.sizes_of(layout))
+        return _gather(dense, layout._index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        layout, groups = ctx.call
+        dense = to_dense(grad, layout)
+        return dense.sum(1, keepdim=True) if groups == 1 else dense, None
+
+
+class _ToDense(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, layout: Layout) -> Tensor:
+        if ctx is not None:
+            ctx.layout = routing.for_backward(layout)
+        if tracing.is_compiling():
+            return _to_dense_operator(values, layout._handle, routing.sizes_of(layout))
+        return blocks.scatter(_clear(values, layout._index), layout._index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return from_dense(grad, ctx.layout), None
+
+
+def _clear(values: Tensor, index: BlockIndex) -> Tensor:
+    return _backends.load("ipu" if _backends.ipu_chosen() else "portable").fill_masked(
+        values, index
+    )
+
+
+def _gather(dense: Tensor, index: BlockIndex) -> Tensor:
+    return _clear(blocks.gather(dense, index).expand(-1, -1, *index.block), index).contiguous()
+
+
+def _column_order(index: BlockIndex) -> np.ndarray:
+    return index.transposition.order.astype(np.int64)
+
+
+@operator(lambda layout, same_as, sizes, device: layout.new_empty(sizes, dtype=bool, device=device))
+def _hidden_operator(
+    layout: Tensor, same_as: Tensor | None, sizes: list[int], device: torch.device
+) -> Tensor:
+    """Bool `[blocks, height, width]`: the slots outside the mask."""
+    if same_as is not None:
+        require_equal(Layout._of_handle(layout), Layout._of_handle(same_as))
+    nowhere = torch.zeros(sizes, dtype=torch.bool, device=device)
+    return blocks.fill_masked(nowhere, handles.resolve(layout), True)
+
+
+@operator(lambda layout, count, device: layout.new_empty(count, device=device))
+def _column_order_operator(layout: Tensor, count: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(_column_order(handles.resolve(layout))).to(device)
+
+
+@operator(lambda dense, layout, sizes: dense.new_empty((dense.shape[0], *sizes[3:])))
+def _from_dense_operator(dense: Tensor, layout: Tensor, sizes: list[int]) -> Tensor:
+    return _gather(dense, handles.resolve(layout))
+
+
+@operator(lambda values, layout, sizes: values.new_empty((values.shape[0], *sizes[:3])))
+def _to_dense_operator(values: Tensor, layout: Tensor, sizes: list[int]) -> Tensor:
+    index = handles.resolve(layout)
+    return blocks.scatter(_clear(values, index), index)

@@ -1,0 +1,91 @@
+"""How a call reaches a kernel: directly, through autograd, or from a compiled graph."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from .. import _backends
+from .._torch import autograd, compiler_hook, tracing, versions
+from ..layout import Layout
+
+
+def runner(function: Any, backend: str, *inputs: Tensor | None) -> Callable[..., Any]:
+    """What to call with an `autograd.Function`'s arguments. Its `forward` accepts None as `ctx`.
+
+    `inputs` are those of the arguments that have gradients.
+    """
+    if torch.is_grad_enabled():
+        for tensor in inputs:
+            if tensor is not None and tensor.requires_grad:
+                if tracing.is_compiling():
+                    return functools.partial(_apply_to_views, function)
+                if backend in _backends.NATIVE:
+                    return function.apply
+    return functools.partial(function.forward, None)
+
+
+def _apply_to_views(function: Any, *arguments: Any) -> Any:
+    """The compiler refuses a function that is given one tensor twice."""
+    return function.apply(*[x.view_as(x) if isinstance(x, Tensor) else x for x in arguments])
+
+
+def sizes_of(layout: Layout) -> list[int]:
+    """Groups, rows and columns, then blocks, height and width: a dense matrix's and its values'."""
+    return [layout.groups, *layout.shape, layout.num_blocks, *layout.block]
+
+
+def for_backward(layout: Layout) -> Layout:
+    """The compiler hands a symbolic size to a backward pass only if forward has computed it."""
+    if not tracing.is_compiling():
+        return layout
+    groups, rows, cols, count, height, width = [size + 0 for size in sizes_of(layout)]
+    sizes = {"groups": groups, "shape": (rows, cols), "num_blocks": count, "block": (height, width)}
+    return Layout._in_graph(layout._handle, layout, **sizes)
+
+
+def upstream(grad: Tensor, backend: str) -> tuple[Tensor, str]:
+    """A gradient as a backward pass can use it, and the back end that can take it."""
+    if tracing.needs_torch_ops():  # the forward pass would then have run on `portable`
+        raise RuntimeError(
+            "this backward pass runs under a transform or a tracer, but its forward pass did not: "
+            'run that with use_backend("portable")'
+        )
+    return (
+        (grad, "portable") if autograd.is_batched(grad) else (autograd.materialised(grad), backend)
+    )
+
+
+def needs_detour() -> bool:
+    """Whether the compiler is tracing, but for a graph that cannot hold our operators."""
+    return tracing.is_compiling() and (
+        not versions.HAS_OPERATORS
+        or tracing.is_exporting()
+        or tracing.under_transform()
+        or _backends.ipu_chosen()
+    )
+
+
+def detour(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a module's `function` without the compiler entering it.
+
+    That breaks the graph, except in an export: there torch's next stage records the plain torch
+    ops that it runs, so the exported program needs nothing of ours.
+    """
+    if not tracing.is_exporting():
+        return tracing.uncompiled(function)(*arguments)
+    layouts = [n for n, x in enumerate(arguments) if isinstance(x, Layout)]
+    plain = [x._token if isinstance(x, Layout) else x for x in arguments]
+    return _call_in_export(function.__module__, function.__name__, layouts, plain)
+
+
+def _call_in_export(module: str, name: str, layouts: list[int], plain: list[Any]) -> Any:
+    arguments = [Layout._of_token(x) if n in layouts else x for n, x in enumerate(plain)]
+    return getattr(sys.modules[module], name)(*arguments)
+
+
+compiler_hook.allow_in_graph(_call_in_export)

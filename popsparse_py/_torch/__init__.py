@@ -1,0 +1,1 @@
+"""Every private torch name that the package uses, and every difference between versions."""

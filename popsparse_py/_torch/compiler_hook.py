@@ -1,0 +1,93 @@
+"""Teaches torch's compiler about our classes, once it is imported. This is our one patch of torch.
+
+As of torch 2.13 the compiler gives up on `~x`, and on `x @ tensor`, `x * tensor` or `x / tensor`,
+for any class of Python's making. `__torch_function__` is no way out: the compiler then reports
+`x @ tensor` as `tensor @ x`, which for square operands is wrong with no error. So one private
+method of the compiler is wrapped, for our objects only. Where that method is missing, nothing is
+wrapped, and these operators break the graph.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.machinery
+import operator
+import sys
+from typing import Any, Callable
+
+import torch
+
+from .versions import HAS_OPERATORS
+
+_COMPILER = "torch._dynamo"
+# The method of the left operand, then that of the right one.
+_METHODS: dict[Any, tuple[str, ...]] = {
+    operator.invert: ("__invert__",),
+    **dict.fromkeys([operator.matmul, operator.imatmul], ("__matmul__", "__rmatmul__")),
+    **dict.fromkeys([operator.mul, operator.imul], ("__mul__", "__rmul__")),
+    **dict.fromkeys([operator.truediv, operator.itruediv], ("__truediv__",)),
+}
+
+_waiting: list[Callable[[], Any]] = []
+_wrapped_for: list[type] = []
+
+
+def call_operator_methods(*classes: type) -> None:
+    """Make the compiler call `__matmul__` and its like on these classes."""
+    _with_compiler(lambda: _wrap(classes))
+
+
+def allow_in_graph(function: Callable[..., Any]) -> None:
+    """As torch's function of this name, which would import the compiler."""
+    _with_compiler(lambda: torch.compiler.allow_in_graph(function))
+
+
+def calls_operator_methods() -> bool:
+    return len(_wrapped_for) > 0
+
+
+def _with_compiler(action: Callable[[], Any]) -> None:
+    """Now, or when the compiler is imported: that takes seconds, and most programs never do."""
+    if not HAS_OPERATORS:
+        return
+    if _COMPILER in sys.modules:
+        action()
+        return
+    if not _waiting:
+        sys.meta_path.insert(0, _OnImport())
+    _waiting.append(action)
+
+
+class _OnImport:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec: Any = name == _COMPILER and importlib.machinery.PathFinder.find_spec(name, path)
+        if not spec:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_act(module: Any) -> None:
+            execute(module)
+            for action in _waiting:
+                action()
+
+        spec.loader.exec_module = execute_and_act
+        return spec
+
+
+def _wrap(classes: tuple[type, ...]) -> None:
+    with contextlib.suppress(ImportError, AttributeError):
+        from torch._dynamo.variables import BuiltinVariable, LazyVariableTracker, TensorVariable
+
+        original = BuiltinVariable.call_function
+
+        def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+            if self.fn in _METHODS:
+                operands = [x.realize() if type(x) is LazyVariableTracker else x for x in args]
+                for method, (own, *others) in zip(_METHODS[self.fn], (operands, operands[::-1])):
+                    is_ours = isinstance(vars(own).get("value"), classes)
+                    if is_ours and all(isinstance(x, TensorVariable) for x in others):
+                        return own.call_method(tx, method, others, {})
+            return original(self, tx, args, kwargs)
+
+        BuiltinVariable.call_function = call_function  # type: ignore[method-assign]
+        _wrapped_for.extend(classes)

@@ -1,0 +1,104 @@
+"""Private members of `nn.Module`, of `DistributedDataParallel` and of a `state_dict`."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from typing import Any, Callable, ContextManager, Iterable, Mapping, NamedTuple
+
+from torch import Tensor, nn
+
+# What `Module.compile` leaves on a module. A copy must not run the original's.
+COMPILED_CALL = "_compiled_call_impl"
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """By name. Unlike `getattr`, this finds a buffer that a property of the same name hides."""
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> list[tuple[str, Any]]:
+    """Unlike `named_children`, it has a child under each of its names."""
+    return list(module._modules.items())
+
+
+def pre_forward_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Those around the forward and the backward pass."""
+    others = module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [*pre_forward_hooks(module), *(hook for kind in others for hook in kind.values())]
+
+
+def copy_of_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """A shallow one, with the versions of the modules that wrote it."""
+    copy: Any = collections.OrderedDict(state_dict)
+    copy._metadata = getattr(state_dict, "_metadata", None)
+    return copy
+
+
+def is_ignored_by_ddp(parameter: Tensor) -> bool:
+    return getattr(parameter, "_ddp_ignored", False)
+
+
+def exempt_from_broadcast(wrapper: Any, names: Iterable[str]) -> None:
+    """For buffers, while the `DistributedDataParallel` is being built."""
+    wrapper.parameters_to_ignore.update(names)
+
+
+class Load(NamedTuple):
+    """One module's part of `load_state_dict`."""
+
+    state_dict: dict[str, Any]  # torch's own copy, which may be changed
+    prefix: str
+    assigns: bool  # whether the saved tensors take the place of the module's
+    missing_keys: list[str]
+    errors: list[str]
+    run: Callable[[], None]  # torch's own loading
+
+
+class StatefulModule(nn.Module):
+    """Gives names of our own to the private methods through which torch moves, saves and loads."""
+
+    def _moving(self) -> ContextManager[None]:
+        """Around `to`, `to_empty`, `share_memory` and their like."""
+        return contextlib.nullcontext()
+
+    def _saved(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """After torch has written the module's own entries."""
+
+    def _load(self, load: Load) -> None:
+        load.run()
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        with self._moving():
+            return super()._apply(*arguments, **options)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self._saved(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        torch_load = super()._load_from_state_dict
+        reports = missing_keys, unexpected_keys, error_msgs
+        self._load(
+            Load(
+                state_dict,
+                prefix,
+                local_metadata.get("assign_to_params_buffers", False),
+                missing_keys if strict else [],
+                error_msgs,
+                lambda: torch_load(state_dict, prefix, local_metadata, strict, *reports),
+            )
+        )
