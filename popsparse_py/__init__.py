@@ -11,6 +11,7 @@ from ._backends import backend_for, use_backend
 from ._common import imports as _imports
 from ._ops.attention import attention
 from ._ops.band_part import band_part
+from ._ops.merging import merge_attention
 from .layout import Layout
 from .patterns import Pattern
 from .sparse_cs import SparseCS
@@ -42,6 +43,7 @@ __all__ = [
     "ipu",
     "load_sparse",
     "masked_matmul",
+    "merge_attention",
     "nn",
     "patterns",
     "pruning",

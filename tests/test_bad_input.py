@@ -86,6 +86,32 @@ def test_tensors_and_products(call, error, words):
         ({"bias": ones(1, 1, 1, 1, 1)}, ValueError, "bias must broadcast"),
         ({"scale": float("nan")}, ValueError, "scale must be finite"),
         ({"scale": "1"}, TypeError, "scale must be a number"),
+        ({"scale": ones(1)}, ValueError, "scale must be a number or a 0-d tensor"),
+        ({"scale": torch.tensor(2)}, TypeError, "scale must be float32"),
+        ({"softcap": 0}, ValueError, "softcap must be positive"),
+        ({"softcap": float("inf")}, ValueError, "softcap must be finite"),
+        ({"softcap": ones(())}, TypeError, "softcap must be a number"),
+        ({"softcap": True}, TypeError, "softcap must be a number"),
+        ({"relative_bias": ones(2, 3)}, ValueError, "q_offset=2 "),
+        ({"relative_bias": ones(2, 3), "mask": P.full()}, ValueError, "q_offset=2 "),
+        ({"relative_bias": ones(2, 4), "q_offset": 0}, ValueError, r"relative_bias must be \[2 or"),
+        ({"relative_bias": ones(3, 3), "q_offset": 0}, ValueError, r"relative_bias must be \[2 or"),
+        ({"relative_bias": ones(3), "q_offset": 0}, ValueError, r"relative_bias must be \[2 or"),
+        ({"relative_bias": ones(2, 3).int(), "q_offset": 0}, TypeError, "relative_bias must be f"),
+        ({"relative_bias": [[0.0]], "q_offset": 0}, TypeError, "relative_bias must be a torch"),
+        ({"sinks": ones(1)}, ValueError, r"sinks must have shape \(2,\)"),
+        ({"sinks": ones(2, device="meta")}, ValueError, "sinks is on meta"),
+        ({"sinks": 0.5}, TypeError, "sinks must be a torch.Tensor"),
+        ({"return_lse": "yes"}, TypeError, "return_lse must be True or False"),
+        ({"k": ones(2, 2, 8, 5), "v": ones(2, 2, 8, 5)}, ValueError, "batch and depth"),
+        ({"mask": P.causal(), "q_offset": ones(1)}, TypeError, "q_offset must be an integer or"),
+        ({"mask": P.causal(), "k_offset": ones(3).int()}, ValueError, "k_offset must have shape"),
+        (
+            {"mask": P.causal(), "q_offset": torch.tensor([2**62])},
+            ValueError,
+            "q_offset must be at",
+        ),
+        ({"q_offset": torch.tensor([2])}, ValueError, "takes no offsets"),
         ({"dropout_p": 1.5}, ValueError, r"\[0, 1\]"),
     ],
 )
@@ -93,6 +119,23 @@ def test_attention(change, error, words):
     good = {"q": ones(1, 2, 6, 5), "k": ones(1, 2, 8, 5), "v": ones(1, 2, 8, 5), "mask": LAYOUT}
     with pytest.raises(error, match=words):
         ps.attention(**{**good, **change})
+
+
+@pytest.mark.parametrize(
+    "outs, lses, error, words",
+    [
+        ([], [], ValueError, "outs must hold at least one"),
+        (None, [ones(3)], TypeError, "outs must be a sequence"),
+        ([ones(3, 4)], [ones(3)] * 2, ValueError, "one length, got 1 and 2"),
+        ([ones(3, 4), ones(2, 4)], [ones(3)] * 2, ValueError, r"outs\[1\] must have the shape"),
+        ([ones(3, 4), ones(3, 4).half()], [ones(3)] * 2, TypeError, r"outs\[1\] is torch.float16"),
+        ([ones(3, 4)], [ones(3, 1)], ValueError, "lses must have the shape of outs without"),
+        ([ones(3, 4)], [ones(3).int()], TypeError, r"lses\[0\] must be float32"),
+    ],
+)
+def test_merge_attention(outs, lses, error, words):
+    with pytest.raises(error, match=words):
+        ps.merge_attention(outs, lses)
 
 
 def test_the_cpu_back_end_refuses_tensors_that_it_cannot_read():

@@ -1,8 +1,8 @@
 // Compiled once for each instruction set, with POPSPARSE_ISA naming the table to define and
 // POPSPARSE_VECTOR_BYTES the vector width. Everything in kernels/ has internal linkage; otherwise
 // the linker could give one instruction set another's copy of a function.
-#include "kernels/attention_backward.hpp"
-#include "kernels/attention_forward.hpp"
+#include "kernels/attention/backward.hpp"
+#include "kernels/attention/forward.hpp"
 #include "kernels/matmul.hpp"
 #include "kernels/peak.hpp"
 #include "kernels/sampled.hpp"

@@ -90,39 +90,51 @@ public:
     return out.source;
   }
 
-  /// The fields of Python's `Attended`.
+  /// `out`, `statistics` and `lse`, as `Attention` describes them.
   py::tuple attention(const OwnedLayout &layout, py::handle q, py::handle k, py::handle v,
                       py::handle options) const {
     AttentionInputs in(read_, names_, layout, q, k, v, options);
     const Operand out = read_.result(in.q, in.dtype, in.perQuery(in.v.size[3]));
     const Operand statistics = read_.result(in.q, in.wide, in.perQuery(2));
-    in.problem.out = out, in.problem.statistics = statistics;
+    const Operand lse = options.attr(names_.returnsLse).cast<bool>()
+                            ? read_.result(in.q, in.wide, in.perQuery(1))
+                            : Operand{};
+    in.problem.out = out, in.problem.statistics = statistics, in.problem.lse = lse;
     if (!isEmpty(statistics))
       run(kernels_->attentionForward, layout, in.problem);
-    return py::make_tuple(out.source, statistics.source);
+    return py::make_tuple(out.source, statistics.source, lse.source ? lse.source : py::none());
   }
 
-  /// The gradients, by the names of their inputs.
+  /// The gradients by name, as `Attention` describes them: of q, k and v, and of `wanted` options.
   py::dict attentionBackward(const OwnedLayout &layout, py::handle q, py::handle k, py::handle v,
-                             py::handle options, py::handle results, py::handle upstream) const {
+                             py::handle options, py::handle results, py::handle upstream,
+                             py::handle upstreamLse, const py::object &wanted) const {
     AttentionInputs in(read_, names_, layout, q, k, v, options);
     const Operand out = read_("out", results.attr("out")), grad = read_("the gradient", upstream);
     const Operand statistics = read_("statistics", results.attr("statistics"));
+    const Operand gradLse = read_.optional("the gradient of lse", upstreamLse);
     Attention &problem = in.problem;
+    problem.gradLse = gradLse.require(in.wide, in.perQuery(1));
     problem.out = out.require(in.dtype, in.perQuery(in.v.size[3]));
     problem.gradOut = grad.require(in.dtype, sizesOf(out));
     problem.statistics = statistics.require(in.wide, in.perQuery(2));
     py::dict grads;
-    const auto gradientOf = [&](const Operand &input) -> Tensor {
-      const Operand result = read_.result(input, input.dtype, sizesOf(input), input.rank);
-      grads[input.name] = result.source;
+    const auto gradient = [&](const char *name, DType dtype, const Sizes &sizes) -> Tensor {
+      const Operand result = read_.result(in.q, dtype, sizes);
+      grads[name] = result.source;
       return result;
     };
-    problem.gradQ = gradientOf(in.q);
-    problem.gradK = gradientOf(in.k);
-    problem.gradV = gradientOf(in.v);
-    if (in.k.size[0] > 0)
-      run(kernels_->attentionBackward, layout, problem);
+    problem.gradQ = gradient("q", in.dtype, sizesOf(in.q));
+    problem.gradK = gradient("k", in.dtype, sizesOf(in.k));
+    problem.gradV = gradient("v", in.dtype, sizesOf(in.v));
+    if (wanted.contains("scale_tensor"))
+      problem.gradScale = gradient("scale_tensor", in.wide, in.perQuery(1));
+    if (wanted.contains("sinks"))
+      problem.gradSinks = gradient("sinks", in.wide, in.perQuery(1));
+    if (wanted.contains("relative_bias") && in.relativeBias.source)
+      problem.gradRelativeBias =
+          gradient("relative_bias", DType::Float64, sizesOf(in.relativeBias));
+    run(kernels_->attentionBackward, layout, problem);
     return grads;
   }
 
@@ -159,7 +171,7 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<Index, Index, Index, Index, Index, Index, Array<std::int32_t>,
                     Array<std::int32_t>, Array<std::int32_t>, Array<std::uint8_t>>())
       .def("with_columns", &OwnedLayout::withColumns)
-      .def("with_transposed_tiles", &OwnedLayout::withTransposedTiles);
+      .def("for_attention", &OwnedLayout::forAttention);
   py::class_<Runner>(module, "Kernels", py::module_local())
       .def(py::init<std::string>())
       .def("matmul", &Runner::matmul)

@@ -25,6 +25,8 @@ struct Tensor {
 struct Layout : LayoutView {
   /// Attention's samples with groups of their own, those of the first coming first; or 1 for all.
   Index samples = 1;
+  /// Whether neighbouring queries share so few keys that attention is quicker query by query.
+  bool scattered = false;
   // The blocks in column order: CSC offsets, block rows, and where each block is stored.
   const std::int32_t *colOffsets = nullptr, *blockRows = nullptr, *storageOrder = nullptr;
   const std::uint8_t *transposedTiles = nullptr;
@@ -46,13 +48,29 @@ struct Softmax {
   Tensor values, grad, out;
 };
 
+/// B is the batch, H the query heads, Lq the queries and Lk the keys. An optional tensor that is
+/// absent has no data. Wide ones are in the type in which the kernels compute.
 struct Attention {
-  Tensor q, k, v, out;
-  Tensor statistics; ///< [B, H, Lq, 2]: each row's largest score, and 1 / its sum of weights.
-  Tensor keyMask, qSegments, kSegments, bias; ///< Optional; the first three are [1, 1, B, length].
-  Tensor gradOut, gradQ, gradK, gradV;        ///< For the backward pass.
-  double scale = 1, dropout = 0;
+  Tensor q, k, v, out; ///< `k` and `v` may have a batch of 1.
+  Tensor statistics; ///< Wide [B, H, Lq, 2]: each row's largest score, and 1 / its sum of weights.
+  Tensor lse;        ///< Optional, wide [B, H, Lq, 1].
+
+  Tensor keyMask, qSegments, kSegments; ///< Optional, [1, 1, B, length].
+  Tensor bias;                          ///< Optional; it broadcasts to [B, H, Lq, Lk].
+  Tensor relativeBias;                  ///< Optional, wide [1, 1, H or 1, an odd number].
+  Tensor sinks;                         ///< Optional, wide [1, 1, 1, H].
+  /// How far the first key's position is past the first query's: this number, plus each sample's
+  /// own in the optional int64 [1, 1, 1, B].
+  Index distance = 0;
+  Tensor distances;
+  double scale = 1, softcap = 0, dropout = 0;
   std::uint64_t seed = 0;
+
+  // For the backward pass.
+  Tensor gradOut, gradQ, gradK, gradV;
+  Tensor gradLse;              ///< Optional, like `lse`.
+  Tensor gradScale, gradSinks; ///< Optional, like `lse`: each query's part, for the caller to sum.
+  Tensor gradRelativeBias;     ///< Optional, float64 in the shape of `relativeBias`.
 };
 
 struct Kernels {

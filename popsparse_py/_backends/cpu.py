@@ -5,12 +5,18 @@ from __future__ import annotations
 import os
 from typing import Collection
 
+import numpy as np
 from torch import Tensor
 
 from .. import _native
 from .._index.arithmetic import Pair
 from .._index.index import BlockIndex
-from .interface import Attended, AttentionOptions, accumulator
+from .interface import Attended, AttentionOptions, Upstream, accumulator
+
+_STRIP = (
+    16  # queries for which the panel kernel computes a key's scores, if any one of them sees it
+)
+_SAMPLED_STRIPS = 64
 
 
 def _by_rows(index: BlockIndex) -> _native.Layout:
@@ -22,10 +28,27 @@ def _by_columns(index: BlockIndex) -> _native.Layout:
 
 
 def _for_attention(index: BlockIndex) -> _native.Layout:
-    return _by_rows(index).with_transposed_tiles(index.transposed_tiles)
+    return _by_rows(index).for_attention(index.transposed_tiles, _is_scattered(index))
+
+
+def _is_scattered(index: BlockIndex) -> bool:
+    """Whether going query by query is quicker, as in a graph, where neighbours share few keys."""
+    (height, width), lines = index.block, len(index.row_offsets) - 1
+    if height >= 4 or index.shape[0] <= 1:
+        return False
+    if height == width == 1:  # merging the rows of a panel costs more than it could save
+        return True
+    step = _STRIP // height
+    firsts = range(0, lines, max(step, lines // _SAMPLED_STRIPS))
+    offsets = index.row_offsets
+    strips = [index.cols[offsets[first] : offsets[min(first + step, lines)]] for first in firsts]
+    distinct = sum(np.count_nonzero(np.diff(np.sort(cols), prepend=-1)) for cols in strips)
+    return height * sum(map(len, strips)) < 4 * int(distinct)
 
 
 def _in_native_types(options: AttentionOptions, q: Tensor) -> AttentionOptions:
+    if options.scale_tensor is not None:
+        options = options._replace(scale=options.scale_tensor.item())
     if options.q_segments is not None and options.k_segments is not None:
         options = options._replace(
             q_segments=options.q_segments.long(), k_segments=options.k_segments.long()
@@ -73,7 +96,8 @@ class CpuKernels:
         self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> Attended:
         layout = index.derived(_for_attention, _for_attention)
-        return Attended(*self._native.attention(layout, q, k, v, _in_native_types(options, q)))
+        out, statistics, lse = self._native.attention(layout, q, k, v, _in_native_types(options, q))
+        return Attended(out, statistics, None if lse is None else lse.squeeze_(3))
 
     def attention_backward(
         self,
@@ -83,12 +107,24 @@ class CpuKernels:
         index: BlockIndex,
         options: AttentionOptions,
         results: Attended,
-        grad_out: Tensor,
+        upstream: Upstream,
         wanted: Collection[str],
     ) -> dict[str, Tensor]:
         layout = index.derived(_for_attention, _for_attention)
         options = _in_native_types(options, q)
-        return self._native.attention_backward(layout, q, k, v, options, results, grad_out)
+        grad_lse = None if upstream.lse is None else upstream.lse.unsqueeze(3)
+        grads = self._native.attention_backward(
+            layout, q, k, v, options, results, upstream.out, grad_lse, wanted
+        )
+        if "scale_tensor" in grads:
+            grads["scale_tensor"] = grads["scale_tensor"].sum()
+        if "sinks" in grads:
+            grads["sinks"] = grads["sinks"].sum((0, 2, 3))
+        if "relative_bias" in grads:
+            grads["relative_bias"] = (
+                grads["relative_bias"].squeeze_(0).squeeze_(0).to(accumulator(q.dtype))
+            )
+        return grads
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
         # The kernels skip masked keys within a block, so large blocks waste nothing.

@@ -23,21 +23,38 @@ class AttentionOptions(NamedTuple):
     arguments of the compiler's operators, so each is a tensor or a number.
     """
 
+    # These turn products into scores, in this order. Wide tensors are in `accumulator(q.dtype)`.
     scale: float = 1.0
+    scale_tensor: Tensor | None = None  # wide and 0-d; it takes the place of `scale`
+    softcap: float = 0.0  # 0 for none
+    relative_bias: Tensor | None = None  # wide [H or 1, 2R + 1]
+    distance: int = 0  # for it: the first key's position minus the first query's
+    distances: Tensor | None = None  # int64 [B], which add to `distance`
+    bias: Tensor | None = None  # any float dtype, [B or 1, H or 1, Lq or 1, Lk or 1]
+    learns_bias: bool = False  # whether `bias` needs a gradient
     key_mask: Tensor | None = None  # bool [B, Lk]; keys and values that it hides may hold NaN
     q_segments: Tensor | None = None  # integer [B, Lq]; given together with k_segments
     k_segments: Tensor | None = None  # integer [B, Lk], of the same dtype
-    bias: Tensor | None = None  # any float dtype, [B or 1, H or 1, Lq or 1, Lk or 1]
-    learns_bias: bool = False  # whether `bias` needs a gradient
+    # These act on the weights.
+    sinks: Tensor | None = None  # wide [H]
     dropout_p: float = 0.0
     seed: Tensor | None = None  # int64 [1], with dropout, unless PopART draws the mask
+    returns_lse: bool = False
 
 
 class Attended(NamedTuple):
-    """The results of fused attention."""
+    """The results of attention."""
 
     out: Tensor  # [B, H, Lq, Dv]
-    statistics: Tensor  # [B, H, Lq, 2] in `accumulator(q.dtype)`, for its own backward pass
+    statistics: Tensor | None  # wide [B, H, Lq, 2], if fused: for that kernel's backward pass
+    lse: Tensor | None  # wide [B, H, Lq], with `returns_lse`
+
+
+class Upstream(NamedTuple):
+    """The gradients of those results."""
+
+    out: Tensor
+    lse: Tensor | None
 
 
 class Steps(Protocol):
@@ -70,7 +87,10 @@ class Kernels(Steps, Protocol):
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> Attended:
-        """`index` has one group, or one for each query head."""
+        """`index` has one group or one for each query head, and that many for each of its samples.
+
+        `k` and `v` have the batch of `q`, or a batch of 1.
+        """
 
     def attention_backward(
         self,
@@ -80,7 +100,7 @@ class Kernels(Steps, Protocol):
         index: BlockIndex,
         options: AttentionOptions,
         results: Attended,
-        grad_out: Tensor,
+        upstream: Upstream,
         wanted: Collection[str],
     ) -> dict[str, Tensor]:
         """The gradients of `q`, `k`, `v` and the options, by name: at least those `wanted`."""

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from .. import _backends
-from .._backends.interface import Attended, AttentionOptions, accumulator
-from .._index.lowering import Offset
+from .._backends.interface import Attended, AttentionOptions, Upstream, accumulator
 from .._torch import autocast, autograd, tracing
 from .._torch.library import operator
 from ..layout import Layout
 from ..patterns import Pattern
-from . import attention_checks, pattern_layouts, pattern_text, routing, stepwise
+from . import attention_checks, pattern_layouts, pattern_text, positions, routing, stepwise
 from .pattern_text import PatternText
+from .positions import Positions
 
 # The arguments of `_Attention`, of which the options are the last.
 _INPUTS = ("layout", "backend", "q", "k", "v", *AttentionOptions._fields)
@@ -30,41 +30,56 @@ def attention(
     key_mask: Tensor | None = None,
     segment_ids: Tensor | tuple[Tensor, Tensor] | None = None,
     bias: Tensor | None = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     dropout_p: float = 0.0,
-    q_offset: int | None = None,
-    k_offset: int = 0,
-) -> Tensor:
+    q_offset: int | Tensor | None = None,
+    k_offset: int | Tensor = 0,
+    softcap: float | None = None,
+    relative_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
     """`softmax(q @ k.mT * scale + bias) @ v` over the kept elements only; `[B, H, Lq, Dv]`.
 
-    A query that sees no key gives zeros and zero gradients.
+    A query that sees no key gives zeros and zero gradients. A score is scaled, then capped, and
+    then gets `relative_bias` and `bias`.
 
     Args:
         q: `[B, H, Lq, D]`.
-        k: `[B, Hkv, Lk, D]`, with `H` a multiple of `Hkv`.
-        v: `[B, Hkv, Lk, Dv]`.
+        k: `[B or 1, Hkv, Lk, D]`, with `H` a multiple of `Hkv`.
+        v: `[B or 1, Hkv, Lk, Dv]`.
         mask: a pattern, a list of `H` patterns, or a layout of 1 or `H` groups.
         key_mask: bool `[B, Lk]`. Keys and values where it is False are ignored, even if NaN.
         segment_ids: integer `[B, L]` if `Lq == Lk`, or else a pair for queries and keys. A query
             sees only the keys of its own segment.
         bias: floats that broadcast to `[B, H, Lq, Lk]`; `-inf` masks.
-        scale: `D ** -0.5` by default.
+        scale: a number, or a 0-d tensor. `D ** -0.5` by default.
         dropout_p: applied whenever it is not zero, so pass 0 in evaluation.
-        q_offset: the position of the first query, for patterns. Needed when `Lq != Lk`.
-        k_offset: the position of the first key.
+        q_offset: the position of the first query, for patterns and `relative_bias`: a number, or
+            integers `[B]`. Needed when `Lq != Lk`.
+        k_offset: the position of the first key, likewise.
+        softcap: `c`, which turns each score `s` into `c * tanh(s / c)`.
+        relative_bias: floats `[H or 1, 2R + 1]`. From position `i` to `j`, the score gets the
+            entry `R + clamp(j - i, -R, R)`.
+        sinks: floats `[H]`. `exp(sinks[h])` joins the denominator of each row.
+        return_lse: return `(out, lse)`. `lse`, `[B, H, Lq]`, is the log of each row's sum of
+            `exp(s)`, before dropout and without `sinks`: float32, or float64 for float64.
     """
     sizes = attention_checks.sizes(q, k, v)
     if autocast.is_on_anywhere():
         q, k, v = autocast.cast(q, k, v)
     attention_checks.types(q, k, v)
-    checked_mask = attention_checks.mask(mask, sizes)
-    offset = attention_checks.offset(checked_mask, sizes, q_offset, k_offset)
-    options = attention_checks.options(q, sizes, scale, key_mask, segment_ids, bias, dropout_p)
+    checked: Any = attention_checks.mask(mask, sizes)
+    starts = positions.check(q_offset, k_offset, q, k, checked, relative_bias is not None)
+    given = attention_checks.Given(
+        scale, softcap, relative_bias, bias, key_mask, segment_ids, sinks, dropout_p, return_lse
+    )
+    options = attention_checks.options(q, k, sizes, starts, given)
     if not routing.needs_detour():
-        return _attend(q, k, v, checked_mask, offset, options)
-    if tracing.is_exporting() and not isinstance(checked_mask, Layout):
-        return routing.detour(_attend, q, k, v, pattern_text.write(checked_mask), offset, options)
-    return routing.detour(_attend, q, k, v, checked_mask, offset, options)
+        return _attend(q, k, v, checked, starts, options)
+    if tracing.is_exporting() and not isinstance(checked, Layout):
+        checked = pattern_text.write(checked)
+    return routing.detour(_attend, q, k, v, checked, starts, options)
 
 
 def _attend(
@@ -72,17 +87,22 @@ def _attend(
     k: Tensor,
     v: Tensor,
     mask: Layout | Sequence[Pattern] | PatternText,
-    offset: Offset,
+    starts: Positions,
     options: AttentionOptions,
-) -> Tensor:
+) -> Tensor | tuple[Tensor, Tensor]:
     backend = _backends.name_for(q)
     layout = (
-        mask if isinstance(mask, Layout) else pattern_layouts.lower(mask, q, k, offset, backend)
+        mask if isinstance(mask, Layout) else pattern_layouts.lower(mask, q, k, starts, backend)
     )
     if not tracing.is_compiling() and not _fuses(backend, q, v, layout, options):
-        return stepwise.attention(q, k, v, layout, options, backend)
-    run = routing.runner(_Attention, backend, q, k, v, options.bias)
+        return _returned(stepwise.attention(q, k, v, layout, options, backend))
+    learnt = options.scale_tensor, options.relative_bias, options.bias, options.sinks
+    run = routing.runner(_Attention, backend, q, k, v, *learnt)
     return run(layout, backend, q, k, v, *options)
+
+
+def _returned(results: Attended) -> Tensor | tuple[Tensor, Tensor]:
+    return results.out if results.lse is None else (results.out, results.lse)
 
 
 def _fuses(backend: str, q: Tensor, v: Tensor, layout: Layout, options: AttentionOptions) -> bool:
@@ -97,33 +117,35 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, layout: Layout, backend: str, q: Tensor, k: Tensor, v: Tensor, *fields: Any
-    ) -> Tensor:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         if tracing.is_compiling():
-            results = Attended(*_attention_operator(layout._handle, backend, q, k, v, *fields))
+            out, statistics, *lse = _attention_operator(layout._handle, backend, q, k, v, *fields)
+            results = Attended(out, statistics, lse[0] if lse else None)
         else:
             options = AttentionOptions(*fields)
             results = _backends.load(backend).attention(q, k, v, layout._index, options)
         if ctx is not None:
             ctx.call = layout, backend, [None if isinstance(x, Tensor) else x for x in fields]
             tensors = [x if isinstance(x, Tensor) else None for x in fields]
-            ctx.save_for_backward(q, k, v, *results, *tensors)
-        return results.out
+            ctx.save_for_backward(q, k, v, results.out, results.statistics, *tensors)
+        return _returned(results)
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         layout, backend, numbers = ctx.call
-        grad_out, backend = routing.upstream(grad_out, backend)
+        grad_out, backend = routing.upstream(grads[0], backend)
+        grad_lse, backend = routing.upstream(grads[1], backend) if grads[1:] else (None, backend)
         q, k, v, out, statistics, *tensors = ctx.saved_tensors
         fields = [number if x is None else x for x, number in zip(tensors, numbers)]
         wanted = [name for name, needed in zip(_INPUTS, ctx.needs_input_grad) if needed]
-        arguments: Any = backend, wanted, q, k, v, out, statistics, grad_out, *fields
+        arguments: Any = backend, wanted, q, k, v, out, statistics, grad_out, grad_lse, *fields
         if tracing.is_compiling():
-            grads = _attention_backward_operator(layout._handle, *arguments)
+            found = _attention_backward_operator(layout._handle, *arguments)
         elif torch.is_grad_enabled():
-            grads = _LastDerivative.apply(layout, *arguments)
+            found = _LastDerivative.apply(layout, *arguments)
         else:
-            grads = _gradients(layout, *arguments)
-        by_name = dict(zip(wanted, grads))
+            found = _gradients(layout, *arguments)
+        by_name = dict(zip(wanted, found))
         return tuple(by_name.get(name) for name in _INPUTS)
 
 
@@ -137,13 +159,15 @@ def _gradients(
     out: Tensor,
     statistics: Tensor,
     grad_out: Tensor,
+    grad_lse: Tensor | None,
     *fields: Any,
 ) -> list[Tensor]:
     """One for each of the names in `wanted`."""
     options = AttentionOptions(*fields)
     if _fuses(backend, q, v, layout, options):
+        results, upstream = Attended(out, statistics, None), Upstream(grad_out, grad_lse)
         grads = _backends.load(backend).attention_backward(
-            q, k, v, layout._index, options, Attended(out, statistics), grad_out, wanted
+            q, k, v, layout._index, options, results, upstream, wanted
         )
         return [grads[name] for name in wanted]
     # Only tensors pass from a forward operator to its backward one, so the steps run again.
@@ -156,7 +180,9 @@ def _gradients(
         leaves = [inputs[name] for name in wanted]
         q, k, v = (inputs.pop(name) for name in "qkv")
         again = stepwise.attention(q, k, v, layout, AttentionOptions(**inputs), backend)
-        return list(torch.autograd.grad(again, leaves, grad_out))
+        if grad_lse is None or again.lse is None or not again.lse.requires_grad:
+            return list(torch.autograd.grad(again.out, leaves, grad_out))
+        return list(torch.autograd.grad([again.out, again.lse], leaves, [grad_out, grad_lse]))
 
 
 class _LastDerivative(torch.autograd.Function):
@@ -176,21 +202,25 @@ class _LastDerivative(torch.autograd.Function):
 def _empty_results(
     layout: Tensor, backend: str, q: Tensor, k: Tensor, v: Tensor, *fields: Any
 ) -> list[Tensor]:
-    rows = q.shape[:3]
-    return [q.new_empty((*rows, v.shape[3])), q.new_empty((*rows, 2), dtype=accumulator(q.dtype))]
+    rows, wide = q.shape[:3], accumulator(q.dtype)
+    lse = [q.new_empty(rows, dtype=wide)] if AttentionOptions(*fields).returns_lse else []
+    return [q.new_empty((*rows, v.shape[3])), q.new_empty((*rows, 2), dtype=wide), *lse]
 
 
 @operator(_empty_results, AttentionOptions)
 def _attention_operator(
     layout: Tensor, backend: str, q: Tensor, k: Tensor, v: Tensor, *fields: Any
 ) -> list[Tensor]:
-    """The fields of `Attended`."""
+    """The fields of `Attended`, without `lse` if there is none."""
     options, mask = AttentionOptions(*fields), Layout._of_handle(layout)
     if _fuses(backend, q, v, mask, options):
-        return list(_backends.load(backend).attention(q, k, v, mask._index, options))
-    with torch.no_grad():
-        out = stepwise.attention(q, k, v, mask, options, backend)
-    return [out.contiguous(), q.new_zeros((*q.shape[:3], 2), dtype=accumulator(q.dtype))]
+        results = _backends.load(backend).attention(q, k, v, mask._index, options)
+    else:
+        with torch.no_grad():
+            results = stepwise.attention(q, k, v, mask, options, backend)
+        unused = q.new_zeros((*q.shape[:3], 2), dtype=accumulator(q.dtype))
+        results = results._replace(statistics=unused)
+    return [x.contiguous() for x in results if x is not None]
 
 
 def _empty_gradients(
@@ -212,7 +242,8 @@ def _attention_backward_operator(
     out: Tensor,
     statistics: Tensor,
     grad_out: Tensor,
+    grad_lse: Tensor | None,
     *fields: Any,
 ) -> list[Tensor]:
-    arguments: Any = backend, wanted, q, k, v, out, statistics, grad_out, *fields
+    arguments: Any = backend, wanted, q, k, v, out, statistics, grad_out, grad_lse, *fields
     return [x.contiguous() for x in _gradients(Layout._of_handle(layout), *arguments)]

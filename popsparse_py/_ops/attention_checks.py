@@ -7,17 +7,30 @@ from typing import Any, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from .._backends.interface import AttentionOptions
+from .._backends.interface import AttentionOptions, accumulator
 from .._common import checks
-from .._index import limits
-from .._index.lowering import Offset
 from .._torch import autograd, tracing
 from .._torch.library import operator
 from ..layout import Layout
 from ..patterns import Pattern
 from . import routing
+from .positions import Positions
 
 _NO_OPTIONS = AttentionOptions()._asdict()  # torch 2.0 cannot compile a named tuple's defaults
+
+
+class Given(NamedTuple):
+    """The arguments that become `AttentionOptions`, as the caller passed them."""
+
+    scale: Any
+    softcap: Any
+    relative_bias: Any
+    bias: Any
+    key_mask: Any
+    segment_ids: Any
+    sinks: Any
+    dropout_p: Any
+    return_lse: Any
 
 
 class Sizes(NamedTuple):
@@ -34,8 +47,8 @@ def sizes(q: Tensor, k: Tensor, v: Tensor) -> Sizes:
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     if len(q_shape) != 4 or len(k_shape) != 4 or len(v_shape) != 4:
         rule = "q, k and v must be [batch, heads, length, depth]"
-    elif q_shape[0] != k_shape[0] or q_shape[3] != k_shape[3]:
-        rule = "k must have the batch and depth of q"
+    elif (q_shape[0] != k_shape[0] and k_shape[0] != 1) or q_shape[3] != k_shape[3]:
+        rule = "k must have the batch and depth of q, though its batch may be 1"
     elif k_shape[0] != v_shape[0] or k_shape[1] != v_shape[1] or k_shape[2] != v_shape[2]:
         rule = "v must have the batch, heads and length of k"
     elif q_shape[1] == 0 or k_shape[1] == 0 or q_shape[1] % k_shape[1]:
@@ -76,56 +89,103 @@ def mask(given: Any, sizes: Sizes) -> Layout | Sequence[Pattern]:
     return given
 
 
-def offset(mask: Layout | Sequence[Pattern], sizes: Sizes, q_offset: Any, k_offset: Any) -> Offset:
-    if isinstance(mask, Layout):
-        if q_offset or k_offset:
-            raise ValueError(
-                f"a layout takes no offsets, got q_offset={q_offset} and k_offset={k_offset}: "
-                "give them to Layout.from_pattern, or pass the pattern itself"
-            )
-        return Offset(0, 0)
-    limit = limits.MAX_POSITION
-    k_offset = checks.integer("k_offset", k_offset, -limit, limit)
-    if q_offset is not None:
-        return Offset(checks.integer("q_offset", q_offset, -limit, limit), k_offset)
-    _, _, queries, keys = sizes
-    if queries != keys and any(pattern._spec.name != "full" for pattern in mask):
-        raise ValueError(
-            f"q_offset is needed, as there are {queries} queries and {keys} keys: "
-            f"pass q_offset={k_offset + keys - queries} to align their ends, as in decoding"
-        )
-    return Offset(k_offset, k_offset)
-
-
 def options(
-    q: Tensor, sizes: Sizes, scale: Any, key_mask: Any, segment_ids: Any, bias: Any, dropout_p: Any
+    q: Tensor, k: Tensor, sizes: Sizes, positions: Positions, given: Given
 ) -> AttentionOptions:
     """Only what is given is looked at, which counts in a tiny call."""
     fields = dict(_NO_OPTIONS)
-    fields["scale"] = max(q.shape[3], 1) ** -0.5 if scale is None else checks.real("scale", scale)
-    if key_mask is not None:
-        fields["key_mask"] = _key_mask(key_mask, q, sizes)
-    if segment_ids is not None:
-        fields["q_segments"], fields["k_segments"] = _segments(segment_ids, q, sizes)
-    if bias is not None:
-        fields["bias"] = _bias(bias, q, sizes)
-        fields["learns_bias"] = bias.requires_grad and torch.is_grad_enabled()
-    if type(dropout_p) is not float or dropout_p != 0:
-        fields["dropout_p"] = checks.share("dropout_p", dropout_p)
-        if dropout_p and not tracing.running_on_ipu():
+    if given.scale is None:
+        fields["scale"] = max(q.shape[3], 1) ** -0.5
+    elif isinstance(given.scale, Tensor):
+        fields["scale_tensor"] = _scale_tensor(given.scale, q)
+    else:
+        fields["scale"] = checks.real("scale", given.scale)
+    if given.softcap is not None:
+        fields["softcap"] = _softcap(given.softcap)
+    if given.relative_bias is not None:
+        fields["relative_bias"] = _relative_bias(given.relative_bias, q, sizes)
+        distance = positions.keys - positions.queries
+        fields["distances" if isinstance(distance, Tensor) else "distance"] = distance
+    if given.bias is not None:
+        fields["bias"] = _bias(given.bias, q, sizes)
+        fields["learns_bias"] = given.bias.requires_grad and torch.is_grad_enabled()
+    if given.key_mask is not None:
+        fields["key_mask"] = _key_mask(given.key_mask, q, k)
+    if given.segment_ids is not None:
+        fields["q_segments"], fields["k_segments"] = _segments(given.segment_ids, q, k)
+    if given.sinks is not None:
+        fields["sinks"] = _sinks(given.sinks, q, sizes)
+    if type(given.dropout_p) is not float or given.dropout_p != 0:
+        fields["dropout_p"] = checks.share("dropout_p", given.dropout_p)
+        if given.dropout_p and not tracing.running_on_ipu():
             fields["seed"] = autograd.random_seed(q.device)
+    if given.return_lse is not False:
+        if given.return_lse is not True:
+            raise TypeError(f"return_lse must be True or False, got {given.return_lse!r}")
+        fields["returns_lse"] = True
     return AttentionOptions(*fields.values())
 
 
-def _per_token(name: str, value: Any, q: Tensor, length: int) -> None:
+def _wide(name: str, value: Any, q: Tensor) -> Tensor:
+    """A small tensor of floats, in the dtype in which scores are computed."""
+    checks.tensor(name, value)
+    checks.floating(name, value)
+    checks.same_device(name, value, "q", q)
+    return value.to(accumulator(q.dtype))
+
+
+def _scale_tensor(scale: Tensor, q: Tensor) -> Tensor:
+    if scale.dim() != 0:
+        raise ValueError(f"scale must be a number or a 0-d tensor, got shape {tuple(scale.shape)}")
+    return _wide("scale", scale.to(q.device) if scale.is_cpu else scale, q)  # as torch allows
+
+
+def _softcap(softcap: Any) -> float:
+    if isinstance(softcap, bool):
+        raise TypeError(f"softcap must be a number, got {softcap}")
+    number = checks.real("softcap", softcap)
+    if number <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
+    return min(max(number, 1e-30), 1e30)  # beyond which only its overflow would show in a result
+
+
+def _relative_bias(given: Any, q: Tensor, sizes: Sizes) -> Tensor:
+    table = _wide("relative_bias", given, q)
+    if (
+        table.dim() != 2
+        or (table.shape[0] != 1 and table.shape[0] != sizes.heads)
+        or table.shape[1] % 2 == 0
+    ):
+        raise ValueError(
+            f"relative_bias must be [{sizes.heads} or 1, 2R + 1], for the distances from -R to R, "
+            f"got shape {tuple(table.shape)}"
+        )
+    return table
+
+
+def _sinks(given: Any, q: Tensor, sizes: Sizes) -> Tensor:
+    sinks = _wide("sinks", given, q)
+    if sinks.shape != (sizes.heads,):
+        raise ValueError(
+            f"sinks must have shape ({sizes.heads},), one for each head, got {tuple(sinks.shape)}"
+        )
+    return sinks
+
+
+def _per_token(name: str, value: Any, q: Tensor, tokens: Tensor) -> Tensor:
+    """`[B, L]`, for `tokens`, which is `q` or `k`. It may have a batch of 1 where they do."""
     checks.tensor(name, value)
     checks.same_device(name, value, "q", q)
-    if value.shape != (q.shape[0], length):
-        raise ValueError(f"{name} must have shape {(q.shape[0], length)}, got {tuple(value.shape)}")
+    shape = q.shape[0], tokens.shape[2]
+    if value.shape == shape:
+        return value
+    if value.shape != (tokens.shape[0], tokens.shape[2]):
+        raise ValueError(f"{name} must have shape {shape}, got {tuple(value.shape)}")
+    return value.expand(shape)
 
 
-def _key_mask(key_mask: Tensor, q: Tensor, sizes: Sizes) -> Tensor:
-    _per_token("key_mask", key_mask, q, sizes.keys)
+def _key_mask(given: Any, q: Tensor, k: Tensor) -> Tensor:
+    key_mask = _per_token("key_mask", given, q, k)
     if key_mask.dtype in checks.INTEGER_DTYPES:  # as tokenizers give it
         if routing.needs_detour():
             return routing.detour(_kept_keys, key_mask)
@@ -158,21 +218,21 @@ def _kept_keys_operator(key_mask: Tensor) -> Tensor:
     return _kept_keys(key_mask).contiguous()
 
 
-def _segments(ids: Any, q: Tensor, sizes: Sizes) -> tuple[Tensor, Tensor]:
+def _segments(ids: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     if not isinstance(ids, (tuple, list)):
-        if sizes.queries != sizes.keys:
+        if q.shape[2] != k.shape[2]:
             raise ValueError(
-                f"segment_ids must be a pair, for the {sizes.queries} queries and the "
-                f"{sizes.keys} keys, got a single one"
+                f"segment_ids must be a pair, for the {q.shape[2]} queries and the "
+                f"{k.shape[2]} keys, got a single one"
             )
         ids = ids, ids
     if len(ids) != 2:
         raise ValueError(f"segment_ids must be a tensor or a pair of them, got {len(ids)} items")
-    for side, length in zip(ids, (sizes.queries, sizes.keys)):
-        _per_token("segment_ids", side, q, length)
+    of_queries = _per_token("segment_ids", ids[0], q, q)
+    of_keys = _per_token("segment_ids", ids[1], q, k)
+    for side in (of_queries, of_keys):
         if side.dtype not in checks.INTEGER_DTYPES:
             raise TypeError(f"segment_ids must hold integers, got {side.dtype}")
-    of_queries, of_keys = ids
     if tracing.running_on_ipu():  # PopLibs cannot gather or compare narrower integers
         return of_queries.int(), of_keys.int()
     if of_queries.dtype != of_keys.dtype:

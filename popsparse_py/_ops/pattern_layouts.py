@@ -13,13 +13,13 @@ from torch import Tensor
 from .. import _backends
 from .._index import lowering
 from .._index.index import Geometry
-from .._index.lowering import Offset, Spec
 from .._torch import handles, tracing
 from .._torch.library import operator
 from ..layout import Layout
 from ..patterns import Pattern
 from . import pattern_text
 from .pattern_text import PatternText
+from .positions import Positions
 
 _MAX_ENTRIES = 64
 _MAX_BYTES = 2**27  # the latest entry stays whatever its size, as the next layer will want it
@@ -32,35 +32,40 @@ os.register_at_fork(
 
 
 def lower(
-    patterns: Sequence[Pattern] | PatternText, q: Tensor, k: Tensor, offset: Offset, backend: str
+    patterns: Sequence[Pattern] | PatternText,
+    q: Tensor,
+    k: Tensor,
+    positions: Positions,
+    backend: str,
 ) -> Layout:
-    """For attention from `q` to `k`: one group for each pattern."""
+    """For attention from `q` to `k`: one group for each pattern, at each sample's position."""
     if isinstance(patterns, PatternText):
         specs, calls_function = pattern_text.read(patterns), len(patterns.functions) > 0
     elif tracing.is_compiling():
         text = pattern_text.write(patterns)
-        return Layout._in_graph(_lower_operator(q.detach(), k.detach(), *text, *offset, backend))
+        numbers = [0 if isinstance(x, Tensor) else x for x in positions]
+        tensors = [x if isinstance(x, Tensor) else None for x in positions]
+        handle = _lower_operator(q.detach(), k.detach(), *text, *numbers, *tensors, backend)
+        return Layout._in_graph(handle)
     else:
         specs, calls_function = [], False
         for pattern in patterns:
             specs.append(pattern._spec)
             calls_function = calls_function or len(pattern._functions) > 0
     shape, block = (int(q.shape[2]), int(k.shape[2])), _backends.load(backend).pattern_block(q, k)
+    offsets = positions.offsets()
     # A function may answer differently next time.
-    key = None if calls_function else (shape, block, offset, *specs)
+    key = None if calls_function else (shape, block, offsets, *specs)
     with _lock:
         layout = _entries.get(key)
         if layout is not None:
             _entries.move_to_end(key)
             return layout
-    layout = _lowered(specs, Geometry(shape, block, len(specs), len(specs) > 1), offset)
+    groups = len(specs) * len(offsets)
+    layout = Layout(lowering.lower(specs, Geometry(shape, block, groups, groups > 1), offsets))
     if key is not None:
         _remember(key, layout)
     return layout
-
-
-def _lowered(specs: Sequence[Spec], geometry: Geometry, offset: Offset) -> Layout:
-    return Layout(lowering.lower(specs, geometry, [offset]))
 
 
 def _remember(key: Hashable, layout: Layout) -> None:
@@ -81,8 +86,13 @@ def _lower_operator(
     functions: list[Tensor],
     q_offset: int,
     k_offset: int,
+    q_offsets: Tensor | None,
+    k_offsets: Tensor | None,
     backend: str,
 ) -> Tensor:
     """An operator of its own, so that backward gets the very layout that forward had."""
     text = PatternText(form, numbers, functions)
-    return handles.make(lower(text, q, k, Offset(q_offset, k_offset), backend)._index)
+    positions = Positions(
+        q_offset if q_offsets is None else q_offsets, k_offset if k_offsets is None else k_offsets
+    )
+    return handles.make(lower(text, q, k, positions, backend)._index)

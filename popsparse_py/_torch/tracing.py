@@ -35,15 +35,14 @@ def under_transform() -> bool:
 
 def needs_torch_ops() -> bool:
     """Whether a transform or a tracer is following torch's ops, and would miss a native kernel."""
-    return not is_compiling() and (
-        under_transform()
-        or torch._C._is_tracing()
-        or (
-            torch._C._len_torch_dispatch_stack() > 0
-            and any(
-                type(m).__name__ in _RECORDING_MODES for m in _get_current_dispatch_mode_stack()
-            )
-        )
+    return not is_compiling() and (under_transform() or is_recorded())
+
+
+def is_recorded() -> bool:
+    """Whether a tracer is making a graph of the ops that run, to which their values are lost."""
+    return torch._C._is_tracing() or (
+        torch._C._len_torch_dispatch_stack() > 0
+        and any(type(m).__name__ in _RECORDING_MODES for m in _get_current_dispatch_mode_stack())
     )
 
 

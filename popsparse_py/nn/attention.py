@@ -98,8 +98,12 @@ class BlockSparseAttention(nn.Module):
         key_mask: Tensor | None = None,
         segment_ids: Tensor | tuple[Tensor, Tensor] | None = None,
         bias: Tensor | None = None,
-        q_offset: int | None = None,
-        k_offset: int = 0,
+        q_offset: int | Tensor | None = None,
+        k_offset: int | Tensor = 0,
+        scale: float | Tensor | None = None,
+        softcap: float | None = None,
+        relative_bias: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """`[B, Lq, embed_dim]`. `key` defaults to `query`, and `value` to `key`.
 
@@ -122,6 +126,10 @@ class BlockSparseAttention(nn.Module):
             dropout_p=self.dropout if self.training else 0.0,
             q_offset=q_offset,
             k_offset=k_offset,
+            scale=scale,
+            softcap=softcap,
+            relative_bias=relative_bias,
+            sinks=sinks,
         )
         return self.out_proj(out.transpose(1, 2).reshape(query.shape))
 

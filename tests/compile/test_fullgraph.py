@@ -100,6 +100,36 @@ def test_attention(backend):
     assert_same(compiled(attend_in_every_way), attend_in_every_way, *attention_arguments())
 
 
+def attend_with_options(q, k, v, scale, table, sinks, steps):
+    learnt = {"scale": scale, "relative_bias": table, "sinks": sinks}
+    first = ps.attention(q, k[:1], v[:1], P.full(), softcap=2.0, return_lse=True)
+    second = ps.attention(q, k, v, P.band(9, 9), **learnt, q_offset=steps, return_lse=True)
+    return (
+        *ps.merge_attention([first[0], second[0]], [first[1], second[1]]),
+        ps.attention(q, k, v, GROUPED, relative_bias=table, q_offset=5, k_offset=steps),
+        ps.attention(q, k, v, GROUPED, relative_bias=table, q_offset=k.shape[2] - q.shape[2]),
+        ps.attention(q, k, v, P.full(), sinks=sinks, return_lse=True)[0],
+        ps.attention(q, k, v, P.full(), bias=scale.expand(1, 1), return_lse=True)[1],
+    )
+
+
+def option_inputs():
+    return [*qkv(), torch.tensor(0.3), torch.randn(2, 7), torch.randn(2)]
+
+
+def test_the_options_of_attention_with_no_new_graph_for_new_positions(backend):
+    counter = CompileCounterWithBackend("aot_eager")
+    fast = compiled(attend_with_options, counter)
+    for steps in ([0, 5], [3, 3], [4, 1]):
+        assert_same(fast, attend_with_options, option_inputs(), torch.tensor(steps))
+    assert counter.frame_count == 1
+
+
+def test_the_options_of_attention_under_inductor():
+    fast = compiled(attend_with_options, "inductor")
+    assert_same(fast, attend_with_options, option_inputs(), torch.tensor([2, 5]))
+
+
 def test_inductor():
     def model(q, k, v, bias, key_mask, segments):
         scores = ps.masked_matmul(q, k.mT, GROUPED) * 0.5

@@ -35,6 +35,7 @@ def check(operator, *arguments, **options):
 def test_opcheck_of_layout_operators():
     cpu, q = torch.device("cpu"), torch.zeros(1, 1, 5, 4)
     layer = ps.nn.BlockSparseLinear(4, 4, ps.Layout.from_block_mask([[1]], 4))
+    offsets = 3, 0, None, torch.tensor([1])
     check(ops.transposed, HANDLE)
     check(ops.hidden, HANDLE, HANDLE, BLOCKS, cpu)
     check(ops.column_order, HANDLE, LAYOUT.num_blocks, cpu)
@@ -42,11 +43,11 @@ def test_opcheck_of_layout_operators():
     check(ops.to_dense, values(), HANDLE, SIZES)
     check(ops.kept_keys, torch.randint(2, (3, 4)).mT)
     check(ops.layer_layout, *layer.buffers(), layer._state._handle, [4, 4, 1, 4, 4, 0])
-    check(ops.lower, q, q, *pattern_text.write([P.sliding_window(2)]), 3, 0, "cpu")
+    check(ops.lower, q, q, *pattern_text.write([P.sliding_window(2)]), *offsets, "cpu")
     # Never cached, so its handles differ from call to call and cannot be compared.
     pattern = P.sliding_window(2) | P.from_function(torch.eq)
     only = ["test_schema", "test_faketensor"]
-    check(ops.lower, q, q, *pattern_text.write([pattern]), 3, 0, "cpu", test_utils=only)
+    check(ops.lower, q, q, *pattern_text.write([pattern]), *offsets, "cpu", test_utils=only)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
@@ -64,7 +65,12 @@ def test_opcheck_of_the_steps(backend):
 def test_opcheck_of_attention(backend, learns_bias):
     operands = strided(2, 2, 5, 4), strided(2, 1, 7, 4), strided(2, 1, 7, 3)
     options = AttentionOptions(
-        scale=0.5,
+        scale_tensor=torch.tensor(0.5),
+        softcap=2.0,
+        relative_bias=torch.randn(5, 2).mT,
+        distances=torch.tensor([1, -2]),
+        sinks=torch.randn(2),
+        returns_lse=True,
         key_mask=torch.rand(2, 7) < 0.8,
         q_segments=torch.randint(2, (2, 5)),
         k_segments=torch.randint(2, (2, 7)),
@@ -74,9 +80,9 @@ def test_opcheck_of_attention(backend, learns_bias):
         seed=torch.tensor([7]),
     )
     check(ops.attention, HANDLE, backend, *operands, *options)
-    out, statistics = ops.attention(HANDLE, backend, *operands, *options)
-    wanted = ["q", "v", "bias"] if learns_bias else ["k"]
-    results = out, statistics, out.cos()
+    out, statistics, lse = ops.attention(HANDLE, backend, *operands, *options)
+    wanted = ["q", "v", "bias"] if learns_bias else ["k", "scale_tensor", "relative_bias", "sinks"]
+    results = out, statistics, out.cos(), lse.cos()
     check(ops.attention_backward, HANDLE, backend, wanted, *operands, *results, *options)
 
 

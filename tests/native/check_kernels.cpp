@@ -80,7 +80,7 @@ struct Mask : Layout {
       offsets.push_back(columns.size());
     }
     rowOffsets = offsets.data(), blockCols = columns.data(), tileIds = ids.data();
-    tiles = pool.data(), transposedTiles = flipped.data();
+    tiles = pool.data(), transposedTiles = flipped.data(), scattered = !draw(0, 3);
   }
 
   /// The element's row in values seen as [blocks * height][width], or -1 if it is masked.
@@ -178,8 +178,10 @@ void checkOne(const Kernels &kernels, DType dtype, double tolerance) {
 
   const Array statistics(dtype == DType::Float64 ? dtype : DType::Float32, m, 2);
   const Array gradOut(dtype, m, d), gradQ(dtype, m, d), gradK(dtype, n, d), gradV(dtype, n, d);
-  const Attention problem = {q,  k,       v,     out,   statistics, {},  {}, {},
-                             {}, gradOut, gradQ, gradK, gradV,      0.5, 0,  0};
+  Attention problem;
+  problem.q = q, problem.k = k, problem.v = v, problem.out = out, problem.statistics = statistics;
+  problem.gradOut = gradOut, problem.gradQ = gradQ, problem.gradK = gradK, problem.gradV = gradV;
+  problem.scale = 0.5;
   kernels.attentionForward(mask, problem, 2);
   kernels.attentionBackward(mask, problem, 2);
   const Formula weights = softmax(scores, 0.5), attended = product(m, n, d, weights, std::cref(v));

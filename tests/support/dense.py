@@ -42,17 +42,67 @@ def softmax(scores, mask):
     return scores.masked_fill(~mask, -float("inf")).masked_fill(~alive, 0).softmax(-1) * alive
 
 
-def attention(q, k, v, mask, key_mask=None, segment_ids=None, bias=None, scale=None):
+def attention(
+    q,
+    k,
+    v,
+    mask,
+    key_mask=None,
+    segment_ids=None,
+    bias=None,
+    scale=None,
+    softcap=None,
+    relative_bias=None,
+    sinks=None,
+    q_offset=None,
+    k_offset=0,
+    return_lse=False,
+):
+    """`mask` is a bool tensor, so the offsets serve `relative_bias` alone."""
     repeats = q.shape[1] // k.shape[1]
     if key_mask is not None:
-        k, v = (x.masked_fill(~key_mask[:, None, :, None], 0) for x in (k, v))
+        k, v = (torch.where(key_mask[:, None, :, None], x, 0) for x in (k, v))
         mask = mask & key_mask[:, None, None, :]
     if segment_ids is not None:
         of_queries, of_keys = segment_ids if isinstance(segment_ids, tuple) else [segment_ids] * 2
         mask = mask & (of_queries[:, None, :, None] == of_keys[:, None, None, :])
     k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    return softmax(scores if bias is None else scores + bias, mask) @ v
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if relative_bias is not None:
+        i, j = positions(q, k_offset if q_offset is None else q_offset), positions(k, k_offset)
+        reach = relative_bias.shape[1] // 2
+        slots = reach + (j[:, None, :] - i[:, :, None]).clamp(-reach, reach)
+        scores = scores + relative_bias[:, slots].transpose(0, 1)
+    if bias is not None:
+        scores = scores + bias
+    mask = mask & (scores != -float("inf"))
+    if sinks is None:
+        out = softmax(scores, mask) @ v
+    else:  # one more key, with no value
+        column = sinks[:, None, None].expand(*scores.shape[:3], 1)
+        with_sink = torch.cat([mask, torch.ones_like(column, dtype=torch.bool)], -1)
+        out = softmax(torch.cat([scores, column], -1), with_sink)[..., :-1] @ v
+    if not return_lse:
+        return out
+    alive = mask.any(-1)
+    lse = scores.masked_fill(~mask, -float("inf")).masked_fill(~alive[..., None], 0).logsumexp(-1)
+    return out, lse.masked_fill(~alive, -float("inf"))
+
+
+def positions(tokens, offset):
+    """`[B or 1, L]`, for `[B, H, L, D]`."""
+    return torch.as_tensor(offset).reshape(-1, 1) + torch.arange(tokens.shape[2])
+
+
+def joined(result):
+    """`(out, lse)` as one tensor, for a target's `run`. An empty row's `-inf` becomes -1."""
+    if isinstance(result, torch.Tensor):
+        return result
+    out, lse = result
+    lse = lse.masked_fill(lse == -float("inf"), -1)
+    return torch.cat([out, lse[..., None].to(out.dtype)], -1)
 
 
 def assert_close(actual, expected, slack=1, what="result"):

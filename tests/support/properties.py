@@ -3,6 +3,7 @@
 import torch
 
 import popsparse_py as ps
+from popsparse_py import patterns as P
 
 from . import dense
 
@@ -110,4 +111,68 @@ def attention(problem):
     )
 
 
-ALL = [product, sampled_product, softmax, attention]
+def attention_options(problem):
+    """Any mix of the options that change scores or their sum, with patterns at any positions."""
+    batch, key_heads = problem.randint(1, 3), problem.randint(1, 2)
+    heads, key_batch = key_heads * problem.randint(1, 2), problem.choice([1, batch])
+    queries, keys = problem.size(problem.choice([8, None])), problem.size()
+    depth = problem.size(20)
+    learnt = {
+        "q": problem.tensor(batch, heads, queries, depth),
+        "k": problem.tensor(key_batch, key_heads, keys, depth),
+        "v": problem.tensor(key_batch, key_heads, keys, problem.size(20)),
+    }
+    choices = {
+        "scale": lambda: torch.tensor(problem.choice([0.25, -0.125, 0]), dtype=problem.dtype),
+        "relative_bias": lambda: problem.tensor(problem.choice([1, heads]), 2 * problem.size() - 1),
+        "sinks": lambda: problem.tensor(heads) * 2,
+        "bias": lambda: problem.tensor(problem.choice([1, batch]), 1, queries, keys),
+        "softcap": lambda: problem.choice([0.5, 3, 1e4]),
+        "key_mask": lambda: torch.rand(problem.choice([key_batch, batch]), keys) < 0.7,
+        "segment_ids": lambda: (
+            torch.randint(2, (batch, queries)),
+            torch.randint(2, (batch, keys)),
+        ),
+    }
+    options = {name: make() for name, make in choices.items() if problem.random() < 0.45}
+    for name in ["scale", "relative_bias", "sinks", "bias"]:
+        if name in options and problem.random() < (0.2 if name == "bias" else 0.8):
+            learnt[name] = options.pop(name)
+
+    def offset(low, high):
+        is_tensor = problem.target.takes_tensor_offsets and problem.random() < 0.5
+        return torch.randint(low, high, (batch,)) if is_tensor else problem.randrange(low, high)
+
+    offsets = {"q_offset": offset(0, keys + 3), "k_offset": offset(-2, 5)}
+    if problem.random() < 0.5:
+        mask = problem.layout((queries, keys), problem.choice([(), (heads,)]))
+        kept = mask.to_dense_mask()
+        offsets = offsets if "relative_bias" in {**learnt, **options} else {}
+    else:
+        windows = [problem.size() for _ in range(problem.choice([1, heads]))]
+        mask = [P.sliding_window(size) | P.global_tokens(1) for size in windows]
+        mask = mask if len(mask) == heads else mask[0]
+        i = dense.positions(learnt["q"], offsets["q_offset"])[:, None, :, None]
+        j = dense.positions(learnt["k"], offsets["k_offset"])[:, None, None, :]
+        kept = (i >= j) & (i - j < torch.tensor(windows)[:, None, None]) | (i == 0) | (j == 0)
+    return_lse = problem.random() < 0.5
+
+    def with_mask(attend, mask):
+        def call(*inputs, **rest):
+            named = dict(zip(learnt, inputs))
+            return dense.joined(attend(mask=mask, **named, **rest, return_lse=return_lse))
+
+        return call
+
+    dense.assert_matches(
+        problem.target,
+        with_mask(ps.attention, mask),
+        with_mask(dense.attention, kept),
+        list(learnt.values()),
+        slack=4 if problem.target.rounds_steps else 2,  # an option's gradient sums every score's
+        **options,
+        **offsets,
+    )
+
+
+ALL = [product, sampled_product, softmax, attention, attention_options]

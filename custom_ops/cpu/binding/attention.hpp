@@ -11,7 +11,10 @@ struct OptionNames {
   const py::object scale = interned("scale"), keyMask = interned("key_mask"),
                    qSegments = interned("q_segments"), kSegments = interned("k_segments"),
                    bias = interned("bias"), dropout = interned("dropout_p"),
-                   seed = interned("seed");
+                   seed = interned("seed"), softcap = interned("softcap"),
+                   relativeBias = interned("relative_bias"), distance = interned("distance"),
+                   distances = interned("distances"), sinks = interned("sinks"),
+                   returnsLse = interned("returns_lse");
 };
 
 /// The inputs that the forward and backward passes share.
@@ -22,7 +25,10 @@ struct AttentionInputs {
         keyMask(read.optional("key_mask", options.attr(names.keyMask))),
         qSegments(read.optional("segment_ids", options.attr(names.qSegments))),
         kSegments(read.optional("segment_ids", options.attr(names.kSegments))),
-        bias(read.optional("bias", options.attr(names.bias))), dtype(q.floatType()),
+        bias(read.optional("bias", options.attr(names.bias))),
+        relativeBias(read.optional("relative_bias", options.attr(names.relativeBias))),
+        distances(read.optional("the offsets", options.attr(names.distances))),
+        sinks(read.optional("sinks", options.attr(names.sinks))), dtype(q.floatType()),
         wide(accumulatorOf(dtype)), batch(q.size[0]), heads(q.size[1]), rows(layout.rows) {
     const Index cols = layout.cols, keyHeads = k.size[1];
     const Index groupsPerSample = layout.groups / layout.samples;
@@ -34,13 +40,19 @@ struct AttentionInputs {
       throw py::value_error("the heads of q and k, or their segment_ids, do not go together");
 
     problem.q = q.require(dtype, {batch, heads, rows, kAnySize});
-    problem.k = k.require(dtype, {batch, keyHeads, cols, q.size[3]});
+    problem.k = k.require(dtype, {k.size[0] == 1 ? 1 : batch, keyHeads, cols, q.size[3]});
     problem.v = v.require(dtype, {k.size[0], keyHeads, cols, kAnySize});
     problem.keyMask = keyMask.require(DType::Bool, {1, 1, batch, cols});
     problem.qSegments = qSegments.require(DType::Int64, {1, 1, batch, rows});
     problem.kSegments = kSegments.require(DType::Int64, {1, 1, batch, cols});
     const DType biasType = accumulatorOf(bias.floatType()) == wide ? bias.dtype : wide;
     problem.bias = bias.require(biasType, {batch, heads, rows, cols}, true);
+    const Index tables = relativeBias.size[2] == 1 ? 1 : heads, slots = relativeBias.size[3] | 1;
+    problem.relativeBias = relativeBias.require(wide, {1, 1, tables, slots});
+    problem.distances = distances.require(DType::Int64, {1, 1, 1, batch});
+    problem.distance = options.attr(names.distance).cast<Index>();
+    problem.sinks = sinks.require(wide, {1, 1, 1, heads});
+    problem.softcap = options.attr(names.softcap).cast<double>();
     problem.scale = options.attr(names.scale).cast<double>();
     problem.dropout = options.attr(names.dropout).cast<double>();
     if (!(problem.dropout >= 0 && problem.dropout <= 1))
@@ -52,7 +64,7 @@ struct AttentionInputs {
   /// [B, H, Lq, width]
   Sizes perQuery(Index width) const { return {batch, heads, rows, width}; }
 
-  const Operand q, k, v, keyMask, qSegments, kSegments, bias;
+  const Operand q, k, v, keyMask, qSegments, kSegments, bias, relativeBias, distances, sinks;
   const DType dtype, wide;
   const Index batch, heads, rows;
   Attention problem;

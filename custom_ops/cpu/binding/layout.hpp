@@ -48,10 +48,11 @@ public:
     return result;
   }
 
-  OwnedLayout withTransposedTiles(const Array<std::uint8_t> &pool) const {
+  OwnedLayout forAttention(const Array<std::uint8_t> &pool, bool isScattered) const {
     require(pool.size() == numTiles * tileBytes(), "its two pools differ in size");
     OwnedLayout result = *this;
     result.transposedTiles = result.keep(pool);
+    result.scattered = isScattered;
     return result;
   }
 

@@ -71,27 +71,46 @@ constexpr double inverseFactorial(int n) {
   return result;
 }
 
+/// e^x = power * (1 + fraction), where `power` is a power of two.
+template <class T> struct Exponential {
+  Vec<T> power, fraction;
+
+  /// For x <= 0 that does not underflow.
+  POPSPARSE_INLINE explicit Exponential(Vec<T> x) {
+    constexpr bool single = sizeof(T) == 4;
+    constexpr int mantissa = single ? 23 : 52, bias = single ? 127 : 1023, degree = single ? 6 : 14;
+    // Adding this leaves round(x / ln 2) + bias in the lowest bits.
+    constexpr T shifter = T(3) * T(IntOf<T>(1) << (mantissa - 1)) + bias;
+    const Vec<T> shifted = x * T(1.4426950408889634) + shifter;
+    const Vec<T> rest = x - (shifted - shifter) * T(0.6931471805599453);
+    // Taylor's series as rest * (odd terms + rest * even terms): two short chains, not one long.
+    const Vec<T> square = rest * rest;
+    Vec<T> odd = splat(T(inverseFactorial(degree - 1))), even = splat(T(inverseFactorial(degree)));
+    POPSPARSE_UNROLL
+    for (int n = degree - 2; n > 0; n -= 2) {
+      odd = odd * square + T(inverseFactorial(n - 1));
+      even = even * square + T(inverseFactorial(n));
+    }
+    fraction = (even * rest + odd) * rest;
+    using Bits = Vec<std::make_unsigned_t<IntOf<T>>>;
+    power = bitCast<Vec<T>>(bitCast<Bits>(shifted) << mantissa);
+  }
+};
+
 /// e^x for x <= 0, within about 2 ulp. It is exactly 1 at 0, and exactly 0 where it would
 /// underflow.
 template <class T> POPSPARSE_INLINE Vec<T> exponential(Vec<T> x) {
-  constexpr bool single = sizeof(T) == 4;
-  constexpr int mantissa = single ? 23 : 52, bias = single ? 127 : 1023, degree = single ? 6 : 14;
-  // Adding this leaves round(x / ln 2) + bias in the lowest bits.
-  constexpr T shifter = T(3) * T(IntOf<T>(1) << (mantissa - 1)) + bias;
-  const Vec<T> shifted = x * T(1.4426950408889634) + shifter;
-  const Vec<T> rest = x - (shifted - shifter) * T(0.6931471805599453);
-  // Taylor's series as 1 + rest * (odd terms + rest * even terms): two short chains, not one long.
-  const Vec<T> square = rest * rest;
-  Vec<T> odd = splat(T(inverseFactorial(degree - 1))), even = splat(T(inverseFactorial(degree)));
-  POPSPARSE_UNROLL
-  for (int n = degree - 2; n > 0; n -= 2) {
-    odd = odd * square + T(inverseFactorial(n - 1));
-    even = even * square + T(inverseFactorial(n));
-  }
-  const Vec<T> series = (even * rest + odd) * rest + 1;
-  using Bits = Vec<std::make_unsigned_t<IntOf<T>>>;
-  const Vec<T> power = bitCast<Vec<T>>(bitCast<Bits>(shifted) << mantissa);
-  return x < T(single ? -87 : -708) ? Vec<T>{} : series * power;
+  const Exponential<T> e(x);
+  return x < T(sizeof(T) == 4 ? -87 : -708) ? Vec<T>{} : (e.fraction + 1) * e.power;
+}
+
+/// From e^(-2|x|) - 1, which keeps its relative accuracy near 0. NaN stays NaN.
+template <class T> POPSPARSE_INLINE Vec<T> hyperbolicTangent(Vec<T> x) {
+  const IntVec<T> sign = bitCast<IntVec<T>>(x) & bitCast<IntVec<T>>(-Vec<T>{});
+  const Vec<T> magnitude = bitCast<Vec<T>>(bitCast<IntVec<T>>(x) ^ sign);
+  const Exponential<T> e(larger(splat<T>(-64), magnitude * T(-2)));
+  const Vec<T> lessOne = e.fraction * e.power + (e.power - 1);
+  return bitCast<Vec<T>>(bitCast<IntVec<T>>(lessOne / (-2 - lessOne)) ^ sign);
 }
 
 /// Interleaves runs of `Run` lanes from `a` and `b`, taken from the low or the high half of each

@@ -66,7 +66,14 @@ class CudaKernels:
         return self._for(grad, index).softmax_grad(probabilities, grad, index)
 
     def fuses(self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions) -> bool:
-        return _covers(q, index.block, max(q.shape[3], v.shape[3])) and not options.learns_bias
+        lacking = options.scale_tensor, options.relative_bias, options.sinks
+        return (
+            _covers(q, index.block, max(q.shape[3], v.shape[3]))
+            and q.shape[0] == v.shape[0]
+            and index.samples == 1
+            and not (options.softcap or options.learns_bias or options.returns_lse)
+            and all(option is None for option in lacking)
+        )
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
         block = tuning.pattern_block(q.shape[2], k.shape[2])

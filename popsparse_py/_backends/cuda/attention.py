@@ -4,8 +4,8 @@ The forward pass and the queries' gradient walk along block rows. The gradients 
 walk along block columns, with every window transposed. So each output element has one writer.
 
 `statistics` is `[B, H, 2, Lq]`: each row's largest score, and the base-2 logarithm of its mass.
-Without a bias, scores are in base 2 and the first holds the sum of both. A bias may be as low as
-floats go, where that change of base would overflow and the sum would lose the mass.
+The two are kept apart, since beside a large score their sum would lose the mass. Scores are in base
+2 unless there is a bias, which may be so low that the change of base would overflow.
 """
 
 from __future__ import annotations
@@ -73,8 +73,8 @@ def _probabilities(
 ) -> tl.tensor:
     exponent = scores - peak
     if scoring.bias is not None:
-        exponent = exponent * LOG2_E - log_mass
-    return tl.exp2(exponent)
+        exponent *= LOG2_E
+    return tl.exp2(exponent - log_mass)
 
 
 @triton.jit
@@ -147,8 +147,6 @@ def forward(
         total = tl.dot(weights.to(values.dtype), values, total, input_precision=T.precision)
     mass = tl.where(mass == 0, 1.0, mass)
     store(out, (sample, head, row, 0), total * (scoring.survivor_scale / mass)[:, None])
-    if scoring.bias is None:
-        peak += tl.log2(mass)
     store_row(statistics, (sample, head, 0, row), peak)
     store_row(statistics, (sample, head, 1, row), tl.log2(mass))
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection
+from typing import Any, Collection, cast
 
 import torch
 from torch import Tensor
 
 from ..._index.arithmetic import Pair
 from ..._index.index import BlockIndex
-from ..interface import Attended, AttentionOptions
+from ..interface import Attended, AttentionOptions, Upstream
 from . import attention, products, tables, tuning
 from .arguments import Matrices, Scoring, Walk, matrices
 from .launch import launch
@@ -126,7 +126,7 @@ class TritonKernels:
         statistics = q.new_empty((batch, heads, queries, 2), dtype=torch.float32)
         by_kind = statistics.view(batch, heads, 2, queries)
         _attend(attention.forward, (q, k, v, out, by_kind), index, options)
-        return Attended(out, statistics)
+        return Attended(out, statistics, None)
 
     def attention_backward(
         self,
@@ -136,13 +136,13 @@ class TritonKernels:
         index: BlockIndex,
         options: AttentionOptions,
         results: Attended,
-        grad_out: Tensor,
+        upstream: Upstream,
         wanted: Collection[str],
     ) -> dict[str, Tensor]:
         batch, heads, queries, _ = q.shape
         grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
-        means = results.statistics.new_empty((batch, heads, 1, queries))
-        shared = grad_out, results.statistics.view(batch, heads, 2, queries), means
+        statistics = cast(Tensor, results.statistics).view(batch, heads, 2, queries)
+        shared = upstream.out, statistics, statistics.new_empty((batch, heads, 1, queries))
         _attend(attention.backward_queries, (q, k, v, results.out, *shared, grad_q), index, options)
         _attend(attention.backward_keys, (q, k, v, *shared, grad_k, grad_v), index, options)
         return {"q": grad_q, "k": grad_k, "v": grad_v}

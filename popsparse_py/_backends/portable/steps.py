@@ -46,6 +46,14 @@ def _exponentials(values: Tensor, index: BlockIndex) -> _Exponentials:
     return _Exponentials(weights, peaks, sums)
 
 
+def logsumexp(values: Tensor, index: BlockIndex) -> Tensor:
+    """Of each row's kept elements, as `[batch, groups, rows, 1]`; `-inf` for an empty row."""
+    _, peaks, sums = _exponentials(values, index)
+    is_empty = sums == 0
+    result = (peaks + sums.masked_fill(is_empty, 1).log()).masked_fill(is_empty, -float("inf"))
+    return blocks.join_rows(result, index.groups, index.shape[ROWS])
+
+
 class Portable:
     """The products also take plain matrices, with values that have no batch."""
 

@@ -17,6 +17,10 @@ class Target:
     examples = 60  # random problems for each property
     rounds_steps = False  # whether attention rounds its scores and weights to the operands' dtype
 
+    @property
+    def takes_tensor_offsets(self):
+        return not hasattr(self, "poptorch")
+
     def missing(self):
         """Why this target cannot run here, if it cannot."""
         return None

@@ -25,6 +25,7 @@ def _mended_interpreter():
     """Gives the interpreter a GPU's bfloat16, and a check of every address that it touches.
 
     As shipped, it multiplies bfloat16 bit patterns as integers, and truncates where a GPU rounds.
+    Its BLAS also sums each element of a product in an order that depends on where it lies.
     """
     import triton.language as tl
     from triton.runtime import interpreter
@@ -44,6 +45,10 @@ def _mended_interpreter():
             return plain.cast_impl(widened(x), dtype)
         rounded = torch.tensor(x.data).bfloat16()
         return handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def dot(a, b, total, *_):
+        left, right = (np.ascontiguousarray(widened(x).data, total.data.dtype) for x in (a, b))
+        return handle((left[:, :, None] * right).sum(1) + total.data, total.dtype.scalar)
 
     def check(pointers, mask):
         touched = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
@@ -79,7 +84,7 @@ def _mended_interpreter():
                 builder,
                 options=interpreter.InterpreterOptions(sanitize_overflow=False),  # slow, and inert
                 cast_impl=cast,
-                create_dot=lambda a, b, *rest: plain.create_dot(widened(a), widened(b), *rest),
+                create_dot=dot,
                 create_masked_load=load,
                 create_masked_store=store,
             ),

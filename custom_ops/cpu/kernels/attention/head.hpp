@@ -1,10 +1,14 @@
 // The operands of one attention head, and its dropout.
 #pragma once
 
-#include "matrix.hpp"
+#include "../matrix.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
+
+template <class T> POPSPARSE_INLINE T element(const Tensor &tensor, Index offset) {
+  return static_cast<const T *>(tensor.data)[offset];
+}
 
 struct Head {
   Head(const Attention &problem, Index batch, Index head)
@@ -13,7 +17,14 @@ struct Head {
         valueDepth(problem.v.size[3]) {}
 
   const Attention &problem;
-  const Index batch, head, keyHead, depth, valueDepth;
+  Index batch, head, keyHead, depth, valueDepth;
+
+  /// The n-th head after this one, which must share its keys.
+  Head sibling(Index n) const {
+    Head other = *this;
+    other.head += n;
+    return other;
+  }
 
   /// From `query` on, of a tensor with a row for each query.
   Matrix rows(const Tensor &tensor, Index query) const {
@@ -59,14 +70,6 @@ private:
   const std::int32_t threshold_;
   const T scale_;
 };
-
-inline int attentionThreads(const Layout &layout, const Attention &problem, int threads) {
-  const Index *size = problem.q.size;
-  const Index blocks = layout.rowOffsets[layout.groups * ceilDiv(layout.rows, layout.blockHeight)];
-  const double elements = double(blocks) * lesser(layout.blockHeight, layout.rows) *
-                          lesser(layout.blockWidth, layout.cols);
-  return threadsFor(elements / layout.groups * size[0] * size[1] * (2 * size[3] + 16), threads);
-}
 
 } // namespace
 } // namespace popsparse_py::cpu

@@ -1,24 +1,26 @@
 // The keys or the values of a chunk, read where they lie if they can be, and otherwise packed.
 #pragma once
 
-#include "attention_keys.hpp"
+#include "keys.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
 
 template <class T> class ChunkRows {
 public:
-  /// Rows are read `paddedDepth` long, with zeros after `depth`.
-  ChunkRows(const Matrix &source, Index depth, Index paddedDepth, Index mostKeys)
-      : source_(source), depth_(depth), paddedDepth_(paddedDepth),
+  /// Rows are read `paddedDepth` long, with zeros after `depth`. Packing never repays itself for
+  /// rows that are `readOnce`.
+  ChunkRows(const Matrix &source, Index depth, Index paddedDepth, Index mostKeys,
+            bool readOnce = false)
+      : source_(source), depth_(depth), paddedDepth_(paddedDepth), readOnce_(readOnce),
         readable_(source.dtype == kDType<T> && source.colStride == 1 && depth == paddedDepth &&
-                  source.rowStride <= greater(depth, kFarthestRows / sizeof(T))),
+                  (readOnce || source.rowStride <= greater(depth, kFarthestRows / sizeof(T)))),
         packed_(mostKeys * paddedStride<T>(paddedDepth)) {}
 
   void start(const KeyChunk &chunk) {
     chunk_ = chunk;
     Index runs = 0;
-    if (readable_)
+    if (readable_ && !readOnce_)
       chunk.forEachRun({0, chunk.count}, [&](Range) { ++runs; });
     inPlace_ = readable_ && (runs - 1) * kShortestRun < chunk.count;
     if (!inPlace_)
@@ -48,7 +50,7 @@ private:
 
   const Matrix source_;
   const Index depth_, paddedDepth_;
-  const bool readable_;
+  const bool readOnce_, readable_;
   const Buffer<T> packed_;
   KeyChunk chunk_ = {};
   bool inPlace_ = false;

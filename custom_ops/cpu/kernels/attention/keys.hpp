@@ -2,7 +2,7 @@
 // one list of keys with a bit for each query; a key that no query sees is never read.
 #pragma once
 
-#include "matrix.hpp"
+#include "head.hpp"
 
 #include <algorithm>
 
@@ -11,24 +11,24 @@ namespace {
 
 using QueryBits = std::uint64_t;
 constexpr Index kPanelQueries = 64;
+constexpr Index kFewQueries = 8; // up to which they are taken one by one
 
 constexpr QueryBits lowBits(Index count) {
   return count >= 64 ? ~QueryBits(0) : (QueryBits(1) << count) - 1;
 }
 
-/// The panels of queries of one group of a layout.
+/// The panels of queries of the group of a layout that a head uses.
 class QueryPanels {
 public:
-  QueryPanels(const Layout &layout, Index head)
+  QueryPanels(const Layout &layout, const Head &head)
       : layout_(layout), gridRows_(ceilDiv(layout.rows, layout.blockHeight)),
-        offsets_(layout.rowOffsets + (layout.groups > 1 ? head * gridRows_ : 0)) {}
+        offsets_(layout.rowOffsets + groupOf(layout, head) * gridRows_) {}
 
   Index count() const { return ceilDiv(layout_.rows, kPanelQueries); }
   Range queries(Index panel) const { return piece(panel, kPanelQueries, layout_.rows); }
   Range blocks(Index blockRow) const { return {offsets_[blockRow], offsets_[blockRow + 1]}; }
 
-  Range blockRows(Index panel) const {
-    const Range rows = queries(panel);
+  Range blockRows(Range rows) const {
     return {rows.begin / layout_.blockHeight, ceilDiv(rows.end, layout_.blockHeight)};
   }
 
@@ -44,13 +44,18 @@ public:
   Index mostBlocks(Range panels) const {
     Index most = 0;
     for (Index panel = panels.begin; panel < panels.end; ++panel) {
-      const Range rows = blockRows(panel);
+      const Range rows = blockRows(queries(panel));
       most = greater(most, offsets_[rows.end] - offsets_[rows.begin]);
     }
     return most;
   }
 
 private:
+  static Index groupOf(const Layout &layout, const Head &head) {
+    const Index perSample = layout.groups / layout.samples;
+    return (layout.samples > 1 ? head.batch * perSample : 0) + (perSample > 1 ? head.head : 0);
+  }
+
   const Layout &layout_;
   const Index gridRows_;
   const std::int32_t *const offsets_;
@@ -91,25 +96,13 @@ public:
         capacity_(lesser(mostBlocks_ * layout.blockWidth, layout.cols)), entries_(mostBlocks_),
         keys_(capacity_), seenBy_(capacity_) {}
 
-  void collect(Index batch, Index panel) {
-    const Range queries = panels_.queries(panel), rows = panels_.blockRows(panel);
-    Entry *const entries = entries_;
-    Index blocks = 0;
-    for (Index row = rows.begin; row < rows.end; ++row)
-      for (Index block = panels_.blocks(row).begin; block < panels_.blocks(row).end; ++block)
-        entries[blocks++] = {layout_.blockCols[block], std::int32_t(row), std::int32_t(block)};
-    if (rows.size() > 1)
-      std::sort(entries, entries + blocks,
-                [](const Entry &a, const Entry &b) { return a.col < b.col; });
+  /// `queries` are a panel's, or some of those.
+  void collect(Index batch, Range queries) {
     count_ = 0;
-    for (Index n = 0; n < blocks;) {
-      const Range keys = piece(entries[n].col, layout_.blockWidth, layout_.cols);
-      QueryBits *const seenBy = seenBy_ + count_;
-      zero(seenBy, keys.size());
-      for (const std::int32_t col = entries[n].col; n < blocks && entries[n].col == col; ++n)
-        addBlock(entries[n], queries, seenBy, keys.size());
-      keepSeen(keys, seenBy);
-    }
+    if (queries.size() == 1 && layout_.blockHeight == 1 && layout_.blockWidth == 1)
+      collectElements(panels_.blocks(queries.begin));
+    else
+      collectBlocks(queries);
     if (problem_.keyMask.data || problem_.kSegments.data)
       applySampleMasks(batch, queries);
   }
@@ -119,7 +112,7 @@ public:
 
   /// Calls `f(chunk)` for pieces of at most `most` keys, of nearly equal size.
   template <class F> void forEachChunk(Index most, const F &f) const {
-    const Index step = ceilDiv(count_, greater(1, ceilDiv(count_, most)));
+    const Index step = count_ <= most ? count_ : ceilDiv(count_, ceilDiv(count_, most));
     for (Index first = 0; first < count_; first += step)
       f(KeyChunk{keys_ + first, seenBy_ + first, lesser(step, count_ - first)});
   }
@@ -128,6 +121,32 @@ private:
   struct Entry {
     std::int32_t col, row, block;
   };
+
+  void collectElements(Range blocks) {
+    count_ = blocks.size();
+    for (Index n = 0; n < count_; ++n)
+      keys_[n] = layout_.blockCols[blocks.begin + n], seenBy_[n] = 1;
+  }
+
+  void collectBlocks(Range queries) {
+    const Range rows = panels_.blockRows(queries);
+    Entry *const entries = entries_;
+    Index blocks = 0;
+    for (Index row = rows.begin; row < rows.end; ++row)
+      for (Index block = panels_.blocks(row).begin; block < panels_.blocks(row).end; ++block)
+        entries[blocks++] = {layout_.blockCols[block], std::int32_t(row), std::int32_t(block)};
+    if (rows.size() > 1)
+      std::sort(entries, entries + blocks,
+                [](const Entry &a, const Entry &b) { return a.col < b.col; });
+    for (Index n = 0; n < blocks;) {
+      const Range keys = piece(entries[n].col, layout_.blockWidth, layout_.cols);
+      QueryBits *const seenBy = seenBy_ + count_;
+      zero(seenBy, keys.size());
+      for (const std::int32_t col = entries[n].col; n < blocks && entries[n].col == col; ++n)
+        addBlock(entries[n], queries, seenBy, keys.size());
+      keepSeen(keys, seenBy);
+    }
+  }
 
   void addBlock(const Entry &entry, Range queries, QueryBits *seenBy, Index keys) const {
     const Index height = layout_.blockHeight, top = entry.row * height;
@@ -160,8 +179,7 @@ private:
   }
 
   template <class Element> static Element at(const Tensor &tensor, Index batch, Index position) {
-    return static_cast<const Element *>(
-        tensor.data)[batch * tensor.stride[2] + position * tensor.stride[3]];
+    return element<Element>(tensor, batch * tensor.stride[2] + position * tensor.stride[3]);
   }
 
   void applySampleMasks(Index batch, Range queries) {

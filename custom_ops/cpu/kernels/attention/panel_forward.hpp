@@ -1,16 +1,16 @@
-// Fused attention with an online softmax: no score outlives its chunk of keys.
+// The forward pass for a panel of queries.
 #pragma once
 
-#include "attention_decode.hpp"
-#include "attention_scores.hpp"
-#include "prefetch.hpp"
+#include "../prefetch.hpp"
+#include "panel_scores.hpp"
+#include "row_totals.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
 
-template <class T> class ForwardPass {
+template <class T> class PanelForward {
 public:
-  explicit ForwardPass(const Head &head)
+  explicit PanelForward(const Head &head)
       : head_(head), panel_(head), out_(head.valueDepth * kPanelStride<T>) {}
 
   void run(Range queries, const KeyList &list) {
@@ -19,7 +19,7 @@ public:
     zero<T>(out_, head_.valueDepth * kPanelStride<T>);
     // Starting from the lowest finite value spares an empty row the NaN of inf - inf.
     for (Index lane = 0; lane < kPanelQueries; ++lane)
-      statistics_[kPeak][lane] = kLowest<T>, statistics_[kSum][lane] = 0;
+      peaks_[lane] = kLowest<T>, sums_[lane] = 0;
     list.forEachChunk(kChunkKeys, [&](const KeyChunk &chunk) {
       panel_.startChunk(chunk);
       for (Index lane = 0; lane < queries.size(); lane += kStrip<T>) {
@@ -28,21 +28,17 @@ public:
           add(chunk, strip);
       }
     });
-    for (Index lane = 0; lane < queries.size(); lane += kLanes<T>) {
-      const Vec<T> sum = load(statistics_[kSum] + lane), scale = sum == 0 ? Vec<T>{} : 1 / sum;
-      store(statistics_[kSum] + lane, scale);
-      scaleOutput(lane, scale);
-    }
-    const Attention &problem = head_.problem;
+    const RowTotals<T> totals(head_);
+    T factors[kPanelQueries] = {};
+    for (Index lane = 0; lane < queries.size(); ++lane)
+      factors[lane] = totals.finish(queries.begin + lane, peaks_[lane], sums_[lane]);
+    for (Index lane = 0; lane < queries.size(); lane += kLanes<T>)
+      scaleOutput(lane, load(factors + lane));
     unpack<T>(out_, kPanelStride<T>, head_.valueDepth, queries.size(),
-              head_.rows(problem.out, queries.begin).transposed());
-    unpack<T>(statistics_[0], kPanelQueries, 2, queries.size(),
-              head_.rows(problem.statistics, queries.begin).transposed());
+              head_.rows(head_.problem.out, queries.begin).transposed());
   }
 
 private:
-  enum { kPeak, kSum };
-
   /// This panel's output, the next one's queries, and the keys that it most likely adds.
   void lookAhead(Range queries, Index nextKey) {
     const Attention &problem = head_.problem;
@@ -62,8 +58,7 @@ private:
   }
 
   void add(const KeyChunk &chunk, const Strip &strip) {
-    T *const oldPeaks = statistics_[kPeak] + strip.lane, *const oldSums =
-                                                             statistics_[kSum] + strip.lane;
+    T *const oldPeaks = peaks_ + strip.lane, *const oldSums = sums_ + strip.lane;
     T *const scores = panel_.scores + strip.lane;
     Vec<T> peaks[DenseTile::kVectors], sums[DenseTile::kVectors] = {};
     forEachVector<T>([&](int v, Index lane) { peaks[v] = load(oldPeaks + lane); });
@@ -97,31 +92,8 @@ private:
   PanelScores<T> panel_;
   const Buffer<T> out_;
   Prefetcher prefetcher_;
-  T statistics_[2][kPanelQueries];
+  T peaks_[kPanelQueries], sums_[kPanelQueries];
 };
-
-template <class T>
-void attentionForward(const Layout &layout, const Attention &problem, int threads) {
-  threads = attentionThreads(layout, problem, threads);
-  if (layout.rows <= kFewQueries)
-    return attendFewQueries<T>(layout, problem, threads);
-  const Index heads = problem.q.size[1], allHeads = problem.q.size[0] * heads;
-  // Neighbouring panels share most of their keys, so a part has several if there are enough.
-  const Index panelCount = ceilDiv(layout.rows, kPanelQueries);
-  const Index mostParts = clamped(panelCount / 8, lesser(4 * threads, panelCount), panelCount);
-  const Index parts = threads == 1 ? 1 : lesser(ceilDiv(32 * threads, allHeads), mostParts);
-  parallelFor(allHeads * parts, threads, [&](Index task) {
-    const Head head(problem, task / parts / heads, task / parts % heads);
-    const QueryPanels panels(layout, head.head);
-    const Range share = panels.share(task % parts, parts);
-    KeyList list(layout, problem, panels, share);
-    ForwardPass<T> pass(head);
-    for (Index panel = share.begin; panel < share.end; ++panel) {
-      list.collect(head.batch, panel);
-      pass.run(panels.queries(panel), list);
-    }
-  });
-}
 
 } // namespace
 } // namespace popsparse_py::cpu

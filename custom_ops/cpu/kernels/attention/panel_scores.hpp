@@ -3,9 +3,9 @@
 // needs no sum across lanes. A strip is as many queries as one register tile is wide.
 #pragma once
 
-#include "attention_head.hpp"
-#include "attention_rows.hpp"
-#include "register_tile.hpp"
+#include "../register_tile.hpp"
+#include "chunk_rows.hpp"
+#include "panel_diagonals.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -60,14 +60,16 @@ struct Strip {
   Range ranges[kChunkKeys / 4 + 1];
 };
 
-/// Packs the queries' rows of a matrix as [depth][query], times `scale`.
-template <class T>
-void packTransposed(const Matrix &from, Index queries, Index depth, T scale, T *to) {
-  const Index lanes = roundUp(queries, kStrip<T>);
-  pack(from.transposed(), depth, queries, to, kPanelStride<T>, lanes);
+/// Multiplies [depth][query] in place.
+template <class T> void scalePanel(T *panel, Index depth, Index queries, T scale) {
   for (Index d = 0; d < depth && scale != 1; ++d)
-    for (Index lane = 0; lane < lanes; lane += kLanes<T>)
-      store(to + d * kPanelStride<T> + lane, load(to + d * kPanelStride<T> + lane) * scale);
+    for (Index lane = 0; lane < queries; lane += kLanes<T>)
+      store(panel + d * kPanelStride<T> + lane, load(panel + d * kPanelStride<T> + lane) * scale);
+}
+
+/// Packs the queries' rows of a matrix as [depth][query].
+template <class T> void packTransposed(const Matrix &from, Index queries, Index depth, T *to) {
+  pack(from.transposed(), depth, queries, to, kPanelStride<T>, roundUp(queries, kStrip<T>));
 }
 
 /// out[key][query] = rows[key] . columns[query], for the strip's keys.
@@ -101,19 +103,24 @@ template <class T> class PanelScores {
 public:
   explicit PanelScores(const Head &head)
       : keys(head.keys(), head.depth, head.depth, kChunkKeys),
-        values(head.values(), head.valueDepth, head.valueDepth, kChunkKeys),
-        scores(kChunkKeys * kPanelStride<T>), dropout(head.problem), head_(head),
+        values(head.values(), head.valueDepth, head.valueDepth, kChunkKeys), scoring(head.problem),
+        dropout(head.problem), diagonals(head), scores(kChunkKeys * kPanelStride<T>),
+        slopes(scoring.hasCap ? kChunkKeys * kStrip<T> : 0), head_(head),
         queries_(head.depth * kPanelStride<T>),
-        bias_(head.problem.bias.data ? kChunkKeys * kPanelStride<T> : 0) {}
+        bias_(scoring.hasBias ? kChunkKeys * kPanelStride<T> : 0) {}
 
   ChunkRows<T> keys, values;
-  const Buffer<T> scores;
+  const Scoring<T> scoring;
   const Dropout<T> dropout;
+  PanelDiagonals<T, kChunkKeys> diagonals;
+  const Buffer<T> scores;
+  const Buffer<T> slopes; ///< [key][query] of the latest strip; see `Scoring`.
 
   void startPanel(Range queries) {
     range_ = queries;
     packTransposed<T>(head_.rows(head_.problem.q, queries.begin), queries.size(), head_.depth,
-                      T(head_.problem.scale), queries_);
+                      queries_);
+    scalePanel<T>(queries_, head_.depth, queries.size(), T(head_.problem.scale));
     for (Index lane = 0; lane < kPanelQueries && dropout.active; ++lane)
       queryCodes_[lane] = dropout.queryCode(head_, queries.begin + lane);
   }
@@ -121,7 +128,9 @@ public:
   void startChunk(const KeyChunk &chunk) {
     keys.start(chunk);
     values.start(chunk);
-    if (head_.problem.bias.data)
+    if (scoring.hasRelative)
+      diagonals.start(chunk, range_.begin);
+    if (scoring.hasBias)
       chunk.packRows<T>(head_.rows(head_.problem.bias, range_.begin).transposed(), range_.size(),
                         bias_, kPanelStride<T>, roundUp(range_.size(), kStrip<T>));
     for (Index n = 0; n < chunk.count && dropout.active; ++n)
@@ -133,13 +142,8 @@ public:
                                 Vec<T> (&peaks)[DenseTile::kVectors]) const {
     dotKeys<T>(strip, keys, head_.depth, queries_, scores);
     T *const first = scores + strip.lane;
-    if (head_.problem.bias.data)
-      strip.forEachKey([&](Index n) {
-        forEachVector<T>([&](int, Index lane) {
-          const Index at = n * kPanelStride<T> + lane;
-          store(first + at, load(first + at) + load(bias_ + strip.lane + at));
-        });
-      });
+    if (!scoring.isPlain())
+      applyScoring(strip);
     strip.forEachKey([&](Index n) {
       T *const row = first + n * kPanelStride<T>;
       const QueryBits bits = chunk.seenBy[n] >> strip.lane;
@@ -158,6 +162,19 @@ public:
   }
 
 private:
+  /// Not inlined, as `Scoring` asks.
+  __attribute__((noinline)) void applyScoring(const Strip &strip) const {
+    const Scoring<T> own = scoring; // which the compiler can keep in registers
+    strip.forEachKey([&](Index n) {
+      const T *const relative = own.hasRelative ? diagonals.biases(n) : scores;
+      forEachVector<T>([&](int, Index lane) {
+        const Index query = strip.lane + lane, at = n * kPanelStride<T> + query;
+        own.apply(scores + at, relative + query, bias_ + (own.hasBias ? at : 0),
+                  slopes + (own.hasCap ? n * kStrip<T> + lane : 0));
+      });
+    });
+  }
+
   const Head &head_;
   const Buffer<T> queries_, bias_;
   Range range_ = {0, 0};

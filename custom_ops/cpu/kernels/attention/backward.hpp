@@ -1,0 +1,171 @@
+// The gradients of fused attention. The weights are computed again from the saved row statistics.
+// This file shares the work among threads, and adds up their sums in a fixed order.
+#pragma once
+
+#include "panel_backward.hpp"
+#include "query_backward.hpp"
+#include "walk.hpp"
+
+namespace popsparse_py::cpu {
+namespace {
+
+/// A unit is one head of keys in memory. Its members are the query heads that read it: those of one
+/// sample, or of all if the keys have a batch of 1. When there are too few units to occupy the
+/// threads, each is cut into parts with sums of their own.
+template <class T> class BackwardSchedule {
+public:
+  BackwardSchedule(const Layout &layout, const Attention &problem, int threads)
+      : layout_(layout), problem_(problem), threads_(threads), keyHeads_(problem.k.size[1]),
+        sharing_(problem.q.size[1] / keyHeads_), units_(problem.k.size[0] * keyHeads_),
+        members_((problem.k.size[0] == 1 ? problem.q.size[0] : 1) * sharing_),
+        panels_(ceilDiv(layout.rows, kPanelQueries)), keySize_(layout.cols * problem.k.size[3]),
+        size_(keySize_ + layout.cols * problem.v.size[3]), parts_(chooseParts()),
+        inPlace_(problem.gradK.dtype == kDType<T>),
+        mostSlots_(problem.gradRelativeBias.data
+                       ? lesser(problem.relativeBias.size[3], layout.rows + layout.cols)
+                       : 0),
+        relative_(units_ * parts_ * members_ * mostSlots_) {}
+
+  void run() const {
+    if (parts_ == 1)
+      runWholeUnits();
+    else
+      runParts();
+    if (problem_.gradRelativeBias.data)
+      addRelativeSums();
+  }
+
+private:
+  static constexpr Index kPartSumBytes = 256 << 20, kKeysPerTask = 1024;
+
+  Index chooseParts() const {
+    const Index bytes = greater(1, units_ * size_ * sizeof(T));
+    const Index most = lesser(greater(units_ < threads_ ? 2 : 1, kPartSumBytes / bytes),
+                              greater(panels_, members_));
+    Index parts = 1;
+    while (parts < most && 10 * units_ * parts < 9 * roundUp(units_ * parts, threads_))
+      ++parts;
+    return parts;
+  }
+
+  void runWholeUnits() const {
+    parallelFor(units_, threads_, [&](Index unit) {
+      const Buffer<T> scratch(inPlace_ ? 0 : size_);
+      const HeadSums<T> sums = inPlace_ ? results(unit) : within(scratch);
+      accumulate(unit, 0, sums);
+      convert(unit, sums, {0, layout_.cols});
+    });
+  }
+
+  void runParts() const {
+    const Index firstInScratch = inPlace_ ? 1 : 0, inScratch = parts_ - firstInScratch;
+    const Buffer<T> scratch(units_ * inScratch * size_);
+    const auto sumsOf = [&](Index unit, Index part) {
+      return part < firstInScratch
+                 ? results(unit)
+                 : within(scratch + (unit * inScratch + part - firstInScratch) * size_);
+    };
+    parallelFor(units_ * parts_, threads_, [&](Index n) {
+      accumulate(n / parts_, n % parts_, sumsOf(n / parts_, n % parts_));
+    });
+    const Index pieces = ceilDiv(layout_.cols, kKeysPerTask);
+    const Index depth = problem_.k.size[3], valueDepth = problem_.v.size[3];
+    parallelFor(units_ * pieces, threads_, [&](Index task) {
+      const Index unit = task / pieces;
+      const Range keys = piece(task % pieces, kKeysPerTask, layout_.cols);
+      const auto add = [&](const T *from, T *to, Index width) {
+        addRun<T>(from + keys.begin * width, 1, to + keys.begin * width, keys.size() * width);
+      };
+      const HeadSums<T> total = sumsOf(unit, 0);
+      for (Index part = 1; part < parts_; ++part) {
+        add(sumsOf(unit, part).keys, total.keys, depth);
+        add(sumsOf(unit, part).values, total.values, valueDepth);
+      }
+      convert(unit, total, keys);
+    });
+  }
+
+  HeadSums<T> within(T *scratch) const { return {scratch, scratch + keySize_, {}}; }
+
+  HeadSums<T> results(Index unit) const {
+    return {static_cast<T *>(problem_.gradK.data) + unit * keySize_,
+            static_cast<T *>(problem_.gradV.data) + unit * (size_ - keySize_),
+            {}};
+  }
+
+  Head headOf(Index unit, Index member) const {
+    return {problem_, unit / keyHeads_ + member / sharing_,
+            unit % keyHeads_ * sharing_ + member % sharing_};
+  }
+
+  RelativeSums relativeSums(Index unit, Index part, Index member) const {
+    if (mostSlots_ == 0)
+      return {};
+    const RelativeBias<T> table(headOf(unit, member));
+    return {relative_ + ((unit * parts_ + part) * members_ + member) * mostSlots_,
+            {table.slot(0, layout_.rows - 1), table.slot(layout_.cols - 1, 0) + 1}};
+  }
+
+  /// A part has some of the queries of every member or, if those are too few, some of the members.
+  void accumulate(Index unit, Index part, HeadSums<T> sums) const {
+    std::fill_n(sums.keys, keySize_, 0);
+    std::fill_n(sums.values, size_ - keySize_, 0);
+    const Index shares = panels_ >= parts_ ? parts_ : 1;
+    for (Index member = 0; member < members_; ++member) {
+      sums.relative = relativeSums(unit, part, member);
+      std::fill_n(sums.relative.sums, mostSlots_, 0);
+      if (shares == 1 && member % parts_ != part)
+        continue;
+      const Head head = headOf(unit, member);
+      if (takesPanels(layout_))
+        walk<T>(layout_, head, part % shares, shares, PanelBackward<T>(head, sums));
+      else
+        walk<T>(layout_, head, part % shares, shares,
+                QueryBackward<T>(head, queriesAtOnce(layout_), sums));
+    }
+  }
+
+  /// Writes these keys' sums in the dtype of the results, unless they were made there.
+  void convert(Index unit, const HeadSums<T> &sums, Range keys) const {
+    const auto write = [&](const T *from, const Tensor &grad) {
+      const Index depth = grad.size[3];
+      unpack(from + keys.begin * depth, depth, keys.size(), depth,
+             matrixOf(grad, unit / keyHeads_, unit % keyHeads_).at(keys.begin, 0));
+    };
+    if (!inPlace_) {
+      write(sums.keys, problem_.gradK);
+      write(sums.values, problem_.gradV);
+    }
+  }
+
+  void addRelativeSums() const {
+    const Tensor &grad = problem_.gradRelativeBias;
+    double *const table = static_cast<double *>(grad.data);
+    zero(table, grad.size[2] * grad.size[3]);
+    for (Index n = 0; n < units_ * parts_ && mostSlots_ > 0; ++n)
+      for (Index member = 0; member < members_; ++member) {
+        const RelativeSums own = relativeSums(n / parts_, n % parts_, member);
+        double *const row = table + headOf(n / parts_, member).head * grad.stride[2];
+        addRun<double>(own.sums, 1, row + own.slots.begin, own.slots.size());
+      }
+  }
+
+  const Layout &layout_;
+  const Attention &problem_;
+  const int threads_;
+  const Index keyHeads_, sharing_, units_, members_, panels_;
+  const Index keySize_, size_; ///< Elements of a unit's keys, and of its keys and values.
+  const Index parts_;
+  const bool inPlace_; ///< Whether the results have the type of the sums.
+  const Index mostSlots_;
+  const Buffer<double> relative_;
+};
+
+/// The gradients of the keys, the values and the relative bias must be contiguous.
+template <class T>
+void attentionBackward(const Layout &layout, const Attention &problem, int threads) {
+  BackwardSchedule<T>(layout, problem, attentionThreads(layout, problem, threads)).run();
+}
+
+} // namespace
+} // namespace popsparse_py::cpu

@@ -1,0 +1,173 @@
+// The backward pass for a panel of queries. It goes with PanelForward, whose scores it repeats.
+#pragma once
+
+#include "panel_scores.hpp"
+#include "row_totals.hpp"
+#include "sums.hpp"
+
+namespace popsparse_py::cpu {
+namespace {
+
+template <class T> class PanelBackward {
+public:
+  PanelBackward(const Head &head, const HeadSums<T> &sums)
+      : head_(head), sums_(sums), totals_(head), panel_(head),
+        rowStride_(paddedStride<T>(roundUp(greater(head.depth, head.valueDepth), kStrip<T>))),
+        gradOut_(head.valueDepth * kPanelStride<T>),
+        gradQ_(greater(head.depth, head.valueDepth) * kPanelStride<T>),
+        gradScores_(kChunkKeys * kPanelStride<T>), qRows_(kPanelQueries * rowStride_),
+        gradOutRows_(kPanelQueries * rowStride_), keySums_(kKeysAtOnce * rowStride_) {}
+
+  void run(Range queries, const KeyList &list) {
+    startPanel(queries);
+    list.forEachChunk(kChunkKeys, [&](const KeyChunk &chunk) {
+      panel_.startChunk(chunk);
+      for (Index lane = 0; lane < queries.size(); lane += kStrip<T>)
+        add(chunk, Strip::find<T>(chunk, lane));
+      addToKeys(chunk, panel_.scores, gradOutRows_, 1, head_.valueDepth, sums_.values);
+      addToKeys(chunk, gradScores_, qRows_, T(head_.problem.scale), head_.depth, sums_.keys);
+      if (sums_.relative.sums)
+        panel_.diagonals.addGradsTo(sums_.relative);
+    });
+    finishPanel(queries);
+  }
+
+private:
+  using Terms = typename RowTotals<T>::template Terms<Vec<T>>;
+  static constexpr Index kKeysAtOnce = 2 * DenseTile::kRows;
+
+  void startPanel(Range queries) {
+    const Attention &problem = head_.problem;
+    const Index first = queries.begin, count = queries.size();
+    const Index depth = head_.depth, valueDepth = head_.valueDepth;
+    panel_.startPanel(queries);
+    pack<T>(head_.rows(problem.q, first), count, depth, qRows_, rowStride_,
+            roundUp(depth, kStrip<T>));
+    pack<T>(head_.rows(problem.gradOut, first), count, valueDepth, gradOutRows_, rowStride_,
+            roundUp(valueDepth, kStrip<T>));
+    packTransposed<T>(Matrix{gradOutRows_, kDType<T>, 0, rowStride_, 1}, count, valueDepth,
+                      gradOut_);
+
+    T *const out = gradQ_;
+    packTransposed<T>(head_.rows(problem.out, first), count, valueDepth, out);
+    for (Index lane = 0; lane < roundUp(count, kStrip<T>); lane += kLanes<T>) {
+      Vec<T> mean = {};
+      for (Index at = lane; at < valueDepth * kPanelStride<T>; at += kPanelStride<T>)
+        mean += load(out + at) * load(gradOut_ + at);
+      Terms &terms = terms_[lane / kLanes<T>] = Terms{};
+      for (int n = 0; n < lesser(kLanes<T>, count - lane); ++n) {
+        const auto own = totals_.startBackward(first + lane + n, mean[n]);
+        terms.peak[n] = own.peak, terms.toWeight[n] = own.toWeight;
+        terms.meanGrad[n] = own.meanGrad, terms.fromLse[n] = own.fromLse;
+      }
+    }
+    zero<T>(gradQ_, depth * kPanelStride<T>);
+  }
+
+  /// gradQ_ still lacks the scale, so that the scale's own gradient follows from it.
+  void finishPanel(Range queries) const {
+    const Attention &problem = head_.problem;
+    if (problem.gradScale.data) {
+      T dots[kPanelQueries] = {};
+      for (Index d = 0; d < head_.depth; ++d)
+        for (Index lane = 0; lane < queries.size(); ++lane)
+          dots[lane] += qRows_[lane * rowStride_ + d] * gradQ_[d * kPanelStride<T> + lane];
+      for (Index lane = 0; lane < queries.size(); ++lane)
+        totals_.at(problem.gradScale, queries.begin + lane) = dots[lane];
+    }
+    scalePanel<T>(gradQ_, head_.depth, queries.size(), T(problem.scale));
+    unpack<T>(gradQ_, kPanelStride<T>, head_.depth, queries.size(),
+              head_.rows(problem.gradQ, queries.begin).transposed());
+  }
+
+  /// Leaves the strip's weights in the panel's scores, and in gradScores_ the gradients of its
+  /// scaled products.
+  void add(const KeyChunk &chunk, const Strip &strip) {
+    Vec<T> unused[DenseTile::kVectors] = {};
+    panel_.compute(chunk, strip, unused);
+    dotKeys<T>(strip, panel_.values, head_.valueDepth, gradOut_, gradScores_);
+    if (panel_.dropout.active)
+      differentiate<true>(strip);
+    else
+      differentiate<false>(strip);
+    undoScoring(strip);
+    addWeightedRows<T>(strip, panel_.keys, head_.depth, gradScores_, gradQ_);
+
+    Index n = 0;
+    const auto zeroUpTo = [&](Index end) {
+      for (; n < end; ++n) {
+        zero(panel_.scores + n * kPanelStride<T> + strip.lane, kStrip<T>);
+        zero(gradScores_ + n * kPanelStride<T> + strip.lane, kStrip<T>);
+      }
+    };
+    for (const Range range : strip) {
+      zeroUpTo(range.begin);
+      n = range.end;
+    }
+    zeroUpTo(chunk.count);
+  }
+
+  template <bool Dropped> void differentiate(const Strip &strip) const {
+    T *const scores = panel_.scores + strip.lane, *const grads = gradScores_ + strip.lane;
+    const Terms *const terms = terms_ + strip.lane / kLanes<T>;
+    strip.forEachKey([&](Index n) {
+      T factors[kStrip<T>];
+      if constexpr (Dropped)
+        panel_.dropoutFactors(strip, n, factors);
+      forEachVector<T>([&](int v, Index lane) {
+        const Index at = n * kPanelStride<T> + lane;
+        terms[v].differentiate(scores + at, grads + at,
+                               Dropped ? load(factors + lane) : splat<T>(1));
+      });
+    });
+  }
+
+  /// From the gradients of the strip's scores to those of its scaled products.
+  void undoScoring(const Strip &strip) const {
+    const bool learnsRelative = sums_.relative.sums, hasCap = panel_.scoring.hasCap;
+    if (learnsRelative || hasCap)
+      strip.forEachKey([&](Index n) {
+        forEachVector<T>([&](int, Index lane) {
+          T *const grad = gradScores_ + n * kPanelStride<T> + strip.lane + lane;
+          if (learnsRelative) {
+            T *const diagonal = panel_.diagonals.grads(n) + strip.lane + lane;
+            store(diagonal, load(diagonal) + load(grad));
+          }
+          if (hasCap)
+            store(grad, load(grad) * load(panel_.slopes + n * kStrip<T> + lane));
+        });
+      });
+  }
+
+  /// totals[key] += factor * the sum of weights[key][query] * rows[query] over its queries.
+  void addToKeys(const KeyChunk &chunk, const T *weights, const T *rows, T factor, Index depth,
+                 T *totals) const {
+    for (Index first = 0; first < chunk.count; first += kKeysAtOnce) {
+      const Index count = lesser(kKeysAtOnce, chunk.count - first);
+      QueryBits seenBy = 0;
+      for (Index n = first; n < first + count; ++n)
+        seenBy |= chunk.seenBy[n];
+      const Range queries = {__builtin_ctzll(seenBy), 64 - __builtin_clzll(seenBy)};
+      for (Index d = 0; d < depth; d += kStrip<T>)
+        multiplyRows<DenseTile>(
+            count,
+            Scalars<T>{weights + first * kPanelStride<T> + queries.begin, kPanelStride<T>, 1},
+            StridedRows<T>{rows + queries.begin * rowStride_ + d, rowStride_}, queries.size(),
+            keySums_ + d, rowStride_, false);
+      for (Index n = 0; n < count; ++n)
+        addRun(keySums_ + n * rowStride_, factor, totals + chunk.keys[first + n] * depth, depth);
+    }
+  }
+
+  const Head &head_;
+  const HeadSums<T> sums_;
+  const RowTotals<T> totals_;
+  PanelScores<T> panel_;
+  const Index rowStride_;
+  const Buffer<T> gradOut_, gradQ_, gradScores_;  // queries in the lanes
+  const Buffer<T> qRows_, gradOutRows_, keySums_; // depth in the lanes
+  Terms terms_[kPanelQueries / kLanes<T>];
+};
+
+} // namespace
+} // namespace popsparse_py::cpu

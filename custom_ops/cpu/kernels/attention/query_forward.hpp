@@ -1,0 +1,128 @@
+// The forward pass, query by query. Heads that share keys read them together.
+#pragma once
+
+#include "../prefetch.hpp"
+#include "../softmax.hpp"
+#include "query_scores.hpp"
+#include "row_totals.hpp"
+
+namespace popsparse_py::cpu {
+namespace {
+
+/// A row is one query of one head.
+template <class T> class QueryForward {
+public:
+  /// For `heads` heads from `first` on, which share their keys and their group of the layout, and
+  /// for `queries` queries at a time.
+  QueryForward(const Head &first, Index heads, Index queries)
+      : first_(first), heads_(heads), rows_(heads * queries), scores_(first, rows_),
+        depth_(scores_.depth), valueDepth_(scores_.valueDepth), q_(rows_ * depth_),
+        weights_(rows_ * kQueryKeys), out_(rows_ * valueDepth_), recent_(rows_ * valueDepth_),
+        peaks_(rows_), sums_(rows_) {
+    zero<T>(recent_, rows_ * valueDepth_);
+  }
+
+  void run(Range queries, const KeyList &list) {
+    forEachRow(queries, [&](Index row, const Head &head, Index query) {
+      pack(head.rows(head.problem.q, query), 1, head.depth, q_ + row * depth_, depth_, depth_);
+      // Starting from the lowest finite value spares an empty row the NaN of inf - inf.
+      peaks_[row] = kLowest<T>, sums_[row] = 0;
+    });
+    zero<T>(out_, rows_ * valueDepth_);
+    Index chunks = 0;
+    list.forEachChunk(kQueryKeys, [&](const KeyChunk &chunk) {
+      add(chunk, queries, list.end());
+      if (++chunks % kChunksPerFlush == 0)
+        flush();
+    });
+    flush();
+    forEachRow(queries, [&](Index row, const Head &head, Index query) {
+      scaleRow(out_, row, RowTotals<T>(head).finish(query, peaks_[row], T(sums_[row])));
+      unpack(out_ + row * valueDepth_, valueDepth_, 1, head.valueDepth,
+             head.rows(head.problem.out, query));
+    });
+  }
+
+private:
+  static constexpr Index kChunksPerFlush = 32;
+
+  /// Calls `f(row, head, query)`, for all heads of the first query, and so on.
+  template <class F> POPSPARSE_INLINE void forEachRow(Range queries, const F &f) const {
+    for (Index query = queries.begin, row = 0; query < queries.end; ++query)
+      for (Index n = 0; n < heads_; ++n)
+        f(row++, first_.sibling(n), query);
+  }
+
+  void scaleRow(T *matrix, Index row, T factor) const {
+    for (Index d = row * valueDepth_; d < (row + 1) * valueDepth_; d += kLanes<T>)
+      store(matrix + d, load(matrix + d) * factor);
+  }
+
+  /// Adding every chunk straight to a long cache's total would round away too much.
+  void flush() const {
+    for (Index d = 0; d < rows_ * valueDepth_; d += kLanes<T>) {
+      store(out_ + d, load(out_ + d) + load(recent_ + d));
+      store(recent_ + d, Vec<T>{});
+    }
+  }
+
+  void add(const KeyChunk &chunk, Range queries, Index endKey) {
+    scores_.startChunk(chunk);
+    // A long cache comes from memory, so the keys that most likely follow are fetched meanwhile.
+    const Index next = chunk.keys[chunk.count - 1] + 1;
+    const Index ahead = next - chunk.keys[0] > 2 * chunk.count ? 0 : endKey - next;
+    prefetcher_.clear();
+    prefetcher_.add<T>(first_.values().at(next, 0), lesser(kQueryKeys, ahead), first_.valueDepth);
+    prefetcher_.add<T>(first_.keys().at(next, 0), lesser(kQueryKeys, ahead), first_.depth);
+    const Index linesPerRow = ahead ? ceilDiv(prefetcher_.left(), rows_) : 0;
+    std::uint64_t seen = 0;
+    forEachRow(queries, [&](Index row, const Head &head, Index query) {
+      if (head.head == first_.head)
+        seen = keysSeen(chunk, query - queries.begin);
+      for (Index line = 0; line < linesPerRow; ++line)
+        prefetcher_.step();
+      T *const weights = weights_ + row * kQueryKeys;
+      scores_.compute(chunk, head, query, q_ + row * depth_, seen, weights);
+      weigh(row, weights, roundUp(chunk.count, kLanes<T>));
+      if (scores_.dropout.active)
+        scores_.drop(chunk, head, query, weights);
+    });
+    addValues(chunk);
+  }
+
+  /// One step of the online softmax: the scores become weights relative to the row's peak.
+  void weigh(Index row, T *scores, Index length) const {
+    const T peak = rowMaximum(scores, length, peaks_[row]);
+    if (peak != peaks_[row] && sums_[row] != 0) {
+      const T decay = exponential<T>(splat(peaks_[row] - peak))[0];
+      scaleRow(out_, row, decay);
+      scaleRow(recent_, row, decay);
+      sums_[row] *= decay;
+    }
+    peaks_[row] = peak;
+    sums_[row] += exponentiateRow(scores, length, peak);
+  }
+
+  void addValues(const KeyChunk &chunk) const {
+    if (rows_ == 1)
+      return addListedRows<T>(weights_, 1, scores_.valueRows, chunk.count, valueDepth_, recent_);
+    const ChunkRows<T> &values = scores_.values;
+    values.forEachRun({0, chunk.count}, [&](Range run) {
+      for (Index d = 0; d < valueDepth_; d += DenseTile::kWidth<T>)
+        multiplyRows<DenseTile>(rows_, Scalars<T>{weights_ + run.begin, kQueryKeys, 1},
+                                StridedRows<T>{values(run.begin) + d, values.stride()}, run.size(),
+                                recent_ + d, valueDepth_, true);
+    });
+  }
+
+  const Head &first_;
+  const Index heads_, rows_;
+  QueryScores<T> scores_;
+  const Index depth_, valueDepth_;
+  const Buffer<T> q_, weights_, out_, recent_, peaks_;
+  const Buffer<double> sums_;
+  Prefetcher prefetcher_;
+};
+
+} // namespace
+} // namespace popsparse_py::cpu

@@ -1,0 +1,87 @@
+"""How attention's samples and heads map to the batch and the groups of the three steps."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from .._backends.portable import blocks
+from .._index.index import BlockIndex
+
+
+class Folding:
+    """Samples, and heads, are groups if each has a mask of its own, and else part of the batch."""
+
+    def __init__(self, q: Tensor, index: BlockIndex) -> None:
+        self.index = index
+        self.batch, self.heads = q.shape[:2]
+        self._sample_groups, self._head_groups = index.samples, index.groups // index.samples
+        # How many samples, and how many heads, share each group.
+        self._sharing = self.batch if index.samples == 1 else 1, self.heads // self._head_groups
+
+    def fold(self, x: Tensor) -> Tensor:
+        """`[B or 1, H or Hkv, rows, n]` as the steps' `[batch, groups, rows, n]`."""
+        _, own_heads, rows, n = x.shape
+        x = x[:, :, None].expand(self.batch, own_heads, self.heads // own_heads, rows, n)
+        return self._spread(x.reshape(self.batch, self.heads, rows, n)).flatten(0, 1)
+
+    def unfold(self, x: Tensor) -> Tensor:
+        """The reverse, to `[B, H, rows, n]`."""
+        if self._sample_groups > 1 and self._head_groups == 1:
+            return x.transpose(0, 1).contiguous()
+        return x.reshape(self.batch, self.heads, *x.shape[2:])
+
+    def by_sample(self, values: Tensor) -> Tensor:
+        """The steps' values as `[sharing samples, sharing heads, blocks, height, width]`."""
+        return values.reshape(*self._sharing, *values.shape[1:])
+
+    def at_blocks(self, x: Tensor) -> Tensor:
+        """`[B or 1, H or 1, Lq or 1, Lk or 1]` as values that broadcast with `by_sample`'s."""
+        spread = self._spread(x)
+        gathered = blocks.gather(spread.flatten(0, 1), self.index)
+        return gathered.reshape(*spread.shape[:2], *gathered.shape[1:])
+
+    def distances(self) -> np.ndarray:
+        """int64 `[diagonals, height * width]`: column minus row in a block of each diagonal."""
+        height, width = self.index.block
+        within = np.arange(width) - np.arange(height)[:, None]
+        return self.index.derived(_diagonals, _diagonals).corners[:, None] + within.ravel()
+
+    def along_diagonals(self, x: Tensor) -> Tensor:
+        """As `at_blocks`, for `[B or 1, H or 1]` of matrices in the shape of `distances()`."""
+        spread = self._spread(x)
+        samples, heads, groups, count, _ = spread.shape
+
+        def places(index: BlockIndex) -> np.ndarray:
+            of_blocks = index.derived(_diagonals, _diagonals).of_blocks
+            return index.coordinates()[0] % groups * count + of_blocks
+
+        chosen = blocks.table(self.index, ("diagonal places", groups), places, x)
+        stacked = spread.reshape(samples, heads, groups * count, *self.index.block)
+        return stacked.index_select(2, chosen)
+
+    def _spread(self, x: Tensor) -> Tensor:
+        """`[B or 1, H or 1, a, b]` as `[sharing samples or 1, sharing heads or 1, G, a, b]`.
+
+        `G` divides the number of groups, and group `g` takes entry `g % G`.
+        """
+        if self._sample_groups == 1:
+            return x[:, None] if self._head_groups > 1 else x[:, :, None]
+        if self._head_groups == 1:
+            return x.transpose(0, 1)[None]
+        heads = x.shape[1] if x.shape[0] == 1 else self.heads
+        return x.expand(-1, heads, -1, -1).flatten(0, 1)[None, None]
+
+
+class _Diagonals(NamedTuple):
+    """Blocks lie on one diagonal if column minus row is the same at their first elements."""
+
+    corners: np.ndarray  # int64 [diagonals]: that difference
+    of_blocks: np.ndarray  # int64 [blocks]: each block's diagonal
+
+
+def _diagonals(index: BlockIndex) -> _Diagonals:
+    _, row, col = index.coordinates()
+    return _Diagonals(*np.unique(col * index.block[1] - row * index.block[0], return_inverse=True))

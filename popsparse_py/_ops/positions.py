@@ -1,0 +1,109 @@
+"""Where attention's queries and keys start: `q_offset` and `k_offset`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from .._common import checks
+from .._index.limits import MAX_POSITION
+from .._index.lowering import Offset
+from .._torch import tracing
+from ..layout import Layout
+from ..patterns import Pattern
+
+
+class Positions(NamedTuple):
+    """Of the first query and the first key: each one number, or int64 `[B]` for each sample."""
+
+    queries: int | Tensor
+    keys: int | Tensor
+
+    def offsets(self) -> tuple[Offset, ...]:
+        """One for each sample, or one for all."""
+        queries, keys = self
+        if not isinstance(queries, Tensor) and not isinstance(keys, Tensor):
+            return (Offset(queries, keys),)
+        rows, cols = _listed("q_offset", queries), _listed("k_offset", keys)
+        count = max(len(rows), len(cols))
+        return tuple(map(Offset, rows * (count // len(rows)), cols * (count // len(cols))))
+
+
+def check(
+    q_offset: Any,
+    k_offset: Any,
+    q: Tensor,
+    k: Tensor,
+    mask: Layout | Sequence[Pattern],
+    has_relative_bias: bool,
+) -> Positions:
+    of_keys = _position("k_offset", k_offset, q)
+    of_queries = of_keys if q_offset is None else _position("q_offset", q_offset, q)
+    queries, keys = q.shape[2], k.shape[2]
+    if isinstance(mask, Layout) and not has_relative_bias:
+        if isinstance(of_queries, Tensor) or isinstance(of_keys, Tensor) or of_queries or of_keys:
+            raise ValueError(
+                f"a layout takes no offsets, got q_offset={q_offset} and k_offset={k_offset}: "
+                "give them to Layout.from_pattern, or pass the pattern itself. Beside a layout "
+                "they serve only relative_bias"
+            )
+    elif q_offset is None and queries != keys and (has_relative_bias or not _is_full(mask)):
+        aligned = f"k_offset + {keys - queries}"
+        raise ValueError(
+            f"q_offset is needed, as there are {queries} queries and {keys} keys: pass q_offset="
+            f"{aligned if isinstance(of_keys, Tensor) else of_keys + keys - queries} "
+            "to align their ends, as in decoding"
+        )
+    return Positions(of_queries, of_keys)
+
+
+def _is_full(patterns: Any) -> bool:
+    return all(pattern._spec.name == "full" for pattern in patterns)
+
+
+def _position(name: str, value: Any, q: Tensor) -> int | Tensor:
+    if not isinstance(value, Tensor):
+        return checks.integer(name, value, -MAX_POSITION, MAX_POSITION)
+    checks.tensor(name, value)
+    if value.dtype not in checks.INTEGER_DTYPES:
+        raise TypeError(f"{name} must be an integer or a tensor of integers, got {value.dtype}")
+    if value.numel() != 1 and value.shape != q.shape[:1]:
+        raise ValueError(
+            f"{name} must have shape ({q.shape[0]},), one for each sample, got {tuple(value.shape)}"
+        )
+    is_readable = not tracing.is_compiling() and _is_readable(value)
+    if tracing.running_on_ipu() and not (is_readable and value.numel() == 1):
+        raise ValueError(
+            f"{name} must be a number under PopTorch, whose programs have fixed layouts, "
+            "got a tensor: give each sample's position as a key_mask or a bias"
+        )
+    if is_readable:
+        numbers = _listed(name, value)
+        if len(numbers) == 1:
+            return numbers[0]
+    return value.to(q.device, torch.int64).reshape(-1).expand(q.shape[0])
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    values = None if tracing.is_recorded() else tracing.values_of(tensor)
+    return values is not None and values.dim() == tensor.dim()
+
+
+def _listed(name: str, position: int | Tensor) -> list[int]:
+    """One number for each sample, or a single one if they are all the same."""
+    if not isinstance(position, Tensor):
+        return [position]
+    if not _is_readable(position):
+        raise ValueError(
+            f"{name} decides which blocks a pattern keeps, so as a tensor it cannot be exported, "
+            "traced or mapped over: pass a number, or use torch.compile"
+        )
+    values: Any = tracing.values_of(position)
+    with tracing.unwatched():
+        numbers = values.reshape(-1).tolist() or [0]
+    low, high = min(numbers), max(numbers)
+    for extreme in (low, high):
+        checks.integer(name, extreme, -MAX_POSITION, MAX_POSITION)
+    return [low] if low == high else numbers
