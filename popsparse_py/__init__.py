@@ -19,7 +19,7 @@ from .sub_block_mask import MaskTensor, SubBlockMask, create_mask_tensor
 from .tensor import BlockSparseTensor, masked_matmul
 
 if TYPE_CHECKING:
-    from . import csr, hf, interop, io, ipu, nn, pruning
+    from . import csr, distributed, hf, interop, io, ipu, nn, pruning
     from ._convert import densify, load_sparse, sparsify
 
 __version__ = "0.1.0"
@@ -37,6 +37,7 @@ __all__ = [
     "create_mask_tensor",
     "csr",
     "densify",
+    "distributed",
     "hf",
     "interop",
     "io",
@@ -52,7 +53,7 @@ __all__ = [
 ]
 
 # These are loaded on first use.
-_MODULES = ("csr", "hf", "interop", "io", "ipu", "nn", "pruning")
+_MODULES = ("csr", "distributed", "hf", "interop", "io", "ipu", "nn", "pruning")
 _CONVERSIONS = ("densify", "load_sparse", "sparsify")
 
 

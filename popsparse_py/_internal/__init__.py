@@ -6,9 +6,11 @@ public modules and this package, and nothing else of ours. Its modules hold what
 
 from __future__ import annotations
 
-from typing import Any
+import hashlib
+from typing import Any, Sequence
 
 from .. import _backends
+from .._backends.interface import AttentionOptions
 from .._backends.ipu import build as ipu_build
 from .._backends.ipu import memory as ipu_memory
 from .._backends.portable.blocks import fill_masked
@@ -17,8 +19,11 @@ from .._index import arithmetic, limits, packing
 from .._index.arithmetic import Pair
 from .._index.building import IndexBuilder
 from .._index.index import BlockIndex, Geometry
+from .._ops import pattern_text
 from .._ops.attention import attention
+from .._ops.attention_checks import without_positions as check_attention
 from .._ops.band_part import band_part
+from .._ops.merging import merge_attention
 from .._torch import modules, versions
 from .._torch.tensors import raw_coo_indices
 from .._torch.tracing import untraced
@@ -27,6 +32,7 @@ from ..layout import _check_layout as check_layout
 from ..patterns import Pattern
 
 __all__ = [
+    "AttentionOptions",
     "BlockIndex",
     "Geometry",
     "IndexBuilder",
@@ -34,18 +40,22 @@ __all__ = [
     "arithmetic",
     "attention",
     "band_part",
+    "calls_function",
+    "check_attention",
     "check_layout",
     "checks",
     "compressed",
     "cpu_kernels",
     "files",
     "fill_masked",
+    "fingerprint",
     "imports",
     "index_of",
     "ipu_build",
     "ipu_memory",
     "is_diagonal",
     "limits",
+    "merge_attention",
     "modules",
     "packing",
     "raw_coo_indices",
@@ -61,6 +71,16 @@ def index_of(layout: Layout) -> BlockIndex:
 def is_diagonal(pattern: Pattern) -> bool:
     """Whether it depends on `i - j` alone, and so is the same wherever it starts."""
     return pattern._spec.is_diagonal()
+
+
+def calls_function(pattern: Pattern) -> bool:
+    return len(pattern._functions) > 0
+
+
+def fingerprint(patterns: Sequence[Pattern]) -> str:
+    """The same in every process for patterns that are equal apart from their functions."""
+    form, numbers, _ = pattern_text.write(patterns)
+    return hashlib.sha256(repr((form, numbers)).encode()).hexdigest()[:12]
 
 
 def cpu_kernels() -> Any:

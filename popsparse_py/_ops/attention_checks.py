@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._backends.interface import AttentionOptions, accumulator
 from .._common import checks
-from .._torch import autograd, tracing
+from .._torch import autocast, autograd, tracing
 from .._torch.library import operator
 from ..layout import Layout
 from ..patterns import Pattern
@@ -124,6 +124,18 @@ def options(
             raise TypeError(f"return_lse must be True or False, got {given.return_lse!r}")
         fields["returns_lse"] = True
     return AttentionOptions(*fields.values())
+
+
+def without_positions(
+    q: Tensor, k: Tensor, v: Tensor, patterns: Any, **keywords: Any
+) -> tuple[Tensor, Tensor, Tensor, Any, AttentionOptions]:
+    """All these checks, for a caller that finds the positions itself, and takes no bias."""
+    checked_sizes = sizes(q, k, v)
+    if autocast.is_on_anywhere():
+        q, k, v = autocast.cast(q, k, v)
+    types(q, k, v)
+    checked = options(q, k, checked_sizes, Positions(0, 0), Given(bias=None, **keywords))
+    return q, k, v, mask(patterns, checked_sizes), checked
 
 
 def _wide(name: str, value: Any, q: Tensor) -> Tensor:

@@ -1,0 +1,67 @@
+"""`distributed.attention` on two and three gloo processes, against one process."""
+
+import functools
+
+import pytest
+import torch
+from ranks import scenarios
+
+import popsparse_py as ps
+
+from support import processes
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return processes.results_of_ranks(scenarios.__file__, 3, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.mark.parametrize("cut", scenarios.PIECES)
+@pytest.mark.parametrize("with_options", [False, True])
+@pytest.mark.parametrize("pattern", scenarios.PATTERNS)
+def test_the_pieces_equal_one_process(ranks, pattern, with_options, cut):
+    whole = scenarios.run(
+        functools.partial(ps.attention, mask=scenarios.PATTERNS[pattern]),
+        *scenarios.problem(sum(scenarios.PIECES[cut]), with_options),
+    )
+    pieces = [found[cut][pattern, with_options] for found in ranks if cut in found]
+    assert len(pieces) == len(scenarios.PIECES[cut])
+    for name, expected in whole.items():
+        own = [piece[name] for piece in pieces]
+        joined = sum(own) if name in scenarios.LEARNT else torch.cat(own, 2)
+        torch.testing.assert_close(joined, expected, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "case, keys_sent, keys_received",
+    [
+        ("short", [8, 8, 0], [0, 8, 8]),
+        ("long", [8, 8, 0], [0, 8, 8]),
+        ("first tokens", [12, 8, 0], [0, 10, 10]),
+        ("causal", [100, 50, 0], [0, 50, 100]),
+    ],
+)
+def test_a_rank_receives_only_the_keys_that_it_sees(ranks, case, keys_sent, keys_received):
+    for found, sent, received in zip(ranks, keys_sent, keys_received):
+        assert tuple(found["received"][case]) == (sent, 2 * received, 2 * sent)
+
+
+@pytest.mark.parametrize(
+    "case, words",
+    [
+        ("depth", "agree on the shape of q, got [1, 2, length, 4] on rank 0 and [1, 2, length, 5]"),
+        ("heads", "agree on the shape of q"),
+        ("dtype", "agree on the dtype"),
+        ("pattern", "agree on the pattern"),
+        ("key_mask", "agree on whether there is a key_mask"),
+        ("gradient", "agree on whether k or v needs a gradient"),
+        ("lengths", "got 5 and 6 tokens"),
+        ("sinks", "sinks must have shape (2,)"),
+        ("no tensor", "q must be a torch.Tensor"),
+        ("function", "by zero"),
+        ("none", "no error"),
+    ],
+)
+def test_every_rank_raises_if_one_differs(ranks, case, words):
+    for found in ranks:
+        assert words in found["errors"][case]
