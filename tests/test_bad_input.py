@@ -1,7 +1,10 @@
 """Bad operands get an error that names the cause, before any kernel sees them."""
 
+import functools
+
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import popsparse_py as ps
 from popsparse_py import BlockSparseTensor
@@ -141,3 +144,24 @@ def test_merge_attention(outs, lses, error, words):
 def test_the_cpu_back_end_refuses_tensors_that_it_cannot_read():
     with ps.use_backend("cpu"), pytest.raises(ValueError, match="needs CPU tensors"):
         SPARSE.to("meta").softmax()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+@pytest.mark.parametrize("dtype, hidden", [(torch.int64, -10000), (torch.int8, -1)])
+def test_an_additive_key_mask_of_integers_is_refused(backend, dtype, hidden):
+    x, key_mask = ones(1, 1, 3, 2), torch.tensor([[0, 0, hidden]], dtype=dtype)
+    attend = functools.partial(ps.attention, x, x, x, P.full())
+    for call in (attend, torch.compile(lambda **mask: attend(**mask), backend="eager")):
+        with ps.use_backend(backend), pytest.raises(ValueError, match="additive mask as bias"):
+            call(key_mask=key_mask)
+
+
+def test_offsets_for_each_sample_cannot_become_constants_of_a_graph():
+    def attend(x, steps):
+        return ps.attention(x, x, x, P.causal(), q_offset=steps)
+
+    x, steps = ones(2, 1, 3, 2), torch.tensor([1, 2])
+    with pytest.raises(ValueError, match="q_offset decides which blocks"):
+        make_fx(attend)(x, steps)
+    with pytest.raises(ValueError, match="q_offset decides which blocks"):
+        torch.vmap(attend, (None, 0))(x, steps)

@@ -73,7 +73,7 @@ def split_rows(dense: Tensor, size: int) -> Tensor:
 def join_rows(split: Tensor, groups: int, rows: int) -> Tensor:
     """The reverse of `split_rows`."""
     batch, block_rows, size, n = split.shape
-    return split.reshape(batch, groups, block_rows // groups * size, n)[:, :, :rows]
+    return split.reshape(batch, groups, block_rows // groups * size, n).narrow(2, 0, rows)
 
 
 def sum_into(total: Tensor, line: Tensor, parts: Tensor) -> Tensor:

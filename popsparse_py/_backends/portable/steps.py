@@ -76,7 +76,9 @@ class Portable:
         total = rows.new_zeros(batch, groups * index.grid[outer], index.block[outer], n)
         with autocast.off(dense):
             for part in _passes(index, batch * n):
-                products = weights[:, part] @ rows.index_select(1, source[part])
+                # Not a slice, which `is_grads_batched` refuses when it is the whole.
+                own = weights.narrow(1, part.start, len(source[part]))
+                products = own @ rows.index_select(1, source[part])
                 total = blocks.sum_into(total, target[part], products)
         out = blocks.join_rows(total, groups, index.shape[outer]).to(dense.dtype)
         return (out.transpose(2, 3) if dense_first else out).contiguous()
