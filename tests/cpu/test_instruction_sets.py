@@ -8,6 +8,7 @@ import torch
 import popsparse_py as ps
 from popsparse_py import _native
 from popsparse_py import patterns as P
+from popsparse_py._backends import cpu
 
 from support import dense, properties
 from support.problems import EDGES, for_random_problems
@@ -85,3 +86,41 @@ def test_the_environment_chooses(name, pytestconfig):
         assert result.returncode and "POPSPARSE_ISA must be one that this machine" in result.stderr
     else:
         assert result.stdout.strip() == name
+
+
+@pytest.mark.parametrize("block", [1, (1, 4), (2, 2), (3, 1)])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_attention_on_a_graph_with_hubs_and_lone_nodes(kernels, set_threads, block, threads):
+    set_threads(threads)
+    kept = torch.rand(700, 1100) < 0.004
+    kept[5], kept[:, 9], kept[64] = True, True, False
+    layout = ps.Layout.from_dense_mask(kept, block)
+    assert cpu._is_scattered(layout._index)
+    dense.assert_matches(
+        kernels,
+        lambda q, k, v, table: ps.attention(q, k, v, layout, relative_bias=table, q_offset=3),
+        lambda q, k, v, table: dense.attention(q, k, v, kept, relative_bias=table, q_offset=3),
+        [*(torch.randn(1, 1, length, 40) for length in (700, 1100, 1100)), torch.randn(1, 999)],
+    )
+
+
+def test_a_band_of_low_blocks_stays_on_the_panel_kernel():
+    assert not cpu._is_scattered(ps.Layout.from_pattern(P.band(50, 0), (500, 500), (1, 4))._index)
+
+
+@pytest.mark.parametrize("queries", [1, 20, 200])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_threads_share_the_gradients_of_one_head_of_keys(kernels, set_threads, queries, dtype):
+    set_threads(3)
+    shapes = [(5, 2, queries, 16), (1, 1, 1500, 16), (1, 1, 1500, 16), (2, 301)]
+    offsets = torch.tensor([0, 700, 1300, -200, 3000])
+
+    def with_mask(attend, mask):
+        return lambda q, k, v, table: attend(q, k, v, mask, relative_bias=table, q_offset=offsets)
+
+    dense.assert_matches(
+        kernels,
+        with_mask(ps.attention, P.full()),
+        with_mask(dense.attention, torch.tensor(True)),
+        [torch.randn(shape).to(dtype) for shape in shapes],
+    )

@@ -6,6 +6,12 @@
 namespace popsparse_py::cpu {
 namespace {
 
+/// Starts to fetch a whole row at once.
+template <class Element> POPSPARSE_INLINE void prefetchRow(const Element *row, Index length) {
+  for (Index n = 0; n < length; n += kCacheLine<Element>)
+    __builtin_prefetch(row + n);
+}
+
 class Prefetcher {
 public:
   void clear() { left_ = 0; }

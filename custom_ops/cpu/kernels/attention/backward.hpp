@@ -117,11 +117,16 @@ private:
       if (shares == 1 && member % parts_ != part)
         continue;
       const Head head = headOf(unit, member);
-      if (takesPanels(layout_))
-        walk<T>(layout_, head, part % shares, shares, PanelBackward<T>(head, sums));
-      else
-        walk<T>(layout_, head, part % shares, shares,
-                QueryBackward<T>(head, queriesAtOnce(layout_), sums));
+      switch (scheduleOf(layout_)) {
+      case Schedule::FewQueries:
+        walkPanels(layout_, head, 0, 1, QueryBackward<T>(head, layout_.rows, sums));
+        break;
+      case Schedule::Scattered:
+        walkQueries(layout_, head, part % shares, shares, QueryBackward<T>(head, 1, sums));
+        break;
+      case Schedule::Panels:
+        walkPanels(layout_, head, part % shares, shares, PanelBackward<T>(head, sums));
+      }
     }
   }
 

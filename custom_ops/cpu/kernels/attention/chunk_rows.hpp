@@ -1,6 +1,7 @@
 // The keys or the values of a chunk, read where they lie if they can be, and otherwise packed.
 #pragma once
 
+#include "../prefetch.hpp"
 #include "keys.hpp"
 
 namespace popsparse_py::cpu {
@@ -25,6 +26,12 @@ public:
     inPlace_ = readable_ && (runs - 1) * kShortestRun < chunk.count;
     if (!inPlace_)
       chunk.packRows<T>(source_, depth_, packed_, stride(), paddedDepth_);
+  }
+
+  void prefetch(Index key) const {
+    withElements<T>(source_.at(key, 0), [&](const auto *row) {
+      prefetchRow(row, source_.colStride == 1 ? depth_ : 0);
+    });
   }
 
   Index stride() const { return inPlace_ ? source_.rowStride : paddedStride<T>(paddedDepth_); }

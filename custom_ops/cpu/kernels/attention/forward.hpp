@@ -20,14 +20,15 @@ void attendFewQueries(const Layout &layout, const Attention &problem, int thread
     const Range own = piece(task % parts, step, sharing);
     const Index first = task / parts * sharing + own.begin;
     const Head head(problem, first / heads, first % heads);
-    walk<T>(layout, head, 0, 1, QueryForward<T>(head, own.size(), layout.rows));
+    walkPanels(layout, head, 0, 1, QueryForward<T>(head, own.size(), layout.rows));
   });
 }
 
 template <class T>
 void attentionForward(const Layout &layout, const Attention &problem, int threads) {
   threads = attentionThreads(layout, problem, threads);
-  if (layout.rows <= kFewQueries)
+  const Schedule schedule = scheduleOf(layout);
+  if (schedule == Schedule::FewQueries)
     return attendFewQueries<T>(layout, problem, threads);
   const Index heads = problem.q.size[1], allHeads = problem.q.size[0] * heads;
   // Neighbouring panels share most of their keys, so a part has several if there are enough.
@@ -36,10 +37,10 @@ void attentionForward(const Layout &layout, const Attention &problem, int thread
   const Index parts = threads == 1 ? 1 : lesser(ceilDiv(32 * threads, allHeads), mostParts);
   parallelFor(allHeads * parts, threads, [&](Index task) {
     const Head head(problem, task / parts / heads, task / parts % heads);
-    if (takesPanels(layout))
-      walk<T>(layout, head, task % parts, parts, PanelForward<T>(head));
+    if (schedule == Schedule::Panels)
+      walkPanels(layout, head, task % parts, parts, PanelForward<T>(head));
     else
-      walk<T>(layout, head, task % parts, parts, QueryForward<T>(head, 1, 1));
+      walkQueries(layout, head, task % parts, parts, QueryForward<T>(head, 1, 1));
   });
 }
 

@@ -1,6 +1,7 @@
 // The backward pass, query by query. It goes with QueryForward, whose scores it repeats to the bit.
 #pragma once
 
+#include "../prefetch.hpp"
 #include "../softmax.hpp"
 #include "query_scores.hpp"
 #include "row_totals.hpp"
@@ -20,6 +21,12 @@ public:
       qRows_[row] = q_ + row * depth_, gradOutRows_[row] = gradOut_ + row * valueDepth_;
   }
 
+  void expect(Index key) const {
+    scores_.keys.prefetch(key), scores_.values.prefetch(key);
+    prefetchRow(sums_.keys + key * head_.depth, head_.depth);
+    prefetchRow(sums_.values + key * head_.valueDepth, head_.valueDepth);
+  }
+
   void run(Range queries, const KeyList &list) {
     for (Index row = 0; row < queries.size(); ++row)
       startQuery(row, queries.begin + row);
@@ -27,12 +34,8 @@ public:
       scores_.startChunk(chunk);
       for (Index row = 0; row < queries.size(); ++row)
         differentiate(chunk, row, queries.begin + row);
-      for (Index n = 0; n < chunk.count; ++n) {
-        addListedRows<T>(weights_[0] + n, kQueryKeys, gradOutRows_, queries.size(),
-                         head_.valueDepth, sums_.values + chunk.keys[n] * head_.valueDepth);
-        addListedRows<T>(grads_[0] + n, kQueryKeys, qRows_, queries.size(), head_.depth,
-                         sums_.keys + chunk.keys[n] * head_.depth);
-      }
+      addToKeys(chunk, weights_[0], gradOutRows_, queries.size(), head_.valueDepth, sums_.values);
+      addToKeys(chunk, grads_[0], qRows_, queries.size(), head_.depth, sums_.keys);
     });
     for (Index row = 0; row < queries.size(); ++row)
       finishQuery(row, queries.begin + row);
@@ -76,6 +79,18 @@ private:
     addListedRows<T>(grads, 1, scores_.keyRows, chunk.count, depth_, gradQ_ + row * depth_);
     for (Index n = 0; n < chunk.count; n += kLanes<T>)
       store(grads + n, load(grads + n) * T(head_.problem.scale));
+  }
+
+  /// totals[key] += the sum of weights[row][key] * rows[row] over `count` rows.
+  static void addToKeys(const KeyChunk &chunk, const T *weights, const T *const *rows, Index count,
+                        Index depth, T *totals) {
+    for (Index n = 0; n < chunk.count; ++n) {
+      T *const total = totals + chunk.keys[n] * depth;
+      if (count == 1)
+        addRun(rows[0], weights[n], total, depth);
+      else
+        addListedRows<T>(weights + n, kQueryKeys, rows, count, depth, total);
+    }
   }
 
   /// gradQ_ still lacks the scale, so that the scale's own gradient follows from it.

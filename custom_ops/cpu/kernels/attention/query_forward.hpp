@@ -22,6 +22,8 @@ public:
     zero<T>(recent_, rows_ * valueDepth_);
   }
 
+  void expect(Index key) const { scores_.keys.prefetch(key), scores_.values.prefetch(key); }
+
   void run(Range queries, const KeyList &list) {
     forEachRow(queries, [&](Index row, const Head &head, Index query) {
       pack(head.rows(head.problem.q, query), 1, head.depth, q_ + row * depth_, depth_, depth_);
@@ -71,10 +73,13 @@ private:
     // A long cache comes from memory, so the keys that most likely follow are fetched meanwhile.
     const Index next = chunk.keys[chunk.count - 1] + 1;
     const Index ahead = next - chunk.keys[0] > 2 * chunk.count ? 0 : endKey - next;
-    prefetcher_.clear();
-    prefetcher_.add<T>(first_.values().at(next, 0), lesser(kQueryKeys, ahead), first_.valueDepth);
-    prefetcher_.add<T>(first_.keys().at(next, 0), lesser(kQueryKeys, ahead), first_.depth);
-    const Index linesPerRow = ahead ? ceilDiv(prefetcher_.left(), rows_) : 0;
+    Index linesPerRow = 0;
+    if (ahead > 0) {
+      prefetcher_.clear();
+      prefetcher_.add<T>(first_.values().at(next, 0), lesser(kQueryKeys, ahead), first_.valueDepth);
+      prefetcher_.add<T>(first_.keys().at(next, 0), lesser(kQueryKeys, ahead), first_.depth);
+      linesPerRow = ceilDiv(prefetcher_.left(), rows_);
+    }
     std::uint64_t seen = 0;
     forEachRow(queries, [&](Index row, const Head &head, Index query) {
       if (head.head == first_.head)

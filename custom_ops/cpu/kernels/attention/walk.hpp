@@ -7,13 +7,12 @@
 namespace popsparse_py::cpu {
 namespace {
 
-inline bool takesPanels(const Layout &layout) {
-  return layout.rows > kFewQueries && !layout.scattered;
-}
+enum class Schedule { FewQueries, Scattered, Panels };
 
-/// How many queries at a time the kernels that go query by query take.
-inline Index queriesAtOnce(const Layout &layout) {
-  return layout.rows > kFewQueries ? 1 : layout.rows;
+inline Schedule scheduleOf(const Layout &layout) {
+  if (layout.rows <= kFewQueries)
+    return Schedule::FewQueries;
+  return layout.scattered ? Schedule::Scattered : Schedule::Panels;
 }
 
 inline int attentionThreads(const Layout &layout, const Attention &problem, int threads) {
@@ -24,39 +23,36 @@ inline int attentionThreads(const Layout &layout, const Attention &problem, int 
   return threadsFor(elements / layout.groups * size[0] * size[1] * (2 * size[3] + 16), threads);
 }
 
-/// Starts to fetch one row of a matrix.
-template <class T> POPSPARSE_INLINE void prefetchRow(const Matrix &matrix, Index row, Index cols) {
-  withElements<T>(matrix.at(row, 0), [&](const auto *first) {
-    for (Index c = 0; c < cols && matrix.colStride == 1; c += 64 / sizeof *first)
-      __builtin_prefetch(first + c);
-  });
-}
-
-/// Calls `pass.run(queries, keys)` for all the queries in one of `parts` shares of a head's work.
-template <class T, class Pass>
-void walk(const Layout &layout, const Head &head, Index part, Index parts, Pass &&pass) {
-  constexpr Index mostAhead = 16; // blocks
+/// Calls `pass.run(queries, keys)` for each panel in one of `parts` shares of a head's work.
+template <class Pass>
+void walkPanels(const Layout &layout, const Head &head, Index part, Index parts, Pass &&pass) {
   const QueryPanels panels(layout, head);
   const Range share = panels.share(part, parts);
   KeyList list(layout, head.problem, panels, share);
   for (Index panel = share.begin; panel < share.end; ++panel) {
-    const Range queries = panels.queries(panel);
-    if (!layout.scattered || layout.rows <= kFewQueries) {
-      list.collect(head.batch, queries);
-      pass.run(queries, list);
-      continue;
+    list.collect(head.batch, panels.queries(panel));
+    pass.run(panels.queries(panel), list);
+  }
+}
+
+/// The same for each query of a scattered layout. Its keys come from memory, and only the layout
+/// can tell which are next, so `pass.expect(key)` hears of the next query's first few.
+template <class Pass>
+void walkQueries(const Layout &layout, const Head &head, Index part, Index parts, Pass &&pass) {
+  constexpr Index mostExpected = 32, cachedElements = 1 << 16;
+  const bool isCached = layout.cols * (head.depth + head.valueDepth) <= cachedElements;
+  const QueryPanels panels(layout, head);
+  const Range share = panels.share(part, parts);
+  KeyList list(layout, head.problem, panels, share);
+  const Index end = lesser(share.end * kPanelQueries, layout.rows);
+  for (Index query = share.begin * kPanelQueries; query < end; ++query) {
+    list.collect(head.batch, {query, query + 1});
+    if (query + 1 < end && !isCached) {
+      const Range next = panels.blocks((query + 1) / layout.blockHeight);
+      for (Index block = next.begin; block < lesser(next.end, next.begin + mostExpected); ++block)
+        pass.expect(layout.blockCols[block] * layout.blockWidth);
     }
-    for (Index query = queries.begin; query < queries.end; ++query) {
-      // Scattered keys come from memory, and only the layout can tell which are next.
-      const Range next = panels.blocks(lesser(query + 1, layout.rows - 1) / layout.blockHeight);
-      for (Index block = next.begin; block < lesser(next.end, next.begin + mostAhead); ++block) {
-        const Index key = layout.blockCols[block] * layout.blockWidth;
-        prefetchRow<T>(head.keys(), key, head.depth);
-        prefetchRow<T>(head.values(), key, head.valueDepth);
-      }
-      list.collect(head.batch, {query, query + 1});
-      pass.run({query, query + 1}, list);
-    }
+    pass.run({query, query + 1}, list);
   }
 }
 
