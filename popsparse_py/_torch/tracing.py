@@ -78,6 +78,11 @@ def unwatched() -> Iterator[None]:
         yield
 
 
+# The first use imports more of torch. Later, that could leave a lock held in a forked child.
+with _disable_current_modes():
+    pass
+
+
 @contextlib.contextmanager
 def _without_transforms() -> Iterator[None]:
     guard = torch._C._DisableFuncTorch()
