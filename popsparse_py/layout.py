@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._common import checks
+from ._common import checks, imports
 from ._common.checks import Block
-from ._index import building, drawing, limits, lowering, plotting, storage
+from ._index import building, coordinates, drawing, limits, lowering, masks, plotting, storage
 from ._index.arithmetic import Pair
 from ._index.index import BlockIndex, Geometry
 from ._torch import handles, tracing, versions
@@ -118,11 +118,12 @@ class Layout:
     @untraced
     def from_dense_mask(cls, mask: Any, block: Block) -> Layout:
         """From a mask `[M, N]` or `[G, M, N]`, in which True or 1 keeps."""
-        kept = checks.mask_array("mask", mask, [2, 3])
-        stack = kept if kept.ndim == 3 else kept[None]
+        array = checks.numeric_array("mask", mask, [2, 3])
+        stack = array if array.ndim == 3 else array[None]
         shape = stack.shape[1], stack.shape[2]
-        geometry = Geometry(shape, checks.block(block), len(stack), kept.ndim == 3)
-        return cls(building.from_dense_mask(stack, geometry))
+        geometry = Geometry(shape, checks.block(block), len(stack), array.ndim == 3)
+        masks.check_size(stack, geometry)
+        return cls(masks.to_index(checks.booleans("mask", stack), geometry))
 
     @classmethod
     @untraced
@@ -130,7 +131,7 @@ class Layout:
         cls, sparsity: Any, block: Block, sub_block_mask: SubBlockMask = SubBlockMask.NONE
     ) -> Layout:
         """From PopLibs' form: 0 or 1 per block, `[R, C]` or `[G, R, C]`, and a triangle."""
-        stored = checks.mask_array("sparsity", sparsity, [2, 3])
+        stored = checks.numeric_array("sparsity", sparsity, [2, 3])
         grouped = stored.ndim == 3
         stack = stored if grouped else stored[None]
         return cls(_index_from_block_mask(stack, checks.block(block), sub_block_mask, grouped))
@@ -138,8 +139,8 @@ class Layout:
     @classmethod
     @untraced
     def from_indices(cls, rows: Any, cols: Any, shape: Sequence[int], block: Block = 1) -> Layout:
-        """From element coordinates in any order; repeats are merged."""
-        return cls(_index_from_coordinates(rows, cols, shape, block)[0])
+        """From element coordinates, `[entries]` each, in any order. Repeats are merged."""
+        return cls(coordinates.to_index(*_checked_coordinates(rows, cols, shape, block)))
 
     @classmethod
     @untraced
@@ -151,7 +152,7 @@ class Layout:
                 "a saved layout must be a one-dimensional int32 tensor, "
                 f"got {tensor.dtype} of shape {tuple(tensor.shape)}"
             )
-        return cls(storage.decode(np.ascontiguousarray(tensor.cpu().numpy())))
+        return cls(storage.decode(tensor.cpu().numpy()))
 
     @untraced
     def to_tensor(self) -> Tensor:
@@ -181,7 +182,7 @@ class Layout:
 
     @untraced
     def block_indices(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The group, block row and block column of each stored block, as int64."""
+        """The group, block row and block column of each stored block: int64 `[num_blocks]`."""
         group, row, col = map(torch.from_numpy, self._index.coordinates())
         return group, row, col
 
@@ -210,7 +211,8 @@ class Layout:
     def plot(self, ax: Any = None, size: int = 512) -> Any:
         """Draw on matplotlib axes, at most `size` pixels a side. Needs the `plot` extra."""
         size = checks.integer("size", size, 1, plotting.CELLS_ACROSS_FIGURE)
-        return plotting.plot(self._index, ax, size)
+        with imports.may_import():  # matplotlib loads its back end for the first figure
+            return plotting.plot(self._index, ax, size)
 
     def _repr_svg_(self) -> str:
         return plotting.svg(self._index)
@@ -263,16 +265,16 @@ class Layout:
         return self
 
 
-def _index_from_coordinates(
+def _checked_coordinates(
     rows: Any, cols: Any, shape: Sequence[int], block: Block
-) -> tuple[BlockIndex, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, Geometry]:
     geometry = Geometry(checks.pair("shape", shape, 0), checks.block(block))
     geometry.check()
-    rows = checks.index_array("rows", rows, geometry.shape[0])
-    cols = checks.index_array("cols", cols, geometry.shape[1])
+    rows = checks.indices("rows", rows, geometry.shape[0])
+    cols = checks.indices("cols", cols, geometry.shape[1])
     if len(rows) != len(cols):
         raise ValueError(f"rows and cols must have one length, got {len(rows)} and {len(cols)}")
-    return building.from_elements(rows, cols, geometry)
+    return rows, cols, geometry
 
 
 @operator(lambda layout: torch.empty_like(layout))

@@ -7,7 +7,7 @@ kept depends only on `i`, `j` and the arguments, so decoding agrees with a full 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ __all__ = [
     "longformer",
     "nearly_diagonal",
     "neighborhood_2d",
+    "neighborhood_3d",
     "prefix_lm",
     "random_blocks",
     "sliding_window",
@@ -272,14 +273,37 @@ def bigbird(
     return _named("bigbird", length, block, window_blocks, global_blocks, count, seed)
 
 
-def neighborhood_2d(height: int, width: int, kernel: checks.Block) -> Pattern:
+def _kernel(kernel: Any, sides: tuple[int, ...]) -> tuple[int, ...]:
+    """A neighbourhood's size along each axis."""
+    sizes = kernel if isinstance(kernel, (tuple, list)) else [kernel] * len(sides)
+    if len(sizes) != len(sides):
+        raise ValueError(f"kernel must be one integer or {len(sides)} of them, got {tuple(sizes)}")
+    sizes = tuple([checks.integer("kernel", size, 1) for size in sizes])
+    for size, side in zip(sizes, sides):
+        if size % 2 == 0 or size > side:
+            grid = " x ".join(map(str, sides))
+            raise ValueError(f"kernel must be odd and fit in {grid}, got {sizes}")
+    return sizes
+
+
+def neighborhood_2d(height: int, width: int, kernel: int | Sequence[int]) -> Pattern:
     """Neighborhood attention (Hassani et al., 2022) on an image flattened row by row.
 
     Each pixel sees the nearest `kernel` x `kernel` pixels: at a border the window shifts inwards.
+    `kernel` is odd, and may be `(height, width)`.
     """
-    height = checks.integer("height", height, 1, 2**30)
-    width = checks.integer("width", width, 1, 2**30)
-    kernel = checks.block(kernel, "kernel")
-    if kernel[0] % 2 == 0 or kernel[1] % 2 == 0 or kernel[0] > height or kernel[1] > width:
-        raise ValueError(f"kernel must be odd and fit in {height} x {width}, got {kernel}")
-    return _named("neighborhood_2d", height, width, kernel)
+    sides = checks.integer("height", height, 1, 2**30), checks.integer("width", width, 1, 2**30)
+    return _named("neighborhood_2d", *sides, _kernel(kernel, sides))
+
+
+def neighborhood_3d(frames: int, height: int, width: int, kernel: int | Sequence[int]) -> Pattern:
+    """Neighborhood attention on a video flattened frame by frame, and each frame row by row.
+
+    Each token sees the nearest `kernel` tokens along each axis: at a border the window shifts
+    inwards. `kernel` is odd, and may be `(frames, height, width)`.
+    """
+    frames = checks.integer("frames", frames, 1)
+    height, width = checks.integer("height", height, 1), checks.integer("width", width, 1)
+    limits.check("frames * height * width", frames * height * width, limits.MAX_POSITION)
+    sides = frames, height, width
+    return _named("neighborhood_3d", *sides, _kernel(kernel, sides))

@@ -11,7 +11,7 @@ import torch
 
 from . import _native
 from ._common import checks
-from ._index import limits, packing
+from ._index import limits, masks, packing
 from ._index.building import IndexBuilder
 from ._index.index import BlockIndex, Geometry
 
@@ -49,12 +49,13 @@ def create_mask_tensor(
     Rows restart at each group. Raises `ValueError` for `SubBlockMask.NONE`, and for a stored block
     wholly on the masked side.
     """
-    stored = checks.mask_array("sparsity", sparsity, [2])
+    stored = checks.numeric_array("sparsity", sparsity, [2])
     block, groups = checks.block(block), checks.integer("groups", groups, 1, limits.MAX_SIDE)
     if len(stored) % groups:
         raise ValueError(f"groups must divide the {len(stored)} rows of sparsity, got {groups}")
     limits.check("the number of rows", len(stored) * block[0], limits.MAX_SIDE)
     stored = stored.reshape(groups, len(stored) // groups, stored.shape[1])
+    stored = _checked_blocks(stored, block)
     masked = _element("masked_value", masked_value, dtype)
     unmasked = _element("unmasked_value", unmasked_value, dtype)
     diag_blocks, tiles, tile_index, empty_rows = _port(stored, block, sub_block_mask)
@@ -83,6 +84,13 @@ def _geometry(stored: np.ndarray, block: checks.Pair, grouped: bool) -> Geometry
     return geometry
 
 
+def _checked_blocks(sparsity: np.ndarray, block: checks.Pair) -> np.ndarray:
+    """`[groups, block rows, block columns]` as bool, once its size is known to be allowed."""
+    geometry = _geometry(sparsity, block, True)
+    masks.check_size(sparsity, Geometry(geometry.grid, (1, 1), geometry.groups))
+    return checks.booleans("sparsity", sparsity)
+
+
 def _port(stored: np.ndarray, block: checks.Pair, mask: SubBlockMask) -> tuple[np.ndarray, ...]:
     if not isinstance(mask, SubBlockMask):
         raise TypeError(f"sub_block_mask must be a SubBlockMask, got {mask!r}")
@@ -100,7 +108,7 @@ def _index_from_block_mask(
     stored: np.ndarray, block: checks.Pair, mask: SubBlockMask, grouped: bool
 ) -> BlockIndex:
     builder = IndexBuilder(_geometry(stored, block, grouped))
-    limits.check_blocks(int(np.count_nonzero(stored)))
+    stored = _checked_blocks(stored, block)
     group, rows, cols = stored.nonzero()
     if mask is SubBlockMask.NONE:
         builder.add_full(group, rows, cols)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ._common import checks
-from ._index import limits
+from ._index import coordinates
 from ._ops import broadcasting, conversions, torch_functions
 from ._ops.softmax import softmax
 from ._torch import compiler_hook
 from ._torch.tracing import untraced
-from .layout import Layout, _check_layout, _index_from_coordinates
+from .layout import Layout, _check_layout, _checked_coordinates
 from .patterns import Pattern
 
 __all__ = ["BlockSparseTensor", "masked_matmul"]
@@ -60,20 +60,18 @@ class BlockSparseTensor:
         cls, rows: Any, cols: Any, values: Any, shape: Sequence[int], block: checks.Block = 1
     ) -> BlockSparseTensor:
         """From element coordinates and `[..., entries]` values. Repeats are summed."""
-        index, slots = _index_from_coordinates(rows, cols, shape, block)
+        rows, cols, geometry = _checked_coordinates(rows, cols, shape, block)
         try:
             values = torch.as_tensor(values)
         except (RuntimeError, TypeError, ValueError) as error:
             raise TypeError(f"values must be a tensor or an array of numbers: {error}") from None
         checks.tensor("values", values)
-        if values.shape[-1:] != (len(slots),):
+        if values.shape[-1:] != (len(rows),):
             raise ValueError(
-                f"values must end in the {len(slots)} coordinates, got shape {tuple(values.shape)}"
+                f"values must end in the {len(rows)} coordinates, got shape {tuple(values.shape)}"
             )
-        count = index.num_blocks * index.geometry.block_elements
-        limits.check(
-            "the number of stored values", count, limits.MAX_VALUES, "; use a smaller block"
-        )
+        index, slots = coordinates.to_index_and_slots(rows, cols, geometry)
+        count = index.num_blocks * geometry.block_elements
         batch = values.shape[:-1]
         targets = torch.from_numpy(slots).to(values.device).expand(values.shape)
         terms = _workable(values)

@@ -9,7 +9,8 @@ from typing import Any, Sequence, Union
 import numpy as np
 import torch
 
-from .._index.arithmetic import Pair
+from .._index import limits
+from .._index.arithmetic import Pair, unbroadcast
 
 Block = Union[int, Sequence[int]]
 
@@ -90,42 +91,64 @@ def readable(name: str, value: Any) -> None:
         raise ValueError(f"{name} must hold values, but is on 'meta': make it with device='cpu'")
 
 
+def without_repeats(value: torch.Tensor) -> torch.Tensor:
+    """A view in which each dimension that `expand` made has length 1."""
+    if 0 not in value.stride():
+        return value
+    return value[tuple(slice(None) if step else slice(1) for step in value.stride())]
+
+
 def _array(name: str, value: Any) -> np.ndarray:
+    """A broadcast tensor stays broadcast, even if it has to be moved or converted."""
     if isinstance(value, torch.Tensor):
         readable(name, value)
-        value = value.detach().cpu()
-        return (value.float() if value.dtype is torch.bfloat16 else value).numpy()
+        distinct = without_repeats(value.detach()).cpu()
+        array = (distinct.float() if value.dtype is torch.bfloat16 else distinct).numpy()
+        return array if array.shape == value.shape else np.broadcast_to(array, value.shape)
     try:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a tensor or a rectangular array: {error}") from None
 
 
-def mask_array(name: str, value: Any, ranks: Sequence[int]) -> np.ndarray:
-    """A bool array. Anything but 0 and 1 is refused: it may be an additive mask."""
+def numeric_array(name: str, value: Any, ranks: Sequence[int]) -> np.ndarray:
+    """A mask in its own dtype. No element is read, so that its size can be checked first."""
     array = _array(name, value)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold booleans or 0 and 1, got {array.dtype}")
     if array.ndim not in ranks:
         wanted = " or ".join(map(str, ranks))
         raise ValueError(f"{name} must have {wanted} dimensions, got shape {array.shape}")
+    return array
+
+
+def booleans(name: str, array: np.ndarray) -> np.ndarray:
+    """A mask as bool. Anything but 0 and 1 is refused: it may be an additive mask."""
     if array.dtype.kind == "b":
         return array
-    kept = array == 1
-    if np.count_nonzero(kept) != np.count_nonzero(array):
-        stray = array[~kept & (array != 0)][0]
+    distinct = unbroadcast(array)
+    kept = distinct == 1
+    if np.count_nonzero(kept) != np.count_nonzero(distinct):
+        stray = distinct[~kept & (distinct != 0)][0]
         raise ValueError(f"{name} must hold only 0 (drop) and 1 (keep), got {stray}")
-    return kept
+    return np.broadcast_to(kept, array.shape)
 
 
-def index_array(name: str, value: Any, size: int) -> np.ndarray:
-    """A one-dimensional int64 array of indices into `size` things."""
+def indices(name: str, value: Any, size: int) -> np.ndarray:
+    """`[n]` indices into `size` things, in their own integer type."""
     array = _array(name, value)
     if array.ndim != 1:
         raise ValueError(f"{name} must have one dimension, got shape {array.shape}")
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, got {array.dtype}")
-    if array.size and (array.min() < 0 or array.max() >= size):
-        stray = array[(array < 0) | (array >= size)][0]
+    limits.check_entries(len(array))
+    distinct = unbroadcast(array)
+    if array.size and (distinct.min() < 0 or distinct.max() >= size):
+        stray = distinct[(distinct < 0) | (distinct >= size)][0]
         raise ValueError(f"{name} must lie in [0, {size}), got {stray}")
-    return array.astype(np.int64, copy=False)
+    return array
+
+
+def index_array(name: str, value: Any, size: int) -> np.ndarray:
+    """As `indices`, in int64."""
+    return indices(name, value, size).astype(np.int64, copy=False)

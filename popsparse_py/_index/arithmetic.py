@@ -13,6 +13,13 @@ def slices(length: int, step: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, length, step))
 
 
+def unbroadcast(array: np.ndarray) -> np.ndarray:
+    """A view in which each axis that only repeats one slice has length 1."""
+    if 0 not in array.strides or not array.size:
+        return array
+    return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+
+
 def spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For `counts[n]` items of each owner `n`: every item's owner, and its rank there."""
     owner = np.repeat(np.arange(len(counts)), counts)

@@ -1,4 +1,4 @@
-"""Assembles canonical block indices from blocks, masks and coordinates."""
+"""Assembles a canonical index from blocks that come in any order."""
 
 from __future__ import annotations
 
@@ -8,11 +8,17 @@ from . import arithmetic, limits, packing
 from .index import BlockIndex, Geometry
 
 _EMPTY = -2  # the provisional tile id of a block that keeps nothing
-_ELEMENTS_AT_ONCE = 2**22
+_RESERVED = 2  # the pool's first entries, the empty and the full tile, which are never stored
+_BYTES_AT_ONCE = 2**22
+_IDS_AT_ONCE = 2**18
 
 
 class IndexBuilder:
-    """Takes each block once, in any order. `group` is one number, or one for each block."""
+    """Takes each block once, in any order, and drops whatever lies outside the shape.
+
+    In each method, `rows` and `cols` are block coordinates `[n]` within a group, and `group` is one
+    number or `[n]` of them.
+    """
 
     def __init__(self, geometry: Geometry) -> None:
         geometry.check()
@@ -21,11 +27,15 @@ class IndexBuilder:
         self._tile_ids = [np.zeros(0, np.int32)]
         self._count = 0
         self._tile_bytes = packing.byte_count(geometry.block)
-        # Two entries that are never stored, so that the n-th distinct tile gets the id n.
         self._pool = {
             bytes(self._tile_bytes): _EMPTY,
             packing.full(geometry.block).tobytes(): packing.FULL,
         }
+
+    @property
+    def pool_bytes(self) -> int:
+        """The size of the distinct tiles so far."""
+        return (len(self._pool) - _RESERVED) * self._tile_bytes
 
     def add_full(self, group: int | np.ndarray, rows: np.ndarray, cols: np.ndarray) -> None:
         """Blocks that keep all of their elements inside the shape."""
@@ -34,7 +44,7 @@ class IndexBuilder:
     def add_tiles(
         self, group: int | np.ndarray, rows: np.ndarray, cols: np.ndarray, tiles: np.ndarray
     ) -> None:
-        """Blocks with one packed tile each. Empty ones are dropped."""
+        """Blocks with one packed tile each, uint8 `[n, bytes]`. Empty ones are dropped."""
         ids = self._intern(self._clip(rows, cols, tiles))
         self._append(group, rows, cols, ids)
 
@@ -46,41 +56,38 @@ class IndexBuilder:
         tile_ids: np.ndarray,
         tiles: np.ndarray | None,
     ) -> None:
-        """Blocks that point into a pool of packed tiles, or are `packing.FULL`."""
-        pool = packing.full(self._geometry.block)
+        """Blocks whose `tile_ids` `[n]` are rows of the packed `tiles`, or `packing.FULL`."""
+        pool = full = packing.full(self._geometry.block)
         ids = tile_ids.copy()
         if tiles is not None:
-            pool = np.concatenate([tiles, pool])
-            ids = self._intern(pool & pool[-1])[tile_ids]
+            pool = np.concatenate([tiles, full])  # last, where the id -1 finds it
+            pool &= full
+            ids = self._intern(pool)[tile_ids]
         edge = self._on_ragged_edge(rows, cols)
-        for part in arithmetic.slices(len(edge), max(1, _ELEMENTS_AT_ONCE // self._tile_bytes)):
+        for part in arithmetic.slices(len(edge), max(1, _BYTES_AT_ONCE // self._tile_bytes)):
             at = edge[part]
             ids[at] = self._intern(self._clip(rows[at], cols[at], pool[tile_ids[at]]))
         self._append(group, rows, cols, ids)
 
     def finish(self) -> BlockIndex:
+        """The index. The builder is spent afterwards."""
         keys, ids = np.concatenate(self._keys), np.concatenate(self._tile_ids)
-        del self._keys, self._tile_ids
+        contents = list(self._pool)[_RESERVED:]
+        del self._keys, self._tile_ids, self._pool
         if (keys[1:] < keys[:-1]).any():
             order = np.argsort(keys, kind="stable")
             keys, ids = keys[order], ids[order]
-        stacked_rows, cols = np.divmod(keys, max(self._grid[1], 1))
-        row_offsets = arithmetic.offsets(stacked_rows, self._geometry.groups * self._grid[0])
-        tiles = self._order_by_first_use(ids)
-        return BlockIndex(self._geometry, row_offsets, cols.astype(np.int32), ids, tiles)
-
-    def _order_by_first_use(self, ids: np.ndarray) -> np.ndarray:
-        """Renumbers `ids` in place, and returns the pool to match, without unused tiles."""
-        contents = list(self._pool)[2:]
-        partial = (ids >= 0).nonzero()[0]
-        used = list(dict.fromkeys(ids[partial].tolist()))
-        renumbered = np.empty(len(contents), np.int32)
-        renumbered[used] = np.arange(len(used))
-        ids[partial] = renumbered[ids[partial]]
+            del order
+        grid_cols = max(self._grid[1], 1)
+        row_offsets = arithmetic.offsets(keys // grid_cols, self._geometry.groups * self._grid[0])
+        cols = (keys % grid_cols).astype(np.int32)
+        used = renumber_by_first_use(ids, len(contents))
         pool = bytearray().join([contents[tile] for tile in used])
-        return np.frombuffer(pool, np.uint8).reshape(len(used), self._tile_bytes)
+        tiles = np.frombuffer(pool, np.uint8).reshape(len(used), self._tile_bytes)
+        return BlockIndex(self._geometry, row_offsets, cols, ids, tiles)
 
     def _on_ragged_edge(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+        """Which of these blocks reach past the shape, as indices."""
         shape, block = self._geometry.shape, self._geometry.block
         return ((rows == shape[0] // block[0]) | (cols == shape[1] // block[1])).nonzero()[0]
 
@@ -95,14 +102,15 @@ class IndexBuilder:
         return tiles
 
     def _intern(self, tiles: np.ndarray) -> np.ndarray:
+        """int32 `[n]`: the id of each of `[n, bytes]` tiles. New ones join the pool."""
         which = None
         if self._tile_bytes <= 8 and len(tiles) > 256:  # tiny tiles come in millions, and repeat
             words, which = np.unique(tiles.view(f"u{self._tile_bytes}")[:, 0], return_inverse=True)
             tiles = words[:, None].view(np.uint8)
         pool = self._pool
-        contents = tiles.view(f"V{self._tile_bytes}")[:, 0].tolist()
-        ids = np.array([pool.setdefault(tile, len(pool) - 2) for tile in contents], np.int32)
-        limits.check_tile_bytes(len(pool) * self._tile_bytes)
+        found = [pool.setdefault(tile, len(pool) - _RESERVED) for tile in packing.as_bytes(tiles)]
+        ids = np.array(found, np.int32)
+        limits.check_tile_bytes(self.pool_bytes)
         return ids if which is None else ids[which]
 
     def _append(
@@ -116,41 +124,24 @@ class IndexBuilder:
         limits.check_blocks(self._count)
 
 
-def from_dense_mask(mask: np.ndarray, geometry: Geometry) -> BlockIndex:
-    """`mask` is bool `[groups, rows, columns]`."""
-    builder = IndexBuilder(geometry)
-    (height, width), (grid_rows, grid_cols) = geometry.block, geometry.grid
-    step = max(1, _ELEMENTS_AT_ONCE // max(1, height * width * grid_cols))
-    for group, matrix in enumerate(mask):
-        for first in range(0, grid_rows, step):
-            band = matrix[first * height : (first + step) * height]
-            band = np.pad(band, [(0, -len(band) % height), (0, -band.shape[1] % width)])
-            blocks = band.reshape(len(band) // height, height, grid_cols, width).swapaxes(1, 2)
-            rows, cols = np.nonzero(blocks.any(axis=(2, 3)))
-            builder.add_tiles(group, rows + first, cols, packing.pack(blocks[rows, cols]))
-    return builder.finish()
-
-
-def from_elements(
-    rows: np.ndarray, cols: np.ndarray, geometry: Geometry
-) -> tuple[BlockIndex, np.ndarray]:
-    """One group from int64 coordinates. Also returns each one's slot in the flattened values."""
-    builder = IndexBuilder(geometry)
-    (height, width), grid_cols = geometry.block, max(geometry.grid[1], 1)
-    keys, block = np.unique(rows // height * grid_cols + cols // width, return_inverse=True)
-    bit = rows % height * width + cols % width
-    if geometry.block_elements == 1:
-        builder.add_full(0, *np.divmod(keys, grid_cols))
-    else:
-        limits.check_tile_bytes(len(keys) * packing.byte_count(geometry.block))
-        tiles = np.zeros((len(keys), packing.byte_count(geometry.block)), np.uint8)
-        np.bitwise_or.at(tiles, (block, bit >> 3), (1 << (bit & 7)).astype(np.uint8))
-        builder.add_tiles(0, *np.divmod(keys, grid_cols), tiles)
-    return builder.finish(), block * geometry.block_elements + bit
-
-
 def transposed(index: BlockIndex) -> BlockIndex:
-    builder = IndexBuilder(index.geometry.transposed())
-    group, rows, cols = index.coordinates()
-    builder.add_pooled(group, cols, rows, index.tile_ids, index.transposed_tiles)
-    return builder.finish()
+    col_offsets, rows, order = index.transposition
+    ids = index.tile_ids[order]
+    used = renumber_by_first_use(ids, len(index.tiles))
+    geometry = index.geometry.transposed()
+    return BlockIndex(geometry, col_offsets, rows, ids, index.transposed_tiles[used])
+
+
+def renumber_by_first_use(ids: np.ndarray, pool_size: int) -> list[int]:
+    """Makes tile ids `[blocks]` canonical, in place. Returns the old id of each new one."""
+    unseen = -2
+    new_id = np.full(pool_size + 1, unseen, np.int32)
+    new_id[packing.FULL] = packing.FULL  # in the extra, last place
+    used: list[int] = []
+    for part in arithmetic.slices(len(ids), _IDS_AT_ONCE):
+        old = ids[part]
+        fresh = list(dict.fromkeys(old[new_id[old] == unseen].tolist()))
+        new_id[fresh] = np.arange(len(used), len(used) + len(fresh))
+        used += fresh
+        ids[part] = new_id[old]
+    return used

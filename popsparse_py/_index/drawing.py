@@ -26,7 +26,7 @@ def coverage(index: BlockIndex, side: int) -> tuple[np.ndarray, Pair]:
     cells = (index.groups, len(sizes[0]), len(sizes[1]))
     kept = np.zeros(cells[0] * cells[1] * cells[2])
     (group, row, col), counts = index.coordinates(), index.kept_counts()
-    for part in arithmetic.slices(index.num_blocks, 2**22):
+    for part in arithmetic.slices(index.num_blocks, max(2**18, len(kept))):
         cell = (group[part] * cells[1] + row[part] // down) * cells[2] + col[part] // across
         kept += np.bincount(cell, counts[part], len(kept))
     return kept.reshape(cells) / np.outer(*sizes), extent

@@ -14,15 +14,23 @@ _T = TypeVar("_T")
 
 
 class Geometry(NamedTuple):
-    shape: Pair
+    """The sizes of a layout, without its contents."""
+
+    shape: Pair  # of one group's matrix, in elements
     block: Pair
     groups: int = 1
-    grouped: bool = False
+    grouped: bool = False  # whether dense tensors have a dimension for the groups, even for one
 
     @property
     def grid(self) -> Pair:
         """Block rows and block columns of one group."""
         return -(-self.shape[0] // self.block[0]), -(-self.shape[1] // self.block[1])
+
+    @property
+    def grid_blocks(self) -> int:
+        """The blocks of all groups, stored or not."""
+        rows, cols = self.grid
+        return self.groups * rows * cols
 
     @property
     def block_elements(self) -> int:
@@ -51,7 +59,7 @@ class Transposition(NamedTuple):
 
 
 class BlockIndex:
-    """Always canonical, so equal masks have equal arrays. `IndexBuilder` makes them.
+    """Always canonical, so equal masks have equal arrays.
 
     No block is wholly masked, nothing outside the shape is kept, and the pool holds each partial
     tile once, in order of first use. Treat every array as read-only.
@@ -92,12 +100,19 @@ class BlockIndex:
 
     def stacked_rows(self) -> np.ndarray:
         """int64 [blocks]: each block's row, counting through all groups."""
-        return np.repeat(np.arange(len(self.row_offsets) - 1), np.diff(self.row_offsets))
+        return self._stacked_rows(np.int64)
+
+    def _stacked_rows(self, dtype: type) -> np.ndarray:
+        rows: np.ndarray = np.arange(len(self.row_offsets) - 1, dtype=dtype)
+        return np.repeat(rows, np.diff(self.row_offsets))
 
     def coordinates(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """int64 [blocks] each: group, block row and block column."""
-        group, row = np.divmod(self.stacked_rows(), max(self.grid[0], 1))
-        return group, row, self.cols.astype(np.int64)
+        rows, cols = self.stacked_rows(), self.cols.astype(np.int64)
+        if self.groups == 1:
+            return np.zeros(len(rows), np.int64), rows, cols
+        group, rows = np.divmod(rows, max(self.grid[0], 1))
+        return group, rows, cols
 
     def kept(self, blocks: slice | np.ndarray = slice(None)) -> np.ndarray:
         """Bool `[blocks, height, width]`: the kept slots of these stored blocks."""
@@ -109,9 +124,9 @@ class BlockIndex:
 
     def kept_counts(self) -> np.ndarray:
         """int64 [blocks]: how many elements each block keeps."""
-        return np.append(packing.kept_counts(self.tiles), self.geometry.block_elements)[
-            self.tile_ids
-        ]
+        # A full block's id is -1, which picks the count appended last.
+        by_tile = np.append(packing.kept_counts(self.tiles), self.geometry.block_elements)
+        return by_tile[self.tile_ids]
 
     # Not `cached_property`: before Python 3.12 it holds a lock, which a fork could inherit.
 
@@ -122,7 +137,7 @@ class BlockIndex:
     @property
     def transposed_tiles(self) -> np.ndarray:
         """The pool with every tile transposed, under the same ids."""
-        if 1 in self.block:
+        if 1 in self.block:  # a single row has the same bits as a single column
             return self.tiles
         return self.derived("transposed tiles", lambda x: packing.transpose(x.tiles, x.block))
 
@@ -132,11 +147,13 @@ class BlockIndex:
         return self.derived("digest", BlockIndex._hash)
 
     def _in_column_order(self) -> Transposition:
-        group, row, col = self.coordinates()
-        stacked_cols = group * self.grid[1] + col
-        order = np.argsort(stacked_cols, kind="stable")
+        rows, stacked_cols = self._stacked_rows(np.int32), self.cols
+        if self.groups > 1:
+            group, rows = np.divmod(rows, max(self.grid[0], 1))
+            stacked_cols = group * self.grid[1] + self.cols
+        order = np.argsort(stacked_cols, kind="stable").astype(np.int32)
         col_offsets = arithmetic.offsets(stacked_cols, self.groups * self.grid[1])
-        return Transposition(col_offsets, row[order].astype(np.int32), order.astype(np.int32))
+        return Transposition(col_offsets, rows[order], order)
 
     def _hash(self) -> str:
         state = hashlib.sha256(repr(tuple(self.geometry)).encode())

@@ -14,8 +14,8 @@ from .._backends.interface import AttentionOptions
 from .._backends.ipu import build as ipu_build
 from .._backends.ipu import memory as ipu_memory
 from .._backends.portable.blocks import fill_masked
-from .._common import checks, compressed, files, imports
-from .._index import arithmetic, limits, packing
+from .._common import checks, compressed, files, imports, printing
+from .._index import arithmetic, limits, packing, reblocking
 from .._index.arithmetic import Pair
 from .._index.building import IndexBuilder
 from .._index.index import BlockIndex, Geometry
@@ -58,7 +58,9 @@ __all__ = [
     "merge_attention",
     "modules",
     "packing",
+    "printing",
     "raw_coo_indices",
+    "reblocking",
     "untraced",
     "versions",
 ]

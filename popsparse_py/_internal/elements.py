@@ -9,19 +9,20 @@ import torch
 from torch import Tensor
 
 from .._common import checks
-from .._index import arithmetic, building, limits
+from .._index import arithmetic, coordinates, limits, packing
 from .._index.index import BlockIndex, Geometry
 from ..layout import Layout
 from ..tensor import BlockSparseTensor
+from ..tensor import _workable as workable
 
 
 class Entries(NamedTuple):
     """One matrix, with int64 coordinates inside its shape, in any order and perhaps repeated."""
 
     shape: checks.Pair
-    rows: np.ndarray
-    cols: np.ndarray
-    values: Tensor | None  # None for a bare pattern
+    rows: np.ndarray  # [entries]
+    cols: np.ndarray  # [entries]
+    values: Tensor | None  # [entries]; None for a bare pattern
 
     def to_tensor(self, block: checks.Pair) -> BlockSparseTensor:
         """Repeats are summed. A bare pattern gives ones."""
@@ -49,61 +50,86 @@ def check_whole_blocks(geometry: Geometry) -> None:
         raise ValueError(f"in this format the block must divide the shape, got {block} and {shape}")
 
 
-def kept_elements(index: BlockIndex) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """In row-major order: row (counting through all groups), column and slot in the values."""
+class Kept(NamedTuple):
+    """The kept elements of a layout in row-major order, as int64 `[elements]` each."""
+
+    rows: np.ndarray  # counting through all groups
+    cols: np.ndarray
+    slots: np.ndarray  # in the flattened values
+
+
+class Blocks(NamedTuple):
+    """Whole blocks from another format, in any order and perhaps repeated."""
+
+    rows: np.ndarray  # int64 [n]: checked block rows, counting through all groups
+    cols: np.ndarray  # int64 [n]: checked block columns
+    values: Tensor  # [..., n, height, width]
+    geometry: Geometry
+
+
+def kept_elements(index: BlockIndex) -> Kept:
     (height, width), size = index.block, index.geometry.block_elements
-    found = [
-        np.flatnonzero(index.kept(part)) + part.start * size
-        for part in arithmetic.slices(max(index.num_blocks, 1), max(1, 2**22 // size))
-    ]
-    slots = np.concatenate(found)
-    block, within = np.divmod(slots, size)
-    group, block_row, block_col = index.coordinates()
-    rows = (group * index.shape[0] + block_row * height)[block] + within // width
-    cols = (block_col * width)[block] + within % width
-    order = np.argsort(rows, kind="stable") if height > 1 else slice(None)
-    return rows[order], cols[order], slots[order]
+    slots = np.concatenate(
+        [
+            np.flatnonzero(index.kept(part)) + part.start * size
+            for part in arithmetic.slices(max(index.num_blocks, 1), max(1, 2**22 // size))
+        ]
+    )
+    group, first_row, first_col = index.coordinates()
+    first_row *= height
+    first_col *= width
+    if index.groups > 1:
+        first_row += group * index.shape[0]
+    if size == 1:
+        return Kept(first_row, first_col, slots)
+    rows = first_row[slots // size] + slots % size // width
+    if height > 1:
+        order = np.argsort(rows, kind="stable")
+        rows, slots = rows[order], slots[order]
+    return Kept(rows, first_col[slots // size] + slots % width, slots)
 
 
 def unblock(
     rows: np.ndarray, cols: np.ndarray, block: checks.Pair
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The coordinates of every element of these blocks."""
+    """The coordinates of every element of `[n]` blocks: `[n * height * width]` each."""
+    if block == (1, 1):
+        return rows, cols
     down, across = np.divmod(np.arange(block[0] * block[1] if len(rows) else 0), block[1])
     return (rows[:, None] * block[0] + down).ravel(), (cols[:, None] * block[1] + across).ravel()
 
 
-def index_of(
-    rows: np.ndarray, cols: np.ndarray, geometry: Geometry
-) -> tuple[BlockIndex, np.ndarray]:
-    """As `building.from_elements`, for `rows` that count through all groups."""
-    geometry.check()
-    # Padded to whole blocks and stacked, the groups have the same arrays as one tall matrix.
-    padded = geometry.grid[0] * geometry.block[0]
-    group, row = np.divmod(rows, max(geometry.shape[0], 1))
-    tall = Geometry((geometry.groups * padded, geometry.shape[1]), geometry.block)
-    index, slots = building.from_elements(group * padded + row, cols, tall)
-    return BlockIndex(geometry, *index.arrays), slots
+def check_blocks_fit(
+    rows: np.ndarray, cols: np.ndarray, source: Geometry, block: checks.Pair
+) -> None:
+    """Refuses `[n]` whole blocks of `source` whose elements are too many for blocks of `block`."""
+    source._replace(block=block).check()
+    most = min(limits.MAX_VALUES, limits.MAX_BLOCKS * block[0] * block[1])
+    if len(rows) * source.block_elements > most:
+        count = len(np.unique(rows * source.grid[1] + cols)) * source.block_elements
+        limits.check_values(count)
+        limits.check_blocks(-(-count // (block[0] * block[1])))
 
 
-def assemble(
-    rows: np.ndarray, cols: np.ndarray, values: Tensor, geometry: Geometry, block: checks.Pair
-) -> BlockSparseTensor:
-    """Whole blocks `[n, height, width]` of `geometry`, as a tensor stored in blocks of `block`.
-
-    `rows` and `cols` are checked block coordinates through all groups. Repeats are summed.
-    """
-    if block == geometry.block:
-        builder, grid_cols = building.IndexBuilder(geometry), max(geometry.grid[1], 1)
-        keys, targets = np.unique(rows * grid_cols + cols, return_inverse=True)
-        builder.add_full(0, *np.divmod(keys, grid_cols))
-        index, parts = builder.finish(), values.flatten(1)
+def assemble(blocks: Blocks, block: checks.Pair) -> BlockSparseTensor:
+    """The same matrices, stored in blocks of `block`. Repeats are summed."""
+    rows, cols, values, source = blocks
+    check_blocks_fit(rows, cols, source, block)
+    geometry = source._replace(block=block)
+    if block == source.block:  # whole blocks move, as the elements of a matrix with one for each
+        coarse = source._replace(shape=source.grid, block=(1, 1))
+        index, targets = coordinates.to_index_and_slots(rows, cols, coarse)
+        no_tiles = np.zeros((0, packing.byte_count(block)), np.uint8)
+        index = BlockIndex(geometry, index.row_offsets, index.cols, index.tile_ids, no_tiles)
+        parts = values.flatten(-2)
     else:
-        rows, cols = unblock(rows, cols, geometry.block)
-        index, targets = index_of(rows, cols, geometry._replace(block=block))
-        parts = values.reshape(-1, 1)
-    count = index.num_blocks * block[0] * block[1]
-    limits.check("the number of stored values", count, limits.MAX_VALUES, "; use a smaller block")
+        rows, cols = unblock(rows, cols, source.block)
+        index, targets = coordinates.to_index_and_slots(rows, cols, geometry)
+        parts = values.flatten(-3)[..., None]
+    batch, part_size = values.shape[:-3], parts.shape[-1]
     places = torch.from_numpy(targets).to(values.device)[:, None].expand(parts.shape)
-    stored = parts.new_zeros(count // parts.shape[1], parts.shape[1]).scatter_add_(0, places, parts)
-    return BlockSparseTensor(stored.view(index.num_blocks, *block), Layout(index))
+    terms = workable(parts)
+    count = index.num_blocks * geometry.block_elements // part_size
+    stored = terms.new_zeros(*batch, count, part_size).scatter_add_(-2, places, terms)
+    stored = stored.to(values.dtype).view(*batch, index.num_blocks, *block)
+    return BlockSparseTensor(stored, Layout(index))

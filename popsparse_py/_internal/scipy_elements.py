@@ -1,4 +1,4 @@
-"""The elements of scipy's sparse matrices, checked."""
+"""To and from scipy's sparse matrices, for `interop` and for the files that scipy handles."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._common import checks, compressed
+from .._backends.portable.blocks import fill_masked
+from .._common import checks, compressed, imports
+from .._index import limits
 from .._index.index import Geometry
-from . import elements
+from ..tensor import BlockSparseTensor
+from . import elements, index_of
 
 
 def entries_of(matrix: Any, block: checks.Pair) -> elements.Entries:
@@ -20,7 +23,7 @@ def entries_of(matrix: Any, block: checks.Pair) -> elements.Entries:
     shape = checks.pair("shape", matrix.shape, 0)
     Geometry(shape, block).check()
     if matrix.format == "bsr":
-        rows, cols, values, geometry = bsr_blocks(matrix)
+        rows, cols, values, geometry = bsr_blocks(matrix, block)
         return elements.Entries(
             shape, *elements.unblock(rows, cols, geometry.block), values.flatten()
         )
@@ -35,8 +38,28 @@ def entries_of(matrix: Any, block: checks.Pair) -> elements.Entries:
     return elements.Entries(shape, rows, cols, values_of(matrix.data))
 
 
+def matrix_of(tensor: BlockSparseTensor, format: str) -> Any:
+    """A copy of one matrix, as a sparse array in this format of scipy's."""
+    sparse = imports.require("scipy.sparse", "io")
+    index, values = index_of(tensor.layout), tensor.values.detach().cpu()
+    if values.is_floating_point() and values.element_size() < 4:
+        values = values.float()
+    elif values.dtype is torch.complex32:
+        values = values.to(torch.complex64)
+    values = values.resolve_conj().resolve_neg()
+    if format == "bsr":
+        elements.check_whole_blocks(index.geometry)
+        cleared = fill_masked(elements.workable(values), index).to(values.dtype)
+        data = cleared.reshape(-1, *index.block).numpy()
+        return sparse.bsr_array((data, index.cols, index.row_offsets), index.shape, copy=True)
+    rows, cols, slots = elements.kept_elements(index)
+    data = values.reshape(-1).numpy()[slots]
+    return sparse.coo_array((data, (rows, cols)), index.shape).asformat(format)
+
+
 def values_of(data: np.ndarray) -> Tensor:
-    """In the same dtype, except for wide unsigned integers, which torch cannot add."""
+    """A copy in the same dtype, except for wide unsigned integers, which torch cannot add."""
+    limits.check_entries(data.size)
     dtype = data.dtype.newbyteorder("=")
     if dtype.kind not in "biufc" or dtype.char in "gG":
         raise TypeError(f"the values must be numbers of a type that torch has, got {dtype}")
@@ -48,6 +71,7 @@ def values_of(data: np.ndarray) -> Tensor:
 
 
 def _expand(matrix: Any, lines: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """int64 `[entries]` each: the compressed line of each entry, and its place along that."""
     within = checks.index_array("indices", matrix.indices, length)
     if len(within) != len(matrix.data):
         raise ValueError(
@@ -56,8 +80,11 @@ def _expand(matrix: Any, lines: int, length: int) -> tuple[np.ndarray, np.ndarra
     return compressed.expand("indptr", matrix.indptr, lines, len(within)), within
 
 
-def bsr_blocks(matrix: Any) -> tuple[np.ndarray, np.ndarray, Tensor, Geometry]:
+def bsr_blocks(matrix: Any, block: checks.Pair) -> elements.Blocks:
+    """`block` is the one in which the matrix is to be stored, for the limits."""
     geometry = Geometry(checks.pair("shape", matrix.shape, 0), checks.block(matrix.blocksize))
+    geometry._replace(block=block).check()
     elements.check_whole_blocks(geometry)
     rows, cols = _expand(matrix, *geometry.grid)
-    return rows, cols, values_of(matrix.data), geometry
+    elements.check_blocks_fit(rows, cols, geometry, block)
+    return elements.Blocks(rows, cols, values_of(matrix.data), geometry)

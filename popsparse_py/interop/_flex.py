@@ -15,10 +15,11 @@ from .._internal import (
     arithmetic,
     check_layout,
     checks,
-    elements,
+    imports,
     index_of,
     limits,
     packing,
+    reblocking,
     untraced,
     versions,
 )
@@ -40,6 +41,7 @@ def from_flex(block_mask: Any, *, batch: int | None = None) -> Layout:
         raise ValueError(f"block_mask must be [B, H, Lq, Lk], got shape {block_mask.shape}")
     samples, heads, rows, cols = (1, 1, *block_mask.shape)[-4:]
     geometry = Geometry((rows, cols), checks.block(block_mask.BLOCK_SIZE), heads, heads > 1)
+    geometry.check()
     first = 0 if batch is None else checks.integer("batch", batch, 0, samples - 1)
     layout = _read_sample(block_mask, first, geometry)
     for sample in range(1, samples if batch is None else 0):
@@ -60,19 +62,19 @@ def to_flex(
     check_layout(layout)
     index = index_of(layout)
     geometry = index.geometry._replace(block=checks.block(layout.block if block is None else block))
-    grid = (geometry.groups, *geometry.grid)
+    geometry.check()
     limits.check(
         "the blocks of a BlockMask, which lists the empty ones too,",
-        grid[0] * grid[1] * grid[2],
+        geometry.grid_blocks,
         limits.MAX_BLOCKS,
         "; pass a larger block",
     )
     if geometry != index.geometry:
-        index, _ = elements.index_of(*elements.kept_elements(index)[:2], geometry)
+        index = reblocking.reblocked(index, geometry.block)
 
     empty, full = 0, 1
     height, width = geometry.block
-    tile_of_block = np.full(grid, empty, np.int32)
+    tile_of_block = np.full((geometry.groups, *geometry.grid), empty, np.int32)
     tile_of_block[index.coordinates()] = index.tile_ids + (full - packing.FULL)
     whole = packing.full(geometry.block)
     pool = packing.unpack(
@@ -99,9 +101,7 @@ def _flex() -> ModuleType:
         raise ImportError(
             f"converting a BlockMask needs torch 2.6 or later, got {torch.__version__}"
         )
-    from torch.nn.attention import flex_attention
-
-    return flex_attention
+    return imports.load("torch.nn.attention.flex_attention")
 
 
 def _listed(stored: Tensor) -> tuple[Tensor, Tensor]:

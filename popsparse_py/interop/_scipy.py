@@ -4,15 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._internal import (
-    checks,
-    elements,
-    fill_masked,
-    imports,
-    index_of,
-    scipy_elements,
-    untraced,
-)
+from .._internal import checks, elements, imports, scipy_elements, untraced
 from ..tensor import BlockSparseTensor
 
 _FORMATS = ("csr", "csc", "coo", "bsr")
@@ -25,7 +17,7 @@ def from_scipy(matrix: Any, block: checks.Block = 1) -> BlockSparseTensor:
         raise TypeError(f"matrix must be a scipy sparse matrix, got {type(matrix).__name__}")
     block = checks.block(block)
     if matrix.format == "bsr":
-        return elements.assemble(*scipy_elements.bsr_blocks(matrix), block)
+        return elements.assemble(scipy_elements.bsr_blocks(matrix, block), block)
     return scipy_elements.entries_of(matrix, block).to_tensor(block)
 
 
@@ -35,18 +27,7 @@ def to_scipy(tensor: BlockSparseTensor, format: str = "csr") -> Any:
 
     BSR stores whole blocks, and the others exactly the kept elements. Half types become float32.
     """
-    sparse = imports.require("scipy.sparse", "io")
     elements.check_one_matrix(tensor)
     if format not in _FORMATS:
         raise ValueError(f"format must be one of {', '.join(_FORMATS)}, got {format!r}")
-    index, values = index_of(tensor.layout), tensor.values.detach().cpu()
-    if values.is_floating_point() and values.element_size() < 4:
-        values = values.float()
-    values = values.resolve_conj().resolve_neg()
-    if format == "bsr":
-        elements.check_whole_blocks(index.geometry)
-        data = fill_masked(values, index).reshape(-1, *index.block).numpy()
-        return sparse.bsr_array((data, index.cols, index.row_offsets), index.shape, copy=True)
-    rows, cols, slots = elements.kept_elements(index)
-    data = values.reshape(-1).numpy()[slots]
-    return sparse.coo_array((data, (rows, cols)), index.shape).asformat(format)
+    return scipy_elements.matrix_of(tensor, format)

@@ -6,6 +6,7 @@ Values pass through differentiable ops, so gradients go as far as torch's own sp
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +36,8 @@ _LAYOUTS = {
 def from_torch(tensor: Tensor, block: checks.Block | None = None) -> BlockSparseTensor:
     """From sparse COO, CSR, CSC, BSR, BSC or block COO. Repeats are summed.
 
-    `[G, M, N]` gives a grouped layout. `block` defaults to the tensor's own.
+    `[..., G, M, N]` gives a grouped layout, and all samples of the batch `...` must store the same
+    positions. `block` defaults to the tensor's own.
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a sparse torch.Tensor, got {type(tensor).__name__}")
@@ -45,9 +47,10 @@ def from_torch(tensor: Tensor, block: checks.Block | None = None) -> BlockSparse
             "for a dense one use BlockSparseTensor.from_dense"
         )
     read = _read_coo if tensor.layout is torch.sparse_coo else _read_compressed
-    rows, cols, values, geometry = read(tensor)
-    block = geometry.block if block is None else checks.block(block)
-    return elements.assemble(rows, cols, values, geometry, block)
+    source = _geometry(tensor)
+    block = source.block if block is None else checks.block(block)
+    source._replace(block=block).check()
+    return elements.assemble(read(tensor, source), block)
 
 
 @untraced
@@ -75,8 +78,8 @@ def to_torch(tensor: BlockSparseTensor, format: str | torch.layout = "coo") -> T
         index = index_of(tensor.layout)
         elements.check_whole_blocks(index.geometry)
         offsets, (_, rows, cols) = index.row_offsets, index.coordinates()
-        values = fill_masked(tensor.values, index).reshape(-1, *index.block)
-        values = values.clone(memory_format=torch.contiguous_format)
+        values = fill_masked(elements.workable(tensor.values), index).reshape(-1, *index.block)
+        values = values.to(tensor.dtype, copy=True, memory_format=torch.contiguous_format)
     if format == "block_coo":
         return _coalesced(_beside(np.stack([rows, cols]), tensor), values, index.grid + index.block)
     indices = _beside(offsets, tensor), _beside(cols, tensor)
@@ -90,79 +93,113 @@ def to_torch(tensor: BlockSparseTensor, format: str | torch.layout = "coo") -> T
     )
 
 
-def _read_coo(tensor: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor, Geometry]:
-    if (tensor.sparse_dim(), tensor.dense_dim()) not in [(2, 0), (3, 0), (2, 2)]:
-        raise _wrong_rank(tensor)
+def _read_coo(tensor: Tensor, source: Geometry) -> elements.Blocks:
     # torch does not check indices, and coalescing could turn a stray one into a valid one.
     for indices, size in zip(raw_coo_indices(tensor), tensor.shape):
-        checks.index_array("the indices of tensor", indices, size)
+        checks.indices("the indices of tensor", indices, size)
     tensor = tensor.coalesce()
-    *group, rows, cols = tensor.indices().cpu().numpy()
+    *leading, rows, cols = tensor.indices().cpu().numpy()
     if tensor.dense_dim():
-        block = checks.block(tensor.shape[2:], "the blocks of tensor")
-        shape = tensor.shape[0] * block[0], tensor.shape[1] * block[1]
-        return rows, cols, tensor.values(), Geometry(shape, block)
-    rows = rows + group[0] * tensor.shape[1] if group else rows
-    return rows, cols, tensor.values()[:, None, None], _geometry(tensor, (1, 1))
+        return elements.Blocks(rows, cols, tensor.values(), source)
+    matrices: Any = np.ravel_multi_index(leading, tensor.shape[:-2]) if leading and len(rows) else 0
+    listed = elements.Blocks(rows, cols, tensor.values()[:, None, None], source)
+    return _by_sample(listed, matrices, tensor.shape[:-2])
 
 
-def _read_compressed(tensor: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor, Geometry]:
-    if tensor.dense_dim() or tensor.dim() > 3:
-        raise _wrong_rank(tensor)
+def _read_compressed(tensor: Tensor, source: Geometry) -> elements.Blocks:
     values = tensor.values()
     if tensor.layout in (torch.sparse_csr, torch.sparse_csc):
         values = values[..., None, None]
-    geometry = _geometry(tensor, checks.block(values.shape[-2:], "the blocks of tensor"))
-    elements.check_whole_blocks(geometry)
     by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
     offsets = tensor.crow_indices() if by_rows else tensor.ccol_indices()
     indices = tensor.col_indices() if by_rows else tensor.row_indices()
-    lines, length = geometry.grid if by_rows else geometry.grid[::-1]
+    lines, length = source.grid if by_rows else source.grid[::-1]
     if indices.shape != values.shape[:-2] or offsets.shape[:-1] != tensor.shape[:-2]:
         raise ValueError(
             f"tensor must have a value for each index, got {tuple(indices.shape)} indices "
             f"and {tuple(values.shape[:-2])} values"
         )
-    entries = indices.shape[-1]
+    entries, count = indices.shape[-1], math.prod(tensor.shape[:-2])
     within = checks.index_array("the indices of tensor", indices.flatten(), length)
-    line = np.concatenate(
-        [
-            compressed.expand("the offsets of tensor", own, lines, entries)
-            for own in np.atleast_2d(offsets.detach().cpu().numpy())
-        ]
-    )
-    rows, cols = (line, within) if by_rows else (within, line)
-    rows = rows + np.repeat(np.arange(geometry.groups) * geometry.grid[0], entries)
-    return rows, cols, values.flatten(0, -3), geometry
+    line = np.empty((count, entries), np.int64)
+    for matrix, own in enumerate(offsets.reshape(count, offsets.shape[-1]).cpu().numpy()):
+        line[matrix] = compressed.expand("the offsets of tensor", own, lines, entries)
+    rows, cols = (line.ravel(), within) if by_rows else (within, line.ravel())
+    matrices = np.repeat(np.arange(count), entries) if count > 1 else 0
+    listed = elements.Blocks(rows, cols, values.flatten(0, -3), source)
+    return _by_sample(listed, matrices, tensor.shape[:-2])
 
 
-def _geometry(tensor: Tensor, block: checks.Pair) -> Geometry:
-    *groups, rows, cols = tensor.shape
-    if groups == [0]:
-        raise ValueError(f"tensor must hold at least one matrix, got shape {tuple(tensor.shape)}")
-    return Geometry((rows, cols), block, math.prod(groups), bool(groups))
+def _geometry(tensor: Tensor) -> Geometry:
+    """That of the tensor's own blocks."""
+    if tensor.layout is torch.sparse_coo and (tensor.sparse_dim(), tensor.dense_dim()) == (2, 2):
+        height, width = checks.block(tensor.shape[2:], "the blocks of tensor")
+        return Geometry((tensor.shape[0] * height, tensor.shape[1] * width), (height, width))
+    if tensor.dense_dim() or tensor.dim() < 2:
+        raise ValueError(
+            "tensor must be [M, N] or [..., G, M, N] with no dense dimension, or block COO with 2 "
+            f"sparse and 2 dense ones, got shape {tuple(tensor.shape)} "
+            f"with {tensor.dense_dim()} dense"
+        )
+    has_blocks = tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)
+    block = checks.block(tensor.values().shape[-2:] if has_blocks else 1, "the blocks of tensor")
+    *leading, rows, cols = tensor.shape
+    grouped = bool(leading) and leading[-1] > 0  # a layout cannot have 0 groups, but a batch can
+    geometry = Geometry((rows, cols), block, leading[-1] if grouped else 1, grouped)
+    elements.check_whole_blocks(geometry)
+    return geometry
 
 
-def _wrong_rank(tensor: Tensor) -> ValueError:
-    return ValueError(
-        "tensor must be [M, N] or [G, M, N] with no dense dimension, or block COO with 2 sparse "
-        f"and 2 dense ones, got shape {tuple(tensor.shape)} with {tensor.dense_dim()} dense"
-    )
+def _by_sample(listed: elements.Blocks, matrices: Any, leading: tuple[int, ...]) -> elements.Blocks:
+    """The blocks of all matrices as those of one layout, with a batch of values.
+
+    `matrices` is `[n]`, or 0 if there is one: each block's index in the flattened `leading`
+    dimensions, in rising order. Its row in `listed` is that within its own matrix.
+    """
+    rows, cols, values, geometry = listed
+    batch = leading[:-1] if geometry.grouped else leading
+    sample, group = divmod(matrices, geometry.groups)
+    rows = rows + group * geometry.grid[0] if geometry.grouped else rows
+    samples = math.prod(batch)
+    each = len(rows) // max(samples, 1)
+    if samples > 1 and len(rows):
+        order = np.lexsort((cols, rows, sample))
+        rows, cols, values = rows[order], cols[order], values[torch.from_numpy(order)]
+        if not _all_alike(sample, rows, cols, samples):
+            raise ValueError(
+                f"tensor must store the same positions throughout its batch {tuple(batch)}, since "
+                "only dimension -3 becomes the groups: merge its leading dimensions into one"
+            )
+    values = values.reshape(*batch, each, *geometry.block)
+    return elements.Blocks(rows[:each], cols[:each], values, geometry)
+
+
+def _all_alike(sample: np.ndarray, rows: np.ndarray, cols: np.ndarray, samples: int) -> bool:
+    """Whether every sample has the same positions. The arrays are `[n]`, sorted together."""
+    if len(sample) % samples or (np.arange(samples) != sample.reshape(samples, -1).T).any():
+        return False
+    return all((x.reshape(samples, -1) == x[: len(x) // samples]).all() for x in (rows, cols))
 
 
 def _write_coo(tensor: BlockSparseTensor) -> Tensor:
     index, batch = index_of(tensor.layout), tensor.values.shape[:-3]
     rows, cols, slots = elements.kept_elements(index)
-    within = [*np.divmod(rows, max(index.shape[0], 1)), cols][0 if index.grouped else 1 :]
-    samples = np.indices(batch).reshape(len(batch), math.prod(batch))
-    indices = np.concatenate([samples.repeat(len(slots), 1), np.tile(within, math.prod(batch))])
+    within = [*np.divmod(rows, max(index.shape[0], 1)), cols] if index.grouped else [rows, cols]
+    indices = np.empty((tensor.ndim, *batch, len(slots)), np.int64)
+    samples = np.indices((*batch, 1), sparse=True)[:-1]
+    for dimension, coordinate in enumerate([*samples, *within]):
+        indices[dimension] = coordinate
     values = tensor.values.flatten(-3)[..., _beside(slots, tensor)].reshape(-1)
-    return _coalesced(_beside(indices, tensor), values, tensor.shape)
+    del rows, cols, slots, within, coordinate  # as large as the result, which coalescing copies
+    return _coalesced(_beside(indices.reshape(tensor.ndim, -1), tensor), values, tensor.shape)
 
 
 def _coalesced(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()
+    terms = elements.workable(values)
+    tensor = torch.sparse_coo_tensor(indices, terms, shape, check_invariants=False)
+    return tensor.coalesce().to(values.dtype)
 
 
 def _beside(indices: np.ndarray, tensor: BlockSparseTensor) -> Tensor:
-    return torch.from_numpy(indices.astype(np.int64)).to(tensor.device)
+    """As int64, on the tensor's device."""
+    return torch.from_numpy(indices.astype(np.int64, copy=False)).to(tensor.device)

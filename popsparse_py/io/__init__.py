@@ -6,9 +6,8 @@ import os
 
 import torch
 
-from .._internal import checks, elements, untraced
+from .._internal import checks, elements, formats, untraced
 from ..tensor import BlockSparseTensor
-from . import _formats
 
 __all__ = ["load", "save"]
 
@@ -24,7 +23,7 @@ def load(
     block = checks.block(block)
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, got {dtype!r}")
-    with _formats.reading(path, block) as entries:
+    with formats.reading(path, block) as entries:
         return entries.to_tensor(block).to(dtype)
 
 
@@ -35,4 +34,4 @@ def save(path: str | os.PathLike[str], tensor: BlockSparseTensor) -> None:
     If it fails, an old file of that name stays whole.
     """
     elements.check_one_matrix(tensor)
-    _formats.write(path, tensor)
+    formats.write(path, tensor)

@@ -12,6 +12,7 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from ... import Layout, _demo
+from ..._internal import printing
 from .. import positive, timing
 
 _LONGEST_CONTEXT = 16384  # the dense comparison needs memory for its square
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     torch.manual_seed(0)
     model = _demo.ByteTransformer()
     layout = Layout.from_pattern(_demo.PATTERN, (context, context), 64)
-    source = arguments.text_file or "Python's standard library"
+    source = printing.escaped(str(arguments.text_file or "Python's standard library"))
     parameters = sum(parameter.numel() for parameter in model.parameters())
     print(f"Text: {len(text):,} bytes of {source}")
     print(f"Model: {parameters:,} parameters, attending to {_demo.PATTERN}")

@@ -7,9 +7,8 @@ import os
 
 import numpy as np
 
-from ..._internal import Geometry, Pair, files, imports
+from ..._internal import Geometry, Pair, files, formats, imports, printing
 from ..._internal.elements import Entries
-from ...io import _formats
 from ...layout import Layout
 from .. import positive
 
@@ -18,7 +17,9 @@ _COMMON_BLOCKS = [(1, 1), (1, 4), *((side, side) for side in (2, 4, 8, 16, 32, 6
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", metavar="FILE", help="a .mtx, .mm or .smtx file, also as .gz, or a .npz file"
+        "file",
+        metavar="FILE",
+        help="a .mtx, .mm or .smtx file, also as .gz, .bz2 or .xz, or a .npz file",
     )
     parser.add_argument(
         "--block",
@@ -67,8 +68,8 @@ def _save_picture(layout: Layout, path: str) -> None:
 def run(arguments: argparse.Namespace) -> None:
     png, block = arguments.png, arguments.block
     if png and os.path.realpath(png) == os.path.realpath(arguments.file):
-        raise ValueError(f"--png must not name the matrix file itself, got {png}")
-    with _formats.reading(arguments.file, block) as entries:
+        raise ValueError(f"--png must not name the matrix file itself, got {printing.escaped(png)}")
+    with formats.reading(arguments.file, block) as entries:
         layout = Layout.from_indices(entries.rows, entries.cols, entries.shape, block)
     if png:
         _save_picture(layout, png)

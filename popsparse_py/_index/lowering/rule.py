@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence, Tuple
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
 from .. import packing
 from ..arithmetic import Pair
 
-# Two bool arrays: a box may hold a kept element; it certainly holds nothing else.
-Verdict = Tuple[np.ndarray, np.ndarray]
+
+class Verdict(NamedTuple):
+    """What the bounds of boxes show, as bool `[boxes]`."""
+
+    some: np.ndarray  # the box may hold a kept element
+    every: np.ndarray  # all of its elements are certainly kept
 
 
 class Boxes(NamedTuple):
-    """Rectangles of positions, with inclusive bounds."""
+    """Rectangles of positions, with inclusive bounds: int64 `[boxes]` each."""
 
     top: np.ndarray
     bottom: np.ndarray
@@ -26,17 +30,20 @@ class Boxes(NamedTuple):
 
 
 class Rule:
-    calls_function = False
+    """A set of positions `(i, j)`. A subclass defines `judge`, and `keeps` or `tiles`."""
+
+    calls_function = False  # whether it calls a user's function, which is slow
 
     def judge(self, boxes: Boxes) -> Verdict:
         """Decide from the bounds alone. Doubt is always allowed, and only costs time."""
         raise NotImplementedError
 
     def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        """Bool, in a shape that broadcasts with the int64 positions `i` and `j`."""
         raise NotImplementedError
 
     def tiles(self, boxes: Boxes, block: Pair) -> np.ndarray:
-        """One packed tile per box. Bits beyond a box that is smaller than `block` are arbitrary."""
+        """Packed, uint8 `[boxes, bytes]`. Bits beyond a box smaller than `block` are arbitrary."""
         i = np.minimum(boxes.top[:, None] + np.arange(block[0]), boxes.bottom[:, None])
         j = np.minimum(boxes.left[:, None] + np.arange(block[1]), boxes.right[:, None])
         kept = self.keeps(i[:, :, None], j[:, None, :])
@@ -50,7 +57,7 @@ class Not(Rule):
 
     def judge(self, boxes: Boxes) -> Verdict:
         some, every = self.part.judge(boxes)
-        return ~every, ~some
+        return Verdict(~every, ~some)
 
     def tiles(self, boxes: Boxes, block: Pair) -> np.ndarray:
         return ~self.part.tiles(boxes, block)
@@ -67,15 +74,17 @@ class And(Rule):
         for part in self.parts[1:]:
             part_some, part_every = part.judge(boxes)
             some, every = some & part_some, every & part_every
-        return some, every
+        return Verdict(some, every)
 
     def tiles(self, boxes: Boxes, block: Pair) -> np.ndarray:
         tiles = np.repeat(packing.full(block), len(boxes.top), axis=0)
         for part in self.parts:
-            matters = ~part.judge(boxes)[1]
+            matters = ~part.judge(boxes).every
             if part.calls_function:
                 matters &= tiles.any(axis=1)
-            if matters.any():
+            if matters.all():
+                tiles &= part.tiles(boxes, block)
+            elif matters.any():
                 tiles[matters] &= part.tiles(boxes.take(matters), block)
         return tiles
 

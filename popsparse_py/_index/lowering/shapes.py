@@ -15,7 +15,7 @@ class _Diagonals(Rule):
 
     def tiles(self, boxes: Boxes, block: Pair) -> np.ndarray:
         offsets, which = boxes.top - boxes.left, None
-        if len(offsets) > 4:
+        if len(offsets) > 4:  # or looking for repeats costs more than it saves
             offsets, which = np.unique(offsets, return_inverse=True)
         zeros = np.zeros_like(offsets)
         tiles = super().tiles(Boxes(offsets, offsets + block[0], zeros, zeros + block[1]), block)
@@ -31,54 +31,86 @@ class Band(_Diagonals):
     def judge(self, boxes: Boxes) -> Verdict:
         least, most = boxes.top - boxes.right, boxes.bottom - boxes.left
         some = np.maximum(least, self.low) <= np.minimum(most, self.high)
-        return some, (least >= self.low) & (most <= self.high)
+        return Verdict(some, (least >= self.low) & (most <= self.high))
 
     def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
         return (j <= i - self.low) & (j >= i - self.high)
 
 
 class Strided(_Diagonals):
+    """`i - j` is a multiple of `stride`."""
+
     def __init__(self, stride: int) -> None:
         self.stride = stride
 
     def judge(self, boxes: Boxes) -> Verdict:
         least, most = boxes.top - boxes.right, boxes.bottom - boxes.left
         multiples = most // self.stride - (least - 1) // self.stride
-        return multiples > 0, multiples == most - least + 1
+        return Verdict(multiples > 0, multiples == most - least + 1)
 
     def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
         return i % self.stride == j % self.stride
 
 
-class Lines(Rule):
-    """Whole rows or columns. `below(x)` counts the chosen ones before position `x`."""
+class Rectangle(Rule):
+    """`0 <= i < rows` and `0 <= j < cols`."""
 
-    def __init__(self, below: Callable[[np.ndarray], np.ndarray], rows: bool) -> None:
-        self.below, self.rows = below, rows
+    def __init__(self, rows: int, cols: int) -> None:
+        self.rows, self.cols = rows, cols
 
     def judge(self, boxes: Boxes) -> Verdict:
-        first, last = (boxes.top, boxes.bottom) if self.rows else (boxes.left, boxes.right)
-        chosen = self.below(last + 1) - self.below(first)
-        return chosen > 0, chosen == last - first + 1
+        top, bottom, left, right = boxes
+        return Verdict(
+            some=(bottom >= 0) & (top < self.rows) & (right >= 0) & (left < self.cols),
+            every=(top >= 0) & (bottom < self.rows) & (left >= 0) & (right < self.cols),
+        )
 
     def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
-        line = i if self.rows else j
-        return self.below(line + 1) > self.below(line)
+        return ((i >= 0) & (i < self.rows)) & ((j >= 0) & (j < self.cols))
+
+
+class _Lines(Rule):
+    """Whole rows or columns. `below(x)` counts the chosen ones before each position in `x`."""
+
+    def __init__(self, below: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.below = below
+
+    def _judge_runs(self, first: np.ndarray, last: np.ndarray) -> Verdict:
+        chosen = self.below(last + 1) - self.below(first)
+        return Verdict(chosen > 0, chosen == last - first + 1)
+
+
+class Rows(_Lines):
+    def judge(self, boxes: Boxes) -> Verdict:
+        return self._judge_runs(boxes.top, boxes.bottom)
+
+    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        return self.below(i + 1) > self.below(i)
+
+
+class Columns(_Lines):
+    def judge(self, boxes: Boxes) -> Verdict:
+        return self._judge_runs(boxes.left, boxes.right)
+
+    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        return self.below(j + 1) > self.below(j)
 
 
 class Documents(Rule):
+    """`i` and `j` lie in the same one of consecutive runs of these lengths."""
+
     def __init__(self, lengths: Sequence[int]) -> None:
         self.starts = np.cumsum([0, *lengths], dtype=np.int64)
 
     def _number(self, position: np.ndarray) -> np.ndarray:
-        """From 1; 0 before the first document and `len(starts)` past the last."""
+        """Each position's document, from 1. It is 0 before them all, and `len(starts)` after."""
         return np.searchsorted(self.starts, position, side="right").astype(np.int32)
 
     def judge(self, boxes: Boxes) -> Verdict:
         top, bottom, left, right = map(self._number, boxes)
         first = np.maximum(np.maximum(top, left), 1)
         some = first <= np.minimum(np.minimum(bottom, right), len(self.starts) - 1)
-        return some, some & (top == bottom) & (left == right)
+        return Verdict(some, some & (top == bottom) & (left == right))
 
     def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
         document = self._number(i)
@@ -109,6 +141,7 @@ class Cells(Rule):
     def _count(
         self, level: int, row: np.ndarray, left: np.ndarray, right: np.ndarray
     ) -> np.ndarray:
+        """How many occupied squares of this level each run `left` to `right` of `row` touches."""
         if level not in self._levels:
             rows, cols = np.divmod(self._levels[0], max(self.side, 1))
             self._levels[level] = np.unique((rows >> level) * self.side + (cols >> level))
@@ -122,54 +155,24 @@ class Cells(Rule):
         level = int((bottom - top).max(initial=0)).bit_length()
         count = self._count(level, top, left, right)
         if level == 0:
-            return count > 0, count == right - left + 1
-        return count + self._count(level, bottom, left, right) > 0, np.zeros(len(top), bool)
+            return Verdict(count > 0, count == right - left + 1)
+        count += self._count(level, bottom, left, right)
+        return Verdict(count > 0, np.zeros(len(top), bool))
 
     def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
         return self._count(0, i, j, j) > 0
 
 
-class Neighborhood(Rule):
-    def __init__(self, height: int, width: int, kernel: Pair) -> None:
-        self.sides, self.kernel = (height, width), kernel
-
-    def _start(self, centre: np.ndarray, axis: int) -> np.ndarray:
-        return np.clip(centre - self.kernel[axis] // 2, 0, self.sides[axis] - self.kernel[axis])
-
-    def _spans(self, first: np.ndarray, last: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The image rows, then the image columns, that a run of positions covers."""
-        width = self.sides[1]
-        (y0, x0), (y1, x1) = np.divmod(first, width), np.divmod(last, width)
-        return [(y0, y1), (np.where(y0 == y1, x0, 0), np.where(y0 == y1, x1, width - 1))]
-
-    def judge(self, boxes: Boxes) -> Verdict:
-        pixels = self.sides[0] * self.sides[1]
-        some = (boxes.top < pixels) & (boxes.bottom >= 0)
-        every = (boxes.top >= 0) & (boxes.bottom < pixels)
-        spans = zip(self._spans(boxes.top, boxes.bottom), self._spans(boxes.left, boxes.right))
-        for axis, (queries, (first, last)) in enumerate(spans):
-            earliest, latest = self._start(queries[0], axis), self._start(queries[1], axis)
-            some &= (last >= earliest) & (first < latest + self.kernel[axis])
-            every &= (first >= latest) & (last < earliest + self.kernel[axis])
-        return some, every
-
-    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
-        kept = (i >= 0) & (i < self.sides[0] * self.sides[1])
-        pixels = zip(np.divmod(i, self.sides[1]), np.divmod(j, self.sides[1]))
-        for axis, (query, key) in enumerate(pixels):
-            start = self._start(query, axis)
-            kept = kept & (key >= start) & (key < start + self.kernel[axis])
-        return kept
-
-
 class Function(Rule):
+    """A user's function of `i` and `j`, of which bounds tell nothing."""
+
     calls_function = True
 
     def __init__(self, fn: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> None:
         self.fn = fn
 
     def judge(self, boxes: Boxes) -> Verdict:
-        return np.ones(len(boxes.top), bool), np.zeros(len(boxes.top), bool)
+        return Verdict(np.ones(len(boxes.top), bool), np.zeros(len(boxes.top), bool))
 
     def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
         kept = self.fn(i, j)

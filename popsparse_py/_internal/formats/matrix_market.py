@@ -9,18 +9,24 @@ from __future__ import annotations
 
 import io
 import re
+from types import SimpleNamespace
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from .._internal import Geometry, Pair, imports, limits, scipy_elements
-from .._internal.elements import Entries
-from ..interop import to_scipy
-from ..tensor import BlockSparseTensor
-from . import _text
+from ..._common import imports
+from ..._index import limits
+from ..._index.arithmetic import Pair
+from ..._index.index import Geometry
+from ...tensor import BlockSparseTensor
+from .. import scipy_elements
+from ..elements import Entries
+from . import text
 
+# The columns of an entry: each one's name in errors, and its expression.
 _INDEX = r"0*(?:[1-9]\d{0,8}|[12]\d{9})"  # from 1, and too small to wrap round in 32 bits
-_REAL = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[ed][-+]?\d+)?|inf(?:inity)?|nan)"
+_REAL = rf"(?:{text.DECIMAL}|[-+]?(?:inf(?:inity)?|nan))"
+_POSITION = {"a row from 1": _INDEX, "a column from 1": _INDEX}
 _FIELDS = {
     "real": {"a real value": _REAL},
     "integer": {"an integer value": r"[-+]?\d+"},
@@ -28,11 +34,20 @@ _FIELDS = {
     "complex": {"a real part": _REAL, "an imaginary part": _REAL},
     "pattern": {},
 }
+# Words of a banner that the standard lacks, but programs and people write.
+_SYNONYMS = {
+    **dict.fromkeys(["double", "float", "single", "float32", "float64"], "real"),
+    **dict.fromkeys(["int", "long", "int32", "int64"], "integer"),
+    **dict.fromkeys(["complex64", "complex128"], "complex"),
+    **dict.fromkeys(["unsymmetric", "asymmetric", "nonsymmetric"], "general"),
+    "unsigned_integer": "unsigned-integer",
+    "skew_symmetric": "skew-symmetric",
+}
 _BANNER = re.compile(
-    r"%+\s*matrixmarket\s+matrix\s+(coordinate|array(?!\s+pattern))"
-    rf"\s+(double|{'|'.join(_FIELDS)})\s+(general|symmetric|skew-symmetric|hermitian)"
+    r"%+ ?matrixmarket matrix (coordinate|array(?! pattern))"
+    rf" ({'|'.join(_FIELDS)}) (general|symmetric|skew-symmetric|hermitian)"
 )
-_FOR_SCIPY = str.maketrans({"d": "e", "+": None, "\t": " "})  # Fortran writes 1.5D+03
+_FOR_SCIPY = str.maketrans({"d": "e", "+": None, "\t": " "})
 
 
 class _Header(NamedTuple):
@@ -45,13 +60,13 @@ class _Header(NamedTuple):
 
 def read(file: BinaryIO, block: Pair) -> Entries:
     mmread = imports.require("scipy.io", "io").mmread
-    lines = _text.Lines(file)
+    lines = text.Lines(file)
     header = _read_header(lines)
     Geometry(header.shape, block).check()
-    limits.check("the number of entries", header.entries, limits.MAX_VALUES)
-    tidied = _tidy(lines, header)
-    # An array with no rows makes scipy divide by zero, which ends the process.
-    matrix = header.shape if header.format == "array" and not header.entries else mmread(tidied)
+    limits.check_entries(header.entries)
+    with _tidy(lines, header) as tidied, imports.may_import():
+        # An array with no rows makes scipy divide by zero, which ends the process.
+        matrix = header.shape if header.format == "array" and not header.entries else mmread(tidied)
     matrix = imports.require("scipy.sparse", "io").coo_array(matrix)
     entries = scipy_elements.entries_of(matrix, block)
     if header.format == "coordinate" and header.symmetry != "general":
@@ -60,52 +75,59 @@ def read(file: BinaryIO, block: Pair) -> Entries:
 
 
 def write(file: BinaryIO, tensor: BlockSparseTensor) -> None:
-    matrix = to_scipy(tensor, "coo")
+    matrix = scipy_elements.matrix_of(tensor, "coo")
     # A reader takes the digits as float64, so they must be exact in that.
     wide = {"f": np.float64, "c": np.complex128}.get(matrix.dtype.kind, np.int64)
+    matrix.data = matrix.data.astype(wide)
     mmwrite = imports.require("scipy.io", "io").mmwrite
-    mmwrite(file, matrix.astype(wide), precision=17, symmetry="general")
+    stream = SimpleNamespace(write=file.write, flush=file.flush)  # or scipy seeks, which bz2 cannot
+    with imports.may_import():
+        mmwrite(stream, matrix, precision=17, symmetry="general")
 
 
-def _read_header(lines: _text.Lines) -> _Header:
+def _read_header(lines: text.Lines) -> _Header:
     line = lines.next(keep_comments=True)
     while line.startswith(("%", "#")) and "matrixmarket" not in line.lower():
         line = lines.next(keep_comments=True)
-    banner = _BANNER.match(line.lower())
+    banner = _BANNER.match(" ".join(_SYNONYMS.get(word, word) for word in line.lower().split()))
     if not banner:
         wanted = "a banner like '%%MatrixMarket matrix coordinate real general'"
-        raise _text.unexpected(lines.count, wanted, line)
+        raise text.unexpected(lines.count, wanted, line)
     format, field, symmetry = banner.groups()
     if format == "coordinate":
-        rows, cols, entries = _text.counts(lines, ["rows", "columns", "entries"])
+        rows, cols, entries = text.counts(lines, ["rows", "columns", "entries"])
     else:
-        rows, cols = _text.counts(lines, ["rows", "columns"])
+        rows, cols = text.counts(lines, ["rows", "columns"])
         triangle = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
         entries = rows * cols if symmetry == "general" else triangle
     if symmetry != "general" and rows != cols:
         raise ValueError(f"a {symmetry} matrix must be square, got {rows} x {cols}")
-    return _Header(format, "real" if field == "double" else field, symmetry, (rows, cols), entries)
+    return _Header(format, field, symmetry, (rows, cols), entries)
 
 
-def _tidy(lines: _text.Lines, header: _Header) -> io.BytesIO:
+def _tidy(lines: text.Lines, header: _Header) -> io.BytesIO:
     """Every line keeps its number, so that scipy's own errors point at the right one."""
-    position = (
-        {"a row from 1": _INDEX, "a column from 1": _INDEX} if header.format == "coordinate" else {}
-    )
+    position = _POSITION if header.format == "coordinate" else {}
     columns = {**position, **_FIELDS[header.field]}
     entry = r"[ \t]+".join(columns.values())
-    good_line = re.compile(rf"^[ \t]*(?:({entry})[ \t]*)?(?:[%#].*)?\n", re.MULTILINE | re.ASCII)
+    # A comment needs a space before it, or Windows' infinity, 1.#INF, would be read as 1.
+    good_line = re.compile(
+        rf"^[ \t]*(?:({entry})(?=\s)[ \t]*)?(?:[%#].*)?\n", re.MULTILINE | re.ASCII
+    )
     sizes = " ".join(map(str, (*header.shape, header.entries) if position else header.shape))
     tidied = io.BytesIO()
-    tidied.write(f"%%MatrixMarket matrix {' '.join(header[:3])}\n".encode())
-    tidied.write(b"%\n" * (lines.count - 2) + sizes.encode() + b"\n")
+    tidied.write(f"%%MatrixMarket matrix {header.format} {header.field} {header.symmetry}".encode())
+    tidied.write(b"\n" + b"%\n" * (lines.count - 2) + sizes.encode() + b"\n")
     found = 0
-    for first, text in lines.batches():
-        entries = good_line.findall(text.lower())
-        if len(entries) < text.count("\n"):
-            for number, line in enumerate(text.split("\n"), first):
-                if not good_line.match(line.lower() + "\n"):
-                    raise _text.unexpected(number, ", ".join(columns), line)
+    for first, batch in lines.batches():
+        entries = good_line.findall(batch.lower())
+        if len(entries) < batch.count("\n"):
+            entries = []
+            for number, line in enumerate(batch.split("\n")[:-1], first):
+                match = good_line.match(_with_plain_integers(line.lower(), columns) + "\n")
+                if not match:
+                    raise text.unexpected(number, ", ".join(columns), line)
+                entries.append(match[1] or "")
         found += len(entries) - entries.count("")
         if found > header.entries:
             raise ValueError(f"it has more entries than the {header.entries:,} of its header")
@@ -114,6 +136,14 @@ def _tidy(lines: _text.Lines, header: _Header) -> io.BytesIO:
         raise ValueError(f"it ends after {found:,} of the {header.entries:,} entries of its header")
     tidied.seek(0)
     return tidied
+
+
+def _with_plain_integers(line: str, columns: dict[str, str]) -> str:
+    words = line.split()
+    for place, expression in enumerate(list(columns.values())[: len(words)]):
+        if expression != _REAL:
+            words[place] = text.as_integer(words[place])
+    return " ".join(words)
 
 
 def _check_one_triangle(rows: np.ndarray, cols: np.ndarray, header: _Header) -> None:
