@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._backends.portable import blocks
 from ._common import checks, compressed
+from ._index import limits
 from ._index.index import BlockIndex
 from ._ops import broadcasting
 from ._torch import tracing
@@ -51,6 +52,11 @@ class SparseCS:
     def __init__(self, matrix: Tensor, device: torch.device | str | None = None) -> None:
         _check_matrices("matrix", matrix)
         stack = matrix if matrix.dim() == 3 else matrix[None]
+        if len(stack) and stack.shape[1] * stack.shape[2] > limits.MAX_BLOCKS:
+            distinct = checks.without_repeats(stack[0])
+            limits.check_blocks(
+                int(distinct.count_nonzero()) * stack[0].numel() // distinct.numel()
+            )
         rows, cols = _shared_pattern("matrix", stack != 0).nonzero(as_tuple=True)
         self._layout = Layout.from_indices(rows, cols, stack.shape[1:])
         self._values = stack[:, rows, cols].contiguous().to(device)
