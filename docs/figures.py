@@ -33,12 +33,13 @@ PATTERNS = {
     "random_blocks(64, 4, 3)": P.random_blocks(64, 4, 3),
     "bigbird(64, 4)": P.bigbird(64, 4),
     "neighborhood_2d(8, 8, 3)": P.neighborhood_2d(8, 8, 3),
+    "neighborhood_3d(4, 4, 4, 3)": P.neighborhood_3d(4, 4, 4, 3),
     "causal() & ~strided(4)": P.causal() & ~P.strided(4),
 }
 
 
 def draw_patterns() -> None:
-    figure, panels = pyplot.subplots(3, 5, figsize=(10, 6.4), constrained_layout=True)
+    figure, panels = pyplot.subplots(4, 4, figsize=(9, 9.4), constrained_layout=True)
     for panel, (name, pattern) in zip(panels.flat, PATTERNS.items()):
         ps.Layout.from_pattern(pattern, (SIDE, SIDE), block=1).plot(panel)
         panel.set(xticks=[], yticks=[])

@@ -1,9 +1,13 @@
+import contextlib
+import io
 import json
 import re
+import sys
 
 import pytest
 import torch
 
+from popsparse_py import _backends
 from popsparse_py._cli import main, timing
 
 
@@ -43,6 +47,43 @@ def test_errors_are_one_line(arguments, words, tmp_path, monkeypatch, capsys):
     assert main(arguments) == 1
     error = capsys.readouterr().err
     assert words in error and error.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["show", "{}.smtx"],
+        ["show", "{}.absent.smtx"],
+        ["show", "{}.csv"],
+        ["show", "{}.smtx", "--png", "{}.smtx"],
+        ["demo", "{}.smtx", "--steps", "1", "--context", "4"],
+        ["info", "{}"],
+    ],
+)
+def test_escape_codes_in_a_name_are_written_out(arguments, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    name = "é\x1b[2J\x9b\r\n\u202e"
+    (tmp_path / f"{name}.smtx").write_text("this is no matrix file")
+    with contextlib.suppress(SystemExit):  # argparse's way to refuse
+        main([argument.format(name) for argument in arguments])
+    assert r"é\x1b[2J\x9b\r\n\u202e" in "".join(capsys.readouterr())
+
+
+def test_show_on_an_ascii_terminal(tmp_path, monkeypatch):
+    (tmp_path / "a.smtx").write_text("2, 6, 5\n0 3 5\n0 1 2 0 1\n")
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert main(["show", str(tmp_path / "a.smtx"), "--block", "2"]) == 0
+    assert b"\n#+.\n# full, + partial, . empty\n" in terminal.buffer.getvalue()
+
+
+@pytest.mark.parametrize("command", ["info", "demo", "bench --list", "show a.mtx", "build-ipu"])
+def test_a_bad_instruction_set_is_one_line(command, monkeypatch, capsys):
+    monkeypatch.setenv("POPSPARSE_ISA", "z80")
+    monkeypatch.delitem(_backends._loaded, "cpu", raising=False)
+    assert main(command.split()) == 1
+    out, error = capsys.readouterr()
+    assert not out and re.fullmatch(r"popsparse \S+: POPSPARSE_ISA must be .*'z80'\n", error)
 
 
 def test_bench_as_json(capsys):

@@ -1,6 +1,8 @@
+import bz2
 import errno
 import gzip
 import io
+import lzma
 import os
 import pathlib
 import random
@@ -21,7 +23,7 @@ MTX = BANNER + "3 4 3\n1 2 1.5\n3 1 -2e1\n3 4 7\n"
 SMTX = "3, 4, 3\n0 1 1 3\n1 0 3\n"
 MATRIX = [[0, 1.5, 0, 0], [0, 0, 0, 0], [-20, 0, 0, 7]]
 ONES = [[0, 1, 0, 0], [0, 0, 0, 0], [1, 0, 0, 1]]
-ENDINGS = [".mtx", ".mtx.gz", ".npz", ".smtx", ".smtx.gz"]
+ENDINGS = [".mtx", ".mtx.gz", ".mtx.bz2", ".npz", ".smtx", ".smtx.gz", ".smtx.xz"]
 
 
 @pytest.fixture
@@ -51,6 +53,11 @@ def archive(**change):
         ("coordinate real general", "2 2 2\n1 2 1\n1 2 .5", [[0, 1.5], [0, 0]], torch.float64),
         ("coordinate double general", "1 2 2\n1 1 +1.5D+01\n1 2 -Inf", [[15, -np.inf]], None),
         ("coordinate integer general", f"1 1 1\n1 1 {2**60 + 1}", [[2**60 + 1]], torch.int64),
+        ("coordinate float general", "1 1 1\n1 1 0.1", [[0.1]], torch.float64),
+        ("coordinate  Int\tskew_symmetric", "2 2 1\n2 1 4", [[0, -4], [4, 0]], torch.int64),
+        ("coordinate integer general", "1 2 2\n1 1 1e+16\n1 2 -7.0 % c", [[10**16, -7]], None),
+        ("array integer general", "1 1\n9.007199254740993D15", [[2**53 + 1]], torch.int64),
+        ("coordinate real general", "1.0 2e0 1\n\n1.0e+00 2.0e+00 2.5e+00", [[0, 2.5]], None),
         ("coordinate pattern general", "1 2 2\n1 2\n1 2", [[0, 1]], torch.float32),
         ("coordinate pattern symmetric", "2 2 2\n1 1\n2 1", [[1, 1], [1, 0]], torch.float32),
         ("coordinate real symmetric", "2 2 2\n1 1 3\n2 1 4", [[3, 4], [4, 0]], None),
@@ -94,6 +101,24 @@ AS_SAVED = {
 def test_text_as_people_save_it(load, change):
     assert load("a.mtx", AS_SAVED[change](MTX)).to_dense().tolist() == MATRIX
     assert load("a.smtx", AS_SAVED[change](SMTX)).to_dense().tolist() == ONES
+
+
+@pytest.mark.parametrize("suffix, module", [(".gz", gzip), (".bz2", bz2), (".XZ", lzma)])
+def test_compression(tmp_path, load, suffix, module):
+    assert load(f"a.mtx{suffix}", module.compress(MTX.encode())).to_dense().tolist() == MATRIX
+    ps.io.save(tmp_path / f"a.smtx{suffix}", tensor_of(MATRIX))
+    assert module.decompress((tmp_path / f"a.smtx{suffix}").read_bytes()).decode() == SMTX
+
+
+def test_smtx_with_every_number_as_a_float(load):
+    text = "3.0, 4.0, 3.0\n0.0 1.0 1.0 3e0\n1.000e+00 0.000e+00 3.000e+00\n"
+    assert load("a.smtx", text).to_dense().tolist() == ONES
+
+
+def test_errors_escape_a_name(load):
+    for name in ("\x1b[2J\né.mtx", "\x1b[2J\né.csv"):
+        with pytest.raises(ValueError, match=r"/\\x1b\[2J\\né\."):
+            load(name, "")
 
 
 def test_block_and_dtype(load):
@@ -170,6 +195,15 @@ DAMAGED = [
     (".mtx", MTX.replace("1.5", "1,5"), "line 3 .* '1 2 1,5'"),
     (".mtx", MTX.replace("1.5", "1.5 2"), "line 3"),
     (".mtx", MTX.replace("real", "integer"), "line 3 .* an integer value"),
+    (".mtx", MTX.replace("1.5", "1.#INF"), "line 3 .* '1 2 1.#INF'"),
+    (".mtx", MTX.replace("1.5", "15%"), "line 3"),
+    (".mtx", MTX.replace("1 2 1.5", "1.5 2 1"), "line 3 should be a row from 1"),
+    (".mtx", BANNER.replace("real", "integer") + "1 1 1\n1 1 1e+19", "range|too large"),
+    (".mtx", BANNER.replace("real", "integer") + "1 1 1\n1 1 1e999999999", "an integer value"),
+    (".mtx", BANNER.replace("real", "integer") + "1 1 1\n1 1 1e-400", "an integer value"),
+    (".mtx.bz2", MTX, "Invalid data"),
+    (".mtx.xz", MTX, "not supported"),
+    (".npz", archive(shape=(2, 10**12), indptr=None), "side of shape .* limit"),
     (".mtx", MTX.replace("1 2 1.5", "0 2 1.5"), "line 3 should be a row from 1"),
     (".mtx", MTX.replace("1 2 1.5", f"{2**32 + 1} 2 1.5"), "line 3"),
     (".mtx", MTX.replace("1 2 1.5", "% c\n4 2 1.5"), "Line 4: Row index|row index exceeds"),
@@ -218,7 +252,7 @@ def test_an_archive_that_claims_an_absurd_array(load):
     content = io.BytesIO(archive(data=None))
     with zipfile.ZipFile(content, "a") as zipped:
         zipped.writestr("data.npy", header.getvalue())
-    with pytest.raises(ValueError, match=r"a\.npz: .*allocate"):
+    with pytest.raises(ValueError, match=r"a\.npz: the number of entries .* limit"):
         load("a.npz", content.getvalue())
 
 

@@ -105,7 +105,41 @@ def test_gradients_pass_back_from_torch(matrix, format):
 def test_coo_holds_batches_and_groups(batch, groups):
     layout = ps.Layout.from_dense_mask(torch.rand(*groups, 5, 7) < 0.4, 4)
     tensor = ps.BlockSparseTensor(torch.randn(*batch, layout.num_blocks, 4, 4), layout)
-    assert torch.equal(interop.to_torch(tensor, torch.sparse_coo).to_dense(), tensor.to_dense())
+    result = interop.to_torch(tensor, torch.sparse_coo)
+    assert torch.equal(result.to_dense(), tensor.to_dense())
+    for block in (None, 4):
+        back = interop.from_torch(result, block)
+        assert torch.equal(back.to_dense(), tensor.to_dense())
+    if groups and 0 not in batch:
+        assert back.layout == layout
+
+
+@pytest.mark.parametrize("kind", ["coo", "csr", "csc", "bsr"])
+def test_a_batch_of_groups_shares_one_layout(matrix, kind):
+    convert, own_block = SOURCES[kind]
+    groups = torch.stack([matrix, matrix.flip(0), matrix.flip(1)])
+    tensor = interop.from_torch(convert(torch.stack([groups, 2 * groups])))
+    assert tensor.layout == ps.Layout.from_dense_mask(groups != 0, own_block)
+    assert torch.equal(tensor.to_dense(), torch.stack([groups, 2 * groups]))
+
+
+def test_gradients_pass_through_a_batch_of_groups():
+    layout = ps.Layout.from_dense_mask(torch.rand(3, 5, 7) < 0.4, 4)
+    values = torch.randn(2, layout.num_blocks, 4, 4, requires_grad=True)
+    back = interop.from_torch(interop.to_torch(ps.BlockSparseTensor(values, layout)), 4)
+    back.values.square().sum().backward()
+    assert torch.equal(values.grad, 2 * values * dense.kept_slots(layout))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("name", ["bool", "bfloat16", "complex64", "uint16", "float8_e4m3fn"])
+def test_dtypes_round_trip(format, name):
+    if not hasattr(torch, name):
+        pytest.skip("this torch lacks the dtype")
+    layout = ps.Layout.from_pattern(ps.patterns.causal(), (4, 4), 2)
+    tensor = ps.BlockSparseTensor.from_dense(torch.ones(4, 4).to(getattr(torch, name)), layout)
+    back = interop.from_torch(interop.to_torch(tensor, format), 2)
+    assert back.dtype == tensor.dtype and back.values.tolist() == tensor.values.tolist()
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -125,7 +159,9 @@ def test_empty_and_huge_matrices_round_trip(format, side, entries):
         (lambda: [[1]], TypeError, "got list"),
         (lambda: torch.ones(3).to_sparse(), ValueError, r"must be \[M, N\]"),
         (lambda: torch.ones(3, 3).to_sparse(1), ValueError, "1 dense"),
-        (lambda: torch.ones(2, 2, 3, 3).to_sparse_csr(), ValueError, r"must be \[M, N\]"),
+        (lambda: torch.eye(4).view(2, 1, 2, 4).to_sparse(), ValueError, "same positions"),
+        (lambda: torch.eye(4).view(2, 1, 2, 4).to_sparse_csr(), ValueError, "same positions"),
+        (lambda: torch.eye(2, 1).view(2, 1, 1, 1).to_sparse(), ValueError, "same positions"),
         (lambda: torch.sparse_coo_tensor([[0], [4]], [1.0], (3, 3)), ValueError, "got 4"),
         (lambda: torch.sparse_csr_tensor([0, 1], [7], [1.0], (1, 3)), ValueError, "got 7"),
         (lambda: torch.sparse_csr_tensor([0, 9, 1], [0], [1.0], (2, 3)), ValueError, "never fall"),

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import random
 
 import hypothesis
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies
 import popsparse_py as ps
 from popsparse_py import Layout
 from popsparse_py import patterns as P
+from popsparse_py._index import building, coordinates, masks, reblocking
 
 from support import dense, targets
 from support.problems import Problem
@@ -112,3 +114,65 @@ def test_empty_shapes(shape):
     assert layout == Layout.from_indices([], [], shape, 4) == layout.T.T
     assert (layout.num_blocks, layout.density, layout.to_dense_mask().shape) == (0, 0, shape)
     assert ps.BlockSparseTensor(torch.zeros(0, 4, 4), layout).to_dense().shape == shape
+
+
+@hypothesis.given(strategies.integers(0, 2**31))
+def test_a_broadcast_mask_equals_its_copy(seed):
+    rng = random.Random(seed)
+    shape = rng.randint(1, 3), rng.randint(0, 20), rng.randint(0, 20)
+    block, dtype = rng.choice([1, 4, 32, (3, 5)]), rng.choice([torch.bool, torch.bfloat16])
+    distinct = torch.rand([rng.choice([1, size]) for size in shape]) < rng.choice([0.3, 0.95])
+    mask = distinct.to(dtype).expand(shape)
+    layout = Layout.from_dense_mask(mask, block)
+    assert layout == Layout.from_dense_mask(mask.contiguous(), block)
+    assert Layout.from_block_mask(mask, 2) == Layout.from_block_mask(mask.contiguous(), 2)
+
+
+@pytest.mark.parametrize("block", [1, 2, 8, (3, 5)])
+def test_work_in_small_pieces_gives_the_same_result(block, monkeypatch):
+    rows, cols = torch.randint(41, (2, 1500))
+    matrix = torch.zeros(41, 41).index_put_((rows, cols), torch.arange(1.0, 1501), accumulate=True)
+    expected = Layout.from_dense_mask(matrix > 0, block)
+    for module, name in [
+        (coordinates, "_ENTRIES_AT_ONCE"),
+        (coordinates, "_TILES_AT_ONCE"),
+        (masks, "_ELEMENTS_AT_ONCE"),
+        (building, "_IDS_AT_ONCE"),
+        (reblocking, "_SLOTS_AT_ONCE"),
+    ]:
+        monkeypatch.setattr(module, name, 9)
+    tensor = ps.BlockSparseTensor.from_coo(rows, cols, torch.arange(1.0, 1501), (41, 41), block)
+    assert torch.equal(tensor.to_dense(), matrix)
+    assert tensor.layout == expected == Layout.from_dense_mask(matrix > 0, block)
+    assert Layout.from_indices(rows.to(torch.int8), cols.byte(), (41, 41), block) == expected
+    other = Layout.from_dense_mask(matrix > 0, (7, 4))
+    assert Layout(reblocking.reblocked(other._index, expected.block)) == expected
+
+
+@pytest.mark.parametrize(
+    "shape, cols, tile_ids, tiles, words",
+    [
+        ((2, 4), [1, 1], [0, 0], [1], "repeated or out of order"),
+        ((2, 4), [0, 1], [1, 0], [1, 2], "unused or out of order"),
+        ((2, 4), [0, 1], [0, 0], [1, 2], "unused or out of order"),
+        ((2, 4), [0, 1], [0, 1], [1, 1], "empty, full or repeated"),
+        ((2, 4), [0, 1], [0, 1], [1, 0], "empty, full or repeated"),
+        ((2, 4), [0, 1], [0, 1], [1, 15], "empty, full or repeated"),
+        ((2, 4), [0, 1], [0, 1], [1, 17], "outside the shape"),
+        ((2, 3), [0, 1], [0, 1], [1, 2], "outside the shape"),
+        ((2, 3), [0, 1], [0, -1], [1], "outside the shape"),
+        ((1, 4), [0, 1], [0, 1], [4, 1], "outside the shape"),
+        ((1, 4), [0, 1], [-1, 0], [1], "outside the shape"),
+    ],
+)
+def test_a_saved_layout_must_be_canonical(shape, cols, tile_ids, tiles, words):
+    saved = [1, *shape, 2, 2, 1, 0, 2, len(tiles), 0, 2, *cols, *tile_ids, *tiles]
+    with pytest.raises(ValueError, match=f"corrupt: .*{words}"):
+        Layout.from_tensor(torch.tensor(saved, dtype=torch.int32))
+
+
+def test_a_layout_shares_no_memory_with_its_saved_form():
+    saved = Layout.from_pattern(P.causal(), (9, 9), 4).to_tensor()
+    layout = Layout.from_tensor(saved)
+    saved.zero_()
+    assert torch.equal(layout.to_dense_mask(), torch.ones(9, 9).tril() > 0)

@@ -3,12 +3,17 @@ import random
 import sys
 
 import hypothesis
+import numpy as np
 import pytest
 import torch
 from hypothesis import strategies
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
+from popsparse_py._common import checks
+from popsparse_py._index import lowering
+from popsparse_py._index.index import Geometry
+from popsparse_py._index.lowering import random_choice, search
 
 
 def document(position):
@@ -221,3 +226,46 @@ def test_a_long_union_does_not_recurse():
 def test_bad_arguments(build, error, words):
     with pytest.raises(error, match=words):
         build()
+
+
+@pytest.mark.parametrize("block", [(1, 1024), (1, 8), 4])
+def test_several_offsets_equal_separate_lowerings(block):
+    patterns = [pattern for pattern, _ in DEFINITIONS]
+    patterns += [P.random_blocks(90, 4, 5), P.bigbird(90, 2), P.neighborhood_3d(3, 5, 6, 3)]
+    specs = [pattern._spec for pattern in patterns]
+    offsets = [lowering.Offset(*pair) for pair in [(70, 0), (3, 9), (-2, -7), (5, 0), (70, 0)]]
+    shape, block = (6, 75), checks.block(block)
+    together = lowering.lower(specs, Geometry(shape, block, 5 * len(specs), True), offsets)
+    separate = [
+        ps.Layout.from_pattern(patterns, shape, block, row_offset=row, col_offset=col)
+        for row, col in offsets
+    ]
+    masks = torch.cat([layout.to_dense_mask() for layout in separate])
+    assert ps.Layout(together) == ps.Layout.from_dense_mask(masks, block)
+    assert together.samples == 5
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 29, 30, 31])
+def test_all_steps_at_once_draw_what_floyds_loop_draws(count):
+    def mix(number):
+        return int(random_choice._mix(np.array([number % 2**64], np.uint64))[0])
+
+    rows, choices = np.arange(100, 160), np.arange(60) % 3 * 15
+    drawn = random_choice.draw(rows, choices, count, seed=9)
+    for row, among, found in zip(rows.tolist(), choices.tolist(), drawn.tolist()):
+        taken = []
+        for step, highest in enumerate(range(among - count, among)):
+            if highest >= 0:
+                tried = mix(mix(mix(9) + row) + step) % (highest + 1)
+                taken.append(highest if tried in taken else tried)
+        assert [number for number in found if number >= 0] == taken
+
+
+def test_large_blocks_of_a_diagonal_pattern_share_their_tiles(monkeypatch):
+    monkeypatch.setattr(search, "_ELEMENTS_AT_ONCE", 50)
+    rng = random.Random(0)
+    for _ in range(20):
+        pattern = P.band(30, 9) & ~P.strided(7)
+        assert_lowers_exactly(
+            pattern, lambda i, j: (i - j <= 30) & (j - i <= 9) & ((i - j) % 7 != 0), rng
+        )

@@ -2,12 +2,16 @@
 
 import tracemalloc
 
+import numpy as np
 import pytest
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
-from popsparse_py import BlockSparseTensor, Layout
+import popsparse_py as ps
+from popsparse_py import BlockSparseTensor, Layout, interop
 from popsparse_py import patterns as P
-from popsparse_py._index.lowering import rule
+from popsparse_py._index import coordinates, limits, packing, reblocking
+from popsparse_py._index.lowering import random_choice, rule, search
 
 MILLION = 2**20
 
@@ -54,6 +58,60 @@ def test_indices_are_never_densified():
     assert peak < 20
 
 
+def test_scattered_entries_cost_no_tile_each(monkeypatch):
+    monkeypatch.setattr(coordinates, "_ENTRIES_AT_ONCE", 2**12)
+    rows, cols = np.random.RandomState(0).randint(MILLION, size=(2, 100_000))
+    layout, peak = with_peak_megabytes(lambda: Layout.from_indices(rows, cols, (MILLION,) * 2, 32))
+    assert layout.density == 100_000 / MILLION**2
+    saved = layout.to_tensor()
+    others = [lambda: layout.T, layout.to_tensor, lambda: Layout.from_tensor(saved)]
+    assert (
+        max(peak, *(with_peak_megabytes(build)[1] for build in others)) < 5 * saved.numel() * 4e-6
+    )
+
+
+def test_only_distinct_tiles_count_towards_their_limit():
+    places = np.arange(2000) * 4096
+    layout = Layout.from_indices(places, places, (2**24, 2**24), 4096)
+    assert "num_blocks=2000, tiles=1," in repr(layout)
+
+
+def test_a_broadcast_mask_is_read_once():
+    padding = torch.arange(MILLION) < 100
+    mask = padding.float().expand(MILLION, MILLION)
+    layout, peak = with_peak_megabytes(lambda: Layout.from_dense_mask(mask, 64))
+    assert (layout.num_blocks, layout.density) == (2 * 16384, 100 / MILLION) and peak < 20
+
+
+def test_a_new_block_size_lists_few_elements_at_a_time(monkeypatch):
+    monkeypatch.setattr(reblocking, "_SLOTS_AT_ONCE", 2**14)
+    layout = Layout.from_pattern(P.causal(), (1024, 1024), 8)
+    index, peak = with_peak_megabytes(lambda: reblocking.reblocked(layout._index, (16, 16)))
+    assert Layout(index) == Layout.from_pattern(P.causal(), (1024, 1024), 16) and peak < 4
+
+
+@pytest.mark.parametrize(
+    "pattern, offset, checksum",  # those of the first release, which drew every row
+    [
+        (P.random_blocks(8192, 1, 4096), 0, 10836574017),
+        (P.bigbird(8192, 1, 3, 2, 1000, seed=3), 5000, 3446417248),
+    ],
+)
+def test_only_the_rows_asked_for_are_drawn(pattern, offset, checksum, monkeypatch):
+    drawn, draw = [], random_choice.draw
+    monkeypatch.setattr(random_choice, "draw", lambda *x: drawn.extend(x[0]) or draw(*x))
+    mask = Layout.from_pattern(pattern, (64, 64), 8, row_offset=offset).to_dense_mask()
+    assert drawn == list(range(offset, offset + 64))
+    assert int(mask.flatten().nonzero().square().sum()) == checksum
+
+
+def test_a_diagonal_pattern_makes_each_large_tile_once(monkeypatch):
+    packed, pack = [], packing.pack
+    monkeypatch.setattr(packing, "pack", lambda kept: packed.append(len(kept)) or pack(kept))
+    layout = Layout.from_pattern(P.sliding_window(10), (2**17, 2**17), 2048)
+    assert layout.num_blocks == 127 and sum(packed) < 10
+
+
 def test_the_far_corner_of_the_largest_shape():
     side = 2**31 - 1
     layout = Layout.from_indices([side - 1], [side - 2], (side, side), 4096)
@@ -61,6 +119,16 @@ def test_the_far_corner_of_the_largest_shape():
     assert layout.density == 1 / side**2
 
 
+def expanded(*shape):
+    return torch.ones((), dtype=torch.bfloat16).expand(shape)
+
+
+def whole_blocks(count):
+    places, values = torch.arange(count), expanded(count, 4096, 4096)
+    return torch.sparse_bsr_tensor(torch.arange(count + 1), places, values, (count * 4096,) * 2)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .*:UserWarning")
 @pytest.mark.parametrize(
     "build",
     [
@@ -75,6 +143,25 @@ def test_the_far_corner_of_the_largest_shape():
         lambda: Layout.from_pattern(P.from_function(torch.eq), (2**24, 2**24), 64),
         lambda: Layout.from_indices([0], [0], (2**40, 2**40)),
         lambda: BlockSparseTensor.from_coo(*[torch.arange(2000) * 4096] * 3, (2**24, 2**24), 4096),
+        lambda: Layout.from_pattern(P.sliding_window(10), (2**24, 2**24), (4096, 4095)),
+        lambda: Layout.from_pattern(P.documents([4099] * 4000), (2**23, 2**23), 4096),
+        lambda: Layout.from_indices(*[np.arange(2000) * 4097] * 2, (2**24, 2**24), 4096),
+        lambda: Layout.from_indices(*[np.broadcast_to(0, 2**40)] * 2, (4, 4)),
+        lambda: Layout.from_dense_mask(np.broadcast_to(True, (2**14 + 1, 2**14)), 1),
+        lambda: Layout.from_dense_mask(np.broadcast_to(1.0, (2**31, 2)), 64),
+        lambda: Layout.from_dense_mask(expanded(2**10, 2**20, 2**20), 64),
+        lambda: Layout.from_dense_mask(torch.eye(64, 64).expand(2**23, 64, 64), 1),
+        lambda: Layout.from_dense_mask(
+            torch.eye(4096, dtype=bool).flatten().expand(4096, -1), 4096
+        ),
+        lambda: Layout.from_dense_mask(sliding_window_view(np.ones(2**16, np.int8), 2**15), 1),
+        lambda: Layout.from_block_mask(expanded(2**20, 2**20), 2),
+        lambda: ps.create_mask_tensor(expanded(2**20, 2**20), 2, ps.SubBlockMask(1)),
+        lambda: ps.SparseCS(expanded(2**20, 2**20)),
+        lambda: Layout.from_tensor(torch.tensor([1, 2**20, 2**20, 1, 1, 1, 0, 2**29, 0]).int()),
+        lambda: Layout.from_tensor(torch.tensor([1, 2**20, 2**20, 64, 64, 1, 0, 1, 2**23]).int()),
+        lambda: interop.from_torch(whole_blocks(17), 1),
+        lambda: interop.from_torch(whole_blocks(513)),
     ],
 )
 def test_sizes_past_the_limits_are_refused_at_once(build):
@@ -83,3 +170,38 @@ def test_sizes_past_the_limits_are_refused_at_once(build):
             build()
 
     assert with_peak_megabytes(refuse)[1] < 100
+
+
+@pytest.mark.parametrize("limit, most", [("MAX_BLOCKS", 40), ("MAX_TILE_BYTES", 40 * 512)])
+def test_a_limit_itself_is_allowed_and_no_more(limit, most, monkeypatch):
+    places = np.arange(40) * 65  # each in a block of its own, at another place in it
+    mask = np.zeros((2600, 2600), bool)
+    mask[places, places] = True
+    pattern = P.global_tokens(places) & P.band(0, 0)
+    saved = Layout.from_dense_mask(mask, 64).to_tensor()
+    routes = [
+        lambda: Layout.from_dense_mask(mask, 64),
+        lambda: Layout.from_indices(places, places, mask.shape, 64),
+        lambda: Layout.from_indices(places[::-1], places[::-1], mask.shape, 64),
+        lambda: Layout.from_pattern(pattern, mask.shape, 64),
+        lambda: Layout.from_tensor(saved),
+    ]
+    monkeypatch.setattr(search, "_SUSPICIOUS_POOL_BYTES", 0)
+    monkeypatch.setattr(limits, limit, most)
+    assert all(torch.equal(route().to_tensor(), saved) for route in routes)
+    monkeypatch.setattr(limits, limit, most - 1)
+    for route in routes:
+        with pytest.raises(ValueError, match="past the limit"):
+            route()
+
+
+def test_too_many_coordinates_in_order_are_refused_before_they_are_copied(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BLOCKS", 2**16)
+    monkeypatch.setattr(coordinates, "_ENTRIES_AT_ONCE", 2**12)
+    rows, cols = np.broadcast_to(0, MILLION), np.arange(MILLION)
+
+    def refuse():
+        with pytest.raises(ValueError, match="past the limit"):
+            Layout.from_indices(rows, cols, (1, MILLION))
+
+    assert with_peak_megabytes(refuse)[1] < 1

@@ -39,7 +39,7 @@ _SYNONYMS = {
     **dict.fromkeys(["double", "float", "single", "float32", "float64"], "real"),
     **dict.fromkeys(["int", "long", "int32", "int64"], "integer"),
     **dict.fromkeys(["complex64", "complex128"], "complex"),
-    **dict.fromkeys(["unsymmetric", "asymmetric", "nonsymmetric"], "general"),
+    **dict.fromkeys(["unsymmetric", "nonsymmetric"], "general"),
     "unsigned_integer": "unsigned-integer",
     "skew_symmetric": "skew-symmetric",
 }
