@@ -30,7 +30,10 @@ __all__ = [
 def coo_to_csr(
     m: int, n: int, row_indices: Tensor, column_indices: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`(row_offsets, column_indices)`. Here `row_indices` is each entry's row, in rising order."""
+    """`row_offsets` `[m + 1]` and `column_indices`, from each entry's row and column, `[nnz]` each.
+
+    The rows must be in rising order.
+    """
     m, n = _sides(m, n)
     rows, cols = (
         _indices("row_indices", row_indices, m),
@@ -48,7 +51,7 @@ def coo_to_csr(
 def csr_to_coo(
     m: int, n: int, row_offsets: Tensor, column_indices: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each entry's row, and `column_indices`."""
+    """From `[m + 1]` offsets and `[nnz]` columns: each entry's row, and `column_indices`."""
     rows, _ = _coordinates(m, n, row_offsets, column_indices)
     return _like(rows, row_offsets), column_indices
 
@@ -74,7 +77,8 @@ def transpose_info(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The transpose's `(row_indices, row_offsets, column_indices, permutation)`.
 
-    The permutation is the stable sort of the columns. The argument `row_indices` is not read.
+    They are `[n]`, `[n + 1]`, `[nnz]` and `[nnz]`. The permutation is the stable sort of the
+    columns. The argument `row_indices` is not read.
     """
     rows, cols = _coordinates(m, n, row_offsets, column_indices)
     order, offsets = np.argsort(cols, kind="stable"), arithmetic.offsets(cols, n)

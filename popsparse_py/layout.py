@@ -83,7 +83,7 @@ class Layout:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            """Completes such a layout, if a compiled function has returned it."""
+            """Looks up the index of a layout from `_in_graph` that a compiled function returned."""
             if name not in ("_index", "_token"):
                 raise AttributeError(f"'Layout' object has no attribute {name!r}")
             self._describe(handles.resolve(self._handle), self._handle)
@@ -217,7 +217,8 @@ class Layout:
     def _repr_svg_(self) -> str:
         return plotting.svg(self._index)
 
-    # accelerate fetches a layer's buffers as attributes in order to move them, and so gets this.
+    # accelerate moves a layer's buffers by reading them as attributes. For `layout` it gets this
+    # object and not a tensor, and then uses these three members.
 
     @property
     def device(self) -> torch.device:

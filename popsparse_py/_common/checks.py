@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import numbers
 import operator
-from typing import Any, Sequence, Union
+from typing import Any, Sequence, Tuple, Union
 
 import numpy as np
 import torch
 
-from .._index import limits
-from .._index.arithmetic import Pair, unbroadcast
+from .arrays import unbroadcast
 
+Pair = Tuple[int, int]
 Block = Union[int, Sequence[int]]
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -141,7 +141,6 @@ def indices(name: str, value: Any, size: int) -> np.ndarray:
         raise ValueError(f"{name} must have one dimension, got shape {array.shape}")
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, got {array.dtype}")
-    limits.check_entries(len(array))
     distinct = unbroadcast(array)
     if array.size and (distinct.min() < 0 or distinct.max() >= size):
         stray = distinct[(distinct < 0) | (distinct >= size)][0]

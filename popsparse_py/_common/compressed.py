@@ -30,5 +30,5 @@ def check_sorted(name: str, numbers: np.ndarray) -> None:
 
 
 def longest_first(offsets: np.ndarray) -> np.ndarray:
-    """int32: the lines by falling length, and in their own order where lengths are equal."""
+    """int32 `[lines]`: the lines by falling length, and in their own order where equal."""
     return np.argsort(-np.diff(offsets), kind="stable").astype(np.int32)

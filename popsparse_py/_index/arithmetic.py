@@ -10,14 +10,8 @@ Pair = Tuple[int, int]  # rows, then columns
 
 
 def slices(length: int, step: int) -> Iterator[slice]:
+    """Cuts `range(length)` into pieces. The last one may stop past the end."""
     return (slice(start, start + step) for start in range(0, length, step))
-
-
-def unbroadcast(array: np.ndarray) -> np.ndarray:
-    """A view in which each axis that only repeats one slice has length 1."""
-    if 0 not in array.strides or not array.size:
-        return array
-    return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
 
 
 def spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -27,7 +21,7 @@ def spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def offsets(owners: np.ndarray, size: int) -> np.ndarray:
-    """CSR offsets, `size + 1` of them, for items with these owners."""
+    """int32 `[size + 1]`: the CSR offsets of `[items]` with these owners."""
     result = np.zeros(size + 1, np.int32)
     np.cumsum(np.bincount(owners, minlength=size), out=result[1:])
     return result

@@ -6,6 +6,7 @@ from typing import Iterator, NamedTuple
 
 import numpy as np
 
+from .._common.arrays import unbroadcast
 from . import arithmetic, limits, packing
 from .building import IndexBuilder
 from .index import BlockIndex, Geometry
@@ -48,7 +49,7 @@ def to_index(mask: np.ndarray, geometry: Geometry) -> BlockIndex:
 
 def _without_repeats(mask: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, Geometry]:
     """The mask with each broadcast axis cut to 1, and its geometry, whose block is cut likewise."""
-    distinct = arithmetic.unbroadcast(mask)
+    distinct = unbroadcast(mask)
     groups, rows, cols = distinct.shape
     height = geometry.block[0] if rows == geometry.shape[0] else 1
     width = geometry.block[1] if cols == geometry.shape[1] else 1

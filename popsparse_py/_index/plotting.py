@@ -23,7 +23,7 @@ _SVG_PANELS, _SVG_CELLS, _SVG_PIXELS, _SVG_GAP = 16, 64, 192, 22
 
 
 def _shades(index: BlockIndex, side: int) -> tuple[np.ndarray, Pair]:
-    """Each cell's place in `_COLOURS`, and a cell's size in elements.
+    """`[groups, rows, columns]`: each cell's place in `_COLOURS`; and a cell's size in elements.
 
     Partial cells are shaded against the densest of them, so that a very sparse matrix still shows
     its structure.
@@ -93,10 +93,11 @@ def svg(index: BlockIndex) -> str:
     shades, cell = _shades(index, side)
     height, width = (round(_SVG_PIXELS * share) for share in _box(index))
     view = f"0 0 {index.shape[1] / cell[1]:g} {index.shape[0] / cell[0]:g}"
-    pitch_x, pitch_y = max(width, 60) + _SVG_GAP, height + _SVG_GAP * index.grouped
+    title_height = _SVG_GAP if index.grouped else 0
+    pitch_x, pitch_y = max(width, 60) + _SVG_GAP, height + title_height
     parts = []
     for group in range(shown):
-        x, y = 4 + group % 4 * pitch_x, 4 + group // 4 * pitch_y + _SVG_GAP * index.grouped
+        x, y = 4 + group % 4 * pitch_x, 4 + group // 4 * pitch_y + title_height
         place = f'x="{x}" y="{y}" width="{width}" height="{height}"'
         parts.append(
             f'<rect {place} fill="white" stroke="grey" stroke-width="2" paint-order="stroke"/>'
@@ -122,7 +123,7 @@ def svg(index: BlockIndex) -> str:
 
 
 def _paths(cells: np.ndarray) -> str:
-    """One path for each colour, of one rectangle for each run of equal cells."""
+    """SVG for `[rows, columns]` shades: a path per colour, and a rectangle per run of cells."""
     runs: dict[int, list[str]] = {}
     for y, line in enumerate(cells.tolist()):
         x = 0

@@ -72,7 +72,7 @@ def to_flex(
     if geometry != index.geometry:
         index = reblocking.reblocked(index, geometry.block)
 
-    empty, full = 0, 1
+    empty, full = 0, 1  # rows of the pool below, ahead of the partial tiles
     height, width = geometry.block
     tile_of_block = np.full((geometry.groups, *geometry.grid), empty, np.int32)
     tile_of_block[index.coordinates()] = index.tile_ids + (full - packing.FULL)
@@ -142,7 +142,7 @@ def _read_sample(mask: Any, sample: int, geometry: Geometry) -> Layout:
 
 
 def _evaluate(mask: Any, sample: int, which: np.ndarray, geometry: Geometry) -> np.ndarray:
-    """The packed tiles of these blocks. `mask_mod` sees no position outside the shape."""
+    """Packed tiles for `[3, blocks]` from `_read_list`. `mask_mod` sees nothing past the shape."""
     device, (height, width), (rows, cols) = mask.kv_indices.device, geometry.block, geometry.shape
     head, row, col = torch.from_numpy(which).to(device)
 
@@ -150,5 +150,6 @@ def _evaluate(mask: Any, sample: int, which: np.ndarray, geometry: Geometry) -> 
         i, j = (row[n] * height + i).clamp(max=rows - 1), (col[n] * width + j).clamp(max=cols - 1)
         return mask.mask_mod(zero + sample, head[n], i, j)
 
-    kept = _flex().create_mask(inside_block, len(head), 1, height, width, device)
+    with imports.may_import():  # this loads torch's compiler
+        kept = _flex().create_mask(inside_block, len(head), 1, height, width, device)
     return packing.pack(kept[:, 0].bool().cpu().numpy())
