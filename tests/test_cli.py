@@ -102,3 +102,12 @@ def test_bench_refuses_to_time_a_wrong_result(wrong):
     )
     with pytest.raises(RuntimeError, match="differs from that of peer"):
         timing.hold(contest, 1)
+
+
+def test_another_programs_error_keeps_its_lines_but_not_its_escape_codes(monkeypatch, capsys):
+    def fail():
+        raise RuntimeError("the compiler said\n\x1b[31merror")
+
+    monkeypatch.setattr("popsparse_py.ipu.load", fail)
+    assert main(["build-ipu"]) == 1
+    assert capsys.readouterr().err == "popsparse build-ipu: the compiler said\n\\x1b[31merror\n"

@@ -181,3 +181,9 @@ def test_bad_targets():
         interop.to_torch(ragged, torch.strided)
     with pytest.raises(ValueError, match="one matrix"):
         interop.to_torch(interop.from_torch(torch.ones(2, 3, 3).to_sparse()), "csr")
+
+
+def test_samples_may_list_their_positions_in_different_orders():
+    offsets, cols = [[[0, 2]], [[0, 2]]], [[[0, 2]], [[2, 0]]]
+    source = torch.sparse_csr_tensor(offsets, cols, [[[1.0, 2]], [[3, 4]]], (2, 1, 1, 3))
+    assert interop.from_torch(source).to_dense().tolist() == [[[[1, 0, 2]]], [[[4, 0, 3]]]]

@@ -176,3 +176,11 @@ def test_a_layout_shares_no_memory_with_its_saved_form():
     layout = Layout.from_tensor(saved)
     saved.zero_()
     assert torch.equal(layout.to_dense_mask(), torch.ones(9, 9).tril() > 0)
+
+
+def test_the_last_row_of_every_saved_group_is_checked():
+    saved = Layout.from_dense_mask(torch.ones(3, 3, 2), 2).to_tensor()
+    assert saved[-2:].tolist() == [0, 0b0011]  # the last block's tile id, and that tile
+    saved[-2] = -1
+    with pytest.raises(ValueError, match="outside the shape"):
+        Layout.from_tensor(saved)

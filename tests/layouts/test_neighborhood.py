@@ -36,7 +36,7 @@ def test_any_grid_at_any_offset_equals_brute_force(seed):
     margin, pattern = 20, build(*sides, kernel)
     whole = torch.nn.functional.pad(brute_force(sides, kernel), (margin,) * 4)
     top, left = rng.randrange(2 * margin), rng.randrange(2 * margin)
-    expected, block = whole[top:, left:], rng.choice([1, 5, 8, 16, 64, (1, 64), (3, 8)])
+    expected, block = whole[top:, left:], rng.choice([1, 5, 8, 16, 64, (1, 64), (3, 8), (4, 12)])
     offsets = {"row_offset": top - margin, "col_offset": left - margin}
     causal = torch.ones_like(whole).tril()[top:, left:]
     for combined, mask in [

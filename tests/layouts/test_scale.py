@@ -205,3 +205,12 @@ def test_too_many_coordinates_in_order_are_refused_before_they_are_copied(monkey
             Layout.from_indices(rows, cols, (1, MILLION))
 
     assert with_peak_megabytes(refuse)[1] < 1
+
+
+def test_counting_outlines_refuses_no_layout_that_fits(monkeypatch):
+    # Five blocks: empty, full, two with one column each, and a ragged one like the third.
+    columns = torch.tensor([*range(64, 128), 128 + 1, 192 + 2, 256 + 1])
+    pattern = P.from_function(lambda i, j: torch.isin(j, columns))
+    monkeypatch.setattr(search, "_SUSPICIOUS_POOL_BYTES", 0)
+    monkeypatch.setattr(limits, "MAX_TILE_BYTES", 2 * 512)
+    assert "num_blocks=4, tiles=2," in repr(Layout.from_pattern(pattern, (64, 258), 64))
