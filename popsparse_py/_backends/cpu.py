@@ -27,6 +27,12 @@ def _by_columns(index: BlockIndex) -> _native.Layout:
     return index.derived(_by_rows, _by_rows).with_columns(*index.transposition)
 
 
+def _for_sampling(index: BlockIndex) -> _native.Layout:
+    """Tall blocks get their columns too, so that the kernel can take the transposed product."""
+    height, width = map(min, index.block, index.shape)
+    return _by_columns(index) if height >= 32 and height > width else _by_rows(index)
+
+
 def _for_attention(index: BlockIndex) -> _native.Layout:
     return _by_rows(index).for_attention(index.transposed_tiles, _is_scattered(index))
 
@@ -81,7 +87,7 @@ class CpuKernels:
         )
 
     def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
-        return self._native.sampled(index.derived(_by_rows, _by_rows), a, b)
+        return self._native.sampled(index.derived(_for_sampling, _for_sampling), a, b)
 
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
         return self._native.softmax(index.derived(_by_rows, _by_rows), values, None)

@@ -3,6 +3,7 @@
 // products, and runs them against one panel after another.
 #pragma once
 
+#include "matmul_rectangles.hpp"
 #include "matmul_thin.hpp"
 #include "panels.hpp"
 
@@ -44,8 +45,7 @@ public:
   static constexpr Index kWidth = Shape::template kWidth<T>;
 
   PackedBands(const SparseRows &sparse, const Tensor &values, Index batch, Range bands)
-      : firstRow(sparse.band(bands.begin).row),
-        rows(sparse.band(bands.end - 1).row + sparse.band(bands.end - 1).rows - firstRow),
+      : firstRow(sparse.rowsOf(bands).begin), rows(sparse.rowsOf(bands).size()),
         blocks_(sparse.blocksBefore(bands.end) - sparse.blocksBefore(bands.begin)),
         blocksAtOnce_(greater(1, kLongestSum / sparse.width)),
         slabs_(
@@ -166,9 +166,15 @@ void multiplyByPanels(const SparseRows &sparse, const Tensor &values, Index batc
 
   for (Index first = 0; first < columns; first += roundColumns) {
     const Index count = lesser(roundColumns, columns - first), panelCount = ceilDiv(count, width);
-    packPanels<T>(
-        dense.at(0, first), sparse.cols, sparse.paddedCols(), panelCount, width,
-        [&](Index panel) { return piece(panel, width, count); }, panels, threads);
+    const auto packRows = [&](Index panel, Range rows, T *to) {
+      const Range across = piece(panel, width, count);
+      sparse.forEachRun(rows, [&](Range run, Index source) {
+        pack(dense.at(source, first + across.begin), run.size(), across.size(),
+             to + (run.begin - rows.begin) * width, width, width);
+      });
+    };
+    packPanels<T>(dense, sparse.cols, sparse.paddedCols(), panelCount, width, panels, threads,
+                  packRows);
     const Index partPanels = ceilDiv(panelCount, wantedColumnParts);
     const Index columnParts = ceilDiv(panelCount, partPanels);
     parallelFor(rowParts * columnParts, threads, [&](Index task) {
@@ -189,20 +195,23 @@ template <class T> void matmul(const Layout &layout, const Matmul &problem, int 
   const double weights = double(values.size[1]) * values.size[2] * values.size[3];
   const double moved = double(size[1]) * (layout.rows + layout.cols) * columns;
   threads = threadsFor(size[0] * (weights * (columns + 4) + 8 * moved), threads);
-  forEachProblem(size[0] * size[1], threads, [&](Index n, int team) {
-    const Index batch = n / layout.groups, group = n % layout.groups;
-    const SparseRows sparse(layout, group, problem.byColumns);
+  forEachMatrix(layout, size[0], threads, [&](Index batch, Index group, int team) {
+    const SparseRows whole(layout, group, problem.byColumns);
     const Matrix dense = matrixOf(problem.dense, batch, group),
                  out = matrixOf(problem.out, batch, group);
-    if (columns <= thinColumns<T>(sparse)) {
-      const ThinProduct<T> product(sparse, values, batch, dense, columns, out);
-      const Index parts = team == 1 ? 1 : 4 * team;
-      parallelFor(parts, team, [&](Index part) { product.run(sparse.share(part, parts)); });
-    } else if (sparse.height == 1 && columns > BlockTile::kWidth<T>) {
-      multiplyByPanels<T, RowTile>(sparse, values, batch, dense, columns, out, team);
-    } else {
-      multiplyByPanels<T, BlockTile>(sparse, values, batch, dense, columns, out, team);
-    }
+    if (suitsRectangles(whole, columns))
+      return multiplyByRectangles<T>(whole, values, batch, dense, columns, out, team);
+    withoutEmptyColumns(whole, columns, [&](const SparseRows &sparse) {
+      if (columns <= thinColumns<T>(sparse)) {
+        const ThinProduct<T> product(sparse, values, batch, dense, columns, out);
+        const Index parts = team == 1 ? 1 : 4 * team;
+        parallelFor(parts, team, [&](Index part) { product.run(sparse.share(part, parts)); });
+      } else if (sparse.height == 1 && columns > BlockTile::kWidth<T>) {
+        multiplyByPanels<T, RowTile>(sparse, values, batch, dense, columns, out, team);
+      } else {
+        multiplyByPanels<T, BlockTile>(sparse, values, batch, dense, columns, out, team);
+      }
+    });
   });
 }
 

@@ -13,7 +13,10 @@ public:
               Index columns, const Matrix &out)
       : sparse_(sparse), values_(values), batch_(batch), columns_(columns), out_(out),
         denseStride_(paddedStride<T>(sparse.paddedCols())), dense_(columns * denseStride_) {
-    pack<T>(dense.transposed(), columns, sparse.cols, dense_, denseStride_, sparse.paddedCols());
+    sparse.forEachRun({0, sparse.cols}, [&](Range run, Index source) {
+      pack<T>(dense.at(source, 0).transposed(), columns, run.size(), dense_ + run.begin,
+              denseStride_, roundUp(run.size(), sparse.width));
+    });
   }
 
   void run(Range bands) const {

@@ -9,11 +9,11 @@ namespace {
 /// The most that one call packs of a dense operand at a time, if a panel is no larger.
 constexpr Index kPackedDenseBytes = 16 << 20;
 
-/// Packs `rows` x `cols` of `from` into panels of `paddedRows` x `width`, one after another.
-/// `columnsOf(panel)` says which columns each one holds; the rest of it is zero.
-template <class T, class Columns>
-void packPanels(const Matrix &from, Index rows, Index paddedRows, Index panels, Index width,
-                const Columns &columnsOf, T *to, int threads) {
+/// Fills panels of `paddedRows` x `width`, one after another. `packRows(panel, range, to)` copies
+/// some of a panel's first `rows` from `from`; the others are zero.
+template <class T, class PackRows>
+void packPanels(const Matrix &from, Index rows, Index paddedRows, Index panels, Index width, T *to,
+                int threads, const PackRows &packRows) {
   // Either way, the source is read along its few longest runs.
   const bool byRows = from.colStride == 1;
   const Index rowStep = byRows ? 16 : 512, panelStep = byRows ? 64 : 1;
@@ -23,11 +23,8 @@ void packPanels(const Matrix &from, Index rows, Index paddedRows, Index panels, 
     for (Index n = pieces * task / tasks; n < pieces * (task + 1) / tasks; ++n) {
       const Range down = piece(n % rowPieces, rowStep, rows);
       const Range across = piece(n / rowPieces, panelStep, panels);
-      for (Index panel = across.begin; panel < across.end; ++panel) {
-        const Range columns = columnsOf(panel);
-        pack(from.at(down.begin, columns.begin), down.size(), columns.size(),
-             to + (panel * paddedRows + down.begin) * width, width, width);
-      }
+      for (Index panel = across.begin; panel < across.end; ++panel)
+        packRows(panel, down, to + (panel * paddedRows + down.begin) * width);
     }
   });
   for (Index panel = 0; panel < panels && rows < paddedRows; ++panel)

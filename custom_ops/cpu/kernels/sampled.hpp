@@ -2,8 +2,7 @@
 #pragma once
 
 #include "panels.hpp"
-#include "register_tile.hpp"
-#include "sparse_rows.hpp"
+#include "sampled_rectangles.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -21,13 +20,14 @@ public:
         perBlock_(ceilDiv(sparse.width, kWidth)),
         count_(ceilDiv(columns.size(), sparse.width) * perBlock_),
         panels_(count_ * kWidth * depth) {
-    const auto columnsOf = [&](Index panel) {
-      const Index block = columns.begin + panel / perBlock_ * sparse.width;
-      const Range inside = piece(panel % perBlock_, kWidth, sparse.width);
-      return Range{lesser(block + inside.begin, columns.end),
-                   lesser(block + inside.end, columns.end)};
-    };
-    packPanels<T>(b, depth, depth, count_, kWidth, columnsOf, panels_, threads);
+    packPanels<T>(
+        b, depth, depth, count_, kWidth, panels_, threads, [&](Index panel, Range rows, T *to) {
+          const Index block = columns.begin + panel / perBlock_ * sparse.width;
+          const Range inside = piece(panel % perBlock_, kWidth, sparse.width);
+          const Index count = clamped(columns.end - block - inside.begin, 0, inside.size());
+          pack(b.at(rows.begin, sparse.source(block) + (count ? inside.begin : 0)), rows.size(),
+               count, to, kWidth, kWidth);
+        });
   }
 
   /// Writes the band's blocks side by side, and may overrun each row by a tile's width.
@@ -63,8 +63,11 @@ public:
     constexpr Index step = 64;
     parallelFor(ceilDiv(columns.size(), step), threads, [&](Index n) {
       const Range part = piece(n, step, columns.size());
-      pack(b.transposed().at(columns.begin + part.begin, 0), part.size(), depth,
-           rows_ + part.begin * depth_, depth_, depth_);
+      sparse.forEachRun({columns.begin + part.begin, columns.begin + part.end},
+                        [&](Range run, Index source) {
+                          pack(b.transposed().at(source, 0), run.size(), depth,
+                               rows_ + (run.begin - columns.begin) * depth_, depth_, depth_);
+                        });
     });
   }
 
@@ -110,7 +113,10 @@ void sampleBands(const SparseRows &sparse, const Matrix &a, Index depth, const P
         columns.begin ? sparse.blocksLeftOf(band.blocks, columns.begin).end : band.blocks.begin;
     const Index inside = clamped(sparse.rows - band.row, 0, band.rows);
     if (block < end && inside > 0 && band.row + inside > packed.end) {
-      packed = {band.row, lesser(band.row + bandsAtOnce * bandRows, sparse.rows)};
+      Index last = lesser(n + bandsAtOnce, bands.end) - 1;
+      while (sparse.band(last).blocks.size() == 0)
+        --last;
+      packed = sparse.rowsOf({n, last + 1});
       pack<T>(a.at(band.row, 0), packed.size(), depth, rows, aStride, roundUp(depth, kLanes<T>));
     }
     for (; block < end; block += blocksAtOnce) {
@@ -144,16 +150,28 @@ void sampleMatrix(const SparseRows &sparse, const Sampled &problem, Index batch,
 template <class T> void sampled(const Layout &layout, const Sampled &problem, int threads) {
   const Index *size = problem.out.size, width = layout.blockWidth;
   threads = threadsFor((problem.a.size[3] + 8.0) * size[0] * size[1] * size[2] * size[3], threads);
-  forEachProblem(size[0] * layout.groups, threads, [&](Index n, int team) {
-    const Index batch = n / layout.groups, group = n % layout.groups;
-    const SparseRows sparse(layout, group);
-    const auto fills = [&](Index tile) { return 4 * width >= 3 * roundUp(width, tile); };
-    if (layout.blockHeight >= 4 && fills(DenseTile::kWidth<T>))
-      sampleMatrix<T, PanelsOfB<T, DenseTile>>(sparse, problem, batch, group, team);
-    else if (layout.blockHeight >= 4 && fills(kLanes<T>))
-      sampleMatrix<T, PanelsOfB<T, NarrowTile>>(sparse, problem, batch, group, team);
-    else
-      sampleMatrix<T, ColumnsOfB<T>>(sparse, problem, batch, group, team);
+  const Index depth = problem.a.size[3];
+  forEachMatrix(layout, size[0], threads, [&](Index batch, Index group, int team) {
+    const Matrix a = matrixOf(problem.a, batch, group), b = matrixOf(problem.b, batch, group);
+    const SparseRows whole(layout, group);
+    // The caller lists the columns where the transposed product is the likelier to suit.
+    if (layout.colOffsets) {
+      const SparseRows transposed(layout, group, true);
+      if (suitsRectangles(transposed, depth))
+        return sampleByRectangles<T>(transposed, b.transposed(), a.transposed(), depth, problem.out,
+                                     batch, team);
+    }
+    if (suitsRectangles(whole, depth))
+      return sampleByRectangles<T>(whole, a, b, depth, problem.out, batch, team);
+    withoutEmptyColumns(whole, depth, [&](const SparseRows &sparse) {
+      const auto fills = [&](Index tile) { return 4 * width >= 3 * roundUp(width, tile); };
+      if (layout.blockHeight >= 4 && fills(DenseTile::kWidth<T>))
+        sampleMatrix<T, PanelsOfB<T, DenseTile>>(sparse, problem, batch, group, team);
+      else if (layout.blockHeight >= 4 && fills(kLanes<T>))
+        sampleMatrix<T, PanelsOfB<T, NarrowTile>>(sparse, problem, batch, group, team);
+      else
+        sampleMatrix<T, ColumnsOfB<T>>(sparse, problem, batch, group, team);
+    });
   });
 }
 

@@ -6,6 +6,15 @@
 namespace popsparse_py::cpu {
 namespace {
 
+/// Zeroes part of a result, whose rows or columns are contiguous.
+template <class T> void clear(const Matrix &to, Index rows, Index cols) {
+  const bool byRows = to.colStride == 1 || (cols == 1 && to.rowStride != 1);
+  withElements<T>(to, [&](auto *target) {
+    for (Index n = 0; n < (byRows ? rows : cols); ++n)
+      zero(target + n * (byRows ? to.rowStride : to.colStride), byRows ? cols : rows);
+  });
+}
+
 /// Some rows of one block row, and some of its blocks.
 struct Band {
   Index row, rows; ///< In the matrix; the part of a block beyond the last row is left out.
@@ -25,14 +34,43 @@ public:
         byColumns_(byColumns), gridRows_(ceilDiv(rows, height)),
         bandsPerBlock_(ceilDiv(height, kBandRows)), tileBytes_(ceilDiv(height * width, 32) * 4),
         offsets_((byColumns ? layout.colOffsets : layout.rowOffsets) + group * gridRows_),
-        lines_(byColumns ? layout.blockRows : layout.blockCols) {}
+        lines_((byColumns ? layout.blockRows : layout.blockCols) + offsets_[0]) {}
 
-  const Index rows, cols, height, width;
+  /// `whole` with only the `count` block columns in `sources`. `lines` gives each block its new
+  /// one.
+  SparseRows(const SparseRows &whole, const std::int32_t *lines, const std::int32_t *sources,
+             Index count)
+      : SparseRows(whole) {
+    cols = count ? (count - 1) * width + lesser(width, whole.cols - sources[count - 1] * width) : 0;
+    lines_ = lines, sources_ = sources;
+  }
+
+  Index rows, cols, height, width;
 
   Index bandCount() const { return gridRows_ * bandsPerBlock_; }
   Index blockCount() const { return offsets_[gridRows_] - offsets_[0]; }
   Index paddedCols() const { return roundUp(cols, width); }
-  Index firstColumn(Index block) const { return lines_[block] * width; }
+  Index gridCols() const { return ceilDiv(cols, width); }
+  std::int32_t blockColumn(Index block) const { return lines_[block - offsets_[0]]; }
+  Index firstColumn(Index block) const { return blockColumn(block) * width; }
+
+  /// Where a column is in the layout, and so in the dense operand.
+  Index source(Index column) const {
+    return sources_ ? sources_[column / width] * width + column % width : column;
+  }
+
+  /// Calls `f(run, source)` for each run of `columns` that lies together in the dense operand.
+  template <class F> POPSPARSE_INLINE void forEachRun(Range columns, const F &f) const {
+    for (Index first = columns.begin, end = columns.end; first < columns.end; first = end) {
+      if (sources_) {
+        Index next = first / width + 1;
+        while (next * width < columns.end && sources_[next] == sources_[next - 1] + 1)
+          ++next;
+        end = lesser(next * width, columns.end);
+      }
+      f(Range{first, end}, source(first));
+    }
+  }
 
   /// With `overhang`, the band includes the rows of its blocks that lie beyond the matrix.
   Band band(Index n, bool overhang = false) const {
@@ -44,6 +82,15 @@ public:
             overhang ? count : clamped(rows - row, 0, count),
             rowInBlock,
             {offsets_[blockRow], offsets_[blockRow + 1]}};
+  }
+
+  Range rowsOf(Range bands) const {
+    const Band last = band(bands.end - 1);
+    return {band(bands.begin).row, last.row + last.rows};
+  }
+
+  Range blocksOf(Range bands) const {
+    return {offsets_[bands.begin / bandsPerBlock_], offsets_[ceilDiv(bands.end, bandsPerBlock_)]};
   }
 
   /// The blocks of all bands before band n.
@@ -83,7 +130,7 @@ public:
   /// Writes the column of each element along `blocks`.
   void listColumns(Range blocks, std::uint32_t *columns) const {
     if (width == 1) {
-      std::memcpy(columns, lines_ + blocks.begin, blocks.size() * sizeof *columns);
+      std::memcpy(columns, lines_ + (blocks.begin - offsets_[0]), blocks.size() * sizeof *columns);
       return;
     }
     for (Index block = blocks.begin; block < blocks.end; ++block)
@@ -133,6 +180,16 @@ public:
     });
   }
 
+  /// Zeroes the rows of a band's blocks that lie beyond the matrix.
+  template <class T> void clearOverhang(const Band &band, const Tensor &values, Index batch) const {
+    const Index beyond = lesser(kBandRows, height - band.rowInBlock) - band.rows;
+    for (Index block = band.blocks.begin; block < band.blocks.end && beyond > 0; ++block) {
+      Matrix to = firstBlock(values, batch, band).at(band.rows, 0);
+      to.offset += stored(block) * values.stride[1];
+      clear<T>(to, beyond, width);
+    }
+  }
+
 private:
   Index stored(Index block) const { return byColumns_ ? layout_.storageOrder[block] : block; }
 
@@ -160,8 +217,31 @@ private:
   const Layout &layout_;
   const bool byColumns_;
   const Index gridRows_, bandsPerBlock_, tileBytes_;
-  const std::int32_t *const offsets_, *const lines_;
+  const std::int32_t *const offsets_, *lines_, *sources_ = nullptr;
 };
+
+/// Calls `task(batch, group, threads)` for each matrix. Groups with no block are next to no work,
+/// so they do not count when the threads are shared out.
+template <class Task>
+void forEachMatrix(const Layout &layout, Index batches, int threads, const Task &task) {
+  const auto isEmpty = [&](Index group) { return SparseRows(layout, group).blockCount() == 0; };
+  Index busy = 0;
+  for (Index group = 0; threads > 1 && group < layout.groups; ++group)
+    busy += !isEmpty(group);
+  const Index count = batches * layout.groups;
+  const bool across = batches * busy >= 4 * threads;
+  if (threads == 1 || across || count < 4 * threads)
+    return forEachProblem(count, threads, [&](Index n, int team) {
+      task(n / layout.groups, n % layout.groups, team);
+    });
+  parallelFor(count, threads, [&](Index n) {
+    if (isEmpty(n % layout.groups))
+      task(n / layout.groups, n % layout.groups, 1);
+  });
+  for (Index n = 0; n < count; ++n)
+    if (!isEmpty(n % layout.groups))
+      task(n / layout.groups, n % layout.groups, threads);
+}
 
 } // namespace
 } // namespace popsparse_py::cpu
