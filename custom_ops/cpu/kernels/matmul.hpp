@@ -193,7 +193,9 @@ template <class T> void matmul(const Layout &layout, const Matmul &problem, int 
   const Tensor &values = problem.values;
   const Index *size = problem.out.size, columns = size[3];
   const double weights = double(values.size[1]) * values.size[2] * values.size[3];
-  const double moved = double(size[1]) * (layout.rows + layout.cols) * columns;
+  const Index inner = problem.dense.size[2], blockWidth = values.size[problem.byColumns ? 2 : 3];
+  const Index denseRows = lesser(size[1] * inner, values.size[1] * blockWidth);
+  const double moved = double(size[1] * size[2] + denseRows) * columns;
   threads = threadsFor(size[0] * (weights * (columns + 4) + 8 * moved), threads);
   forEachMatrix(layout, size[0], threads, [&](Index batch, Index group, int team) {
     const SparseRows whole(layout, group, problem.byColumns);

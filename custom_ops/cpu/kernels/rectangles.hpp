@@ -104,18 +104,25 @@ private:
 
 /// Whether rectangles beat packing the dense operand, which has `length` elements for each column.
 inline bool suitsRectangles(const SparseRows &sparse, Index length) {
-  // Finding them must cost little beside the work on a block.
-  if (length < 32 || double(sparse.width) * length < 4096 || sparse.blockCount() == 0)
+  const double facing = double(sparse.width) * length; // the dense elements that a block meets
+  if (length < 32 || facing < 256 || sparse.blockCount() == 0)
     return false;
-  // Only rectangles can fill a register tile with such flat blocks.
-  if (sparse.height < 4 && sparse.width >= 64 && length >= 128)
+  // Flat blocks fill a register tile only as rectangles, which then need not be wide.
+  constexpr Index wide = 64;
+  const bool flat = sparse.height < 4 && length >= 128;
+  if (flat && sparse.width >= wide)
     return true;
+  // Finding them must cost little beside the work on a block, or beside its share of the packing.
   const Range bands = {0, sparse.bandCount()};
   const Index used = UsedColumns(sparse, sparse.blocksOf(bands)).count();
-  if (sparse.blockCount() * lesser(sparse.height, sparse.rows) > used * Rectangles::kMostRows)
+  const Index blockRows = sparse.blockCount() * lesser(sparse.height, sparse.rows);
+  const Index reuse = blockRows / used;
+  if (facing < 256 * lesser(reuse, 16) || (reuse > Rectangles::kMostRows && !flat))
     return false;
-  // Rectangles copy each of their rows twice; packing copies each column once.
-  return 2 * Rectangles(sparse, bands).totalRows() <= used * sparse.width;
+  // Packing copies each column once. A rectangle copies each row twice, and takes time to set up.
+  const Rectangles found(sparse, bands);
+  return 2 * found.totalRows() + 16 * found.count() <= used * sparse.width ||
+         (flat && blockRows * sparse.width >= wide * found.totalRows());
 }
 
 } // namespace

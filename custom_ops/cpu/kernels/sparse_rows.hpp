@@ -6,15 +6,6 @@
 namespace popsparse_py::cpu {
 namespace {
 
-/// Zeroes part of a result, whose rows or columns are contiguous.
-template <class T> void clear(const Matrix &to, Index rows, Index cols) {
-  const bool byRows = to.colStride == 1 || (cols == 1 && to.rowStride != 1);
-  withElements<T>(to, [&](auto *target) {
-    for (Index n = 0; n < (byRows ? rows : cols); ++n)
-      zero(target + n * (byRows ? to.rowStride : to.colStride), byRows ? cols : rows);
-  });
-}
-
 /// Some rows of one block row, and some of its blocks.
 struct Band {
   Index row, rows; ///< In the matrix; the part of a block beyond the last row is left out.
@@ -180,14 +171,18 @@ public:
     });
   }
 
-  /// Zeroes the rows of a band's blocks that lie beyond the matrix.
+  /// Zeroes the rows of a band's blocks that lie beyond the matrix. Each block is contiguous.
   template <class T> void clearOverhang(const Band &band, const Tensor &values, Index batch) const {
     const Index beyond = lesser(kBandRows, height - band.rowInBlock) - band.rows;
-    for (Index block = band.blocks.begin; block < band.blocks.end && beyond > 0; ++block) {
-      Matrix to = firstBlock(values, batch, band).at(band.rows, 0);
-      to.offset += stored(block) * values.stride[1];
-      clear<T>(to, beyond, width);
-    }
+    if (beyond == 0)
+      return;
+    const Matrix to = firstBlock(values, batch, band).at(band.rows, 0);
+    const Index runs = byColumns_ ? width : 1, length = beyond * width / runs;
+    withElements<T>(to, [&](auto *target) {
+      for (Index block = band.blocks.begin; block < band.blocks.end; ++block)
+        for (Index n = 0; n < runs; ++n)
+          zero(target + stored(block) * values.stride[1] + n * to.colStride, length);
+    });
   }
 
 private:
@@ -229,18 +224,16 @@ void forEachMatrix(const Layout &layout, Index batches, int threads, const Task 
   for (Index group = 0; threads > 1 && group < layout.groups; ++group)
     busy += !isEmpty(group);
   const Index count = batches * layout.groups;
-  const bool across = batches * busy >= 4 * threads;
-  if (threads == 1 || across || count < 4 * threads)
-    return forEachProblem(count, threads, [&](Index n, int team) {
-      task(n / layout.groups, n % layout.groups, team);
-    });
+  const auto run = [&](Index n, int team) { task(n / layout.groups, n % layout.groups, team); };
+  if (threads == 1 || count < 4 * threads || batches * busy >= 4 * threads)
+    return forEachProblem(count, threads, run);
   parallelFor(count, threads, [&](Index n) {
     if (isEmpty(n % layout.groups))
-      task(n / layout.groups, n % layout.groups, 1);
+      run(n, 1);
   });
   for (Index n = 0; n < count; ++n)
     if (!isEmpty(n % layout.groups))
-      task(n / layout.groups, n % layout.groups, threads);
+      run(n, threads);
 }
 
 } // namespace
