@@ -35,9 +35,9 @@ class BlockSparseTensor:
     def __init__(self, values: Tensor, layout: Layout) -> None:
         checks.tensor("values", values)
         _check_layout(layout)
+        broadcasting.check_values(values, layout)
         # A transpose only sets the flag: the products read the values where they lie.
         self._values, self._layout, self._transposed = values, layout, False
-        self._checked_values()
 
     @classmethod
     def from_dense(cls, dense: Tensor, layout: Layout) -> BlockSparseTensor:
@@ -138,9 +138,8 @@ class BlockSparseTensor:
         return self._with(self._values.detach())
 
     def to_dense(self) -> Tensor:
-        dense = conversions.to_dense(_workable(_stacked(self._checked_values())), self._layout).to(
-            self.dtype
-        )
+        values = _workable(_stacked(self._checked_values()))
+        dense = conversions.to_dense(values, self._layout).to(self.dtype)
         return (dense.transpose(2, 3) if self._transposed else dense).reshape(self.shape)
 
     def softmax(self) -> BlockSparseTensor:
@@ -151,12 +150,14 @@ class BlockSparseTensor:
         return BlockSparseTensor(result.reshape(values.shape), layout)
 
     def __matmul__(self, dense: Tensor) -> Tensor:
-        values = self._checked_values()
-        return broadcasting.matmul(values, dense, self._layout, self._transposed, False)
+        return broadcasting.matmul(
+            self._values, dense, self._layout, self._transposed, dense_first=False
+        )
 
     def __rmatmul__(self, dense: Tensor) -> Tensor:
-        values = self._checked_values()
-        return broadcasting.matmul(values, dense, self._layout, self._transposed, True)
+        return broadcasting.matmul(
+            self._values, dense, self._layout, self._transposed, dense_first=True
+        )
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -193,14 +194,8 @@ class BlockSparseTensor:
         )
 
     def _checked_values(self) -> Tensor:
-        """Checked at every use, since pruning or loading resizes a layer's weight in place."""
-        values, layout = self._values, self._layout
-        if values.shape[-3:] != (layout.num_blocks, *layout.block):
-            raise ValueError(
-                f"values must be [..., {layout.num_blocks}, {layout.block[0]}, {layout.block[1]}] "
-                f"for this layout, got shape {tuple(values.shape)}"
-            )
-        return values
+        broadcasting.check_values(self._values, self._layout)
+        return self._values
 
     def _with(self, values: Tensor) -> BlockSparseTensor:
         result = object.__new__(BlockSparseTensor)

@@ -10,7 +10,7 @@ from torch.ao.pruning import FakeSparsity
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize, prune
 
-from .._internal import checks, imports, layers, modules, naming, ranking
+from .._internal import checks, imports, layers, layout_module, modules, naming, ranking
 from ..layout import Layout
 from ..nn import BlockSparseLinear
 from .readers import weight_readers
@@ -100,7 +100,7 @@ def sparse_like(layer: Any, blocks: Tensor, layout: Layout) -> BlockSparseLinear
     if bias is not None and not isinstance(bias, nn.Parameter):  # masked, and so computed
         bias = nn.Parameter(bias.detach(), layers.trains(layer, "bias"))
     weight = nn.Parameter(blocks, layers.trains(layer, "weight"))
-    sparse = layers.holding(BlockSparseLinear, layout, weight, bias, naming.is_conv1d(layer))
+    sparse = layout_module.holding(BlockSparseLinear, layout, weight, bias, naming.is_conv1d(layer))
     return sparse.train(layer.training)
 
 
@@ -165,7 +165,7 @@ def _dense_like(layer: BlockSparseLinear) -> nn.Module:
     if type(layer).forward is not BlockSparseLinear.forward:
         raise TypeError(f"model has a {type(layer).__name__}, whose forward no dense layer has")
     dense: nn.Module = layer.to_dense()
-    if layers.replaces_conv1d(layer):
+    if layout_module.replaces_conv1d(layer):
         conv1d = imports.require("transformers.pytorch_utils", "hf").Conv1D
         matrix = matrix_of(dense).detach()
         with torch.device("meta"):

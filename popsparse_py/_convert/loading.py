@@ -5,15 +5,14 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from .._internal import layers, modules, naming
 from ..layout import Layout
 from ..nn import BlockSparseLinear
 from . import pretrained
 from .layers import Model, is_dense, matrix_of, replace, sparse_like
-
-_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
 def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
@@ -81,7 +80,7 @@ def _resized(
     if layout == layer.layout:
         return {}
     parts = layers.parts_of_weight(layer)
-    shapes = layers.saved_shapes(layer, saved, prefix, layout)
+    shapes = layers.saved_shapes(parts, layer.layout, saved, prefix, layout)
     resized = {prefix + name: parts[name].new_empty(()).expand(shapes[name]) for name in parts}
     return {**resized, prefix + "layout": layout.to_tensor()}
 
@@ -97,7 +96,7 @@ def _check_entries(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> Non
     if faults:
         raise ValueError(f"state_dict must come from a model like this one: {'; '.join(faults)}")
     for key, value in expected.items():
-        if isinstance(value, _LAZY):  # it takes any shape
+        if is_lazy(value):  # it takes any shape
             value = torch.empty(getattr(saved[key], "shape", ()), dtype=value.dtype, device="cpu")
         if isinstance(value, Tensor):
             layers.check_saved(key, saved[key], tuple(value.shape))

@@ -23,6 +23,7 @@ from .._ops import pattern_text
 from .._ops.attention import attention
 from .._ops.attention_checks import without_positions as check_attention
 from .._ops.band_part import band_part
+from .._ops.broadcasting import matmul
 from .._ops.merging import merge_attention
 from .._torch import modules, versions
 from .._torch.tensors import raw_coo_indices
@@ -55,6 +56,7 @@ __all__ = [
     "ipu_memory",
     "is_diagonal",
     "limits",
+    "matmul",
     "merge_attention",
     "modules",
     "packing",

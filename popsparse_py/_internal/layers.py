@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Mapping, TypeVar
+from typing import Any, Mapping
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils import prune
 
 from .._common import checks
 from .._index.arithmetic import Pair
-from .._torch import autograd, modules
+from .._torch import modules
 from ..layout import Layout
 from . import layout_state, ranking
-
-_Layer = TypeVar("_Layer", bound=nn.Module)
 
 _wrapper_of: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
@@ -57,54 +56,6 @@ def choose_layout(
     return Layout.from_dense_mask(kept & (matrix != 0) if exact else kept, block)
 
 
-def holding(
-    kind: type[_Layer],
-    layout: Layout,
-    weight: nn.Parameter,
-    bias: nn.Parameter | None,
-    replaces_conv1d: bool = False,
-) -> _Layer:
-    """A block-sparse layer of this class, with these very parameters."""
-    outputs, inputs = layout.shape
-    layer: Any = kind(inputs, outputs, layout, bias=False, device="meta")
-    layer.weight, layer.bias, layer._replaces_conv1d = weight, bias, replaces_conv1d
-    layer._place_layout(layout, weight.device)
-    return layer
-
-
-def replaces_conv1d(layer: Any) -> bool:
-    """Whether `sparsify` made this layer of a `Conv1D` of transformers."""
-    return layer._replaces_conv1d
-
-
-@torch.no_grad()
-def replace_blocks(layer: Any, layout: Layout, parts: Mapping[str, Tensor]) -> None:
-    """Gives a layer a new layout, and new values for each of `parts_of_weight`.
-
-    The parameters keep their identity, so optimizers still hold them.
-    """
-    layer._state.retire_executors()
-    layer._state.forget_entries()
-    for name, tensor in parts_of_weight(layer).items():
-        autograd.fail_earlier_graphs(
-            tensor,
-            "a BlockSparseLinear's layout changed between its forward and its backward pass: "
-            "prune or load after backward",
-        )
-        tensor.grad = None
-        tensor.set_(parts[name])  # type: ignore[call-overload]
-    layer._place_layout(layout, modules.buffers_of(layer)["layout"].device)
-
-
-def probe_of(layer: Any) -> Tensor | None:
-    return layer._probe
-
-
-def set_probe(layer: Any, probe: Tensor | None) -> None:
-    """A zero matrix, `[out, in]`, which is added to the layer's to collect its dense gradient."""
-    layer._probe = probe
-
-
 def note_wrapper(layer: nn.Module, wrapper: nn.Module) -> None:
     _wrapper_of[layer] = weakref.ref(wrapper)
 
@@ -121,7 +72,7 @@ def saved_layout(state_dict: Mapping[str, Any], prefix: str, shape: Pair) -> Lay
     try:
         layout = Layout.from_tensor(state_dict[prefix + "layout"])
         layout_state.require_fit(layout, shape)
-    except (TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"cannot load {prefix}layout: {error}") from None
     for name, wanted in ("weight", (layout.num_blocks, *layout.block)), ("bias", shape[:1]):
         if prefix + name in state_dict:
@@ -130,23 +81,30 @@ def saved_layout(state_dict: Mapping[str, Any], prefix: str, shape: Pair) -> Lay
 
 
 def saved_shapes(
-    layer: Any, state_dict: Mapping[str, Any], prefix: str, layout: Layout
+    parts: Mapping[str, Tensor],
+    own: Layout,
+    state_dict: Mapping[str, Any],
+    prefix: str,
+    layout: Layout,
 ) -> dict[str, tuple[int, ...]]:
-    """The shape of each of `parts_of_weight` on a new layout, which needs them all saved."""
-    own, shapes = layer._state.layout, {}
-    for name, tensor in parts_of_weight(layer).items():
+    """The shapes of `parts`, now on `own`, once on a saved `layout`. That needs them all saved."""
+    shapes = {}
+    for name, tensor in parts.items():
         if prefix + name not in state_dict:
             raise ValueError(f"{prefix}layout is a new layout, but {prefix}{name} is missing")
         saved = state_dict[prefix + name]
-        holds_blocks = tensor.shape == (own.num_blocks, *own.block) or not torch.is_tensor(saved)
+        holds_blocks = tensor.shape == (own.num_blocks, *own.block) or not _has_shape(saved)
         shapes[name] = (layout.num_blocks, *layout.block) if holds_blocks else tuple(saved.shape)
         check_saved(prefix + name, saved, shapes[name])
     return shapes
 
 
+def _has_shape(saved: Any) -> bool:
+    return isinstance(saved, Tensor) and not saved.is_nested and not is_lazy(saved)
+
+
 def check_saved(key: str, saved: Any, shape: tuple[int, ...]) -> None:
-    is_plain = isinstance(saved, Tensor) and not saved.is_nested
-    found = tuple(saved.shape) if is_plain else type(saved).__name__
+    found = tuple(saved.shape) if _has_shape(saved) else type(saved).__name__
     if found != shape:
         raise ValueError(f"cannot load {key}: it must be a tensor of shape {shape}, got {found}")
 
@@ -154,6 +112,8 @@ def check_saved(key: str, saved: Any, shape: tuple[int, ...]) -> None:
 @torch.no_grad()
 def check_copies(key: str, saved: Tensor, own: Tensor) -> None:
     """By trying it, since torch has many kinds of tensor that `copy_` refuses."""
+    if own.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"cannot load {key} outside inference_mode, in which the model was made")
     try:
         is_dense = own.layout is torch.strided and not own.is_quantized
         (own.new_empty(saved.shape) if is_dense else own.clone()).copy_(saved)

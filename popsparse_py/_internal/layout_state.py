@@ -26,6 +26,7 @@ from .._torch import handles, tracing
 from .._torch.library import operator
 from .._torch.tensors import write_count
 from ..layout import Layout
+from . import index_of
 
 _CPU = torch.device("cpu")
 _MIXED = (
@@ -52,9 +53,10 @@ class LayoutState:
     def __init__(self, layout: Layout, device: torch.device = _CPU) -> None:
         self.layout, self._words = layout, _words_of(layout)
         self._entries: dict[str, _Entry] = {}
-        self._lent = self._words, layout  # the last that another tensor brought
+        self._lent = self._words, layout  # the last that came in another tensor, decoded
         self._executors: weakref.WeakSet[Any] = weakref.WeakSet()
         self._copies: weakref.WeakSet[LayoutState] = weakref.WeakSet()
+        # In a deep copy whose original has since changed its layout: the buffer's count of writes.
         self._writes_when_original_changed: int | None = None
         self._token = handles.token(self)
         self._handle = handles.of_token(self._token)
@@ -66,7 +68,7 @@ class LayoutState:
         if tracing.is_compiling():
             return self._when_the_graph_runs(buffer)
         if self._entries:
-            self._read_entries()
+            self.read_entries()
         if (
             buffer is self.buffer
             and self._memory == self._words
@@ -101,6 +103,7 @@ class LayoutState:
     def change(self, layout: Layout) -> None:
         """The caller then brings `buffer` up to date."""
         self.layout, self._words = layout, _words_of(layout)
+        self._lent = self._words, layout
         self._writes_when_original_changed = None
         self._tell_copies()
 
@@ -121,7 +124,7 @@ class LayoutState:
     def _fresh_words(self, device: torch.device) -> Tensor:
         """On the CPU they lie in a bytearray, which is quick to compare and shows every write."""
         memory = bytearray(self._words)
-        self._memory = memory if device == _CPU else self._words
+        self._memory: Any = memory if device == _CPU else self._words
         with tracing.unwatched():
             return torch.frombuffer(memory, dtype=torch.int32).to(device)
 
@@ -132,11 +135,18 @@ class LayoutState:
 
     def _rewrite_buffer(self) -> None:
         with tracing.unwatched():
-            self.buffer.data = self._fresh_words(self.buffer.device)
+            words = self._fresh_words(self.buffer.device)
+            if self.buffer.is_cpu and self.buffer.is_shared() and self.buffer.shape == words.shape:
+                self._memory = self.buffer.copy_(words).numpy().data.cast("B")  # for all processes
+            else:
+                self.buffer.data = words
         self._note_buffer()
 
     def _tell_copies(self) -> None:
-        """An average of integers can leave a copy's words as they were, though ours changed."""
+        """A copy may be our moving average. Averaging integers can leave its words unchanged.
+
+        So from now on, any write to a copy's buffer is an error.
+        """
         for twin in list(self._copies):
             could_mix = twin._words != self._words and len(twin._words) == len(self._words)
             twin._writes_when_original_changed = write_count(twin.buffer) if could_mix else None
@@ -145,14 +155,13 @@ class LayoutState:
         found = _bytes_of(self.buffer)
         if self._writes_when_original_changed not in (None, write_count(self.buffer)):
             raise RuntimeError(_MIXED)
-        if found != self._words and not (
-            self._may_be_rounded(found) and rounding.is_uniform(self._words, found)
-        ):
+        if found != self._words and not self._is_rounded(found):
             raise RuntimeError(_MIXED)
         self._rewrite_buffer()
         return self.layout
 
-    def _read_entries(self) -> None:
+    def read_entries(self) -> None:
+        """Takes up what was written into the `state_dict`s that share the weight."""
         for key, entry in list(self._entries.items()):
             is_unshared = entry.shared() is None  # asked first, so that no later write is missed
             weight_has_moved = _address_of(entry.weight) != entry.weight_address
@@ -176,26 +185,31 @@ class LayoutState:
             entry.memory[:] = self._words
 
     def _layout_written(self, key: str, found: bytes) -> Layout:
-        """The layer's own, if a moving average has only rounded its words."""
-        may_be_rounded = self._may_be_rounded(found)
         try:
-            layout = _decode(found)
+            return self._layout_meant_by(found)
         except ValueError as error:
-            if may_be_rounded:
+            if self._may_be_rounded(found):
                 return self.layout
             raise RuntimeError(
                 f"{key} was overwritten in place, and {error}. If by a moving average, start that "
                 "after the last change of layout. load_state_dict repairs the layer."
             ) from None
-        if not (may_be_rounded and rounding.is_uniform(self._words, found)):
-            return layout
-        if not any(self in state._copies for state in list(_living)):  # as an average would be
+
+    def _layout_meant_by(self, found: bytes) -> Layout:
+        """The layer's own, if a moving average has only rounded its words."""
+        if not self._is_rounded(found):
+            return _decode(found)
+        is_copy = any(self in state._copies for state in list(_living))  # as an average is
+        if not is_copy and _is_layout(found):
             warnings.warn(
-                f"{key} was overwritten in place with what looks like its own words, rounded, so "
-                "the layer keeps its layout. To load another layout, use load_state_dict.",
+                "a layer was given a layout that looks like its own, rounded by a moving average, "
+                "so it keeps its own. To load another layout, use load_state_dict.",
                 stacklevel=2,
             )
         return self.layout
+
+    def _is_rounded(self, found: bytes) -> bool:
+        return self._may_be_rounded(found) and rounding.is_uniform(self._words, found)
 
     def _may_be_rounded(self, found: bytes) -> bool:
         return rounding.is_near(self._words, found) and not any(
@@ -221,7 +235,7 @@ class LayoutState:
             return self.layout
         lent_words, layout = self._lent
         if found != lent_words:
-            layout = _decode(found)
+            layout = self._layout_meant_by(found)
             require_fit(layout, self.layout.shape)
             self._lent = found, layout
         return layout
@@ -248,11 +262,19 @@ def require_fit(layout: Layout, shape: tuple[int, int]) -> None:
 
 
 def _words_of(layout: Layout) -> bytes:
-    return layout._index.derived("bytes", lambda index: storage.encode(index).tobytes())
+    return index_of(layout).derived("bytes", lambda index: storage.encode(index).tobytes())
 
 
 def _decode(words: bytes) -> Layout:
     return Layout(storage.decode(np.frombuffer(words, np.int32)))
+
+
+def _is_layout(words: bytes) -> bool:
+    try:
+        _decode(words)
+    except ValueError:
+        return False
+    return True
 
 
 def _bytes_of(tensor: Tensor) -> bytes:
@@ -271,7 +293,7 @@ def _sizes(layout: Layout) -> tuple[int, ...]:
 def _require_in_graph(buffer: Tensor, layout: Layout) -> Tensor:
     """Or a state that is loaded into an exported program could put weights on another layout."""
     if not tracing.running_on_ipu() and not buffer.is_meta:
-        words = torch.from_numpy(storage.encode(layout._index)).to(buffer.device)
+        words = torch.from_numpy(storage.encode(index_of(layout))).to(buffer.device)
         same = (buffer == words).all() if buffer.shape == words.shape else words.new_zeros(())
         tracing.assert_in_graph(same, "this program was exported with another layout")
     return buffer
@@ -283,4 +305,4 @@ def _layer_layout_operator(buffer: Tensor, state: Tensor, sizes: list[int]) -> T
     layout = handles.resolve(state).current(buffer)
     if list(_sizes(layout)) != sizes:
         raise ValueError(f"a compiled layer takes only layouts of its own sizes, got {layout}")
-    return handles.make(layout._index)
+    return handles.make(index_of(layout))

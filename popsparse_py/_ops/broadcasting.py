@@ -31,6 +31,15 @@ def _padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:
     return (1,) * (rank - len(shape)) + tuple(shape)
 
 
+def check_values(values: Tensor, layout: Layout) -> None:
+    """At every use, since pruning or loading resizes a layer's weight in place."""
+    if values.shape[-3:] != (layout.num_blocks, *layout.block):
+        raise ValueError(
+            f"values must be [..., {layout.num_blocks}, {layout.block[0]}, {layout.block[1]}] "
+            f"for this layout, got shape {tuple(values.shape)}"
+        )
+
+
 def batch_shape(name: str, dense: Tensor, layout: Layout) -> tuple[int, ...]:
     """The dimensions of a dense operand that come before its groups and its matrix."""
     if not layout.grouped:
@@ -58,6 +67,7 @@ def matmul(
     values: Tensor, dense: Tensor, layout: Layout, transpose: bool, dense_first: bool
 ) -> Tensor:
     """`values` is `[..., blocks, height, width]`; `dense` is a vector or `[..., rows, columns]`."""
+    check_values(values, layout)
     checks.tensor("the dense operand", dense)
     if autocast.is_on_anywhere():
         values, dense = autocast.cast(values, dense)

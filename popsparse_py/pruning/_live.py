@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._internal import IndexBuilder, checks, index_of, naming, ranking
-from .._internal.layers import replace_blocks
+from .._internal.layout_module import replace_blocks
 from ..layout import Layout
 from ..nn import BlockSparseLinear
 from ..tensor import BlockSparseTensor

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._internal import checks, layers, naming
+from .._internal.layout_module import probe_of, set_probe
 from . import _live
 
 __all__ = ["GradualPruner", "RigL"]
@@ -144,15 +145,15 @@ class RigL(_Schedule):
     def _set_probes(self) -> None:
         recording = self._is_periodic(self._steps + 1)
         for layer in self._layers.values():
-            layers.set_probe(layer, None)
+            set_probe(layer, None)
             if recording and layer.weight.requires_grad:
                 dtype = torch.promote_types(layer.weight.dtype, torch.float32)
                 zero = torch.zeros((), dtype=dtype, device=layer.weight.device)
-                layers.set_probe(layer, zero.expand(layer.layout.shape).requires_grad_())
+                set_probe(layer, zero.expand(layer.layout.shape).requires_grad_())
 
     def _update(self) -> bool:
         _live.check_state(self._layers, self._optimizer)
-        every = {layer: layers.probe_of(layer) for layer in self._layers.values()}
+        every = {layer: probe_of(layer) for layer in self._layers.values()}
         probes = {layer: probe for layer, probe in every.items() if probe is not None}
         if all(probe.grad is None for probe in probes.values()):
             raise RuntimeError(

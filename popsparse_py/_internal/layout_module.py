@@ -1,0 +1,205 @@
+"""The state of a block-sparse layer: how its weight and layout are moved, saved and loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from types import FrameType
+from typing import Any, Iterator, Mapping, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._torch import autograd, modules, tracing
+from ..layout import Layout
+from . import layers
+from .layout_state import LayoutState
+
+_Layer = TypeVar("_Layer", bound="LayoutModule")
+
+
+class LayoutModule(modules.StatefulModule):
+    """A module whose `weight`, `[blocks, height, width]`, lies on the layout in its buffer."""
+
+    weight: Tensor
+    bias: nn.Parameter | None
+    # While RigL records, a zero matrix that is added to the layer's to collect its dense gradient.
+    _probe: Tensor | None = None
+    # Set by `sparsify`, so that `densify` can restore the kind of layer that was there.
+    _replaces_conv1d = False
+
+    def _register_layout(self, layout: Layout, device: torch.device) -> None:
+        self._state = LayoutState(layout, device)
+        modules.buffers_of(self)["layout"] = self._state.buffer
+
+    @property
+    def layout(self) -> Layout:
+        if not tracing.is_compiling() and _fetches_buffers(sys._getframe(1)):
+            return modules.buffers_of(self)["layout"]
+        return self._current_layout()
+
+    def _current_layout(self) -> Layout:
+        return self._state.current(modules.buffers_of(self)["layout"])
+
+    def _last_good_layout(self) -> Layout:
+        """For printing and loading, which must work even when the state is in error."""
+        with contextlib.suppress(RuntimeError, ValueError):
+            return self._current_layout()
+        return self._state.layout
+
+    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, Any]]:
+        # Any parent's `buffers()` comes by here, and must find what a loader has just written.
+        if not tracing.is_compiling():
+            with contextlib.suppress(RuntimeError):  # using the layer raises it again
+                self._state.read_entries()
+        return super().named_modules(*arguments, **options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "layout" and not isinstance(value, Tensor):
+            raise AttributeError("layout cannot be set apart from weight: use load_state_dict")
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._current_layout()  # so that the copy has what was written in place
+        # A copy is not the layer that RigL records, nor the one that `compile()` compiled.
+        transient = ("_probe", modules.COMPILED_CALL)
+        return {name: value for name, value in vars(self).items() if name not in transient}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`_state` is a `Layout` in a pickle, and the first release called it `_layout`."""
+        held = state.pop("_layout") if "_layout" in state else state["_state"]
+        super().__setstate__(state)
+        self._state = LayoutState(held) if isinstance(held, Layout) else held
+        modules.buffers_of(self).setdefault("layout", self._state.buffer)
+        self._adopt_buffer()
+
+    def _place_layout(self, layout: Layout, device: torch.device) -> None:
+        """Makes `layout` the layer's own, in a new buffer."""
+        if layout != self._state.layout:
+            self._state.change(layout)
+        self._state.place(device)
+        modules.buffers_of(self)["layout"] = self._state.buffer
+
+    def _adopt_buffer(self) -> Layout:
+        """The current layout. If a tensor from outside brought it, it becomes the layer's own."""
+        layout, buffer = self._current_layout(), modules.buffers_of(self)["layout"]
+        if buffer is not self._state.buffer:
+            self._place_layout(layout, buffer.device)
+        return layout
+
+    def _stored_weight(self) -> Tensor | None:
+        """The first of `parts_of_weight`. A wrapper may have taken them all away."""
+        return next(iter(layers.parts_of_weight(self).values()), None)
+
+    @contextlib.contextmanager
+    def _moving(self) -> Iterator[None]:
+        layout = self._adopt_buffer()
+        yield
+        moved = modules.buffers_of(self)["layout"]  # it may have been emptied or cast
+        if moved.device.type != "ipu":  # PopTorch puts the buffer back itself
+            if moved is not self._state.buffer:
+                self._place_layout(layout, moved.device)
+            self._current_layout()  # lets go of any state_dict that no longer shares the weight
+
+    def _saved(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        key, buffer = prefix + "layout", modules.buffers_of(self)["layout"]
+        if tracing.is_compiling() or tracing.values_of(buffer) is not buffer:
+            return  # the buffer is offloaded, traced or under a transform
+        layout, weight = self._adopt_buffer(), self._stored_weight()
+        if keep_vars:
+            destination[key] = self._state.buffer
+        else:
+            destination[key] = (
+                layout.to_tensor() if weight is None else self._state.entry(key, weight)
+            )
+
+    def _load(self, load: modules.Load) -> None:
+        key, buffers = load.prefix + "layout", modules.buffers_of(self)
+        if key not in load.state_dict:
+            load.missing_keys.append(key)
+        else:
+            try:
+                self._take_layout(load)
+            except ValueError as error:
+                load.errors.append(str(error))
+                return
+            del load.state_dict[key]  # or it would count as unexpected
+        buffer = buffers.pop("layout")  # or torch would load it too
+        try:
+            load.run()
+        finally:
+            buffers["layout"] = buffer
+        weight = self._stored_weight() if load.assigns else None
+        if weight is not None:
+            self._place_layout(self._current_layout(), weight.device)
+            self._state.forget_entries()
+
+    def _take_layout(self, load: modules.Load) -> None:
+        """Resizes the weight for a new layout, once all its saved parts are known to load."""
+        own = None  # loading repairs a layer whose state is in error
+        with contextlib.suppress(RuntimeError, ValueError):
+            own = self._current_layout()
+        saved, prefix = load.state_dict, load.prefix
+        layout = layers.saved_layout(saved, prefix, self._state.layout.shape)
+        if layout != own:
+            parts = layers.parts_of_weight(self)
+            shapes = layers.saved_shapes(parts, own or self._state.layout, saved, prefix, layout)
+            if not load.assigns:
+                for name, part in parts.items():
+                    layers.check_copies(prefix + name, saved[prefix + name], part)
+            zeros = {name: part.new_zeros(shapes[name]) for name, part in parts.items()}
+            replace_blocks(self, layout, zeros)
+
+
+def _fetches_buffers(caller: FrameType) -> bool:
+    """`get_buffer` and accelerate read a buffer as an attribute, and need the tensor itself."""
+    package = caller.f_globals.get("__name__", "").partition(".")[0]
+    return package == "accelerate" or caller.f_code is nn.Module.get_buffer.__code__
+
+
+def holding(
+    kind: type[_Layer],
+    layout: Layout,
+    weight: nn.Parameter,
+    bias: nn.Parameter | None,
+    replaces_conv1d: bool = False,
+) -> _Layer:
+    """A `BlockSparseLinear` of this class, with these very parameters."""
+    outputs, inputs = layout.shape
+    layer = kind(inputs, outputs, layout, bias=False, device="meta")
+    layer.weight, layer.bias, layer._replaces_conv1d = weight, bias, replaces_conv1d
+    layer._place_layout(layout, weight.device)
+    return layer
+
+
+@torch.no_grad()
+def replace_blocks(layer: LayoutModule, layout: Layout, parts: Mapping[str, Tensor]) -> None:
+    """Gives a layer a new layout, and new values for each of `parts_of_weight`.
+
+    The parameters keep their identity, so optimizers still hold them.
+    """
+    layer._state.retire_executors()
+    layer._state.forget_entries()
+    for name, tensor in layers.parts_of_weight(layer).items():
+        autograd.fail_earlier_graphs(
+            tensor,
+            "a BlockSparseLinear's layout changed between its forward and its backward pass: "
+            "prune or load after backward",
+        )
+        tensor.grad = None
+        tensor.set_(parts[name])  # type: ignore[call-overload]
+    layer._place_layout(layout, modules.buffers_of(layer)["layout"].device)
+
+
+def replaces_conv1d(layer: LayoutModule) -> bool:
+    """Whether `sparsify` made this layer of a `Conv1D` of transformers."""
+    return layer._replaces_conv1d
+
+
+def probe_of(layer: LayoutModule) -> Tensor | None:
+    return layer._probe
+
+
+def set_probe(layer: LayoutModule, probe: Tensor | None) -> None:
+    """A zero matrix, `[out, in]`, which is added to the layer's to collect its dense gradient."""
+    layer._probe = probe
