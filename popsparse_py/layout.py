@@ -217,22 +217,6 @@ class Layout:
     def _repr_svg_(self) -> str:
         return plotting.svg(self._index)
 
-    # accelerate moves a layer's buffers by reading them as attributes. For `layout` it gets this
-    # object and not a tensor, and then uses these three members.
-
-    @property
-    def device(self) -> torch.device:
-        """That of `to_tensor()`."""
-        return torch.device("cpu")
-
-    def to(self, *args: Any, **kwargs: Any) -> Tensor:
-        """`to_tensor().to(...)`. A layout itself serves every device, and never needs moving."""
-        return self.to_tensor().to(*args, **kwargs)
-
-    def data_ptr(self) -> int:
-        """0, as for a tensor that shares no memory."""
-        return 0
-
     @untraced
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):
