@@ -14,7 +14,7 @@ from ._index import coordinates
 from ._ops import broadcasting, conversions, torch_functions
 from ._ops.softmax import softmax
 from ._torch import compiler_hook
-from ._torch.tracing import untraced
+from ._torch.tracing import is_compiling, untraced
 from .layout import Layout, _check_layout, _checked_coordinates
 from .patterns import Pattern
 
@@ -161,6 +161,8 @@ class BlockSparseTensor:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.matmul and not kwargs and not is_compiling():  # `dense @ sparse`, quickly
+            return args[1].__rmatmul__(args[0])
         return torch_functions.call(func, args, kwargs or {})
 
     def __add__(self, other: BlockSparseTensor) -> BlockSparseTensor:

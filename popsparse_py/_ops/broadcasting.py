@@ -33,7 +33,7 @@ def _padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:
 
 def check_values(values: Tensor, layout: Layout) -> None:
     """At every use, since pruning or loading resizes a layer's weight in place."""
-    if values.shape[-3:] != (layout.num_blocks, *layout.block):
+    if tuple(values.shape)[-3:] != (layout.num_blocks, *layout.block):  # a Size is slow to slice
         raise ValueError(
             f"values must be [..., {layout.num_blocks}, {layout.block[0]}, {layout.block[1]}] "
             f"for this layout, got shape {tuple(values.shape)}"
@@ -53,13 +53,14 @@ def batch_shape(name: str, dense: Tensor, layout: Layout) -> tuple[int, ...]:
 
 
 def _stack(dense: Tensor, batch: tuple[int, ...], layout: Layout) -> Tensor:
+    """`[samples, groups, rows, columns]`, with `dense` broadcast to `batch` and that flattened."""
     matrix = dense.shape[-2:]
     groups = (layout.groups,) if layout.grouped else ()
     return dense.expand(*batch, *groups, *matrix).reshape(math.prod(batch), layout.groups, *matrix)
 
 
 def _takes_plain_matrices(like: Tensor) -> bool:
-    """The views that add and remove a batch and groups are a third of a small call's time."""
+    """The CPU kernels need no batch or groups. Adding those takes a third of a tiny call."""
     return not tracing.is_compiling() and _backends.name_for(like) == "cpu"
 
 
@@ -74,27 +75,34 @@ def matmul(
     checks.floating("the sparse operand", values)
     checks.alike("the dense operand", dense, "the sparse one", values)
     rows, cols = layout.shape[::-1] if transpose else layout.shape
-    shape, rank = dense.shape, dense.dim()
-    if rank == 0 or shape[-1 if dense_first or rank == 1 else -2] != (
-        rows if dense_first else cols
-    ):
+    shape = dense.shape
+    rank, inner = len(shape), rows if dense_first else cols
+    if rank == 0 or shape[-1 if dense_first or rank == 1 else -2] != inner:
         left, right = (tuple(shape), (rows, cols)) if dense_first else ((rows, cols), tuple(shape))
         raise ValueError(f"cannot multiply shapes {left} and {right}: the inner sizes differ")
     free_axis = -2 if dense_first else -1
     dense = dense.unsqueeze(free_axis) if rank == 1 else dense
-    sides = transpose, dense_first
 
-    if values.dim() == 3 and not layout.grouped and (dense_first or rank <= 2):
-        # One matrix, as in a linear layer: the dense side's batch is just more rows.
-        leading, last = dense.shape[:-1], dense.shape[-1]
-        if rank <= 2 and _takes_plain_matrices(dense):
-            out = products.matmul(values, dense, layout, *sides, "cpu")
-        else:
-            stacked = dense.reshape(1, 1, math.prod(leading), last)
-            out = products.matmul(values.unsqueeze(0), stacked, layout, *sides)
-            out = out.view(*leading, cols) if dense_first else out.view(rows, last)
-        return out.squeeze(free_axis) if rank == 1 else out
+    if values.dim() > 3 or layout.grouped or (rank > 2 and not dense_first):
+        out = _batched_matmul(values, dense, layout, transpose, dense_first)
+    # From here on there is one matrix, as in a linear layer: a dense batch is just more rows.
+    elif not _takes_plain_matrices(dense):
+        leading = dense.shape[:-1]
+        stacked = dense.reshape(1, 1, math.prod(leading), dense.shape[-1])
+        out = products.matmul(values.unsqueeze(0), stacked, layout, transpose, dense_first)
+        out = out.view(*leading, cols) if dense_first else out.view(rows, dense.shape[-1])
+    elif rank > 2:
+        out = products.matmul(values, dense.flatten(0, -2), layout, transpose, dense_first, "cpu")
+        out = out.view(*tuple(shape)[:-1], cols)
+    else:
+        out = products.matmul(values, dense, layout, transpose, dense_first, "cpu")
+    return out.squeeze(free_axis) if rank == 1 else out
 
+
+def _batched_matmul(
+    values: Tensor, dense: Tensor, layout: Layout, transpose: bool, dense_first: bool
+) -> Tensor:
+    """`matmul` for a `dense` of two dimensions or more, whose leading ones broadcast."""
     own_batch = batch_shape("the dense operand", dense, layout)
     batch = leading_shape("the sparse and dense operands", values.shape[:-3], own_batch)
     count, blocks = math.prod(batch), values.shape[-3:]
@@ -102,16 +110,15 @@ def matmul(
     if math.prod(values.shape[:-3]) == 1 and count > 1:
         # Folding the batch into the free dimension keeps the values' gradient from being
         # made once for each sample.
-        axis = 4 + free_axis
-        folded = stacked.movedim(0, axis - 1).flatten(axis - 1, axis)[None]
-        out = products.matmul(values.reshape(1, *blocks), folded, layout, *sides)
-        out = out[0].unflatten(axis - 1, (count, stacked.shape[axis]))
-        out = out.movedim(axis - 1, 0).contiguous()
+        free = 2 if dense_first else 3
+        folded = stacked.movedim(0, free - 1).flatten(free - 1, free)[None]
+        out = products.matmul(values.reshape(1, *blocks), folded, layout, transpose, dense_first)
+        out = out[0].unflatten(free - 1, (count, stacked.shape[free]))
+        out = out.movedim(free - 1, 0).contiguous()
     else:
         values = values.expand(*batch, *blocks).reshape(count, *blocks)
-        out = products.matmul(values, stacked, layout, *sides)
-    out = out.reshape(*batch, *out.shape[1 if layout.grouped else 2 :])
-    return out.squeeze(free_axis) if rank == 1 else out
+        out = products.matmul(values, stacked, layout, transpose, dense_first)
+    return out.reshape(*batch, *out.shape[1 if layout.grouped else 2 :])
 
 
 def sampled(a: Tensor, b: Tensor, layout: Layout) -> Tensor:

@@ -13,9 +13,13 @@ from .._torch import compiler_hook, tracing
 
 
 def call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    """What `__torch_function__` does. After a TypeError, `tensor * sparse` tries `__rmul__`."""
+    """What `__torch_function__` does.
+
+    torch's operators turn a TypeError into NotImplemented, so `tensor * sparse` reaches `__rmul__`.
+    """
+    # Without our hook, the compiler reports `sparse @ tensor` with its operands swapped.
     may_be_swapped = tracing.is_compiling() and not compiler_hook.calls_operator_methods()
-    if function is Tensor.matmul and may_be_swapped:  # see the hook
+    if function is Tensor.matmul and may_be_swapped:
         return NotImplemented
     handler = _HANDLERS.get(function)
     if handler is None:
@@ -23,7 +27,9 @@ def call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -
             f"{getattr(function, '__name__', function)} does not take a BlockSparseTensor, as "
             "matmul, mm, bmm, linear, softmax and transpose do: use its values or to_dense()"
         )
-    return handler(*arguments, **keywords)
+    if keywords.get("out") is not None:
+        raise TypeError(f"{function.__name__} takes no out with a BlockSparseTensor")
+    return handler(*arguments, **{name: x for name, x in keywords.items() if name != "out"})
 
 
 def _matmul(input: Any, other: Any) -> Tensor:

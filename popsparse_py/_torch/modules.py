@@ -17,6 +17,12 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def parameter_of(module: nn.Module, name: str) -> Any:
+    """As `getattr`, which for a parameter fails once first. That counts in a tiny call."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
 def children_of(module: nn.Module) -> list[tuple[str, Any]]:
     """Unlike `named_children`, it has a child under each of its names."""
     return list(module._modules.items())

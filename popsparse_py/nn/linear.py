@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._internal import check_layout, checks, layers, matmul, ranking
+from .._internal import check_layout, checks, layers, matmul, modules, ranking
 from .._internal.layout_module import LayoutModule, holding
 from .._internal.layout_state import require_fit
 from ..layout import Layout
@@ -62,11 +62,12 @@ class BlockSparseLinear(LayoutModule):
             self.bias.uniform_(-1, 1).mul_(bound.flatten()[: self.out_features].to(self.bias))
 
     def forward(self, input: Tensor) -> Tensor:
+        """`[..., in_features]` to `[..., out_features]`."""
+        weight, bias = modules.parameter_of(self, "weight"), modules.parameter_of(self, "bias")
         # Making a BlockSparseTensor would add a fifth to a tiny call.
-        out = matmul(self.weight, input, self._current_layout(), transpose=True, dense_first=True)
+        out = matmul(weight, input, self._current_layout(), transpose=True, dense_first=True)
         if self._probe is not None and torch.is_grad_enabled():
             out = out + functional.linear(input.detach(), self._probe.to(input))
-        bias = self.bias
         if bias is None:
             return out
         if out.requires_grad:  # writing into a view would cost autograd a copy
