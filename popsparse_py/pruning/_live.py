@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping
+from typing import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from .._internal.layout_module import replace_blocks
 from ..layout import Layout
 from ..nn import BlockSparseLinear
 from ..tensor import BlockSparseTensor
+from . import _optimizer_state
 
 Layers = Mapping[str, BlockSparseLinear]
 
@@ -69,7 +70,7 @@ def find_layers(model: nn.Module, optimizer: Optimizer | None, include: naming.I
 
 
 def block_count(layer: BlockSparseLinear) -> int:
-    """Stored or not."""
+    """All the blocks of the layer's matrix, stored or not."""
     return math.prod(ranking.grid(layer.layout.shape, layer.layout.block))
 
 
@@ -91,7 +92,10 @@ def prune_layers(
 def regrow(
     layer: BlockSparseLinear, optimizer: Optimizer | None, gradient: Tensor, fraction: float
 ) -> bool:
-    """Swap the weakest `fraction` of the blocks for the absent ones of largest dense `gradient`."""
+    """Swap the weakest `fraction` of the blocks for the absent ones of largest `gradient`.
+
+    That is the dense gradient, `[out, in]`. Returns whether the layout changed.
+    """
     layout = layer.layout
     scores = ranking.norms(ranking.split(gradient, layout.block)).cpu()
     if not scores.isfinite().all():  # an overflow, as loss scaling causes now and then
@@ -106,42 +110,25 @@ def regrow(
 
 def check_state(layers: Layers, optimizer: Optimizer | None) -> None:
     """Refuses, before any layer changes, state that cannot follow its blocks."""
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise TypeError("optimizer must keep its state for each parameter, which LBFGS does not")
     for name, layer in layers.items():
-        for key, value in _block_state(layer, optimizer).items():
-            if value.dim() != 3 or len(value) != len(layer.weight):
-                raise ValueError(
-                    f"the optimizer's {key!r} for layer {name!r} must have an entry for each of "
-                    f"{len(layer.weight)} blocks, got shape {tuple(value.shape)}"
-                )
-
-
-def _block_state(layer: BlockSparseLinear, optimizer: Optimizer | None) -> dict[Any, Tensor]:
-    state = {} if optimizer is None else optimizer.state.get(layer.weight, {})
-    return {key: value for key, value in state.items() if torch.is_tensor(value) and value.dim()}
-
-
-def _initial_state(optimizer: Optimizer | None, weight: Tensor, key: Any) -> float:
-    """Zero, but for Rprop's step sizes, which grow only by multiplying."""
-    if isinstance(optimizer, torch.optim.Rprop) and key == "step_size":
-        groups = optimizer.param_groups
-        return next(float(g["lr"]) for g in groups if any(p is weight for p in g["params"]))
-    return 0
+        _optimizer_state.check(optimizer, layer.weight, name)
 
 
 @torch.no_grad()
 def _rearrange(
     layer: BlockSparseLinear, optimizer: Optimizer | None, keep: int, grown: Tensor
 ) -> None:
-    """Keep the strongest blocks, and add the `grown` ones, numbered row by row, as zeros."""
+    """Keep the `keep` strongest blocks, and add the `grown` ones as zeros.
+
+    `grown` is int64 `[new blocks]`: places in the grid of blocks, counted row by row.
+    """
     old, weight = layer.layout, layer.weight
     masked = BlockSparseTensor(weight, old) * 1  # slots outside the mask must not count
     kept = ranking.largest(ranking.norms(masked.values), keep).cpu()
     layout = _with_blocks(old, kept, grown)
     _, rows, cols = layout.block_indices()
     is_old = ~torch.isin(rows * ranking.grid(old.shape, old.block)[1] + cols, grown)
-    # Both layouts store their blocks in the same order.
+    # The kept blocks come in the same order in both layouts.
     sources, targets = kept.nonzero()[:, 0], is_old.nonzero()[:, 0]
 
     def follow(values: Tensor, initial: float = 0) -> Tensor:
@@ -149,19 +136,17 @@ def _rearrange(
         result[targets] = values[sources]
         return result
 
-    state = {
-        key: follow(value, _initial_state(optimizer, weight, key))
-        for key, value in _block_state(layer, optimizer).items()
-    }
     grad = None if weight.grad is None else follow(weight.grad)
     replace_blocks(layer, layout, {"weight": follow(weight)})
     weight.grad = grad
-    if optimizer is not None and state:
-        optimizer.state[weight].update(state)
+    _optimizer_state.follow(optimizer, weight, old.num_blocks, follow)
 
 
 def _with_blocks(layout: Layout, kept: Tensor, grown: Tensor) -> Layout:
-    """Kept blocks keep their tiles. Going through a dense mask would cost the whole matrix."""
+    """The blocks where `kept`, bool `[blocks]`, is True, with their tiles, and the `grown` ones.
+
+    Going through a dense mask would cost the whole matrix.
+    """
     index, chosen = index_of(layout), kept.numpy()
     builder = IndexBuilder(index.geometry)
     _, rows, cols = index.coordinates()

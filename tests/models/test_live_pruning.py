@@ -1,3 +1,4 @@
+import collections
 import copy
 import io
 import math
@@ -68,26 +69,115 @@ def test_pruning_keeps_the_strongest_blocks_with_their_state(name):
     assert not prune(model, optimizer, 0.5)
 
 
-@pytest.mark.skipif(not hasattr(torch.optim, "Adafactor"), reason="Adafactor came with torch 2.5")
-def test_factored_state_follows_too():
+def torchs_adafactor(parameters):
+    if not hasattr(torch.optim, "Adafactor"):
+        pytest.skip("Adafactor came with torch 2.5")
+    return torch.optim.Adafactor(parameters)
+
+
+def transformers_adafactor(parameters):
+    return pytest.importorskip("transformers").Adafactor(parameters, beta1=0.9)
+
+
+@pytest.mark.parametrize("make", [torchs_adafactor, transformers_adafactor])
+def test_factored_state_follows_too(make):
     model = sparse_mlp()
-    optimizer = torch.optim.Adafactor(model.parameters())
+    optimizer = make(model.parameters())
     train_step(model, optimizer)
-    before = optimizer.state[model[0].weight]["row_var"]
+    state = optimizer.state[model[0].weight]
+    before = {key: x for key, x in state.items() if torch.is_tensor(x) and x.dim()}
     prune(model, optimizer, 0.5)
     kept = model[0].layout.to_block_mask().flatten()
-    assert torch.equal(optimizer.state[model[0].weight]["row_var"], before[kept])
-    train_step(model, optimizer)
+    assert len(before) >= 2 and all(torch.equal(state[key], before[key][kept]) for key in before)
+    assert train_step(model, optimizer).isfinite() and model[0].weight.isfinite().all()
 
 
-def test_rprop_starts_grown_blocks_at_its_learning_rate():
+def test_nested_state_follows_and_state_for_all_blocks_stays():
+    model, Pair = sparse_mlp(), collections.namedtuple("Pair", "first second")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    shared = {"count": torch.ones(1), "rows": torch.rand(1, 4, 1), "none": None}
+
+    def state_of(x):
+        return {"history": [x, {"pair": Pair(x[:, 0], (x[:, 0, 0], 3))}], **shared}
+
+    optimizer.state[model[0].weight] = state_of(model[0].weight.detach().clone())
+    prune(model, optimizer, 0.5)
+    state = optimizer.state[model[0].weight]
+    torch.testing.assert_close(state, state_of(model[0].weight.detach()))
+    assert isinstance(state["history"][1]["pair"], Pair)
+
+
+@pytest.mark.parametrize("shares_state", [False, True])
+def test_the_state_of_a_wrapped_optimizer_follows(shares_state):
+    model = sparse_mlp()
+    inner, wrapper = torch.optim.Adam(model.parameters()), torch.optim.SGD(model.parameters(), 0.1)
+    wrapper.inner, inner.outer = inner, wrapper
+    if shares_state:
+        wrapper.state = inner.state
+    train_step(model, inner)
+    before = as_matrices(model[0], inner)
+    prune(model, wrapper, 0.5)
+    assert torch.equal(as_matrices(model[0], inner), before * model[0].layout.to_dense_mask())
+
+
+@pytest.mark.parametrize(
+    "kind, option, key",
+    [
+        (torch.optim.Rprop, "lr", "step_size"),
+        (torch.optim.Adagrad, "initial_accumulator_value", "sum"),
+    ],
+)
+def test_grown_blocks_start_with_the_optimizers_own_initial_state(kind, option, key):
     model = sparse_mlp(0.5)
-    optimizer, weight = torch.optim.Rprop(model.parameters(), lr=0.03), model[0].weight
+    optimizer, weight = kind(model.parameters(), **{option: 0.03}), model[0].weight
     rigl = RigL(model, optimizer, end=100, every=1)
     train_step(model, optimizer)
     assert rigl.step()
-    steps = optimizer.state[weight]["step_size"][~weight.flatten(1).any(1)]
-    assert steps.numel() and (steps == 0.03).all()
+    state = optimizer.state[weight][key][~weight.flatten(1).any(1)]
+    assert state.numel() and (state == 0.03).all()
+
+
+def swap_blocks(layer):
+    rigl = RigL(layer, None, end=100, every=1)
+    plainly(layer, torch.randn(3, 40))
+    assert rigl.step()
+
+
+CHANGES = {
+    "prune": lambda layer: prune(layer, None, 0.25),
+    "swap": swap_blocks,
+    "load": lambda layer: layer.load_state_dict(sparse_mlp(0.5)[0].state_dict()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize(
+    "backend, trains",
+    [("cpu", "weight"), ("cpu", "input"), ("cpu", "both"), ("portable", "weight")],
+)
+def test_a_change_of_layout_between_forward_and_backward_is_named(change, backend, trains):
+    layer, x = sparse_mlp(0.5)[0], torch.randn(3, 40, requires_grad=trains != "weight")
+    with ps.use_backend(backend):
+        loss = layer.requires_grad_(trains != "input")(x).sum()
+    change(layer.requires_grad_())
+    layer.zero_grad()
+    with pytest.raises(RuntimeError, match=r"layout.*after backward"):
+        loss.backward()
+    assert layer.weight.grad is None
+
+    reference = layer.to_dense()
+    for each in layer, reference:
+        plainly(each, x)
+    grad = dense.to_matrices(layer.weight.grad, layer.layout)
+    torch.testing.assert_close(grad, reference.weight.grad * layer.layout.to_dense_mask())
+
+
+def test_loading_the_same_layout_mid_step_is_no_change_of_layout():
+    layer = sparse_mlp(0.5)[0]
+    loss = layer(torch.randn(3, 40)).sum()
+    layer.load_state_dict(copy.deepcopy(layer).state_dict())
+    loss.backward()
+    assert layer.weight.grad.any()
 
 
 def test_kept_blocks_keep_their_masks_and_masked_slots_do_not_count():
