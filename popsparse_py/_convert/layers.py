@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, TypeVar
+from typing import Any, Iterable, Mapping, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.ao.pruning import FakeSparsity
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize, prune
 
 from .._internal import checks, imports, layers, layout_module, modules, naming, ranking
 from ..layout import Layout
 from ..nn import BlockSparseLinear
+from . import harm
 from .readers import weight_readers
 from .report import LayerReport, Report
 
@@ -32,7 +34,8 @@ def sparsify(
     """Replace `nn.Linear` and transformers' `Conv1D` layers with `BlockSparseLinear`, in place.
 
     The weights are new parameters, so make the optimizer afterwards. The report, which prints as
-    a table, gives each layer's density and bytes, or why it was left alone.
+    a table, gives each layer's density and bytes, or why it was left alone, and their share of the
+    whole model. A warning names layers that grow, or whose outputs lose every weight.
 
     Args:
         block: `(outputs, inputs)` of a block, or one size for both.
@@ -53,7 +56,7 @@ def sparsify(
     for layer, other in naming.ties(model).items():
         obstacles[layer] = f"its weight is tied to {other}"
 
-    report, replacements = Report(), {}
+    report, replacements, lost_outputs = Report(), {}, {}
     for name, layer in naming.select(linear, include, "linear layer").items():
         reason = _own_obstacle(layer) or obstacles.get(layer)
         if reason is None:
@@ -62,9 +65,13 @@ def sparsify(
             reason = _too_dense(matrix, layout) if density is None else None
             if reason is None:
                 replacements[layer] = sparse_like(layer, ranking.stored(matrix, layout), layout)
+                lost_outputs[name] = harm.lost_outputs(matrix, replacements[layer])
         after = replacements.get(layer, layer)
         kept = after.layout.density if isinstance(after, BlockSparseLinear) else 1.0
         report[name] = LayerReport(kept, _bytes(layer), _bytes(after), reason)
+    report.model_bytes = _model_bytes(model)
+    report.unconvertible = _other_weights(model, linear)
+    harm.warn(model, report, replacements, lost_outputs)  # first, since a warning can be an error
     replace(model, replacements)
     return report
 
@@ -95,7 +102,10 @@ def matrix_of(layer: nn.Module) -> Tensor:
 
 
 def sparse_like(layer: Any, blocks: Tensor, layout: Layout) -> BlockSparseLinear:
-    """The bias stays the same parameter, since other modules may share it."""
+    """A sparse layer with the weight `blocks`, `[blocks, height, width]`, for this dense one.
+
+    The bias stays the same parameter, since other modules may share it.
+    """
     bias = layer.bias
     if bias is not None and not isinstance(bias, nn.Parameter):  # masked, and so computed
         bias = nn.Parameter(bias.detach(), layers.trains(layer, "bias"))
@@ -152,13 +162,31 @@ def _too_dense(matrix: Tensor, layout: Layout) -> str | None:
 
 
 def _size(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+    return 0 if is_lazy(tensor) else tensor.numel() * tensor.element_size()
+
+
+def _layout_bytes(layer: Any) -> int:
+    return _size(layer.layout.to_tensor()) if _is_sparse(layer) else 0
 
 
 def _bytes(layer: Any) -> int:
-    if isinstance(layer.weight, nn.UninitializedParameter):
-        return 0
-    return _size(layer.weight) + (_size(layer.layout.to_tensor()) if _is_sparse(layer) else 0)
+    return _size(layer.weight) + _layout_bytes(layer)
+
+
+def _model_bytes(model: nn.Module) -> int:
+    return sum(map(_size, model.parameters())) + sum(map(_layout_bytes, model.modules()))
+
+
+def _other_weights(model: nn.Module, linear: Iterable[nn.Module]) -> dict[str, int]:
+    """The bytes of each parameter of two dimensions or more outside these layers, largest first."""
+    inside = {module for layer in linear for module in layer.modules()}
+    names: dict[Tensor, str] = {}
+    for path, module in model.named_modules():
+        if module not in inside:
+            for name, parameter in module.named_parameters(path, recurse=False):
+                if not is_lazy(parameter) and parameter.dim() > 1:
+                    names.setdefault(parameter, name)
+    return {names[weight]: _size(weight) for weight in sorted(names, key=_size, reverse=True)}
 
 
 def _dense_like(layer: BlockSparseLinear) -> nn.Module:

@@ -1,22 +1,36 @@
-"""Undoes what transformers' `save_pretrained` does to a `state_dict`."""
+"""What is special about the models of transformers: their heads, and how they are saved."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import sys
-from typing import Any, Mapping
+from typing import Any, Mapping, cast
 
 from torch import Tensor, nn
 
 from .._internal import imports
 
 
+def output_heads(model: nn.Module) -> set[nn.Module]:
+    """The layers that give a score for each token, in any transformers model inside `model`."""
+    heads = set()
+    for module in filter(_is_pretrained, model.modules()):
+        with contextlib.suppress(AttributeError, NotImplementedError):  # a model with no tokens
+            heads.add(cast(Any, module).get_output_embeddings())
+    return heads - {None}
+
+
+def _is_pretrained(model: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+
+
 def restore(
     model: nn.Module, state_dict: Mapping[str, Tensor], own: Mapping[str, Any]
 ) -> Mapping[str, Tensor]:
-    """`state_dict` in the form of `own`, the model's. Other kinds of model need no change."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if not modeling or not isinstance(model, modeling.PreTrainedModel):
+    """Undoes what `save_pretrained` did to `state_dict`, to match `own`, the model's."""
+    if not _is_pretrained(model):
         return state_dict
     known = {*own, *(key[: -len("weight")] + "layout" for key in own if key.endswith("weight"))}
     if not known.issuperset(state_dict):

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Dict
+from types import MappingProxyType
+from typing import Dict, Mapping
+
+# The report prints at most so many weights that cannot be converted, of at least this share each.
+_LISTED = 8
+_LARGE = 0.001
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,11 @@ class LayerReport:
 
 class Report(Dict[str, LayerReport]):
     """A dictionary from the name of each included layer to what became of it."""
+
+    # Of all parameters and layouts, before the conversion. The first release's pickles lack both.
+    model_bytes: int | None = None
+    # The bytes of each weight that is no linear layer's, such as a convolution's, largest first.
+    unconvertible: Mapping[str, int] = MappingProxyType({})
 
     @property
     def converted(self) -> list[str]:
@@ -44,4 +54,25 @@ class Report(Dict[str, LayerReport]):
             note = "" if layer.reason is None else f"  left alone: {layer.reason}"
             lines.append(line(name, f"{layer.density:.1%}", *sizes) + note)
         lines.append(line(total, "", f"{self.bytes_before:,}", f"{self.bytes_after:,}"))
+        if self.model_bytes:
+            lines += self._whole_model(self.model_bytes) + self._large_weights(self.model_bytes)
         return "\n".join(lines)
+
+    def _whole_model(self, before: int) -> list[str]:
+        share = sum(self[name].bytes_before for name in self.converted) / before
+        after = before - self.bytes_before + self.bytes_after
+        return [
+            f"The converted layers were {share:.1%} of the whole model, "
+            f"which goes from {before:,} to {after:,} bytes"
+        ]
+
+    def _large_weights(self, model_bytes: int) -> list[str]:
+        shares = {name: size / model_bytes for name, size in self.unconvertible.items()}
+        large = [name for name, share in shares.items() if share >= _LARGE][:_LISTED]
+        if not large:
+            return []
+        lines = [f"{sum(shares.values()):.1%} of it is in weights that cannot be converted:"]
+        lines += [f"{shares.pop(name):7.1%}  {name}" for name in large]
+        if shares:
+            lines.append(f"{sum(shares.values()):7.1%}  {len(shares)} more")
+        return lines

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
@@ -129,6 +130,69 @@ def test_load_sparse_checks_every_key_first(damage, words):
     assert snapshot(model) == before
 
 
+UNLOADABLE = {
+    "meta": lambda tensor: tensor.to("meta"),
+    "sparse": lambda tensor: tensor.to_sparse(),
+    "quantized": lambda tensor: torch.quantize_per_tensor(tensor.float(), 1, 0, torch.qint8),
+    "nested": lambda tensor: torch.nested.nested_tensor([tensor]),
+    "lazy": lambda tensor: nn.UninitializedParameter(),
+    "array": lambda tensor: tensor.numpy(),
+}
+
+
+@pytest.mark.parametrize("build", [mlp, sparse_mlp])
+@pytest.mark.parametrize("kind", UNLOADABLE)
+@pytest.mark.filterwarnings("ignore:.*(nested|quantized) tensor")
+def test_a_value_that_cannot_be_copied_leaves_the_model_as_it_was(kind, build):
+    state, model = sparse_mlp(8).state_dict(), build()
+    before = snapshot(model)
+    for key in "1.running_var", "2.weight", "2.bias", "2.layout":
+        with pytest.raises(ValueError, match=f"cannot load {key}"):
+            ps.load_sparse(model, {**state, key: UNLOADABLE[kind](state[key])})
+        assert snapshot(model) == before
+
+
+def test_load_state_dict_keeps_a_layer_whose_new_weight_cannot_be_copied():
+    state, layer = sparse_mlp(8)[0].state_dict(), sparse_mlp()[0]
+    before = snapshot(layer)
+    with pytest.raises(RuntimeError, match="cannot load weight"):
+        layer.load_state_dict({**state, "weight": state["weight"].to("meta")})
+    assert snapshot(layer) == before
+
+
+def test_a_model_made_in_inference_mode_loads_only_there():
+    state = sparse_mlp().state_dict()
+    with torch.inference_mode():
+        model = mlp()
+    before = snapshot(model)
+    with pytest.raises(ValueError, match="outside inference_mode"):
+        ps.load_sparse(model, state)
+    assert snapshot(model) == before
+    with torch.inference_mode():
+        assert torch.equal(ps.load_sparse(model, state)[0].weight, state["0.weight"])
+
+
+RENAMINGS = {
+    "mask": lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
+    "parametrization": lambda x: parametrize.register_parametrization(x, "weight", nn.Tanh()),
+    "spectral norm": parametrizations.spectral_norm,  # it has a vector with a number for each block
+}
+
+
+@pytest.mark.parametrize("load", [nn.Module.load_state_dict, ps.load_sparse])
+@pytest.mark.parametrize("block, density", [(4, 0.4), (8, 0.7)])
+@pytest.mark.parametrize("rename", RENAMINGS.values(), ids=RENAMINGS)
+def test_a_renamed_weight_loads_another_layout(rename, block, density, load):
+    source, model, x = sparse_mlp(), sparse_mlp(block, density), torch.randn(3, 18)
+    for each in source, model:
+        rename(each[0])
+        each.eval()
+    parameters = list(map(id, model.parameters()))
+    load(model, source.state_dict())
+    assert snapshot(model) == snapshot(source) and list(map(id, model.parameters())) == parameters
+    assert torch.equal(model(x), source(x))
+
+
 def test_load_sparse_refuses_a_path_and_a_model_without_memory():
     with pytest.raises(TypeError, match="state_dict must map"):
         ps.load_sparse(mlp(), "model.pt")
@@ -189,3 +253,9 @@ def test_saved_pickles_still_load():
     assert torch.equal(linear(torch.eye(7)), MATRIX.T + torch.arange(10))
     assert attention.pattern == pattern
     assert attention(torch.ones(1, 3, 4)).shape == (1, 3, 4)
+
+
+def test_a_saved_report_still_loads_and_prints():
+    report = pickle.loads((SAVED / "report.pickle").read_bytes())
+    assert report.converted == ["1"] and report.model_bytes is None and not report.unconvertible
+    assert str(report).splitlines()[-1] == "1 of 2 converted                   4,680          1,696"

@@ -1,4 +1,6 @@
 import copy
+import pickle
+import warnings
 
 import pytest
 import torch
@@ -53,7 +55,73 @@ def test_the_report_counts_saved_bytes_and_prints_as_a_table():
         "  left alone: it is already block-sparse",
         "1.0                 25.0%          4,096          1,112",
         "1 of 2 converted                   4,680          1,696",
+        "The converted layers were 39.6% of the whole model, which goes from 10,352 to 7,368 bytes",
     ]
+    assert report.model_bytes == 584 + 4 * (32 + 32 * 32 + 33 * 32 + 33 * 10)
+
+
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+def test_the_report_lists_the_largest_weights_that_cannot_be_converted():
+    convolutions = [nn.Conv2d(10, 10, size, bias=False) for size in (1, *[3] * 8, 10)]
+    head = nn.Linear(20, 95, bias=False)
+    model = nn.Sequential(*convolutions, nn.LayerNorm(400), nn.LazyConv1d(3, 1), head)
+    model[1].weight = model[2].weight
+    report = ps.sparsify(model, 5, 0.5)
+    assert list(report) == ["12"] and report.model_bytes == 4 * 19100
+    assert report.unconvertible["0.weight"] == 400 and "2.weight" not in report.unconvertible
+    lines = str(report).splitlines()
+    assert "were 9.9% of the whole model" in lines[3]
+    assert lines[4:] == [
+        "85.9% of it is in weights that cannot be converted:",
+        "  52.4%  9.weight",
+        *(f"   4.7%  {n}.weight" for n in (1, 3, 4, 5, 6, 7, 8)),
+        "   0.5%  1 more",
+    ]
+    assert str(pickle.loads(pickle.dumps(report))) == str(report)
+
+
+def warnings_of(model, *arguments, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ps.sparsify(model, *arguments, **options)
+    assert all("include" in str(w.message) and w.filename == __file__ for w in caught)
+    return [str(w.message) for w in caught]
+
+
+@pytest.mark.parametrize(
+    "outputs, block, density, growth",
+    [
+        (2, 32, 0.25, "6,144 to 24,796"),  # by padding
+        (2, 32, 1.0, "6,144 to 98,668"),
+        (32, 1, 0.4, "98,304 to 118,140"),  # by its layout
+        (30, 4, 1.0, None),  # as before gradual pruning
+        (32, 32, 0.25, None),
+    ],
+)
+def test_a_layer_that_grows_is_converted_with_a_warning(outputs, block, density, growth):
+    model = nn.Sequential(nn.Linear(768, outputs))
+    messages = warnings_of(model, block, density)
+    assert len(messages) == (growth is not None) and sparse_names(model) == ["0"]
+    assert all(f"'0' grows from {growth} bytes" in message for message in messages)
+
+
+def test_outputs_that_lose_every_weight_are_counted_and_the_last_layers_named():
+    model = nn.Sequential(*(nn.Linear(32, 20) for _ in range(7)))
+    for layer in model:
+        layer.weight.data[:8] = 100  # this block row takes all the blocks
+        layer.weight.data[[3, 19]] = 0  # these outputs had nothing to lose
+    assert not warnings_of(copy.deepcopy(model), 8)
+    (message,) = warnings_of(model, 8, 1 / 3)
+    assert "11 of 20 outputs of '6', and more of 7 layers" in message and "'1'" not in message
+    assert len(sparse_names(model)) == 7
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_warning_that_is_an_error_leaves_the_model_as_it_was():
+    model = nn.Sequential(nn.Linear(768, 2))
+    with pytest.raises(UserWarning):
+        ps.sparsify(model, 32, 0.25)
+    assert not sparse_names(model)
 
 
 @pytest.mark.parametrize(

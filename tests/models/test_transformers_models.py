@@ -80,6 +80,23 @@ def test_converted_models_evaluate_train_and_reload(kind, converted, tmp_path):
     assert repr(ps.densify(reloaded)) == structure
 
 
+def test_an_output_head_warns_unless_it_is_left_out(recwarn):
+    ps.sparsify(small("llama"), 8, 1.0, include="model.*")
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"resize_token_embeddings.*'0\.lm_head'.*include"):
+        report = ps.sparsify(torch.nn.Sequential(small("llama")), 8, 1.0)
+    assert "0.lm_head" in report.converted
+
+
+def test_the_report_shows_that_fused_experts_stay_dense():
+    model = small("mixtral")
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    share = (4 * 32 * 32 + 64 * 32) / sum(sizes.values())  # attention, and the head
+    text = str(ps.sparsify(model, 8, 0.5))
+    assert share < 0.1 and f"{share:.1%} of the whole model" in text
+    assert all(name in text for name in sizes if "experts" in name) and "experts" in text
+
+
 def test_conv1d_blocks_are_outputs_by_inputs_for_the_sparsifier_too():
     model, sparsifier = small("gpt2"), ps.pruning.BlockMagnitudeSparsifier((1, 8), 0.25)
     sparsifier.prepare(model, [{"tensor_fqn": "transformer.h.0.mlp.c_fc.weight"}])
