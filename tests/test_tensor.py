@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import strategies
+from torch.nn import functional
 
 import popsparse_py as ps
 from popsparse_py import BlockSparseTensor
 from popsparse_py import patterns as P
 
-from support import dense, targets
+from support import dense, targets, torch_functions
 from support.problems import Problem
 
 LAYOUT = ps.Layout.from_pattern(P.band(2, 1), (7, 9), (2, 4))
@@ -108,3 +109,64 @@ def test_division_rounds_as_torchs_does(divisor):
     sparse = poisoned()
     expected = (sparse.to_dense() / divisor).masked_fill(~LAYOUT.to_dense_mask(), 0)
     assert torch.equal((sparse / divisor).to_dense(), expected)
+
+
+USES = {
+    "left product": lambda t: t @ torch.ones(16, 2),
+    "right product": lambda t: torch.ones(2, 16) @ t,
+    "batched product": lambda t: t.mT @ torch.ones(3, 16, 2),
+    "linear": lambda t: functional.linear(torch.ones(16), t),
+    "values": lambda t: t.values,
+    "transposed values": lambda t: t.mT.values,
+    "to_dense": lambda t: t.to(torch.float64).to_dense(),
+    "softmax": lambda t: t.softmax(),
+    "sum": lambda t: t + t,
+    "scaling": lambda t: t.detach() * 2,
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_values_that_were_resized_under_a_tensor_are_refused(use, backend):
+    layer = ps.nn.BlockSparseLinear.from_dense(torch.nn.Linear(16, 16), 4)
+    sparse = BlockSparseTensor(layer.weight, layer.layout)
+    use(sparse)
+    ps.pruning.prune(layer, None, 1 / 16)  # one block, which would broadcast
+    with ps.use_backend(backend), pytest.raises(ValueError, match=r"must be \[\.\.\., 16, 4, 4\]"):
+        use(sparse)
+
+
+@pytest.mark.parametrize("name", torch_functions.CASES)
+def test_torchs_functions_equal_those_on_the_dense_matrix(name):
+    torch_functions.check(name, lambda function: function)
+
+
+@pytest.mark.parametrize(
+    "call, error, words",
+    [
+        (lambda s: torch.exp(s), TypeError, r"exp does not take.*to_dense"),
+        (lambda s: torch.matmul(s, s.mT), TypeError, "dense operand must be"),
+        (lambda s: torch.mm(s, torch.ones(9, 1), out=torch.ones(7, 1)), TypeError, "no out"),
+        (lambda s: torch.bmm(s, torch.ones(1, 9, 2)), ValueError, "3 dimensions"),
+        (lambda s: torch.softmax(s, 2), ValueError, "dim must be"),
+        (lambda s: functional.linear(s, torch.ones(2, 3, 9)), ValueError, "one matrix"),
+    ],
+)
+def test_torchs_functions_name_what_they_refuse(call, error, words):
+    with pytest.raises(error, match=words):
+        call(poisoned())
+
+
+def test_softmax_over_the_batch_is_refused():
+    with pytest.raises(ValueError, match="last two dimensions"):
+        torch.softmax(BlockSparseTensor.from_dense(torch.ones(2, 7, 9), LAYOUT), 0)
+
+
+def test_requires_grad_gives_a_gradient_on_the_same_layout():
+    sparse, x = poisoned().mT, torch.randn(7, 3)
+    assert sparse.grad is None and sparse.requires_grad_() is sparse and sparse.requires_grad
+    matrix = sparse.to_dense().detach().requires_grad_()
+    for each in sparse, matrix:
+        (each @ x).square().sum().backward()
+    torch.testing.assert_close(sparse.grad.to_dense(), matrix.grad * LAYOUT.T.to_dense_mask())
+    assert not sparse.requires_grad_(False).requires_grad

@@ -48,11 +48,19 @@ class LayoutModule(modules.StatefulModule):
         return self._state.layout
 
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, Any]]:
-        # Any parent's `buffers()` comes by here, and must find what a loader has just written.
-        if not tracing.is_compiling():
-            with contextlib.suppress(RuntimeError):  # using the layer raises it again
-                self._state.read_entries()
+        # Any parent's `buffers()` comes by here first, and so does an export.
+        if not tracing.is_compiling() and "layout" in modules.buffers_of(self):
+            with contextlib.suppress(RuntimeError, ValueError):  # using the layer raises it again
+                self._catch_up()
         return super().named_modules(*arguments, **options)
+
+    def _catch_up(self) -> None:
+        """Takes up a layout that a loader has written into a `state_dict`, or set as the buffer."""
+        self._state.read_entries()
+        buffer = modules.buffers_of(self)["layout"]
+        is_from_outside = buffer is not self._state.buffer and _is_plain(buffer)
+        if is_from_outside and self._current_layout() != self._state.layout:
+            self._adopt_buffer()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "layout" and not isinstance(value, Tensor):
@@ -77,6 +85,7 @@ class LayoutModule(modules.StatefulModule):
         """Makes `layout` the layer's own, in a new buffer."""
         if layout != self._state.layout:
             self._state.change(layout)
+            self._state.forget_entries()
         self._state.place(device)
         modules.buffers_of(self)["layout"] = self._state.buffer
 
@@ -103,8 +112,8 @@ class LayoutModule(modules.StatefulModule):
 
     def _saved(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         key, buffer = prefix + "layout", modules.buffers_of(self)["layout"]
-        if tracing.is_compiling() or tracing.values_of(buffer) is not buffer:
-            return  # the buffer is offloaded, traced or under a transform
+        if tracing.is_compiling() or not _is_plain(buffer):
+            return
         layout, weight = self._adopt_buffer(), self._stored_weight()
         if keep_vars:
             destination[key] = self._state.buffer
@@ -149,6 +158,11 @@ class LayoutModule(modules.StatefulModule):
                     layers.check_copies(prefix + name, saved[prefix + name], part)
             zeros = {name: part.new_zeros(shapes[name]) for name, part in parts.items()}
             replace_blocks(self, layout, zeros)
+
+
+def _is_plain(buffer: Tensor | None) -> bool:
+    """Not offloaded, traced or under a transform."""
+    return buffer is not None and tracing.values_of(buffer) is buffer
 
 
 def _fetches_buffers(caller: FrameType) -> bool:

@@ -47,13 +47,18 @@ class _Entry(NamedTuple):
     weight_address: int  # of the memory that the `state_dict` shares with `weight`
 
 
+class _Decoded(NamedTuple):
+    words: bytes
+    layout: Layout
+
+
 class LayoutState:
-    """Shallow copies of a layer, such as PopTorch's, share one of these."""
+    """A layer's layout, and its buffer: int32 `[words]`. Shallow copies of a layer share one."""
 
     def __init__(self, layout: Layout, device: torch.device = _CPU) -> None:
         self.layout, self._words = layout, _words_of(layout)
         self._entries: dict[str, _Entry] = {}
-        self._lent = self._words, layout  # the last that came in another tensor, decoded
+        self._lent = _Decoded(self._words, layout)  # the last that came in another tensor
         self._executors: weakref.WeakSet[Any] = weakref.WeakSet()
         self._copies: weakref.WeakSet[LayoutState] = weakref.WeakSet()
         # In a deep copy whose original has since changed its layout: the buffer's count of writes.
@@ -79,7 +84,7 @@ class LayoutState:
         return self._read_own_buffer() if buffer is self.buffer else self._read_other(buffer)
 
     def __call__(self) -> Layout:
-        """What this object's token stands for in an export."""
+        """The current layout. An export holds this object's token, and calls what that names."""
         return self.current(self.buffer)
 
     def entry(self, key: str, weight: Tensor) -> Tensor:
@@ -101,9 +106,9 @@ class LayoutState:
         executors.retire(list(self._executors))
 
     def change(self, layout: Layout) -> None:
-        """The caller then brings `buffer` up to date."""
+        """Takes a new layout. The caller then brings `buffer` up to date."""
         self.layout, self._words = layout, _words_of(layout)
-        self._lent = self._words, layout
+        self._lent = _Decoded(self._words, layout)
         self._writes_when_original_changed = None
         self._tell_copies()
 
@@ -212,33 +217,38 @@ class LayoutState:
         return self._may_be_rounded(found) and rounding.is_uniform(self._words, found)
 
     def _may_be_rounded(self, found: bytes) -> bool:
+        """Words that some living layer has were copied from it, however near they are to ours."""
         return rounding.is_near(self._words, found) and not any(
             state._words == found for state in list(_living)
         )
 
     def _read_other(self, buffer: Any) -> Layout:
+        """The layout in a tensor that has taken the place of our buffer."""
         if buffer is None or buffer.dtype != torch.int32 or buffer.dim() != 1:
             raise ValueError(
                 "a layer's layout must be a one-dimensional int32 tensor, as in its state_dict, "
                 f"got {buffer if buffer is None else (buffer.dtype, tuple(buffer.shape))}"
             )
+        if buffer.is_meta:  # offloaded: its values come back for each call
+            return self._lent.layout
         values = tracing.values_of(buffer)
         if values is None:  # it is being traced, so the layout becomes a constant
             self._executors.update(executors.calling())
             _require_in_graph(buffer, self())
             return self.layout
+        # Under `vmap`, the values are the words of each mapped model in turn.
         found, size = _bytes_of(values), 4 * len(buffer)
         if found != found[:size] * (len(found) // max(size, 1)):
             raise ValueError("vmap needs one layout for all the models that it maps over")
         found = found[:size]
         if found == self._words:
             return self.layout
-        lent_words, layout = self._lent
-        if found != lent_words:
-            layout = self._layout_meant_by(found)
-            require_fit(layout, self.layout.shape)
-            self._lent = found, layout
-        return layout
+        lent = self._lent
+        if found != lent.words:
+            lent = _Decoded(found, self._layout_meant_by(found))
+            require_fit(lent.layout, self.layout.shape)
+            self._lent = lent
+        return lent.layout
 
     def _when_the_graph_runs(self, buffer: Tensor) -> Layout:
         if not routing.needs_detour():
@@ -291,7 +301,7 @@ def _sizes(layout: Layout) -> tuple[int, ...]:
 
 
 def _require_in_graph(buffer: Tensor, layout: Layout) -> Tensor:
-    """Or a state that is loaded into an exported program could put weights on another layout."""
+    """Adds a check to a traced program, since a state with another layout can be loaded into it."""
     if not tracing.running_on_ipu() and not buffer.is_meta:
         words = torch.from_numpy(storage.encode(index_of(layout))).to(buffer.device)
         same = (buffer == words).all() if buffer.shape == words.shape else words.new_zeros(())

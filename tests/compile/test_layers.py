@@ -5,10 +5,13 @@ import copy
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.func import functional_call
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
 from popsparse_py._torch import versions
+
+from support import torch_functions
 
 pytestmark = pytest.mark.skipif(not versions.HAS_OPERATORS, reason="needs torch 2.4 or later")
 
@@ -45,6 +48,43 @@ def test_a_compiled_layer_follows_a_new_layout():
         assert_same(fast, layer, x)
         with torch.no_grad():
             torch.testing.assert_close(fast(x), other(x))
+
+
+def test_a_compiled_layer_follows_a_layout_that_is_written_in_place_or_lent():
+    layer, x = linear(0), torch.randn(3, 16)
+    counter = CompileCounterWithBackend("aot_eager")
+    fast = torch.compile(layer, fullgraph=True, backend=counter)
+    fast(x)
+    written, lent = linear(1), linear(2)
+    for key, entry in layer.state_dict().items():
+        entry.copy_(written.state_dict()[key])
+    torch.testing.assert_close(fast(x), written(x))
+    assert counter.frame_count == 1
+    call = torch.compile(lambda *given: functional_call(*given), fullgraph=True, backend="eager")
+    torch.testing.assert_close(call(layer, lent.state_dict(), x), lent(x))
+
+
+def test_a_compiled_function_can_read_a_layers_layout_and_parameters():
+    def scaled(layer, x):
+        scale = sum(parameter.sum() for parameter in layer.parameters())
+        return ps.BlockSparseTensor(layer.weight, layer.layout) @ x * scale
+
+    layer, x = linear(1), torch.randn(16, 3)
+    fast = torch.compile(scaled, fullgraph=True, backend="eager")
+    torch.testing.assert_close(fast(layer, x), scaled(layer, x))
+
+
+def test_pruning_between_a_compiled_forward_and_its_backward_is_named():
+    layer = linear(0)
+    loss = torch.compile(layer, fullgraph=True, backend="aot_eager")(torch.randn(3, 16)).sum()
+    ps.pruning.prune(layer, None, 0.1)
+    with pytest.raises(RuntimeError, match="layout changed"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("name", torch_functions.CASES)
+def test_torchs_functions_on_a_sparse_tensor(name):
+    torch_functions.check(name, lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))
 
 
 def test_a_copied_layer_calls_its_own_function():

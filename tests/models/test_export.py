@@ -1,0 +1,94 @@
+"""Exported programs, with a free batch."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import popsparse_py as ps
+from popsparse_py import patterns as P
+from popsparse_py._backends.portable import steps
+from popsparse_py._torch import versions
+
+pytestmark = pytest.mark.skipif(versions.TORCH_VERSION < (2, 7), reason="needs torch 2.7 or later")
+
+BATCHES = 1, 2, 50
+
+
+class Model(nn.Module):
+    """Every operation, on `[batch, 10, 8]`."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention = ps.nn.BlockSparseAttention(8, 2, P.sliding_window(3))
+        self.linear = ps.nn.BlockSparseLinear.from_dense(nn.Linear(8, 8), 4, 0.75)
+        self.layout = ps.Layout.from_pattern(P.band(3, 1), (10, 10), 4)
+
+    def forward(self, x):
+        x = self.linear(self.attention(x))
+        return ps.masked_matmul(x, x.mT, self.layout).softmax() @ x
+
+
+@pytest.fixture(autouse=True)
+def _few_blocks_at_once(monkeypatch):
+    """So that an eager call takes one pass over the blocks at a batch of 3, and more at 50."""
+    monkeypatch.setattr(steps, "_GATHERED_AT_ONCE", 2**11)
+
+
+def free_batch():
+    return {"args": (torch.randn(3, 10, 8),), "dynamic_shapes": ({0: torch.export.Dim("b")},)}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_onnx_equals_eager_at_any_batch():
+    runtime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    model = Model().linear.eval()
+    program = torch.onnx.export(model, **free_batch(), dynamo=True, optimize=False, verbose=False)
+    session = runtime.InferenceSession(program.model_proto.SerializeToString())
+    for batch in BATCHES:
+        x = torch.randn(batch, 10, 8)
+        (out,) = session.run(None, {"input": x.numpy()})
+        torch.testing.assert_close(torch.from_numpy(out), model(x))
+
+
+def test_export_equals_eager_at_any_batch():
+    model = Model()
+    program = torch.export.export(model, **free_batch(), strict=False).module()
+    for batch in BATCHES:
+        x = torch.randn(batch, 10, 8)
+        torch.testing.assert_close(program(x), model(x))
+
+
+RUN_ALONE = """
+import sys, torch
+
+sys.modules["popsparse_py"] = None  # so that importing it fails
+program = torch.export.load("program.pt2").module()
+for x, expected in torch.load("cases.pt"):
+    torch.testing.assert_close(program(x), expected)
+"""
+
+
+def test_a_strict_export_runs_in_a_process_without_this_package(tmp_path):
+    model = Model()
+    program = torch.export.export(model, **free_batch(), strict=True)
+    torch.export.save(program, tmp_path / "program.pt2")
+    inputs = [torch.randn(batch, 10, 8) for batch in BATCHES]
+    torch.save([(x, model(x).detach()) for x in inputs], tmp_path / "cases.pt")
+    subprocess.run([sys.executable, "-c", RUN_ALONE], cwd=tmp_path, check=True, timeout=300)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_has_the_latest_layout_and_refuses_the_state_of_another(strict):
+    layer, other, x = Model().linear, Model().linear, torch.randn(3, 8)
+    state = {key: value.clone() for key, value in layer.state_dict().items()}
+    assert layer.layout != other.layout
+    layer.weight, layer.layout = other.weight, other.get_buffer("layout").clone()  # as a loader may
+    program = torch.export.export(layer, (x,), strict=strict).module()
+    torch.testing.assert_close(program(x), layer(x))
+    program.load_state_dict(state)
+    with pytest.raises(RuntimeError, match="exported with another layout"):
+        program(x)
