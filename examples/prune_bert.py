@@ -1,4 +1,4 @@
-"""Prune BERT's encoder to a tenth in 32 x 32 blocks, and compare it with the masked dense model.
+"""Prune BERT's encoder in 32 x 32 blocks, with no retraining: its speed beside its accuracy.
 
 Needs the `hf` extra, and downloads google-bert/bert-base-uncased.
 """
@@ -7,6 +7,7 @@ import argparse
 import copy
 import statistics
 import time
+import warnings
 from pydoc_data.topics import topics
 
 import torch
@@ -16,11 +17,7 @@ import popsparse_py as ps
 
 NAME = "google-bert/bert-base-uncased"
 BATCH, LENGTH = 8, 128
-
-
-def pruned(model, density):
-    model = copy.deepcopy(model)
-    return model, ps.sparsify(model, 32, density, include="bert.encoder.*")
+DENSITIES = 1.0, 0.95, 0.9, 0.75, 0.5, 0.1
 
 
 def passages(tokenizer, count):
@@ -44,45 +41,37 @@ def median_seconds(models, tokens, rounds):
     return [statistics.median(own) for own in times]
 
 
-def compare(model, tokenizer, rounds):
-    sparse, report = pruned(model, 0.1)
-    masked = ps.densify(copy.deepcopy(sparse))
-    tokens = passages(tokenizer, BATCH)
-    ours, theirs = (each.bert(tokens).last_hidden_state for each in (sparse, masked))
-    print(report)
-    print(f"Encoder weights: {report.bytes_after / report.bytes_before:.2%} of the dense bytes")
-    print(f"Largest difference from the masked dense model: {(ours - theirs).abs().max():.1e}")
-    fast, slow = median_seconds([sparse.bert, masked.bert], tokens, rounds)
-    print(
-        f"A batch of {BATCH} x {LENGTH} on {torch.get_num_threads()} threads: {fast * 1e3:.0f} ms, "
-        f"against {slow * 1e3:.0f} ms dense ({slow / fast:.2f}x)"
-    )
+def accuracy(model, inputs, tokens, hidden):
+    """The share of `tokens` that the model guesses where `hidden` is True."""
+    guesses = model.cls(model.bert(inputs).last_hidden_state[hidden]).argmax(-1)
+    return (guesses == tokens[hidden]).float().mean()
 
 
-def measure_accuracy(model, tokenizer):
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3, help="timings of each model")
+    parser.add_argument("--densities", type=float, nargs="+", default=DENSITIES)
+    arguments = parser.parse_args()
+    dense = AutoModelForMaskedLM.from_pretrained(NAME)
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
     tokens = passages(tokenizer, 32)
     hidden = torch.rand(tokens.shape, generator=torch.Generator().manual_seed(0)) < 0.15
     hidden[:, [0, -1]] = False
     inputs = tokens.masked_fill(hidden, tokenizer.mask_token_id)
-    print(f"Share of {int(hidden.sum())} hidden tokens guessed, with no retraining:")
-    for density in 1.0, 0.95, 0.9, 0.75, 0.5, 0.1:
-        sparse, _ = pruned(model, density)
-        guesses = sparse.cls(sparse.bert(inputs).last_hidden_state[hidden]).argmax(-1)
-        print(f"{density:5.0%} of blocks kept: {(guesses == tokens[hidden]).float().mean():.1%}")
 
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7, help="timings of each model")
-    parser.add_argument("--accuracy", action="store_true", help="measure that instead, by density")
-    arguments = parser.parse_args()
-    model = AutoModelForMaskedLM.from_pretrained(NAME)
-    tokenizer = AutoTokenizer.from_pretrained(NAME)
-    with torch.no_grad():
-        if arguments.accuracy:
-            measure_accuracy(model, tokenizer)
-        else:
-            compare(model, tokenizer, arguments.rounds)
+    warnings.filterwarnings("ignore", ".*Leave such a layer out")  # the table shows the harm
+    print(
+        f"{int(hidden.sum())} hidden tokens. Speed is over the dense model's, on a batch of "
+        f"{BATCH} x {LENGTH} with {torch.get_num_threads()} threads."
+    )
+    print("blocks kept  tokens guessed  speed")
+    for density in arguments.densities:
+        sparse = copy.deepcopy(dense)
+        ps.sparsify(sparse, 32, density, include="bert.encoder.*")
+        guessed = accuracy(sparse, inputs, tokens, hidden)
+        ours, theirs = median_seconds([sparse.bert, dense.bert], inputs[:BATCH], arguments.rounds)
+        print(f"{density:11.0%}  {guessed:14.1%}  {theirs / ours:4.1f}x")
 
 
 if __name__ == "__main__":
