@@ -114,6 +114,8 @@ def foreign_private_attributes(module):
     attributes = [node for node in ast.walk(TREES[module]) if isinstance(node, ast.Attribute)]
     own = {x.attr for x in attributes if getattr(x.value, "id", "") in ("self", "cls")}
     own |= {x.name for x in ast.walk(TREES[module]) if isinstance(x, ast.FunctionDef)}
+    classes = [node for node in ast.walk(TREES[module]) if isinstance(node, ast.ClassDef)]
+    own |= {x.target.id for kind in classes for x in kind.body if isinstance(x, ast.AnnAssign)}
     of_named_tuples = {"_replace", "_asdict", "_fields"}
     return {x.attr for x in attributes if is_private(x.attr)} - own - of_named_tuples
 
@@ -125,8 +127,7 @@ def test_the_outer_parts_touch_no_private_attribute_of_another_module():
 
 def test_private_torch_names_and_versions_are_in_one_package():
     of_layouts = {"_index", "_handle", "_token", "_in_graph", "_of_handle", "_of_token"}
-    of_layers = {"_state", "_probe", "_place_layout", "_replaces_conv1d"}
-    not_of_torch = of_layouts | of_layers | {"_spec", "_functions", "_getframe"}
+    not_of_torch = of_layouts | {"_spec", "_functions", "_getframe"}
     for module in PATHS:
         if part_of(module) == "_torch":
             continue
@@ -156,6 +157,7 @@ LAYOUT = ps.Layout.from_pattern(P.causal(), (8, 8), 4)
 CALLS = {
     "attention": lambda x: ps.attention(x, x, x, P.causal()),
     "product": lambda x: ps.BlockSparseTensor(torch.ones(3, 4, 4), LAYOUT) @ x,
+    "product from the right": lambda x: x @ ps.BlockSparseTensor(torch.ones(3, 4, 4), LAYOUT),
     "sampled": lambda x: ps.masked_matmul(x, x, LAYOUT),
     "softmax": lambda x: ps.BlockSparseTensor.from_dense(x, LAYOUT).softmax(),
     "layer": ps.nn.BlockSparseLinear(8, 8, LAYOUT),

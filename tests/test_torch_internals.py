@@ -149,6 +149,7 @@ def test_members_of_tensors():
 def test_members_of_modules():
     norm = nn.BatchNorm1d(2)
     assert modules.buffers_of(norm)["running_var"] is norm.running_var
+    assert modules.parameter_of(norm, "bias") is norm.bias
     assert modules.children_of(nn.Sequential(norm, norm)) == [("0", norm), ("1", norm)]
     norm.register_forward_pre_hook(print)
     norm.register_forward_hook(min)

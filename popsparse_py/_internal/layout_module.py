@@ -26,7 +26,7 @@ class LayoutModule(modules.StatefulModule):
     # While RigL records, a zero matrix that is added to the layer's to collect its dense gradient.
     _probe: Tensor | None = None
     # Set by `sparsify`, so that `densify` can restore the kind of layer that was there.
-    _replaces_conv1d = False
+    _replaces_conv1d: bool = False
 
     def _register_layout(self, layout: Layout, device: torch.device) -> None:
         self._state = LayoutState(layout, device)
