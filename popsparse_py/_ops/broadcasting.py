@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from typing import Sequence
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from .. import _backends
 from .._common import checks
 from .._torch import autocast, tracing
+from .._torch.tensors import copied_if_free
 from ..layout import Layout
 from . import products
 
@@ -18,13 +19,21 @@ def leading_shape(names: str, first: Sequence[int], second: Sequence[int]) -> tu
     rank = max(len(first), len(second))
     result = []
     for a, b in zip(_padded(first, rank), _padded(second, rank)):
-        if a != b and a != 1 and b != 1:
+        if _is_one(a) or _is_one(b):
+            result.append(b if _is_one(a) else a)
+        elif a == b or a == 1 or b == 1:
+            result.append(a if a == b or b == 1 else b)
+        else:
             raise ValueError(
                 f"the leading dimensions of {names} must broadcast, "
                 f"got {tuple(first)} and {tuple(second)}"
             )
-        result.append(b if a == 1 else a)
     return tuple(result)
+
+
+def _is_one(size: int) -> bool:
+    """Asking a free size would tie an export to its example, if that has size 1."""
+    return not isinstance(size, SymInt) and size == 1
 
 
 def _padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:
@@ -107,14 +116,14 @@ def _batched_matmul(
     batch = leading_shape("the sparse and dense operands", values.shape[:-3], own_batch)
     count, blocks = math.prod(batch), values.shape[-3:]
     stacked = _stack(dense, batch, layout)
-    if math.prod(values.shape[:-3]) == 1 and count > 1:
+    if math.prod(values.shape[:-3]) == 1 and (isinstance(count, SymInt) or count > 1):
         # Folding the batch into the free dimension keeps the values' gradient from being
-        # made once for each sample.
+        # made once for each sample. An export's free batch is always folded.
         free = 2 if dense_first else 3
-        folded = stacked.movedim(0, free - 1).flatten(free - 1, free)[None]
+        folded = copied_if_free(stacked.movedim(0, free - 1)).flatten(free - 1, free)[None]
         out = products.matmul(values.reshape(1, *blocks), folded, layout, transpose, dense_first)
         out = out[0].unflatten(free - 1, (count, stacked.shape[free]))
-        out = out.movedim(free - 1, 0).contiguous()
+        out = copied_if_free(out.movedim(free - 1, 0)).contiguous()
     else:
         values = values.expand(*batch, *blocks).reshape(count, *blocks)
         out = products.matmul(values, stacked, layout, transpose, dense_first)

@@ -31,10 +31,24 @@ class Model(nn.Module):
         return ps.masked_matmul(x, x.mT, self.layout).softmax() @ x
 
 
+class Products(nn.Module):
+    """A layer on `[batch, 8]`, and then products with a batch of matrices."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = ps.nn.BlockSparseLinear.from_dense(nn.Linear(8, 8), 4, 0.75)
+
+    def forward(self, x):
+        layout = self.linear.layout
+        columns = ps.BlockSparseTensor(self.linear.weight, layout) @ self.linear(x)[..., None]
+        return ps.masked_matmul(columns, columns.mT, layout).values
+
+
 @pytest.fixture(autouse=True)
 def _few_blocks_at_once(monkeypatch):
-    """So that an eager call takes one pass over the blocks at a batch of 3, and more at 50."""
-    monkeypatch.setattr(steps, "_GATHERED_AT_ONCE", 2**11)
+    """So that a small batch takes one pass over the blocks, and a batch of 50 several."""
+    monkeypatch.setattr(steps, "_GATHERED_AT_ONCE", 2**9)
+    monkeypatch.setattr(steps, "_ASSUMED_VECTORS", 1)  # one pass makes a small graph
 
 
 def free_batch():
@@ -45,12 +59,13 @@ def free_batch():
 def test_onnx_equals_eager_at_any_batch():
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
-    model = Model().linear.eval()
-    program = torch.onnx.export(model, **free_batch(), dynamo=True, optimize=False, verbose=False)
+    model, free = Products().eval(), ({0: torch.export.Dim("b")},)
+    example = (torch.randn(1, 8),)  # the usual size, and the one most easily frozen
+    program = torch.onnx.export(model, example, dynamic_shapes=free, dynamo=True, optimize=False)
     session = runtime.InferenceSession(program.model_proto.SerializeToString())
     for batch in BATCHES:
-        x = torch.randn(batch, 10, 8)
-        (out,) = session.run(None, {"input": x.numpy()})
+        x = torch.randn(batch, 8)
+        (out,) = session.run(None, {"x": x.numpy()})
         torch.testing.assert_close(torch.from_numpy(out), model(x))
 
 

@@ -11,6 +11,7 @@ from ..._index import arithmetic
 from ..._index.arithmetic import Pair
 from ..._index.index import BlockIndex
 from ..._torch import autocast
+from ..._torch.tensors import copied_if_free
 from ..interface import accumulator
 from . import blocks
 from .blocks import COLUMNS, ROWS
@@ -71,7 +72,7 @@ class Portable:
         wide = accumulator(dense.dtype)
         weights = blocks.fill_masked(values, index).to(wide)
         weights = weights.transpose(2, 3) if transpose else weights
-        rows = blocks.split_rows(dense.to(wide), index.block[inner])
+        rows = blocks.split_rows(copied_if_free(dense.to(wide)), index.block[inner])
         source, target = blocks.lines(index, inner, dense), blocks.lines(index, outer, dense)
         total = rows.new_zeros(batch, groups * index.grid[outer], index.block[outer], n)
         with autocast.off(dense):
@@ -81,7 +82,7 @@ class Portable:
                 products = own @ rows.index_select(1, source[part])
                 total = blocks.sum_into(total, target[part], products)
         out = blocks.join_rows(total, groups, index.shape[outer]).to(dense.dtype)
-        return (out.transpose(2, 3) if dense_first else out).contiguous()
+        return copied_if_free(out.transpose(2, 3) if dense_first else out).contiguous()
 
     def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
         if a.dim() == 2:
