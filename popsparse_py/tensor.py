@@ -73,9 +73,7 @@ class BlockSparseTensor:
         index, slots = coordinates.to_index_and_slots(rows, cols, geometry)
         count = index.num_blocks * geometry.block_elements
         batch = values.shape[:-1]
-        targets = torch.from_numpy(slots).to(values.device).expand(values.shape)
-        terms = _workable(values)
-        stored = terms.new_zeros(*batch, count).scatter_add_(-1, targets, terms).to(values.dtype)
+        stored = conversions.sum_into_slots(_workable(values), slots, count).to(values.dtype)
         return cls(stored.view(*batch, index.num_blocks, *index.block), Layout(index))
 
     @property
@@ -173,7 +171,8 @@ class BlockSparseTensor:
             conversions.require_equal(layout, other.layout)
         checks.same_device("the right operand", right, "the left one", left)
         broadcasting.leading_shape("the operands", left.shape[:-3], right.shape[:-3])
-        return BlockSparseTensor(conversions.clear(left + right, layout, other.layout), layout)
+        total = conversions.elementwise(torch.add, left, right)
+        return BlockSparseTensor(conversions.clear(total, layout, other.layout), layout)
 
     def __sub__(self, other: BlockSparseTensor) -> BlockSparseTensor:
         return self + -other if isinstance(other, BlockSparseTensor) else NotImplemented
@@ -215,7 +214,8 @@ class BlockSparseTensor:
         if isinstance(scalar, Tensor):  # keep the ignored slots out of its gradient
             values = conversions.clear(values, layout)
         factor = scalar.item() if isinstance(scalar, np.number) else scalar
-        return self._with(conversions.clear(operation(values, factor), layout))
+        scaled = conversions.elementwise(operation, values, factor)
+        return self._with(conversions.clear(scaled, layout))
 
 
 compiler_hook.call_operator_methods(BlockSparseTensor, Pattern)

@@ -65,6 +65,8 @@ def name_for(tensor: torch.Tensor) -> str:
 
 def load(name: str) -> Any:
     """The `Steps` or `Kernels` of this name. Making a native one can fail, so it waits for this."""
+    if name == "portable" and tracing.running_on_ipu():
+        return ipu.StandardOps()
     if name not in _loaded:
         module = cpu if name == "cpu" else imports.load(f"{__name__}.{name}")
         _loaded[name] = module.create()

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._backends.ipu import integers
+from .._backends.ipu.ops import require_elements
 from .._common import checks
 from .._torch import tracing
 
@@ -30,11 +32,13 @@ def band_part(x: Tensor, lower: int, upper: int, *, out: Tensor | None = None) -
             raise ValueError(f"out must have x's shape {tuple(x.shape)}, got {tuple(out.shape)}")
         if out.numel() and any(n > 1 and not step for n, step in zip(out.shape, out.stride())):
             raise ValueError(f"out must not be an expanded tensor, got strides {out.stride()}")
+    if tracing.running_on_ipu():
+        require_elements(x.shape)
 
     inside = _band(x, lower, upper)
     if out is x and x.dtype in checks.FLOAT_DTYPES:  # saves a copy, but lacks some other dtypes
         return x.masked_fill_(~inside, 0)
-    result = torch.where(inside, x, x.new_zeros(()))
+    result = integers.widened(lambda x: torch.where(inside, x, x.new_zeros(())), x)
     return result if out is None else out.copy_(result)
 
 

@@ -5,13 +5,15 @@ These are plain torch ops on every back end, so only the compiler needs their de
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import _backends
+from .._backends.ipu import integers
+from .._backends.ipu.ops import zeros
 from .._backends.portable import blocks
 from .._index.index import BlockIndex
 from .._torch import handles, tracing
@@ -30,7 +32,9 @@ def clear(values: Tensor, layout: Layout, same_as: Layout | None = None) -> Tens
         return values.masked_fill(_hidden_operator(layout._handle, other, sizes, values.device), 0)
     if same_as is not None:
         require_equal(layout, same_as)
-    return _clear(values, layout._index)
+    if _is_empty_on_ipu(values):
+        return values.new_zeros(values.shape)
+    return integers.widened(lambda x: _clear(x, layout._index), values)
 
 
 def require_equal(left: Layout, right: Layout) -> None:
@@ -38,6 +42,25 @@ def require_equal(left: Layout, right: Layout) -> None:
         raise ValueError(
             f"sparse tensors must keep the same elements to be added, got {left} and {right}"
         )
+
+
+def elementwise(operation: Callable[..., Tensor], values: Tensor, other: Any) -> Tensor:
+    """`operation(values, other)`, where `other` is a scalar, or values that broadcast."""
+    are_values = isinstance(other, Tensor) and other.dim() > 0
+    if _is_empty_on_ipu(values) or (are_values and _is_empty_on_ipu(other)):
+        shape = np.broadcast_shapes(values.shape, other.shape) if are_values else values.shape
+        one = other.new_ones(1) if are_values else other
+        return integers.widened(operation, values.new_ones(1), one).new_zeros(shape)
+    return integers.widened(operation, values, other)
+
+
+def sum_into_slots(terms: Tensor, slots: np.ndarray, count: int) -> Tensor:
+    """`[..., entries]` as `[..., count]`, with each entry added to its slot."""
+    shape = (*terms.shape[:-1], count)
+    if _is_empty_on_ipu(terms):
+        return terms.new_zeros(shape)
+    targets = torch.from_numpy(slots).to(terms.device).expand(terms.shape)
+    return integers.widened(lambda x: x.new_zeros(shape).scatter_add_(-1, targets, x), terms)
 
 
 def from_dense(dense: Tensor, layout: Layout) -> Tensor:
@@ -51,6 +74,8 @@ def to_dense(values: Tensor, layout: Layout) -> Tensor:
     """`[batch, blocks, height, width]` as `[batch, groups, rows, columns]`."""
     if routing.needs_detour():
         return routing.detour(to_dense, values, layout)
+    if _is_empty_on_ipu(values):
+        return zeros((len(values), layout.groups, *layout.shape), [values])
     return routing.runner(_ToDense, "portable", values)(values, layout)
 
 
@@ -58,11 +83,13 @@ def in_column_order(values: Tensor, layout: Layout) -> Tensor:
     """`[..., blocks, height, width]` with its blocks in the order of the transposed layout's."""
     if routing.needs_detour():
         return routing.detour(in_column_order, values, layout)
+    if _is_empty_on_ipu(values):
+        return values.new_zeros(values.shape)
     if tracing.is_compiling():
         order = _column_order_operator(layout._handle, layout.num_blocks, values.device)
     else:
         order = blocks.table(layout._index, _column_order, _column_order, values)
-    return values.index_select(-3, order)
+    return integers.widened(lambda x: x.index_select(-3, order), values)
 
 
 class _FromDense(torch.autograd.Function):
@@ -72,7 +99,7 @@ class _FromDense(torch.autograd.Function):
             ctx.call = routing.for_backward(layout), dense.shape[1]
         if tracing.is_compiling():
             return _from_dense_operator(dense, layout._handle, routing.sizes_of(layout))
-        return _gather(dense, layout._index)
+        return integers.widened(lambda x: _gather(x, layout._index), dense)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -88,11 +115,16 @@ class _ToDense(torch.autograd.Function):
             ctx.layout = routing.for_backward(layout)
         if tracing.is_compiling():
             return _to_dense_operator(values, layout._handle, routing.sizes_of(layout))
-        return blocks.scatter(_clear(values, layout._index), layout._index)
+        return integers.widened(lambda x: _scatter(x, layout._index), values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return from_dense(grad, ctx.layout), None
+
+
+def _is_empty_on_ipu(values: Tensor) -> bool:
+    """No op may take such values: PopTorch cannot trace some, and PopART misreads others."""
+    return tracing.running_on_ipu() and not values.numel()
 
 
 def _clear(values: Tensor, index: BlockIndex) -> Tensor:
@@ -103,6 +135,10 @@ def _clear(values: Tensor, index: BlockIndex) -> Tensor:
 
 def _gather(dense: Tensor, index: BlockIndex) -> Tensor:
     return _clear(blocks.gather(dense, index).expand(-1, -1, *index.block), index).contiguous()
+
+
+def _scatter(values: Tensor, index: BlockIndex) -> Tensor:
+    return blocks.scatter(_clear(values, index), index)
 
 
 def _column_order(index: BlockIndex) -> np.ndarray:
@@ -132,5 +168,4 @@ def _from_dense_operator(dense: Tensor, layout: Tensor, sizes: list[int]) -> Ten
 
 @operator(lambda values, layout, sizes: values.new_empty((values.shape[0], *sizes[:3])))
 def _to_dense_operator(values: Tensor, layout: Tensor, sizes: list[int]) -> Tensor:
-    index = handles.resolve(layout)
-    return blocks.scatter(_clear(values, index), index)
+    return _scatter(values, handles.resolve(layout))

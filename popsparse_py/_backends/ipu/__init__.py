@@ -1,5 +1,6 @@
 """PopART custom ops, for a model that PopTorch is tracing. PopART differentiates them itself."""
 
 from .ops import Ipu
+from .standard import StandardOps
 
-__all__ = ["Ipu"]
+__all__ = ["Ipu", "StandardOps"]

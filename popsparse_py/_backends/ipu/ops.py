@@ -28,7 +28,9 @@ def _custom_op(
         )
     if like.dtype not in (torch.float16, torch.float32):
         raise TypeError(f"operands on an IPU must be float16 or float32, got {like.dtype}")
-    if 0 in shape or any(0 in x.shape for x in inputs):
+    if 0 in shape:
+        return like.new_zeros(shape)
+    if any(0 in x.shape for x in inputs):
         return zeros(shape, inputs)
     build.load()
     if not any(x.requires_grad for x in inputs):
@@ -48,8 +50,21 @@ def _custom_op(
     return out
 
 
+def require_elements(shape: Sequence[int]) -> None:
+    """For a dense result in a trace. PopART's Expand reads 0 as 1, and its Reshape as "unchanged".
+
+    Empty values are harmless, as long as they are constants: PopTorch folds what is done to them.
+    """
+    if 0 in shape:
+        raise ValueError(
+            "a batch, length or depth of 0 cannot run under PopTorch, since PopART misreads sizes "
+            "of zero: skip the call"
+        )
+
+
 def zeros(shape: Sequence[int], operands: Sequence[Tensor]) -> Tensor:
-    """Zeros that give the operands zero gradients. No op reads an empty tensor: PopART cannot."""
+    """Zeros that give the operands zero gradients, and depend on none that is empty."""
+    require_elements(shape)
     zero = operands[0].new_zeros(1)
     never = zero != 0
     for x in operands:
@@ -73,6 +88,7 @@ class Ipu:
     ) -> Tensor:
         shape = list(dense.shape)
         shape[3 if dense_first else 2] = index.outer_size(transpose, dense_first)
+        require_elements(shape)
         flags = {"transpose": int(transpose), "dense_first": int(dense_first)}
         return _custom_op("MatMul", [values, dense], index, shape, **flags)
 

@@ -108,6 +108,8 @@ def gather(dense: Tensor, index: BlockIndex) -> Tensor:
 def _gather_whole_blocks(dense: Tensor, index: BlockIndex) -> Tensor:
     """`gather` for PopTorch, which cannot broadcast indices, and would move each element alone."""
     batch, groups, *sides = dense.shape
+    if not (batch and index.num_blocks):  # a constant, so that PopART meets no size of zero
+        return dense.new_zeros(batch, index.num_blocks, 1, 1)
     block = [size if side > 1 else 1 for side, size in zip(sides, index.block)]
     grid = [-(-side // size) for side, size in zip(sides, block)]
     for axis, side, size in zip((2, 3), sides, block):
