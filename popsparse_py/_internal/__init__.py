@@ -27,7 +27,7 @@ from .._ops.broadcasting import matmul
 from .._ops.merging import merge_attention
 from .._torch import modules, versions
 from .._torch.tensors import raw_coo_indices
-from .._torch.tracing import untraced
+from .._torch.tracing import running_on_ipu, untraced
 from ..layout import Layout
 from ..layout import _check_layout as check_layout
 from ..patterns import Pattern
@@ -63,6 +63,7 @@ __all__ = [
     "printing",
     "raw_coo_indices",
     "reblocking",
+    "running_on_ipu",
     "untraced",
     "versions",
 ]

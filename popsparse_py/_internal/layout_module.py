@@ -10,6 +10,7 @@ from typing import Any, Iterator, Mapping, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._backends.ipu import executors
 from .._torch import autograd, modules, tracing
 from ..layout import Layout
 from . import layers
@@ -50,6 +51,7 @@ class LayoutModule(modules.StatefulModule):
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, Any]]:
         # Any parent's `buffers()` comes by here first, and so does an export.
         if not tracing.is_compiling() and "layout" in modules.buffers_of(self):
+            self._state.check_executors(modules.buffers_of(self)["layout"])
             with contextlib.suppress(RuntimeError, ValueError):  # using the layer raises it again
                 self._catch_up()
         return super().named_modules(*arguments, **options)
@@ -71,7 +73,8 @@ class LayoutModule(modules.StatefulModule):
         self._current_layout()  # so that the copy has what was written in place
         # A copy is not the layer that RigL records, nor the one that `compile()` compiled.
         transient = ("_probe", modules.COMPILED_CALL)
-        return {name: value for name, value in vars(self).items() if name not in transient}
+        lasting = {name: value for name, value in vars(self).items() if name not in transient}
+        return {"_state": self._state, **lasting}  # first, as it may have to copy the buffer
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`_state` is a `Layout` in a pickle, and the first release called it `_layout`."""
@@ -102,20 +105,25 @@ class LayoutModule(modules.StatefulModule):
 
     @contextlib.contextmanager
     def _moving(self) -> Iterator[None]:
+        if executors.calling():  # PopTorch has just read the state, and puts the buffer back itself
+            executors.hide_empty_tensors(self)
+            yield
+            return
         layout = self._adopt_buffer()
         yield
         moved = modules.buffers_of(self)["layout"]  # it may have been emptied or cast
-        if moved.device.type != "ipu":  # PopTorch puts the buffer back itself
-            if moved is not self._state.buffer:
-                self._place_layout(layout, moved.device)
-            self._current_layout()  # lets go of any state_dict that no longer shares the weight
+        if moved is not self._state.buffer:
+            self._place_layout(layout, moved.device)
+        self._current_layout()  # lets go of any state_dict that no longer shares the weight
 
     def _saved(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         key, buffer = prefix + "layout", modules.buffers_of(self)["layout"]
         if tracing.is_compiling() or not _is_plain(buffer):
             return
         layout, weight = self._adopt_buffer(), self._stored_weight()
-        if keep_vars:
+        if keep_vars and executors.calling():
+            del destination[key]  # PopTorch fails on a buffer that it finds under two keys
+        elif keep_vars:
             destination[key] = self._state.buffer
         else:
             destination[key] = (

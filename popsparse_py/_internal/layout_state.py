@@ -105,8 +105,14 @@ class LayoutState:
     def retire_executors(self) -> None:
         executors.retire(list(self._executors))
 
+    def check_executors(self, buffer: Any) -> None:
+        """An executor copies weights without using the layer, which would miss a written layout."""
+        if executors.is_copying(self._executors) and self.current(buffer) is not self.layout:
+            self.retire_executors()
+
     def change(self, layout: Layout) -> None:
         """Takes a new layout. The caller then brings `buffer` up to date."""
+        self.retire_executors()
         self.layout, self._words = layout, _words_of(layout)
         self._lent = _Decoded(self._words, layout)
         self._writes_when_original_changed = None
@@ -121,8 +127,10 @@ class LayoutState:
         """A pickle holds the `Layout` alone."""
         return copy.deepcopy, (self.layout,)
 
-    def __deepcopy__(self, memo: object) -> LayoutState:
+    def __deepcopy__(self, memo: dict[int, Any]) -> LayoutState:
         twin = LayoutState(self.layout)
+        if type(self.buffer) is not Tensor:  # a training model's, which torch cannot copy
+            memo[id(self.buffer)] = twin.buffer
         self._copies.add(twin)
         return twin
 
@@ -183,7 +191,6 @@ class LayoutState:
                     f"{key} was overwritten in place with a layout that does not go with the "
                     "layer's weight: use load_state_dict"
                 )
-            self.retire_executors()
             self.change(layout)
             self._rewrite_buffer()
         for entry in list(self._entries.values()):
@@ -233,8 +240,12 @@ class LayoutState:
             return self._lent.layout
         values = tracing.values_of(buffer)
         if values is None:  # it is being traced, so the layout becomes a constant
-            self._executors.update(executors.calling())
-            _require_in_graph(buffer, self())
+            callers = executors.calling()
+            if callers:
+                executors.check_trace(callers, self.layout.num_blocks)
+                self._executors.update(callers)
+            else:
+                _require_in_graph(buffer, self())
             return self.layout
         # Under `vmap`, the values are the words of each mapped model in turn.
         found, size = _bytes_of(values), 4 * len(buffer)
@@ -302,7 +313,7 @@ def _sizes(layout: Layout) -> tuple[int, ...]:
 
 def _require_in_graph(buffer: Tensor, layout: Layout) -> Tensor:
     """Adds a check to a traced program, since a state with another layout can be loaded into it."""
-    if not tracing.running_on_ipu() and not buffer.is_meta:
+    if not buffer.is_meta:
         words = torch.from_numpy(storage.encode(index_of(layout))).to(buffer.device)
         same = (buffer == words).all() if buffer.shape == words.shape else words.new_zeros(())
         tracing.assert_in_graph(same, "this program was exported with another layout")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._internal import check_layout, checks, layers, matmul, modules, ranking
+from .._internal import check_layout, checks, layers, matmul, modules, ranking, running_on_ipu
 from .._internal.layout_module import LayoutModule, holding
 from .._internal.layout_state import require_fit
 from ..layout import Layout
@@ -66,7 +66,7 @@ class BlockSparseLinear(LayoutModule):
         weight, bias = modules.parameter_of(self, "weight"), modules.parameter_of(self, "bias")
         # Making a BlockSparseTensor would add a fifth to a tiny call.
         out = matmul(weight, input, self._current_layout(), transpose=True, dense_first=True)
-        if self._probe is not None and torch.is_grad_enabled():
+        if self._probe is not None and torch.is_grad_enabled() and not running_on_ipu():
             out = out + functional.linear(input.detach(), self._probe.to(input))
         if bias is None:
             return out
