@@ -96,12 +96,76 @@ CPU_TENSOR = torch.full((3,), 6.0)
         (lambda x: x.tril(), Error, "does not lower aten.tril"),
         (lambda x: x * x.sum().item(), Error, "does not lower"),
         (lambda x: x * torch.arange(3).cpu().sum().item(), Error, "cannot move to the CPU"),
+        (lambda x: x[...] * 6, Error, "does not lower aten.alias"),
+        (lambda x: x[:1, :2] * 6, Error, "does not lower aten.alias"),
+        (lambda x: x.div(2, rounding_mode="floor"), Error, "rounding mode"),
+        (lambda x: x * x.amax(), Error, "without a dim"),
+        (lambda x: x * (x.byte() != 0), Error, "no codelet for ne of torch.uint8"),
+        (lambda x: x * x.char().masked_fill(x > 0, 0), Error, "no codelet for masked_fill"),
+        (lambda x: x * x.short().index_select(0, torch.arange(1)), Error, "no codelet for index"),
+        (lambda x: [x[:0, :1, :1] * 2, 6 * x][1], Error, "strides of an empty mul"),
+        (lambda x: 6 * x + x.expand(0, 2, 3).sum(), Error, "size of zero"),
+        (lambda x: 6 * x + x[:0].reshape(3, 0).sum(), Error, "size of zero"),
+        (lambda x: 6 * x + (x * 0).masked_fill(x == x, 0).sqrt(), AssertionError, "error nan"),
         (OwnGradient.apply, Error, "would ignore OwnGradientBackward"),
     ],
 )
 def test_python_that_poptorch_cannot_trace_fails(standin, fn, error, words):
     with pytest.raises(error, match=words):
         check(standin, fn)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x / 2).tanh() / x.exp().sum(-1, keepdim=True).log(),
+        lambda x: torch.where(x > 0, x, x.masked_fill(x < -1, -float("inf")).exp()),
+        lambda x: torch.cat([x[:, :], x.index_select(-1, torch.tensor([2, 0, 2]).to(x.device))], 1),
+        lambda x: x[..., 1:, None] * x.amax(-1)[0, :1].clamp_min(-9),
+        lambda x: [x[:0].reshape(3, 0), x + x.new_zeros(0).sum()][1],  # dropped, and folded
+    ],
+)
+def test_python_that_poptorch_lowers_passes(standin, fn):
+    dense.assert_matches(standin, fn, fn, [torch.randn(1, 2, 3)])
+
+
+def test_each_tied_maximum_gets_the_whole_gradient(standin):
+    x = torch.tensor([[1.0, 0, 1], [-float("inf")] * 3])
+    _, (grad,) = standin.run(lambda x: x.amax(-1), [x], torch.ones(2))
+    assert grad[0].tolist() == [1, 0, 1] and grad[1].isnan().all()
+
+
+class Shifted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(2))
+        self.register_buffer("shift", torch.tensor([1, 2]))
+
+    def forward(self, x):
+        return x * self.weight + self.shift
+
+
+def test_an_executor_takes_new_weights_but_never_traces_again(standin):
+    model, x = Shifted(), torch.ones(2)
+    with standin.compiled(model) as executor:
+        assert executor(x).tolist() == [2, 3]
+        model.load_state_dict({"weight": torch.zeros(2), "shift": torch.tensor([7, 7])})
+        assert executor(2 * x).tolist() == [3, 4]
+        executor.load_state_dict(model.state_dict())
+        assert executor(x).tolist() == [1, 2]
+        with pytest.raises(Error, match="inputs differ"):
+            executor(x[:1])
+        executor.destroy()
+        assert executor(x).tolist() == [7, 7]
+
+
+def test_a_keyword_only_parameter_is_passed_by_position(standin):
+    class Keyword(torch.nn.Module):
+        def forward(self, x, *, factor=1):
+            return x * factor
+
+    with standin.compiled(Keyword()) as executor, pytest.raises(TypeError, match="positional"):
+        executor(torch.ones(1))
 
 
 def test_ops_with_equal_outline_attributes_share_one_body(standin):

@@ -5,45 +5,38 @@ Torch has no IPU device without PopTorch, so traced tensors claim to be on "meta
 
 import contextlib
 import functools
+from typing import Any, Callable, NamedTuple
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map
 
+from . import lowering, session
 from .session import Error
 
 DEVICE = torch.device("meta")
-
-# Aten ops that PopTorch 3.3 and 3.4 lower (poptorch/source/popart_canonicalization), in or out of
-# place. Those that nobody here needs are left out, and so is triu, whose handler only raises.
-HANDLED = """
-    _log_softmax _reshape_alias _softmax _unsafe_view abs add addmm alias all amax amin any arange
-    baddbmm bernoulli bitwise_and bitwise_not bitwise_or bmm cat clamp clone constant_pad_nd copy
-    cumsum detach div embedding eq exp expand full full_like gather ge gelu gt index_select le log
-    logical_and logical_not logical_or lt masked_fill maximum mean minimum mm mse_loss mul
-    native_layer_norm ne neg new_full new_ones new_zeros nll_loss_forward ones ones_like permute
-    pow reciprocal relu repeat rsqrt rsub scatter scatter_add scatter_reduce select sigmoid slice
-    split split_with_sizes sqrt squeeze stack sub sum t tanh transpose unbind unsqueeze view where
-    zeros zeros_like
-"""
-# These reach PopTorch as an allocation followed by a copy or a fill.
-ALLOCATING = "_to_copy empty empty_like fill new_empty scalar_tensor zero"
-LOWERED = frozenset(HANDLED.split() + ALLOCATING.split())
 
 # PopTorch sends these to the IPU unless they are given a device (python/_poplar_executor.py).
 REDIRECTED = (
     "arange empty full full_like linspace ones rand randint randn randperm zeros zeros_like"
 )
 
+current = None  # the `Program` that is being traced
+
 
 class Traced(torch.Tensor):
-    """`constant` if PopTorch would compute it on the CPU, as it depends on no input or variable."""
+    """`constant` if PopTorch would compute it on the CPU, as it depends on no input or variable.
 
+    `reads_empty` if the device would need an empty tensor to compute it. That is a fault only if it
+    leads to an output, since PopTorch drops the other ops.
+    """
+
+    is_meta = False  # as on an IPU
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, value, constant=False):
+    def __new__(cls, value, constant=False, reads_empty=False):
         self = torch.Tensor._make_wrapper_subclass(
             cls,
             value.shape,
@@ -52,15 +45,96 @@ class Traced(torch.Tensor):
             dtype=value.dtype,
             device=DEVICE,
         )
-        self.value, self.constant = value, constant
+        self.value, self.constant, self.reads_empty = value, constant, reads_empty
         return self
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         raise Error("a traced tensor was used after its trace")
 
+    def __getitem__(self, index):
+        result = super().__getitem__(index)
+        if current is not None and not self.constant:
+            lowering.check_index(index, result.shape == self.shape)
+        return result
+
     def __repr__(self):
         return f"Traced({self.value})"
+
+
+class CustomOp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, op, *inputs):
+        with _disable_current_modes():
+            values = [x.value.clone() for x in inputs]
+            output = session.run(op, dict(enumerate(values)))
+            ctx.call = op, values, output
+            return Traced(output.clone())
+
+    @staticmethod
+    def backward(ctx, upstream):
+        with _disable_current_modes():
+            grads = session.gradients(*ctx.call, upstream.value, ctx.needs_input_grad[1:])
+        return None, *[None if grad is None else Traced(grad) for grad in grads]
+
+
+class _Step(NamedTuple):
+    function: Callable
+    args: Any
+    kwargs: dict
+    result: Any
+    has_gradient: bool
+
+
+class Program:
+    """The ops of one trace, which never asks the model again."""
+
+    def __init__(self, arguments):
+        self.arguments, self.steps, self.losses = arguments, [], []
+
+    def record(self, function, args, kwargs, result):
+        def frozen(x):
+            return x.clone() if torch.is_tensor(x) and not _is_traced(x) else x
+
+        given = tree_map(frozen, (args, kwargs))
+        self.steps.append(_Step(function, *given, result, torch.is_grad_enabled()))
+
+    def add(self, function, inputs):
+        """An op of one output that torch's dispatcher does not see."""
+        result = function(*inputs)
+        result.reads_empty = any(x.reads_empty for x in inputs)
+        self.record(function, inputs, {}, result)
+        return result
+
+    def finish(self, outputs):
+        self.outputs = outputs
+        if any(x.reads_empty for x in _traced_in((outputs, self.losses))):
+            raise Error("PopART would misread a size of zero (op/expand.cpp, op/reshape.cpp)")
+
+    def repeat(self, arguments, replaced):
+        """The outputs and losses. `replaced` pairs each traced variable with its present value."""
+        if tree_map(_description, arguments) != tree_map(_description, self.arguments):
+            raise Error("the inputs differ from those for which the model was compiled")
+        inputs = zip(_traced_in(self.arguments), _traced_in(arguments))
+        now = {id(then): x for then, x in [*inputs, *replaced]}
+
+        def present(tree):
+            return tree_map(lambda x: now.get(id(x), x), tree)
+
+        with Tracer():
+            for step in self.steps:
+                with torch.set_grad_enabled(step.has_gradient):
+                    result = step.function(*present(step.args), **present(step.kwargs))
+                now.update(zip(map(id, _traced_in(step.result)), _traced_in(result)))
+        return present((self.outputs, self.losses))
+
+
+def _description(x):
+    return (x.shape, x.dtype) if isinstance(x, Traced) else x
+
+
+def _traced_in(tree):
+    return [x for x in tree_flatten(tree)[0] if isinstance(x, Traced)]
 
 
 def _is_traced(x):
@@ -88,9 +162,9 @@ def _compute(op, args, kwargs):
 
 
 class Tracer(TorchDispatchMode):
-    """Not `strict` for the backward pass, which PopART derives by itself."""
+    """Computes with traced tensors. If `strict`, it checks each op, and adds it to `current`."""
 
-    def __init__(self, strict):
+    def __init__(self, strict=False):
         super().__init__()
         self.strict = strict
 
@@ -99,22 +173,36 @@ class Tracer(TorchDispatchMode):
         arguments = tree_flatten((args, kwargs))[0]
         if not any(map(_is_traced, arguments)):
             return op(*args, **kwargs)
+        name, operands = lowering.name_of(op), [x for x in arguments if isinstance(x, Traced)]
         if self.strict:
-            _check(op, args, kwargs, [x for x in arguments if isinstance(x, torch.Tensor)])
-        result = _compute(op, *tree_map(_on_host, (args, kwargs)))
-        name = op._schema.name
-        constant = name.startswith("aten::new_") or name.endswith("_like")  # which read no value
-        constant = constant or all(x.constant for x in arguments if isinstance(x, Traced))
+            lowering.check_op(op, args, kwargs)
+            _check_devices(op, args, kwargs, filter(torch.is_tensor, arguments))
+        host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
+        result = _compute(op, host_args, host_kwargs)
+        values = [x for x in tree_flatten(result)[0] if torch.is_tensor(x)]
+        reads_no_value = name.startswith("new_") or name.endswith("_like")
+        constant = reads_no_value or all(x.constant for x in operands)
+        reads_empty = not constant and (
+            any(x.reads_empty for x in operands) or any(0 in x.shape for x in [*operands, *values])
+        )
+        if self.strict and values and not values[0].numel():
+            lowering.check_empty_result(op, values[0].shape)
+        if self.strict and values and not constant:
+            lowering.check_type(op, host_args, values[0])
         if op._schema.is_mutable:
-            args[0].constant = constant
-            return args[0]
-        return tree_map(lambda x: Traced(x, constant) if isinstance(x, torch.Tensor) else x, result)
+            result = args[0]
+            result.constant, result.reads_empty = constant, reads_empty
+        else:
+            result = tree_map(
+                lambda x: Traced(x, constant, reads_empty) if torch.is_tensor(x) else x, result
+            )
+        if self.strict and current is not None:
+            current.record(op, args, kwargs, result)
+        return result
 
 
-def _check(op, args, kwargs, tensors):
-    namespace, name = op._schema.name.split("::")
-    if namespace != "aten" or name.rstrip("_") not in LOWERED:
-        raise Error(f"PopTorch does not lower {op}")
+def _check_devices(op, args, kwargs, tensors):
+    name = lowering.name_of(op)
     if name == "_to_copy" and not _is_traced(kwargs.get("device") or DEVICE):
         raise Error("a traced tensor cannot move to the CPU")
     if name == "_to_copy" and not _is_traced(args[0]):
@@ -126,7 +214,9 @@ def _check(op, args, kwargs, tensors):
 
 
 @contextlib.contextmanager
-def trace():
+def trace(program):
+    global current
+
     def on_device(factory):
         return lambda *args, **kwargs: factory(*args, **{"device": DEVICE, **kwargs})
 
@@ -143,12 +233,16 @@ def trace():
 
     patches = {name: on_device(getattr(torch, name)) for name in REDIRECTED.split()}
     patches.update(tensor=tensor, feature_dropout=feature_dropout)
-    with Tracer(strict=True), mock.patch.multiple(torch, **patches):
-        yield
+    current = program
+    try:
+        with Tracer(strict=True), mock.patch.multiple(torch, **patches):
+            yield
+    finally:
+        current = None
 
 
 def to_device(x):
-    """An input, parameter or buffer, as PopTorch takes it."""
+    """An input or a variable, as PopTorch takes it."""
     if not x.numel():
         raise Error("PopTorch does not take zero-sized tensors")
     if x.dtype == torch.bfloat16:
@@ -157,4 +251,8 @@ def to_device(x):
     return Traced(x.detach().to(dtype, memory_format=torch.contiguous_format, copy=True))
 
 
-untraced = _disable_current_modes
+def parameter_to_device(x):
+    """PopART has no variables of integers, so PopTorch makes constants of those."""
+    if isinstance(x, Traced):  # a module that is used twice is moved twice
+        return x
+    return to_device(x) if x.is_floating_point() else Traced(x.detach().clone(), constant=True)
