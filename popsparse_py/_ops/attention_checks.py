@@ -260,4 +260,6 @@ def _bias(bias: Tensor, q: Tensor, sizes: Sizes) -> Tensor:
     if len(shape) > 4 or any(size != 1 and size != full for size, full in zip(shape, sizes)):
         raise ValueError(f"bias must broadcast to {tuple(sizes)}, got shape {tuple(bias.shape)}")
     compact = bias if tracing.running_on_ipu() else autograd.unexpanded(bias)
+    if bias.dim() == 4:  # `compact[()]` would be an alias, which PopTorch does not lower
+        return compact
     return compact[(None,) * (4 - bias.dim())]

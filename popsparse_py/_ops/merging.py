@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from .._backends.interface import accumulator
+from .._backends.ipu.ops import require_elements
 from .._common import checks
+from .._torch.tracing import running_on_ipu
 
 
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -30,6 +32,8 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
             f"got {tuple(lses[0].shape)} and {tuple(outs[0].shape)}"
         )
     checks.same_device("lses", lses[0], "outs", outs[0])
+    if running_on_ipu():
+        require_elements(outs[0].shape)
 
     wide, empty = accumulator(torch.promote_types(outs[0].dtype, lses[0].dtype)), -float("inf")
     lses = [lse.to(wide).unsqueeze(-1) for lse in lses]

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._backends.interface import Attended, AttentionOptions, accumulator
-from .._backends.ipu.ops import zeros
+from .._backends.ipu.ops import require_elements, zeros
 from .._backends.portable import blocks, dropout
 from .._backends.portable.steps import logsumexp
+from .._torch.tracing import running_on_ipu
 from ..layout import Layout
 from .folding import Folding
 from .products import matmul, sampled
@@ -22,8 +23,10 @@ _MASKED = -float("inf")
 def attention(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: AttentionOptions, backend: str
 ) -> Attended:
-    if backend == "ipu" and not layout.num_blocks:
-        return _of_no_keys(q, k, v, options)
+    if running_on_ipu():
+        require_elements((*q.shape, v.shape[3]))
+        if not layout.num_blocks:
+            return _of_no_keys(q, k, v, options)
     dtype = q.dtype if backend == "ipu" else accumulator(q.dtype)  # of the two products
     folding = Folding(q, layout._index)
     if options.key_mask is not None:
