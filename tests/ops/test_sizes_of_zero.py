@@ -48,6 +48,7 @@ def every_option(q, keys):
         "segment_ids": (of_queries.int(), of_keys.int()),
         "bias": keys[:, :, None, :, 0],
         "dropout_p": 0.5,
+        "softcap": 3.0,
     }
 
 
@@ -82,6 +83,15 @@ def test_a_sum_of_nothing_is_zero(target, name):
         dense.assert_matches(runner, lambda x: x + ZEROS[name](x), lambda x: x * 1, inputs)
 
 
+def test_the_lse_of_no_keys_is_minus_infinity(target):
+    def lse(x):
+        return ps.attention(x, x[:, :, :0], x[:, :, :0], P.full(), return_lse=True)[1]
+
+    for runner in runners(target):
+        out, _ = runner.run(lse, [torch.randn(1, 2, 6, 6)])
+        assert torch.equal(out, torch.full((1, 2, 6), -float("inf")))
+
+
 VALUES = {
     "from_dense": (lambda x: sparse(x, NONE), (2, 0, 4, 4)),
     "sampled": (lambda x: ps.masked_matmul(x, x, NONE), (2, 0, 4, 4)),
@@ -109,6 +119,7 @@ EMPTY = {
     "product of no rows": (lambda x: sparse(x[:, :0], NO_ROWS) @ x, (2, 0, 6)),
     "to_dense of no batch": (lambda x: sparse(x[:0]).to_dense(), (0, 6, 6)),
     "to_dense of no rows": (lambda x: sparse(x[:, :0], NO_ROWS).to_dense(), (2, 0, 6)),
+    "merge": (lambda x: ps.merge_attention([x[:0]], [x[:0, :, 0]])[0], (0, 6, 6)),
     "band_part": (lambda x: ps.band_part(x[:, :0], 1, 1), (2, 0, 6)),
     "attention of no batch": (
         lambda x: attend_with_every_option(x[:0, None], x[:0, None], SOME),
