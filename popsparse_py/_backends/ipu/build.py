@@ -80,7 +80,7 @@ def _sdk_version() -> list[bytes]:
             f"the IPU ops need PopART, which could not be loaded ({error}): {_ENABLE}"
         ) from None
     # popart::core::versionString() and packageHash()
-    functions = popart._ZN6popart4core13versionStringEv, popart._ZN6popart4core11packageHashEv
+    functions = popart["_ZN6popart4core13versionStringEv"], popart["_ZN6popart4core11packageHashEv"]
     for function in functions:
         function.restype = ctypes.c_char_p
     return [function() for function in functions]
