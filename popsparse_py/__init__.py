@@ -14,6 +14,7 @@ from ._ops.band_part import band_part
 from ._ops.merging import merge_attention
 from .layout import Layout
 from .patterns import Pattern
+from .selection import Selection, TopK
 from .sparse_cs import SparseCS
 from .sub_block_mask import MaskTensor, SubBlockMask, create_mask_tensor
 from .tensor import BlockSparseTensor, masked_matmul
@@ -29,8 +30,10 @@ __all__ = [
     "Layout",
     "MaskTensor",
     "Pattern",
+    "Selection",
     "SparseCS",
     "SubBlockMask",
+    "TopK",
     "attention",
     "backend_for",
     "band_part",

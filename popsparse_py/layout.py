@@ -128,13 +128,23 @@ class Layout:
     @classmethod
     @untraced
     def from_block_mask(
-        cls, sparsity: Any, block: Block, sub_block_mask: SubBlockMask = SubBlockMask.NONE
+        cls,
+        sparsity: Any,
+        block: Block,
+        sub_block_mask: SubBlockMask = SubBlockMask.NONE,
+        shape: Sequence[int] | None = None,
     ) -> Layout:
-        """From PopLibs' form: 0 or 1 per block, `[R, C]` or `[G, R, C]`, and a triangle."""
+        """From PopLibs' form: 0 or 1 per block, `[R, C]` or `[G, R, C]`, and a triangle.
+
+        With a `shape`, the last row and column of blocks may reach past the matrix.
+        """
         stored = checks.numeric_array("sparsity", sparsity, [2, 3])
         grouped = stored.ndim == 3
         stack = stored if grouped else stored[None]
-        return cls(_index_from_block_mask(stack, checks.block(block), sub_block_mask, grouped))
+        sides = None if shape is None else checks.pair("shape", shape, 0)
+        return cls(
+            _index_from_block_mask(stack, checks.block(block), sub_block_mask, grouped, sides)
+        )
 
     @classmethod
     @untraced
@@ -216,6 +226,15 @@ class Layout:
 
     def _repr_svg_(self) -> str:
         return plotting.svg(self._index)
+
+    @untraced
+    def __and__(self, pattern: Pattern) -> Layout:
+        """What `pattern` keeps of each matrix, whose element `(0, 0)` is at position 0."""
+        if not isinstance(pattern, Pattern):
+            return NotImplemented
+        return Layout(lowering.intersect(self._index, pattern._spec))
+
+    __rand__ = __and__
 
     @untraced
     def __eq__(self, other: object) -> bool:

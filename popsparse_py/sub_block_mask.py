@@ -105,9 +105,20 @@ def _port(stored: np.ndarray, block: checks.Pair, mask: SubBlockMask) -> tuple[n
 
 
 def _index_from_block_mask(
-    stored: np.ndarray, block: checks.Pair, mask: SubBlockMask, grouped: bool
+    stored: np.ndarray,
+    block: checks.Pair,
+    mask: SubBlockMask,
+    grouped: bool,
+    shape: checks.Pair | None,
 ) -> BlockIndex:
-    builder = IndexBuilder(_geometry(stored, block, grouped))
+    geometry = _geometry(stored, block, grouped)
+    geometry = geometry if shape is None else geometry._replace(shape=shape)
+    if geometry.grid != stored.shape[1:]:
+        raise ValueError(
+            f"shape {shape} has {geometry.grid} blocks of {block}, "
+            f"but sparsity has {stored.shape[1:]}"
+        )
+    builder = IndexBuilder(geometry)
     stored = _checked_blocks(stored, block)
     group, rows, cols = stored.nonzero()
     if mask is SubBlockMask.NONE:

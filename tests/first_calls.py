@@ -68,6 +68,12 @@ def attention():
     options = {"key_mask": torch.ones(1, 9) > 0, "segment_ids": torch.ones(1, 9).long()}
     for bias in (None, torch.ones(9, 9), torch.ones(9, 9, requires_grad=True)):
         ps.attention(x, x, x, P.causal(), bias=bias, dropout_p=0.1, **options).sum().backward()
+    options.update(softcap=2, relative_bias=torch.ones(1, 3), sinks=torch.ones(2), return_lse=True)
+    for select in (None, ps.TopK(8, (1, 2), 1, 1)):
+        results = ps.attention(
+            x, x, x, P.causal(), q_offset=torch.tensor([1]), select=select, **options
+        )
+        ps.merge_attention(*zip(results, results))[0].sum().backward()
 
 
 def on_portable():

@@ -3,6 +3,7 @@
 // the linker could give one instruction set another's copy of a function.
 #include "kernels/attention/backward.hpp"
 #include "kernels/attention/forward.hpp"
+#include "kernels/choice/choose.hpp"
 #include "kernels/matmul.hpp"
 #include "kernels/peak.hpp"
 #include "kernels/sampled.hpp"
@@ -25,6 +26,14 @@ const Kernels POPSPARSE_ISA = {
     byPrecision<Softmax, softmax<float>, softmax<double>>,
     byPrecision<Attention, attentionForward<float>, attentionForward<double>>,
     byPrecision<Attention, attentionBackward<float>, attentionBackward<double>>,
+    [](const Layout &layout, const Choice &problem, int threads) {
+      const bool precise = problem.attention.k.dtype == DType::Float64;
+      (precise ? choose<double> : choose<float>)(layout, problem, threads);
+    },
+    [](const Summarise &problem, int threads) {
+      const bool precise = problem.attention.k.dtype == DType::Float64;
+      (precise ? summarise<double> : summarise<float>)(problem, threads);
+    },
     peakLoop,
 };
 

@@ -134,8 +134,57 @@ public:
     if (wanted.contains("relative_bias") && in.relativeBias.source)
       problem.gradRelativeBias =
           gradient("relative_bias", DType::Float64, sizesOf(in.relativeBias));
+    if (wanted.contains("bias") && in.bias.source)
+      problem.gradBias = gradient("bias", DType::Float64, sizesOf(in.bias));
     run(kernels_->attentionBackward, layout, problem);
     return grads;
+  }
+
+  /// The values and the counts of `Summaries`, for the whole blocks of `k`.
+  py::tuple summarise(py::handle keys, py::handle mask, Index width, bool bounds) const {
+    const Operand k = read_("k", keys), keyMask = read_.optional("key_mask", mask);
+    if (width < 1 || k.size[1] == 0)
+      throw py::value_error("a block needs a width, and k a head");
+    const Index batch = k.size[0] == 1 ? keyMask.size[2] : k.size[0], blocks = k.size[2] / width;
+    const Operand values = read_.result(k, accumulatorOf(k.floatType()),
+                                        {batch, k.size[1], blocks, k.size[3] * (bounds ? 2 : 1)});
+    const Operand counts = read_.result(k, DType::Int64, {1, 1, batch, blocks}, 2);
+    Summarise problem = {{}, {values, counts, width, bounds}};
+    problem.attention.q = problem.attention.k = k;
+    problem.attention.keyMask = keyMask.require(DType::Bool, {1, 1, batch, k.size[2]});
+    if (!isEmpty(counts)) {
+      const int count = threads();
+      const py::gil_scoped_release released;
+      kernels_->summarise(problem, count);
+    }
+    return py::make_tuple(values.source, counts.source);
+  }
+
+  /// int64 [B, H or Hkv, rows, blocks]. `rule` is Python's `Rule`.
+  py::object choose(const OwnedLayout &layout, py::handle q, py::handle k, py::handle options,
+                    py::handle summaries, py::handle summaryCounts, py::handle rule) const {
+    AttentionInputs in(read_, names_, layout, q, k, k, options);
+    const auto number = [&](const char *name) { return rule.attr(name).cast<Index>(); };
+    const Index width = number("width"), rows = in.setBlock(number("height"), width);
+    const bool bounds = number("bounds");
+    const Operand values = read_("summaries", summaries),
+                  counts = read_("summaries", summaryCounts);
+    const Index batch = values.size[0] == 1 ? 1 : in.batch,
+                blocks = std::min(values.size[2], layout.cols / width);
+    values.require(in.wide, {batch, in.k.size[1], blocks, in.k.size[3] * (bounds ? 2 : 1)});
+    counts.require(DType::Int64, {1, 1, batch, blocks});
+    const Index length = std::clamp<Index>(number("blocks"), 0, (layout.cols + width - 1) / width);
+    const Operand indices = read_.result(
+        in.q, DType::Int64, {in.batch, number("shared") ? in.k.size[1] : in.heads, rows, length});
+    in.problem.indices = indices;
+    if (!isEmpty(indices))
+      run(kernels_->choose, layout,
+          Choice{in.problem,
+                 {values, counts, width, bounds},
+                 number("first"),
+                 std::max<Index>(number("local"), 1),
+                 bool(number("by_kept_keys"))});
+    return indices.source;
   }
 
   double peakLoop(Index steps) const { return kernels_->peakLoop(steps, threads()); }
@@ -179,5 +228,7 @@ PYBIND11_MODULE(_native, module) {
       .def("softmax", &Runner::softmax)
       .def("attention", &Runner::attention)
       .def("attention_backward", &Runner::attentionBackward)
+      .def("summarise", &Runner::summarise)
+      .def("choose", &Runner::choose)
       .def("peak_loop", &Runner::peakLoop);
 }

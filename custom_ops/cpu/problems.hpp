@@ -11,7 +11,7 @@ namespace popsparse_py::cpu {
 using Index = std::int64_t;
 
 /// The kernels compute in double for Float64 and in float for the other floats.
-enum class DType { Float32, Float16, BFloat16, Float64, Bool, Int64 };
+enum class DType { Float32, Float16, BFloat16, Float64, Bool, Int64, Int32 };
 
 /// Strides count elements. A dimension of size 1 has stride 0, so it broadcasts.
 struct Tensor {
@@ -63,6 +63,10 @@ struct Attention {
   /// own in the optional int64 [1, 1, 1, B].
   Index distance = 0;
   Tensor distances;
+  /// Optional, int64 or int32 [B or 1, G, rows, K]: the blocks of `listWidth` keys that each row of
+  /// `listHeight` queries may see. G is 1, H or the heads of `k`. Any numbers are safe.
+  Tensor indices;
+  Index listHeight = 1, listWidth = 1;
   double scale = 1, softcap = 0, dropout = 0;
   std::uint64_t seed = 0;
 
@@ -71,6 +75,32 @@ struct Attention {
   Tensor gradLse;              ///< Optional, like `lse`.
   Tensor gradScale, gradSinks; ///< Optional, like `lse`: each query's part, for the caller to sum.
   Tensor gradRelativeBias;     ///< Optional, float64 in the shape of `relativeBias`.
+  Tensor gradBias;             ///< Optional, float64 in the shape of `bias`.
+};
+
+/// What stands for each whole block of `width` keys when blocks are chosen. Hidden keys are left
+/// out.
+struct Summaries {
+  /// Wide [B or 1, Hkv, blocks, n]: the mean, or with `bounds` the maxima and then the minima.
+  Tensor values;
+  Tensor counts; ///< int64 [1, 1, B or 1, blocks]: how many keys went into each.
+  Index width = 1;
+  bool bounds = false;
+};
+
+/// Chooses blocks for `attention`, of which `indices`, int64, is here the result.
+struct Choice {
+  Attention attention;
+  Summaries summaries; ///< Blocks that it lacks, or whose count is stale, are summarised anew.
+  Index first = 0, local = 1;
+  /// Whether a block that the layout masks in part is scored by its kept keys alone.
+  bool byKeptKeys = false;
+};
+
+/// Fills `summaries` from the `k` and `keyMask` of `attention`.
+struct Summarise {
+  Attention attention;
+  Summaries summaries;
 };
 
 struct Kernels {
@@ -79,6 +109,8 @@ struct Kernels {
   void (*softmax)(const Layout &, const Softmax &, int threads);
   void (*attentionForward)(const Layout &, const Attention &, int threads);
   void (*attentionBackward)(const Layout &, const Attention &, int threads);
+  void (*choose)(const Layout &, const Choice &, int threads);
+  void (*summarise)(const Summarise &, int threads);
   /// Runs nothing but multiply-adds, and returns how many float operations that was.
   double (*peakLoop)(Index steps, int threads);
 };

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Collection
+from typing import Any, Collection
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import _native
 from .._index.arithmetic import Pair
 from .._index.index import BlockIndex
-from .interface import Attended, AttentionOptions, Upstream, accumulator
+from .interface import Attended, AttentionOptions, BlockSummaries, Rule, Upstream, accumulator
 
 _STRIP = (
     16  # queries for which the panel kernel computes a key's scores, if any one of them sees it
@@ -96,7 +96,8 @@ class CpuKernels:
         return self._native.softmax(index.derived(_by_rows, _by_rows), probabilities, grad)
 
     def fuses(self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions) -> bool:
-        return not options.learns_bias
+        # The kernels sum a shared bias's gradient on one thread, so the steps are quicker at that.
+        return not options.learns_bias or options.indices is not None
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
@@ -117,6 +118,7 @@ class CpuKernels:
         wanted: Collection[str],
     ) -> dict[str, Tensor]:
         layout = index.derived(_for_attention, _for_attention)
+        given_bias: Any = options.bias
         options = _in_native_types(options, q)
         grad_lse = None if upstream.lse is None else upstream.lse.unsqueeze(3)
         grads = self._native.attention_backward(
@@ -130,7 +132,28 @@ class CpuKernels:
             grads["relative_bias"] = (
                 grads["relative_bias"].squeeze_(0).squeeze_(0).to(accumulator(q.dtype))
             )
+        if "bias" in grads:
+            grads["bias"] = grads["bias"].to(given_bias.dtype)
         return grads
+
+    def summarise(
+        self, k: Tensor, key_mask: Tensor | None, width: int, bounds: bool
+    ) -> BlockSummaries:
+        return BlockSummaries(*self._native.summarise(k, key_mask, width, bounds))
+
+    def choose(
+        self,
+        q: Tensor,
+        k: Tensor,
+        index: BlockIndex,
+        options: AttentionOptions,
+        rule: Rule,
+        summaries: BlockSummaries | None,
+    ) -> Tensor:
+        if summaries is None:
+            summaries = self.summarise(k, options.key_mask, rule.width, rule.bounds)
+        layout = index.derived(_for_attention, _for_attention)
+        return self._native.choose(layout, q, k, _in_native_types(options, q), *summaries, rule)
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
         # The kernels skip masked keys within a block, so large blocks waste nothing.

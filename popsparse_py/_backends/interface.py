@@ -35,6 +35,9 @@ class AttentionOptions(NamedTuple):
     key_mask: Tensor | None = None  # bool [B, Lk]; keys and values that it hides may hold NaN
     q_segments: Tensor | None = None  # integer [B, Lq]; given together with k_segments
     k_segments: Tensor | None = None  # integer [B, Lk], of the same dtype
+    indices: Tensor | None = None  # int32 or int64 [B or 1, 1 or Hkv or H, rows, K], with K > 0
+    list_height: int = 1  # the queries that share a row of `indices`
+    list_width: int = 1  # the keys of each block that they name
     # These act on the weights.
     sinks: Tensor | None = None  # wide [H]
     dropout_p: float = 0.0
@@ -55,6 +58,26 @@ class Upstream(NamedTuple):
 
     out: Tensor
     lse: Tensor | None
+
+
+class Rule(NamedTuple):
+    """How to choose blocks of keys: `TopK`'s arguments."""
+
+    height: int
+    width: int
+    blocks: int  # at most, for each row
+    first: int
+    local: int
+    bounds: bool  # whether the score is Quest's bound, or else the mean
+    shared: bool
+    by_kept_keys: bool  # whether a block that the layout masks in part is scored by the rest alone
+
+
+class BlockSummaries(NamedTuple):
+    """Of the whole blocks of some keys, without the hidden keys."""
+
+    values: Tensor  # wide [B or 1, Hkv, blocks, D]; for bounds 2D, the maxima and then the minima
+    counts: Tensor  # int64 [B or 1, blocks]: how many keys went into each
 
 
 class Steps(Protocol):

@@ -8,17 +8,29 @@ import torch
 from torch import Tensor
 
 from .. import _backends
-from .._backends.interface import Attended, AttentionOptions, Upstream, accumulator
+from .._backends.interface import Attended, AttentionOptions, Rule, Upstream, accumulator
+from .._index.arithmetic import Pair
 from .._torch import autocast, autograd, tracing
 from .._torch.library import operator
 from ..layout import Layout
 from ..patterns import Pattern
-from . import attention_checks, pattern_layouts, pattern_text, positions, routing, stepwise
+from ..selection import Selection, TopK
+from . import (
+    attention_checks,
+    choosing,
+    pattern_layouts,
+    pattern_text,
+    positions,
+    routing,
+    stepwise,
+)
 from .pattern_text import PatternText
 from .positions import Positions
 
 # The arguments of `_Attention`, of which the options are the last.
 _INPUTS = ("layout", "backend", "q", "k", "v", *AttentionOptions._fields)
+# The places of the options that are tensors, and so must be saved through autograd.
+_TENSORS = tuple(n for n, x in enumerate(AttentionOptions()) if x is None)
 
 
 def attention(
@@ -37,6 +49,7 @@ def attention(
     softcap: float | None = None,
     relative_bias: Tensor | None = None,
     sinks: Tensor | None = None,
+    select: Selection | TopK | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`softmax(q @ k.mT * scale + bias) @ v` over the kept elements only; `[B, H, Lq, Dv]`.
@@ -62,6 +75,7 @@ def attention(
         relative_bias: floats `[H or 1, 2R + 1]`. From position `i` to `j`, the score gets the
             entry `R + clamp(j - i, -R, R)`.
         sinks: floats `[H]`. `exp(sinks[h])` joins the denominator of each row.
+        select: a `Selection`, or a rule that makes one. A key is then kept only if it is listed.
         return_lse: return `(out, lse)`. `lse`, `[B, H, Lq]`, is the log of each row's sum of
             `exp(s)`, before dropout and without `sinks`: float32, or float64 for float64.
     """
@@ -70,16 +84,34 @@ def attention(
         q, k, v = autocast.cast(q, k, v)
     attention_checks.types(q, k, v)
     checked: Any = attention_checks.mask(mask, sizes)
-    starts = positions.check(q_offset, k_offset, q, k, checked, relative_bias is not None)
-    given = attention_checks.Given(
-        scale, softcap, relative_bias, bias, key_mask, segment_ids, sinks, dropout_p, return_lse
+    rule = None if select is None else _rule_of(select, checked)
+    uses_offsets = relative_bias is not None or rule is not None
+    takes_offsets = uses_offsets or select is not None
+    starts = positions.check(
+        q_offset, k_offset, q, sizes.queries, sizes.keys, checked, uses_offsets, takes_offsets
     )
-    options = attention_checks.options(q, k, sizes, starts, given)
+    options = attention_checks.options(
+        q,
+        k,
+        sizes,
+        starts,
+        key_mask=key_mask,
+        segment_ids=segment_ids,
+        scale=scale,
+        softcap=softcap,
+        relative_bias=relative_bias,
+        bias=bias,
+        sinks=sinks,
+        dropout_p=dropout_p,
+        return_lse=return_lse,
+    )
+    if select is not None and isinstance(select, Selection):
+        options = _with_lists(options, select.indices, select.block, q, k)
     if not routing.needs_detour():
-        return _attend(q, k, v, checked, starts, options)
+        return _attend(q, k, v, checked, starts, options, rule)
     if tracing.is_exporting() and not isinstance(checked, Layout):
         checked = pattern_text.write(checked)
-    return routing.detour(_attend, q, k, v, checked, starts, options)
+    return routing.detour(_attend, q, k, v, checked, starts, options, rule)
 
 
 def _attend(
@@ -89,16 +121,42 @@ def _attend(
     mask: Layout | Sequence[Pattern] | PatternText,
     starts: Positions,
     options: AttentionOptions,
+    rule: Rule | None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     backend = _backends.name_for(q)
-    layout = (
-        mask if isinstance(mask, Layout) else pattern_layouts.lower(mask, q, k, starts, backend)
-    )
-    if not tracing.is_compiling() and not _fuses(backend, q, v, layout, options):
+    if isinstance(mask, Layout):
+        layout = mask
+    else:
+        selects = rule is not None or options.indices is not None
+        layout = pattern_layouts.lower(mask, q, k, starts, backend, selects)
+    if rule is not None:
+        indices = choosing.indices(q, k, layout, starts, options, rule, None, backend)
+        options = _with_lists(options, indices, (rule.height, rule.width), q, k)
+    learnable = q, k, v, options.scale_tensor, options.relative_bias, options.bias, options.sinks
+    if tracing.is_compiling():
+        return routing.runner(_Attention, backend, *learnable)(layout, backend, q, k, v, *options)
+    kernels = _backends.load(backend)
+    if backend not in _backends.NATIVE or not kernels.fuses(q, v, layout._index, options):
         return _returned(stepwise.attention(q, k, v, layout, options, backend))
-    learnt = options.scale_tensor, options.relative_bias, options.bias, options.sinks
-    run = routing.runner(_Attention, backend, q, k, v, *learnt)
-    return run(layout, backend, q, k, v, *options)
+    if routing.learns(*learnable):
+        return _Attention.apply(layout, backend, q, k, v, *options)
+    return _returned(kernels.attention(q, k, v, layout._index, options))
+
+
+def _rule_of(select: Any, mask: Layout | Sequence[Pattern]) -> Rule | None:
+    if not isinstance(select, (Selection, TopK)):
+        raise TypeError(f"select must be a Selection or a TopK, got {type(select).__name__}")
+    return choosing.for_mask(select._rule(), mask) if isinstance(select, TopK) else None
+
+
+def _with_lists(
+    options: AttentionOptions, indices: Tensor, block: Pair, q: Tensor, k: Tensor
+) -> AttentionOptions:
+    # Older compilers refuse `_replace`.
+    fields: dict[str, Any] = dict(zip(AttentionOptions._fields, options))
+    fields["indices"] = attention_checks.indices(indices, block[0], q, k)
+    fields["list_height"], fields["list_width"] = block
+    return AttentionOptions(*fields.values())
 
 
 def _returned(results: Attended) -> Tensor | tuple[Tensor, Tensor]:
@@ -125,9 +183,14 @@ class _Attention(torch.autograd.Function):
             options = AttentionOptions(*fields)
             results = _backends.load(backend).attention(q, k, v, layout._index, options)
         if ctx is not None:
-            ctx.call = layout, backend, [None if isinstance(x, Tensor) else x for x in fields]
-            tensors = [x if isinstance(x, Tensor) else None for x in fields]
-            ctx.save_for_backward(q, k, v, results.out, results.statistics, *tensors)
+            ctx.call = (
+                layout,
+                backend,
+                [x if n not in _TENSORS else None for n, x in enumerate(fields)],
+            )
+            ctx.save_for_backward(
+                q, k, v, results.out, results.statistics, *[fields[n] for n in _TENSORS]
+            )
         return _returned(results)
 
     @staticmethod
@@ -136,7 +199,9 @@ class _Attention(torch.autograd.Function):
         grad_out, backend = routing.upstream(grads[0], backend)
         grad_lse, backend = routing.upstream(grads[1], backend) if grads[1:] else (None, backend)
         q, k, v, out, statistics, *tensors = ctx.saved_tensors
-        fields = [number if x is None else x for x, number in zip(tensors, numbers)]
+        fields = list(numbers)
+        for n, tensor in zip(_TENSORS, tensors):
+            fields[n] = tensor
         wanted = [name for name, needed in zip(_INPUTS, ctx.needs_input_grad) if needed]
         arguments: Any = backend, wanted, q, k, v, out, statistics, grad_out, grad_lse, *fields
         if tracing.is_compiling():
@@ -146,7 +211,7 @@ class _Attention(torch.autograd.Function):
         else:
             found = _gradients(layout, *arguments)
         by_name = dict(zip(wanted, found))
-        return tuple(by_name.get(name) for name in _INPUTS)
+        return tuple([by_name.get(name) for name in _INPUTS])
 
 
 def _gradients(

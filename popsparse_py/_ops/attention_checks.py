@@ -19,20 +19,6 @@ from .positions import Positions
 _NO_OPTIONS = AttentionOptions()._asdict()  # torch 2.0 cannot compile a named tuple's defaults
 
 
-class Given(NamedTuple):
-    """The arguments that become `AttentionOptions`, as the caller passed them."""
-
-    scale: Any
-    softcap: Any
-    relative_bias: Any
-    bias: Any
-    key_mask: Any
-    segment_ids: Any
-    sinks: Any
-    dropout_p: Any
-    return_lse: Any
-
-
 class Sizes(NamedTuple):
     batch: int
     heads: int
@@ -90,38 +76,51 @@ def mask(given: Any, sizes: Sizes) -> Layout | Sequence[Pattern]:
 
 
 def options(
-    q: Tensor, k: Tensor, sizes: Sizes, positions: Positions, given: Given
+    q: Tensor,
+    k: Tensor,
+    sizes: Sizes,
+    positions: Positions,
+    *,
+    key_mask: Any,
+    segment_ids: Any,
+    scale: Any = None,
+    softcap: Any = None,
+    relative_bias: Any = None,
+    bias: Any = None,
+    sinks: Any = None,
+    dropout_p: Any = 0.0,
+    return_lse: Any = False,
 ) -> AttentionOptions:
     """Only what is given is looked at, which counts in a tiny call."""
-    fields = dict(_NO_OPTIONS)
-    if given.scale is None:
-        fields["scale"] = max(q.shape[3], 1) ** -0.5
-    elif isinstance(given.scale, Tensor):
-        fields["scale_tensor"] = _scale_tensor(given.scale, q)
+    fields = _NO_OPTIONS.copy()
+    if scale is None:
+        fields["scale"] = (q.shape[3] or 1) ** -0.5
+    elif type(scale) is not float and isinstance(scale, Tensor):
+        fields["scale_tensor"] = _scale_tensor(scale, q)
     else:
-        fields["scale"] = checks.real("scale", given.scale)
-    if given.softcap is not None:
-        fields["softcap"] = _softcap(given.softcap)
-    if given.relative_bias is not None:
-        fields["relative_bias"] = _relative_bias(given.relative_bias, q, sizes)
+        fields["scale"] = checks.real("scale", scale)
+    if softcap is not None:
+        fields["softcap"] = _softcap(softcap)
+    if relative_bias is not None:
+        fields["relative_bias"] = _relative_bias(relative_bias, q, sizes)
         distance = positions.keys - positions.queries
         fields["distances" if isinstance(distance, Tensor) else "distance"] = distance
-    if given.bias is not None:
-        fields["bias"] = _bias(given.bias, q, sizes)
-        fields["learns_bias"] = given.bias.requires_grad and torch.is_grad_enabled()
-    if given.key_mask is not None:
-        fields["key_mask"] = _key_mask(given.key_mask, q, k)
-    if given.segment_ids is not None:
-        fields["q_segments"], fields["k_segments"] = _segments(given.segment_ids, q, k)
-    if given.sinks is not None:
-        fields["sinks"] = _sinks(given.sinks, q, sizes)
-    if type(given.dropout_p) is not float or given.dropout_p != 0:
-        fields["dropout_p"] = checks.share("dropout_p", given.dropout_p)
-        if given.dropout_p and not tracing.running_on_ipu():
+    if bias is not None:
+        fields["bias"] = _bias(bias, q, sizes)
+        fields["learns_bias"] = bias.requires_grad and torch.is_grad_enabled()
+    if key_mask is not None:
+        fields["key_mask"] = bool_key_mask(key_mask, q, k)
+    if segment_ids is not None:
+        fields["q_segments"], fields["k_segments"] = _segments(segment_ids, q, k)
+    if sinks is not None:
+        fields["sinks"] = _sinks(sinks, q, sizes)
+    if type(dropout_p) is not float or dropout_p != 0:
+        fields["dropout_p"] = checks.share("dropout_p", dropout_p)
+        if dropout_p and not tracing.running_on_ipu():
             fields["seed"] = autograd.random_seed(q.device)
-    if given.return_lse is not False:
-        if given.return_lse is not True:
-            raise TypeError(f"return_lse must be True or False, got {given.return_lse!r}")
+    if return_lse is not False:
+        if return_lse is not True:
+            raise TypeError(f"return_lse must be True or False, got {return_lse!r}")
         fields["returns_lse"] = True
     return AttentionOptions(*fields.values())
 
@@ -134,8 +133,29 @@ def without_positions(
     if autocast.is_on_anywhere():
         q, k, v = autocast.cast(q, k, v)
     types(q, k, v)
-    checked = options(q, k, checked_sizes, Positions(0, 0), Given(bias=None, **keywords))
+    checked = options(q, k, checked_sizes, Positions(0, 0), **keywords)
     return q, k, v, mask(patterns, checked_sizes), checked
+
+
+def indices(given: Tensor, height: int, q: Tensor, k: Tensor) -> Tensor:
+    """Those of a `Selection`, as `AttentionOptions` has them."""
+    checks.same_device("select's indices", given, "q", q)
+    (batch, heads, queries, _), key_heads = q.shape, k.shape[1]
+    samples, groups, rows, length = given.shape
+    wanted_rows = (queries + height - 1) // height
+    if (
+        (samples != batch and samples != 1)
+        or (groups != 1 and groups != key_heads and groups != heads)
+        or rows != wanted_rows
+    ):
+        raise ValueError(
+            f"select's indices must be [{batch}, G, {wanted_rows}, K] for {queries} queries in "
+            f"rows of {height}, with G one of 1, {key_heads} and {heads}, "
+            f"got shape {tuple(given.shape)}"
+        )
+    if length == 0:
+        return q.new_full((1, 1, rows, 1), -1, dtype=torch.int32)
+    return given if given.dtype in (torch.int64, torch.int32) else given.int()
 
 
 def _wide(name: str, value: Any, q: Tensor) -> Tensor:
@@ -196,18 +216,17 @@ def _per_token(name: str, value: Any, q: Tensor, tokens: Tensor) -> Tensor:
     return value.expand(shape)
 
 
-def _key_mask(given: Any, q: Tensor, k: Tensor) -> Tensor:
-    key_mask = _per_token("key_mask", given, q, k)
-    if key_mask.dtype in checks.INTEGER_DTYPES:  # as tokenizers give it
+def bool_key_mask(given: Any, q: Tensor, k: Tensor) -> Tensor:
+    kept = _per_token("key_mask", given, q, k)
+    if kept.dtype in checks.INTEGER_DTYPES:  # as tokenizers give it
         if routing.needs_detour():
-            return routing.detour(_kept_keys, key_mask)
-        return _kept_keys_operator(key_mask) if tracing.is_compiling() else _kept_keys(key_mask)
-    if key_mask.dtype != torch.bool:
+            return routing.detour(_kept_keys, kept)
+        return _kept_keys_operator(kept) if tracing.is_compiling() else _kept_keys(kept)
+    if kept.dtype != torch.bool:
         raise TypeError(
-            f"key_mask must be bool, True to keep, got {key_mask.dtype}; "
-            "pass an additive mask as bias"
+            f"key_mask must be bool, True to keep, got {kept.dtype}; pass an additive mask as bias"
         )
-    return key_mask
+    return kept
 
 
 def _kept_keys(key_mask: Tensor) -> Tensor:
@@ -215,13 +234,7 @@ def _kept_keys(key_mask: Tensor) -> Tensor:
     if tracing.running_on_ipu():  # which cannot raise, and cannot compare narrower integers
         return key_mask.int() != 0
     fault = "key_mask must not be negative: 1 keeps and 0 hides; pass an additive mask as bias"
-    values = tracing.values_of(key_mask)
-    if values is None or not values.is_cpu:
-        tracing.assert_in_graph((key_mask >= 0).all(), fault)
-    else:
-        with tracing.unwatched():
-            if values.numel() and values.min() < 0:
-                raise ValueError(fault)
+    tracing.require(key_mask >= 0, fault)
     return key_mask != 0
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from .._backends.interface import AttentionOptions
 from .._backends.portable import blocks
 from .._index.index import BlockIndex
 
@@ -17,6 +18,7 @@ class Folding:
     def __init__(self, q: Tensor, index: BlockIndex) -> None:
         self.index = index
         self.batch, self.heads = q.shape[:2]
+        self.sizes = (self.batch, self.heads, *index.shape)
         self._sample_groups, self._head_groups = index.samples, index.groups // index.samples
         # How many samples, and how many heads, share each group.
         self._sharing = self.batch if index.samples == 1 else 1, self.heads // self._head_groups
@@ -37,20 +39,31 @@ class Folding:
         """The steps' values as `[sharing samples, sharing heads, blocks, height, width]`."""
         return values.reshape(*self._sharing, *values.shape[1:])
 
-    def at_blocks(self, x: Tensor) -> Tensor:
+    def at(self, x: Tensor) -> Tensor:
         """`[B or 1, H or 1, Lq or 1, Lk or 1]` as values that broadcast with `by_sample`'s."""
         spread = self._spread(x)
         gathered = blocks.gather(spread.flatten(0, 1), self.index)
         return gathered.reshape(*spread.shape[:2], *gathered.shape[1:])
 
-    def distances(self) -> np.ndarray:
+    def relative(self, table: Tensor, options: AttentionOptions) -> Tensor:
+        """As `at`, for `relative_bias`. It is looked up once for each diagonal of blocks."""
+        reach, distances = table.shape[1] // 2, self._distances() + int(options.distance)
+        if options.distances is None:
+            slots = blocks.constant(np.clip(distances, -reach, reach)[None] + reach, table)
+        else:
+            of_samples = blocks.constant(distances, table) + options.distances[:, None, None]
+            slots = of_samples.clamp(-reach, reach) + reach
+        found = table.index_select(1, slots.flatten()).reshape(table.shape[0], *slots.shape)
+        return self._along_diagonals(found.transpose(0, 1))
+
+    def _distances(self) -> np.ndarray:
         """int64 `[diagonals, height * width]`: column minus row in a block of each diagonal."""
         height, width = self.index.block
         within = np.arange(width) - np.arange(height)[:, None]
         return self.index.derived(_diagonals, _diagonals).corners[:, None] + within.ravel()
 
-    def along_diagonals(self, x: Tensor) -> Tensor:
-        """As `at_blocks`, for `[B or 1, H or 1]` of matrices in the shape of `distances()`."""
+    def _along_diagonals(self, x: Tensor) -> Tensor:
+        """As `at`, for `[B or 1, H or 1]` of matrices in the shape of `_distances()`."""
         spread = self._spread(x)
         samples, heads, groups, count, _ = spread.shape
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .._common import checks
 from .._index.limits import MAX_POSITION
-from .._index.lowering import Offset
 from .._torch import tracing
 from ..layout import Layout
 from ..patterns import Pattern
@@ -21,35 +20,42 @@ class Positions(NamedTuple):
     queries: int | Tensor
     keys: int | Tensor
 
-    def offsets(self) -> tuple[Offset, ...]:
-        """One for each sample, or one for all."""
+    def offsets(self) -> tuple[Positions, ...]:
+        """In numbers: one for each sample, or one for all."""
         queries, keys = self
-        if not isinstance(queries, Tensor) and not isinstance(keys, Tensor):
-            return (Offset(queries, keys),)
+        if type(queries) is int and type(keys) is int:
+            return (self,)
         rows, cols = _listed("q_offset", queries), _listed("k_offset", keys)
         count = max(len(rows), len(cols))
-        return tuple(map(Offset, rows * (count // len(rows)), cols * (count // len(cols))))
+        return tuple(map(Positions, rows * (count // len(rows)), cols * (count // len(cols))))
+
+
+_FROM_ZERO = Positions(0, 0)
 
 
 def check(
     q_offset: Any,
     k_offset: Any,
     q: Tensor,
-    k: Tensor,
+    queries: int,
+    keys: int,
     mask: Layout | Sequence[Pattern],
-    has_relative_bias: bool,
+    are_needed: bool,
+    are_allowed: bool,
 ) -> Positions:
+    """`are_needed` even under `full()`, and `are_allowed` even beside a layout."""
+    if q_offset is None and type(k_offset) is int and k_offset == 0 and queries == keys:
+        return _FROM_ZERO
     of_keys = _position("k_offset", k_offset, q)
     of_queries = of_keys if q_offset is None else _position("q_offset", q_offset, q)
-    queries, keys = q.shape[2], k.shape[2]
-    if isinstance(mask, Layout) and not has_relative_bias:
+    if isinstance(mask, Layout) and not are_allowed:
         if isinstance(of_queries, Tensor) or isinstance(of_keys, Tensor) or of_queries or of_keys:
             raise ValueError(
                 f"a layout takes no offsets, got q_offset={q_offset} and k_offset={k_offset}: "
                 "give them to Layout.from_pattern, or pass the pattern itself. Beside a layout "
-                "they serve only relative_bias"
+                "they serve only relative_bias and select"
             )
-    elif q_offset is None and queries != keys and (has_relative_bias or not _is_full(mask)):
+    elif q_offset is None and queries != keys and (are_needed or _has_positions(mask)):
         aligned = f"k_offset + {keys - queries}"
         raise ValueError(
             f"q_offset is needed, as there are {queries} queries and {keys} keys: pass q_offset="
@@ -59,12 +65,12 @@ def check(
     return Positions(of_queries, of_keys)
 
 
-def _is_full(patterns: Any) -> bool:
-    return all(pattern._spec.name == "full" for pattern in patterns)
+def _has_positions(mask: Layout | Sequence[Pattern]) -> bool:
+    return not isinstance(mask, Layout) and any(pattern._spec.name != "full" for pattern in mask)
 
 
 def _position(name: str, value: Any, q: Tensor) -> int | Tensor:
-    if not isinstance(value, Tensor):
+    if type(value) is int or not isinstance(value, Tensor):
         return checks.integer(name, value, -MAX_POSITION, MAX_POSITION)
     checks.tensor(name, value)
     if value.dtype not in checks.INTEGER_DTYPES:

@@ -19,14 +19,19 @@ def runner(function: Any, backend: str, *inputs: Tensor | None) -> Callable[...,
 
     `inputs` are those of the arguments that have gradients.
     """
-    if torch.is_grad_enabled():
-        for tensor in inputs:
-            if tensor is not None and tensor.requires_grad:
-                if tracing.is_compiling():
-                    return functools.partial(_apply_to_views, function)
-                if backend in _backends.NATIVE:
-                    return function.apply
+    if learns(*inputs):
+        if tracing.is_compiling():
+            return functools.partial(_apply_to_views, function)
+        if backend in _backends.NATIVE:
+            return function.apply
     return functools.partial(function.forward, None)
+
+
+def learns(*inputs: Tensor | None) -> bool:
+    for tensor in inputs:
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def _apply_to_views(function: Any, *arguments: Any) -> Any:

@@ -113,6 +113,19 @@ def values_of(tensor: Tensor) -> Tensor | None:
     return None if is_traced or tensor.device.type in ("meta", "ipu") else tensor
 
 
+def require(conditions: Tensor, fault: str) -> None:
+    """Raises `ValueError` unless all hold, if they can be read at once. An IPU cannot raise."""
+    if running_on_ipu():
+        return
+    values = values_of(conditions)
+    if values is None or not values.is_cpu:
+        assert_in_graph(conditions.all(), fault)
+        return
+    with unwatched():
+        if not values.all():
+            raise ValueError(fault)
+
+
 def assert_in_graph(condition: Tensor, message: str) -> None:
     """A check that waits for no device, and that an exported program keeps."""
     torch._assert_async(condition, *([message] if TORCH_VERSION >= (2, 1) else []))

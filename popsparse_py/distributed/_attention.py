@@ -130,7 +130,8 @@ class _Keys:
             visible = _visibility.find(patterns, self._own, starts[-1])
             return visible, np.diff(visible.foreign.searchsorted(starts)).tolist()
 
-        (self._foreign, self.spans), wishes = _agreement.on_every_rank(search, group, device)
+        visible, wishes = _agreement.on_every_rank(search, group, device)
+        self._foreign, self.spans = visible.foreign, visible.spans
         self._route = Route([counts[rank] for counts in wishes], wishes[rank], group)
         self._positions = torch.from_numpy(self._foreign).to(device)
         asked = exchange(self._positions[:, None], self._route.reversed())

@@ -47,6 +47,6 @@ def _kept_columns(layout: Layout) -> np.ndarray:
     is_full = index.tile_ids == packing.FULL
     kept = np.zeros((index.grid[1], _BLOCK), bool)
     kept[index.cols[is_full]] = True
-    of_tiles = packing.unpack(index.tiles, index.block).any(axis=1)
+    of_tiles = np.asarray(packing.unpack(index.tiles, index.block).any(axis=1))
     np.logical_or.at(kept, index.cols[~is_full], of_tiles[index.tile_ids[~is_full]])
     return np.flatnonzero(kept)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._internal import attention, checks, layers
 from ..layout import Layout
 from ..patterns import Pattern
+from ..selection import TopK
 
 __all__ = ["BlockSparseAttention"]
 
@@ -23,7 +24,10 @@ class BlockSparseAttention(nn.Module):
         dropout: on the attention probabilities, in training.
         bias: whether the four projections have one.
         kdim, vdim: the features of `key` and `value`, if they are not `embed_dim`.
+        select: a rule that chooses, at each call, which of the pattern's keys a query sees.
     """
+
+    select: TopK | None = None  # for a layer that was pickled without one
 
     def __init__(
         self,
@@ -38,6 +42,7 @@ class BlockSparseAttention(nn.Module):
         vdim: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        select: TopK | None = None,
     ) -> None:
         super().__init__()
         self.embed_dim = checks.integer("embed_dim", embed_dim, 1)
@@ -49,6 +54,9 @@ class BlockSparseAttention(nn.Module):
         self.vdim = self.embed_dim if vdim is None else checks.integer("vdim", vdim, 1)
         self.dropout = checks.share("dropout", dropout)
         self.pattern = _check_pattern(pattern, self.num_heads)
+        if select is not None and not isinstance(select, TopK):
+            raise TypeError(f"select must be a TopK, got {type(select).__name__}")
+        self.select = select
 
         kv_dim = self.num_kv_heads * self.head_dim
         self.q_proj = nn.Linear(self.embed_dim, self.embed_dim, bias, device, dtype)
@@ -58,7 +66,11 @@ class BlockSparseAttention(nn.Module):
 
     @classmethod
     def from_dense(
-        cls, module: nn.MultiheadAttention, pattern: Pattern | Sequence[Pattern] | Layout
+        cls,
+        module: nn.MultiheadAttention,
+        pattern: Pattern | Sequence[Pattern] | Layout,
+        *,
+        select: TopK | None = None,
     ) -> BlockSparseAttention:
         """A copy of `module` that attends by `pattern`. It is batch-first, whatever `module` is."""
         if not isinstance(module, nn.MultiheadAttention):
@@ -76,6 +88,7 @@ class BlockSparseAttention(nn.Module):
             kdim=module.kdim,
             vdim=module.vdim,
             device="meta",
+            select=select,
         )
         weights: Sequence[Tensor] = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
         if module.in_proj_weight is not None:
@@ -130,6 +143,7 @@ class BlockSparseAttention(nn.Module):
             softcap=softcap,
             relative_bias=relative_bias,
             sinks=sinks,
+            select=self.select,
         )
         return self.out_proj(out.transpose(1, 2).reshape(query.shape))
 
@@ -137,7 +151,7 @@ class BlockSparseAttention(nn.Module):
         return (
             f"embed_dim={self.embed_dim}, num_heads={self.num_heads}, pattern={self.pattern}, "
             f"num_kv_heads={self.num_kv_heads}, dropout={self.dropout}"
-        )
+        ) + ("" if self.select is None else f", select={self.select}")
 
     def _split_heads(self, tokens: Tensor, heads: int) -> Tensor:
         batch, length, _ = tokens.shape

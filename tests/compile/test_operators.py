@@ -43,11 +43,11 @@ def test_opcheck_of_layout_operators():
     check(ops.to_dense, values(), HANDLE, SIZES)
     check(ops.kept_keys, torch.randint(2, (3, 4)).mT)
     check(ops.layer_layout, *layer.buffers(), layer._state._handle, [4, 4, 1, 4, 4, 0])
-    check(ops.lower, q, q, *pattern_text.write([P.sliding_window(2)]), *offsets, "cpu")
+    check(ops.lower, q, q, *pattern_text.write([P.sliding_window(2)]), *offsets, "cpu", False)
     # Never cached, so its handles differ from call to call and cannot be compared.
     pattern = P.sliding_window(2) | P.from_function(torch.eq)
     only = ["test_schema", "test_faketensor"]
-    check(ops.lower, q, q, *pattern_text.write([pattern]), *offsets, "cpu", test_utils=only)
+    check(ops.lower, q, q, *pattern_text.write([pattern]), *offsets, "cpu", False, test_utils=only)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])

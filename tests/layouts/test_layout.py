@@ -184,3 +184,36 @@ def test_the_last_row_of_every_saved_group_is_checked():
     saved[-2] = -1
     with pytest.raises(ValueError, match="outside the shape"):
         Layout.from_tensor(saved)
+
+
+@pytest.mark.parametrize("triangle", [ps.SubBlockMask.NONE, ps.SubBlockMask.ZERO_UPPER_TRIANGLE])
+@pytest.mark.parametrize("shape", [(9, 7), (12, 9), (10, 9)])
+def test_a_block_mask_with_a_ragged_shape(triangle, shape):
+    sparsity = torch.tensor([[[1, 1, 0], [0, 1, 1], [1, 0, 1]]] * 2)
+    whole = ps.Layout.from_block_mask(sparsity, (4, 3), triangle).to_dense_mask()
+    expected = ps.Layout.from_dense_mask(whole[:, : shape[0], : shape[1]], (4, 3))
+    assert ps.Layout.from_block_mask(sparsity, (4, 3), triangle, shape=shape) == expected
+
+
+@pytest.mark.parametrize("shape", [(8, 9), (13, 9), (12, 6)])
+def test_a_shape_of_another_grid_is_refused(shape):
+    with pytest.raises(ValueError, match=r"but sparsity has \(3, 3\)"):
+        ps.Layout.from_block_mask(torch.ones(3, 3), (4, 3), shape=shape)
+
+
+@pytest.mark.parametrize("block", [1, 4, (3, 16)])
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_a_layout_and_a_pattern(block, share):
+    kept = torch.rand(2, 37, 45) < share
+    layout = ps.Layout.from_dense_mask(kept, block)
+    for pattern in [
+        P.causal(),
+        P.full(),
+        ~P.full(),
+        P.strided(3) | P.random_blocks(40, 4, 2),
+        P.from_function(lambda i, j: i * j % 5 == 1),
+    ]:
+        both = kept & ps.Layout.from_pattern(pattern, (37, 45), 8).to_dense_mask()
+        assert layout & pattern == pattern & layout == ps.Layout.from_dense_mask(both, block)
+    with pytest.raises(TypeError):
+        layout & kept.numpy().tolist()

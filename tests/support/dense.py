@@ -57,9 +57,12 @@ def attention(
     q_offset=None,
     k_offset=0,
     return_lse=False,
+    select=None,
 ):
     """`mask` is a bool tensor, so the offsets serve `relative_bias` alone."""
     repeats = q.shape[1] // k.shape[1]
+    if select is not None:
+        mask = mask & selected(select, q, k)
     if key_mask is not None:
         k, v = (torch.where(key_mask[:, None, :, None], x, 0) for x in (k, v))
         mask = mask & key_mask[:, None, None, :]
@@ -89,6 +92,14 @@ def attention(
     alive = mask.any(-1)
     lse = scores.masked_fill(~mask, -float("inf")).masked_fill(~alive[..., None], 0).logsumexp(-1)
     return out, lse.masked_fill(~alive, -float("inf"))
+
+
+def selected(selection, q, k):
+    """Bool `[B or 1, H, Lq, Lk]`."""
+    (height, width), indices = selection.block, selection.indices.long()
+    of_rows = (indices[..., None] == torch.arange(k.shape[2]) // width).any(-2)
+    of_queries = of_rows[:, :, torch.arange(q.shape[2]) // height]
+    return of_queries.repeat_interleave(q.shape[1] // indices.shape[1], dim=1)
 
 
 def positions(tokens, offset):

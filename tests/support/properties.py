@@ -5,7 +5,7 @@ import torch
 import popsparse_py as ps
 from popsparse_py import patterns as P
 
-from . import dense
+from . import dense, selection
 
 
 def _leading(problem):
@@ -111,7 +111,7 @@ def attention(problem):
     )
 
 
-def attention_options(problem):
+def attention_options(problem, selects=False):
     """Any mix of the options that change scores or their sum, with patterns at any positions."""
     batch, key_heads = problem.randint(1, 3), problem.randint(1, 2)
     heads, key_batch = key_heads * problem.randint(1, 2), problem.choice([1, batch])
@@ -157,9 +157,22 @@ def attention_options(problem):
         kept = (i >= j) & (i - j < torch.tensor(windows)[:, None, None]) | (i == 0) | (j == 0)
     return_lse = problem.random() < 0.5
 
+    block = problem.choice([1, 1, 1, 2, 5, 16, 40, 64]), problem.choice([1, 2, 4, 8, 16, 32, 45])
+    if selects:
+        groups, rows = problem.choice([1, key_heads, heads]), -(-queries // block[0])
+        shape = (
+            problem.choice([1, batch, batch]),
+            groups,
+            problem.size(problem.choice([6, 60])),
+            rows,
+        )
+        dtype = problem.choice([torch.int64, torch.int32, torch.int16])
+        options["indices"] = torch.randint(-1, keys // block[1] + 2, shape, dtype=dtype).mT
+
     def with_mask(attend, mask):
-        def call(*inputs, **rest):
+        def call(*inputs, indices=None, **rest):
             named = dict(zip(learnt, inputs))
+            named["select"] = None if indices is None else ps.Selection(indices, block)
             return dense.joined(attend(mask=mask, **named, **rest, return_lse=return_lse))
 
         return call
@@ -175,4 +188,48 @@ def attention_options(problem):
     )
 
 
-ALL = [product, sampled_product, softmax, attention, attention_options]
+def selected_attention(problem):
+    attention_options(problem, selects=True)
+
+
+def choice(problem):
+    """Small whole numbers give exact sums, and many ties."""
+    batch, key_heads, depth = problem.randint(1, 2), problem.randint(1, 2), problem.size(20)
+    heads, queries, keys = key_heads * problem.randint(1, 2), problem.size(30), problem.size()
+    block = problem.choice([1, 1, 3, 8]), problem.choice([1, 2, 4, 7, 16])
+    q = torch.randint(-2, 3, (batch, heads, queries, depth))
+    k = torch.randint(-2, 3, (problem.choice([1, batch]), key_heads, keys, depth))
+    q, k = q.to(problem.dtype), k.to(problem.dtype)
+    options = {"q_offset": problem.randint(-3, keys + 3), "k_offset": problem.randint(0, 2)}
+    if problem.target.takes_tensor_offsets and problem.random() < 0.3:
+        options["q_offset"] = torch.randint(keys + 3, (batch,))
+    if problem.random() < 0.4:
+        options["key_mask"] = torch.rand(batch, keys) < 0.8
+        if len(k) == batch:
+            k.masked_fill_(~options["key_mask"][:, None, :, None], float("nan"))
+    if problem.random() < 0.4:
+        of_keys = (torch.rand(batch, keys) < problem.choice([0.05, 0.5])).cumsum(1) % 2
+        options["segment_ids"] = torch.randint(2, (batch, queries)), of_keys
+    patterns = [P.causal(), P.full(), P.band(20, 9), P.causal() & P.strided(3)]
+    mask = problem.choice(
+        [
+            *patterns,
+            [problem.choice(patterns) for _ in range(heads)],
+            P.documents([5, 30, 11, 200]),
+            problem.layout((queries, keys), problem.choice([(), (heads,)])),
+        ]
+    )
+    settings = {"local": problem.randint(1, 6), "first": problem.randint(0, 4), "block": block}
+    settings.update(score=problem.choice(["mean", "bound"]), shared=problem.random() < 0.5)
+    scores = selection.scores(q, k, mask, ps.TopK(2**20, **settings), **options)
+    least = max(int(scores.forced.sum(-1).max()), selection.least_blocks(**settings))
+    rule = ps.TopK((least + problem.randint(0, 4)) * block[1] + block[1] // 2, **settings)
+
+    def choose(q, k, **options):
+        return rule.choose(q, k, mask, **options).indices
+
+    indices, _ = problem.target.run(choose, [q, k], **options)
+    selection.assert_best(indices, scores, rule)
+
+
+ALL = [product, sampled_product, softmax, attention, attention_options, selected_attention, choice]

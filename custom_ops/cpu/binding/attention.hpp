@@ -14,7 +14,8 @@ struct OptionNames {
                    seed = interned("seed"), softcap = interned("softcap"),
                    relativeBias = interned("relative_bias"), distance = interned("distance"),
                    distances = interned("distances"), sinks = interned("sinks"),
-                   returnsLse = interned("returns_lse");
+                   returnsLse = interned("returns_lse"), indices = interned("indices"),
+                   listHeight = interned("list_height"), listWidth = interned("list_width");
 };
 
 /// The inputs that the forward and backward passes share.
@@ -28,8 +29,10 @@ struct AttentionInputs {
         bias(read.optional("bias", options.attr(names.bias))),
         relativeBias(read.optional("relative_bias", options.attr(names.relativeBias))),
         distances(read.optional("the offsets", options.attr(names.distances))),
-        sinks(read.optional("sinks", options.attr(names.sinks))), dtype(q.floatType()),
-        wide(accumulatorOf(dtype)), batch(q.size[0]), heads(q.size[1]), rows(layout.rows) {
+        sinks(read.optional("sinks", options.attr(names.sinks))),
+        indices(read.optional("the indices of select", options.attr(names.indices))),
+        dtype(q.floatType()), wide(accumulatorOf(dtype)), batch(q.size[0]), heads(q.size[1]),
+        rows(layout.rows) {
     const Index cols = layout.cols, keyHeads = k.size[1];
     const Index groupsPerSample = layout.groups / layout.samples;
     OwnedLayout::require(layout.transposedTiles, "it lacks its transposed tiles");
@@ -52,6 +55,9 @@ struct AttentionInputs {
     problem.distances = distances.require(DType::Int64, {1, 1, 1, batch});
     problem.distance = options.attr(names.distance).cast<Index>();
     problem.sinks = sinks.require(wide, {1, 1, 1, heads});
+    if (indices.source)
+      readLists(options.attr(names.listHeight).cast<Index>(),
+                options.attr(names.listWidth).cast<Index>());
     problem.softcap = options.attr(names.softcap).cast<double>();
     problem.scale = options.attr(names.scale).cast<double>();
     problem.dropout = options.attr(names.dropout).cast<double>();
@@ -64,10 +70,30 @@ struct AttentionInputs {
   /// [B, H, Lq, width]
   Sizes perQuery(Index width) const { return {batch, heads, rows, width}; }
 
-  const Operand q, k, v, keyMask, qSegments, kSegments, bias, relativeBias, distances, sinks;
+  /// How many rows of queries have a list of blocks.
+  Index setBlock(Index height, Index width) {
+    if (std::min(height, width) < 1 || std::max(height, width) > INT32_MAX)
+      throw py::value_error("the block of select is impossible");
+    problem.listHeight = height, problem.listWidth = width;
+    return (rows + height - 1) / height;
+  }
+
+  const Operand q, k, v, keyMask, qSegments, kSegments, bias, relativeBias, distances, sinks,
+      indices;
   const DType dtype, wide;
   const Index batch, heads, rows;
   Attention problem;
+
+private:
+  void readLists(Index height, Index width) {
+    const Index groups =
+        indices.size[1] == 1 || indices.size[1] == k.size[1] ? indices.size[1] : heads;
+    problem.indices = indices.require(
+        indices.dtype == DType::Int32 ? DType::Int32 : DType::Int64,
+        {indices.size[0] == 1 ? 1 : batch, groups, setBlock(height, width), kAnySize});
+    if (indices.size[3] == 0) // which would read as no selection at all
+      throw py::value_error("the indices of select must have at least one column");
+  }
 };
 
 } // namespace popsparse_py::cpu

@@ -19,7 +19,7 @@ using Sizes = std::array<Index, 4>;
 constexpr Index kAnySize = -1;
 
 constexpr Index bytesOf(DType dtype) {
-  constexpr Index bytes[] = {4, 2, 2, 8, 1, 8};
+  constexpr Index bytes[] = {4, 2, 2, 8, 1, 8, 4};
   return bytes[int(dtype)];
 }
 
@@ -38,10 +38,11 @@ inline py::object interned(const char *text) {
 struct Torch {
   const py::module_ module = py::module_::import("torch");
   const py::object tensorType = module.attr("Tensor"), threads = module.attr("get_num_threads");
-  const std::array<py::object, 6> dtypes = {// in the order of DType
+  const std::array<py::object, 7> dtypes = {// in the order of DType
                                             module.attr("float32"),  module.attr("float16"),
                                             module.attr("bfloat16"), module.attr("float64"),
-                                            module.attr("bool"),     module.attr("int64")};
+                                            module.attr("bool"),     module.attr("int64"),
+                                            module.attr("int32")};
   const py::object isCpu = interned("is_cpu"), dtype = interned("dtype"), shape = interned("shape"),
                    stride = interned("stride"), isNeg = interned("is_neg"),
                    dataPtr = interned("data_ptr"), storage = interned("untyped_storage"),
@@ -118,9 +119,15 @@ public:
     for (int n = 0; n < rank; ++n)
       shape[n] = sizes[4 - rank + n];
     Operand result;
-    result.source = dtype == like.dtype ? call(like.source, torch_.newEmpty, shape.ptr())
-                                        : like.source.attr(torch_.newEmpty)(
-                                              shape, py::arg("dtype") = torch_.dtypes[int(dtype)]);
+    py::object keywords;
+    if (dtype != like.dtype)
+      keywords = py::dict(py::arg("dtype") = torch_.dtypes[int(dtype)]);
+    // The sizes are separate arguments, which torch reads much sooner than a tuple of them.
+    const py::object allocate = like.source.attr(torch_.newEmpty);
+    result.source = py::reinterpret_steal<py::object>(
+        PyObject_Call(allocate.ptr(), shape.ptr(), keywords.ptr()));
+    if (!result.source)
+      throw py::error_already_set();
     if (!py::type::handle_of(result.source).is(torch_.tensorType)) { // a subclass may give anything
       (*this)("a result", result.source).require(dtype, sizes);
       if (!result.source.attr("is_contiguous")().cast<bool>())
@@ -183,9 +190,8 @@ private:
     return value;
   }
 
-  static py::object call(py::handle source, const py::object &method,
-                         PyObject *argument = nullptr) {
-    PyObject *result = PyObject_CallMethodObjArgs(source.ptr(), method.ptr(), argument, nullptr);
+  static py::object call(py::handle source, const py::object &method) {
+    PyObject *result = PyObject_CallMethodObjArgs(source.ptr(), method.ptr(), nullptr);
     if (!result)
       throw py::error_already_set();
     return py::reinterpret_steal<py::object>(result);

@@ -30,6 +30,7 @@ constexpr Index kLongestSum = 256;
 template <class T> struct Scalars {
   const T *data;
   Index rowStride, depthStride;
+  T operator()(Index row, Index k) const { return data[row * rowStride + k * depthStride]; }
 };
 
 /// A right operand, with evenly spaced rows.
@@ -39,9 +40,17 @@ template <class T> struct StridedRows {
   const T *operator()(Index k) const { return data + k * stride; }
 };
 
-/// c = a @ b, or c += a @ b. `b(k)` points to the right operand's row k.
-template <int Rows, int Vectors, class T, class RightRows>
-POPSPARSE_INLINE void multiplyTile(Scalars<T> a, RightRows b, Index depth, T *c, Index cStride,
+/// An operand or a result whose rows lie anywhere, from `column` on.
+template <class T, class Element = const T> struct ListedRows {
+  Element *const *rows;
+  Index column = 0;
+  Element *operator()(Index row) const { return rows[row] + column; }
+  T operator()(Index row, Index k) const { return rows[row][column + k]; }
+};
+
+/// c = a @ b, or c += a @ b. `a(row, k)` is an element; `b(k)` and `c(row)` point to rows.
+template <int Rows, int Vectors, class T, class Left, class RightRows, class ResultRows>
+POPSPARSE_INLINE void multiplyTile(Left a, RightRows b, Index depth, ResultRows c,
                                    bool accumulate) {
   Vec<T> sums[Rows][Vectors] = {};
 #pragma GCC unroll 4
@@ -53,7 +62,7 @@ POPSPARSE_INLINE void multiplyTile(Scalars<T> a, RightRows b, Index depth, T *c,
       right[v] = load(row + v * kLanes<T>);
     POPSPARSE_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const T left = a.data[r * a.rowStride + k * a.depthStride];
+      const T left = a(r, k);
       POPSPARSE_UNROLL
       for (int v = 0; v < Vectors; ++v)
         sums[r][v] += left * right[v];
@@ -63,10 +72,17 @@ POPSPARSE_INLINE void multiplyTile(Scalars<T> a, RightRows b, Index depth, T *c,
   for (int r = 0; r < Rows; ++r) {
     POPSPARSE_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      T *target = c + r * cStride + v * kLanes<T>;
+      T *target = c(r) + v * kLanes<T>;
       store(target, accumulate ? load(target) + sums[r][v] : sums[r][v]);
     }
   }
+}
+
+template <int Rows, int Vectors, class T, class RightRows>
+POPSPARSE_INLINE void multiplyTile(Scalars<T> a, RightRows b, Index depth, T *c, Index cStride,
+                                   bool accumulate) {
+  const auto results = [=](Index row) __attribute__((always_inline)) { return c + row * cStride; };
+  multiplyTile<Rows, Vectors, T>(a, b, depth, results, accumulate);
 }
 
 /// The same for any number of rows, with the last two tiles sharing what is left, so that neither
@@ -82,6 +98,25 @@ __attribute__((noinline)) void multiplyRows(Index rows, Scalars<T> a, RightRows 
     a.data += height * a.rowStride;
     c += height * cStride;
     rows -= height;
+  }
+}
+
+/// The same for `width` columns, where the rows of both `a` and `c` are listed. It calls
+/// `before(rows)` for the rows of each tile, which is the moment to prefetch for later ones.
+template <class Shape, class T, class Before>
+__attribute__((noinline)) void multiplyListed(Index rows, ListedRows<T> a, StridedRows<T> b,
+                                              Index depth, ListedRows<T, T> c, Index width,
+                                              bool accumulate, Before before) {
+  for (Index done = 0, tiles = ceilDiv(rows, Shape::kRows); tiles > 0; --tiles) {
+    const Index height = tiles == 2 ? (rows - done + 1) / 2 : lesser(rows - done, Shape::kRows);
+    before(Range{done, done + height});
+    withConstant<Shape::kRows>(height, [&](auto constant) __attribute__((always_inline)) {
+      for (Index n = 0; n < width; n += Shape::template kWidth<T>)
+        multiplyTile<decltype(constant)::value, Shape::kVectors, T>(
+            ListedRows<T>{a.rows + done, a.column}, StridedRows<T>{b.data + n, b.stride}, depth,
+            ListedRows<T, T>{c.rows + done, c.column + n}, accumulate);
+    });
+    done += height;
   }
 }
 

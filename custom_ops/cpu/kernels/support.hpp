@@ -24,6 +24,13 @@ struct Range {
   Index size() const { return end - begin; }
 };
 
+/// The least range that holds both. An empty one counts for nothing.
+inline Range hull(Range a, Range b) {
+  if (a.size() <= 0 || b.size() <= 0)
+    return a.size() > 0 ? a : b;
+  return {lesser(a.begin, b.begin), greater(a.end, b.end)};
+}
+
 /// The n-th piece of [0, total), in pieces of `step`.
 constexpr Range piece(Index n, Index step, Index total) {
   return {n * step, lesser((n + 1) * step, total)};
@@ -38,11 +45,15 @@ template <class T> constexpr Index paddedStride(Index width) {
 
 template <class T> void zero(T *data, Index count) { std::memset(data, 0, count * sizeof(T)); }
 
-/// Uninitialised scratch memory.
+/// Uninitialised scratch memory. An empty one costs nothing, and is still not null.
 template <class T> class Buffer {
 public:
-  explicit Buffer(Index count) : scratch_(acquireScratch(count * sizeof(T))) {}
-  ~Buffer() { releaseScratch(scratch_); }
+  explicit Buffer(Index count)
+      : scratch_(count > 0 ? acquireScratch(count * sizeof(T)) : Scratch{this, 0}) {}
+  ~Buffer() {
+    if (scratch_.bytes > 0)
+      releaseScratch(scratch_);
+  }
   Buffer(const Buffer &) = delete;
   Buffer &operator=(const Buffer &) = delete;
   operator T *() const { return static_cast<T *>(scratch_.data); }

@@ -5,6 +5,10 @@
 
 #include <utility>
 
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
 namespace popsparse_py::cpu {
 namespace {
 
@@ -75,7 +79,7 @@ constexpr double inverseFactorial(int n) {
 template <class T> struct Exponential {
   Vec<T> power, fraction;
 
-  /// For x <= 0 that does not underflow.
+  /// For x that neither overflows nor underflows.
   POPSPARSE_INLINE explicit Exponential(Vec<T> x) {
     constexpr bool single = sizeof(T) == 4;
     constexpr int mantissa = single ? 23 : 52, bias = single ? 127 : 1023, degree = single ? 6 : 14;
@@ -97,7 +101,7 @@ template <class T> struct Exponential {
   }
 };
 
-/// e^x for x <= 0, within about 2 ulp. It is exactly 1 at 0, and exactly 0 where it would
+/// e^x for x below 80, within about 2 ulp. It is exactly 1 at 0, and exactly 0 where it would
 /// underflow.
 template <class T> POPSPARSE_INLINE Vec<T> exponential(Vec<T> x) {
   const Exponential<T> e(x);
@@ -170,6 +174,18 @@ template <class T> POPSPARSE_INLINE T sumLanes(Vec<T> x) {
   for (int n = 0; n < kLanes<T>; ++n)
     sum += x[n];
   return sum;
+}
+
+/// A bit for each lane of a comparison.
+template <class T> POPSPARSE_INLINE unsigned laneMask(IntVec<T> holds) {
+#if defined(__AVX512DQ__)
+  return sizeof(T) == 4 ? _mm512_movepi32_mask(__m512i(holds))
+                        : _mm512_movepi64_mask(__m512i(holds));
+#elif defined(__AVX2__)
+  return sizeof(T) == 4 ? _mm256_movemask_ps(__m256(holds)) : _mm256_movemask_pd(__m256d(holds));
+#else
+  return unsigned(sumLanes<IntOf<T>>(holds & laneBits<T>(std::make_index_sequence<kLanes<T>>{})));
+#endif
 }
 
 template <class T> POPSPARSE_INLINE T largestLane(Vec<T> x) {

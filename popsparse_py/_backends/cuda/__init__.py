@@ -66,7 +66,7 @@ class CudaKernels:
         return self._for(grad, index).softmax_grad(probabilities, grad, index)
 
     def fuses(self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions) -> bool:
-        lacking = options.scale_tensor, options.relative_bias, options.sinks
+        lacking = options.scale_tensor, options.relative_bias, options.sinks, options.indices
         return (
             _covers(q, index.block, max(q.shape[3], v.shape[3]))
             and q.shape[0] == v.shape[0]

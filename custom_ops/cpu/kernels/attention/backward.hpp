@@ -2,6 +2,7 @@
 // This file shares the work among threads, and adds up their sums in a fixed order.
 #pragma once
 
+#include "block_backward.hpp"
 #include "panel_backward.hpp"
 #include "query_backward.hpp"
 #include "walk.hpp"
@@ -18,7 +19,8 @@ public:
       : layout_(layout), problem_(problem), threads_(threads), keyHeads_(problem.k.size[1]),
         sharing_(problem.q.size[1] / keyHeads_), units_(problem.k.size[0] * keyHeads_),
         members_((problem.k.size[0] == 1 ? problem.q.size[0] : 1) * sharing_),
-        panels_(ceilDiv(layout.rows, kPanelQueries)), keySize_(layout.cols * problem.k.size[3]),
+        together_(headsTogether(layout, problem)), panels_(ceilDiv(layout.rows, kPanelQueries)),
+        keySize_(layout.cols * problem.k.size[3]),
         size_(keySize_ + layout.cols * problem.v.size[3]), parts_(chooseParts()),
         inPlace_(problem.gradK.dtype == kDType<T>),
         mostSlots_(problem.gradRelativeBias.data
@@ -39,9 +41,11 @@ private:
   static constexpr Index kPartSumBytes = 256 << 20, kKeysPerTask = 1024;
 
   Index chooseParts() const {
+    if (problem_.gradBias.data)
+      return 1;
     const Index bytes = greater(1, units_ * size_ * sizeof(T));
     const Index most = lesser(greater(units_ < threads_ ? 2 : 1, kPartSumBytes / bytes),
-                              greater(panels_, members_));
+                              greater(panels_, members_ / together_));
     Index parts = 1;
     while (parts < most && 10 * units_ * parts < 9 * roundUp(units_ * parts, threads_))
       ++parts;
@@ -103,30 +107,36 @@ private:
       return {};
     const RelativeBias<T> table(headOf(unit, member));
     return {relative_ + ((unit * parts_ + part) * members_ + member) * mostSlots_,
-            {table.slot(0, layout_.rows - 1), table.slot(layout_.cols - 1, 0) + 1}};
+            {table.slot(0, layout_.rows - 1), table.slot(layout_.cols - 1, 0) + 1},
+            mostSlots_};
   }
 
   /// A part has some of the queries of every member or, if those are too few, some of the members.
   void accumulate(Index unit, Index part, HeadSums<T> sums) const {
     std::fill_n(sums.keys, keySize_, 0);
     std::fill_n(sums.values, size_ - keySize_, 0);
+    if (mostSlots_ > 0)
+      zero(relativeSums(unit, part, 0).sums, members_ * mostSlots_);
     const Index shares = panels_ >= parts_ ? parts_ : 1;
-    for (Index member = 0; member < members_; ++member) {
-      sums.relative = relativeSums(unit, part, member);
-      std::fill_n(sums.relative.sums, mostSlots_, 0);
-      if (shares == 1 && member % parts_ != part)
-        continue;
-      const Head head = headOf(unit, member);
-      switch (scheduleOf(layout_)) {
-      case Schedule::FewQueries:
-        walkPanels(layout_, head, 0, 1, QueryBackward<T>(head, layout_.rows, sums));
-        break;
-      case Schedule::Scattered:
-        walkQueries(layout_, head, part % shares, shares, QueryBackward<T>(head, 1, sums));
-        break;
-      case Schedule::Panels:
-        walkPanels(layout_, head, part % shares, shares, PanelBackward<T>(head, sums));
+    for (Index member = 0; member < members_; member += together_)
+      if (shares > 1 || member / together_ % parts_ == part) {
+        sums.relative = relativeSums(unit, part, member);
+        walk(headOf(unit, member), part % shares, shares, sums);
       }
+  }
+
+  void walk(const Head &head, Index part, Index parts, const HeadSums<T> &sums) const {
+    switch (scheduleOf(layout_, problem_)) {
+    case Schedule::Panels:
+      return walkPanels(layout_, head, part, parts, PanelBackward<T>(head, sums));
+    case Schedule::FewQueries:
+      return walkPanels(layout_, head, part, parts,
+                        QueryBackward<T>(head, together_, layout_.rows, sums));
+    case Schedule::Scattered:
+      return walkQueries(layout_, head, part, parts, QueryBackward<T>(head, together_, 1, sums));
+    case Schedule::KeyBlocks:
+      return walkTiles(layout_, head, part, parts,
+                       [&](Index rows) { return BlockBackward<T>(layout_, head, rows, sums); });
     }
   }
 
@@ -158,7 +168,7 @@ private:
   const Layout &layout_;
   const Attention &problem_;
   const int threads_;
-  const Index keyHeads_, sharing_, units_, members_, panels_;
+  const Index keyHeads_, sharing_, units_, members_, together_, panels_;
   const Index keySize_, size_; ///< Elements of a unit's keys, and of its keys and values.
   const Index parts_;
   const bool inPlace_; ///< Whether the results have the type of the sums.
@@ -166,9 +176,15 @@ private:
   const Buffer<double> relative_;
 };
 
-/// The gradients of the keys, the values and the relative bias must be contiguous.
+/// The gradients of the keys, the values and the two biases must be contiguous.
 template <class T>
 void attentionBackward(const Layout &layout, const Attention &problem, int threads) {
+  if (const Tensor &bias = problem.gradBias; bias.data) {
+    const Index *size = bias.size, *keySize = problem.k.size;
+    zero(static_cast<double *>(bias.data), size[0] * size[1] * size[2] * size[3]);
+    if (size[0] < keySize[0] || size[1] < keySize[1]) // then several units add to each element
+      threads = 1;
+  }
   BackwardSchedule<T>(layout, problem, attentionThreads(layout, problem, threads)).run();
 }
 

@@ -9,19 +9,19 @@ namespace {
 
 template <class T> class ChunkRows {
 public:
-  /// Rows are read `paddedDepth` long, with zeros after `depth`. Packing never repays itself for
-  /// rows that are `readOnce`.
+  /// Rows are read `paddedDepth` long, with zeros after `depth`. Those that are `listed`
+  /// are reached one by one, so they need not be packed for lying apart.
   ChunkRows(const Matrix &source, Index depth, Index paddedDepth, Index mostKeys,
-            bool readOnce = false)
-      : source_(source), depth_(depth), paddedDepth_(paddedDepth), readOnce_(readOnce),
+            bool listed = false)
+      : source_(source), depth_(depth), paddedDepth_(paddedDepth), listed_(listed),
         readable_(source.dtype == kDType<T> && source.colStride == 1 && depth == paddedDepth &&
-                  (readOnce || source.rowStride <= greater(depth, kFarthestRows / sizeof(T)))),
+                  (listed || source.rowStride <= greater(depth, kFarthestRows / sizeof(T)))),
         packed_(mostKeys * paddedStride<T>(paddedDepth)) {}
 
   void start(const KeyChunk &chunk) {
     chunk_ = chunk;
     Index runs = 0;
-    if (readable_ && !readOnce_)
+    if (readable_ && !listed_)
       chunk.forEachRun({0, chunk.count}, [&](Range) { ++runs; });
     inPlace_ = readable_ && (runs - 1) * kShortestRun < chunk.count;
     if (!inPlace_)
@@ -57,7 +57,7 @@ private:
 
   const Matrix source_;
   const Index depth_, paddedDepth_;
-  const bool readOnce_, readable_;
+  const bool listed_, readable_;
   const Buffer<T> packed_;
   KeyChunk chunk_ = {};
   bool inPlace_ = false;

@@ -2,45 +2,52 @@
 // work among threads.
 #pragma once
 
+#include "block_forward.hpp"
 #include "panel_forward.hpp"
 #include "query_forward.hpp"
 #include "walk.hpp"
 
+#include <numeric>
+
 namespace popsparse_py::cpu {
 namespace {
 
-/// A task has heads that share their keys and their group of the layout: all, if threads allow.
-template <class T>
-void attendFewQueries(const Layout &layout, const Attention &problem, int threads) {
-  const Index heads = problem.q.size[1];
-  const Index sharing = layout.groups > layout.samples ? 1 : heads / problem.k.size[1];
-  const Index teams = problem.q.size[0] * heads / sharing;
-  const Index step = ceilDiv(sharing, ceilDiv(threads, teams)), parts = ceilDiv(sharing, step);
-  parallelFor(teams * parts, threads, [&](Index task) {
-    const Range own = piece(task % parts, step, sharing);
-    const Index first = task / parts * sharing + own.begin;
-    const Head head(problem, first / heads, first % heads);
-    walkPanels(layout, head, 0, 1, QueryForward<T>(head, own.size(), layout.rows));
-  });
+/// Into how many tasks the queries of each of `teams` are cut.
+inline Index forwardParts(const Layout &layout, const Attention &problem, Index teams,
+                          int threads) {
+  const Index panels = ceilDiv(layout.rows, kPanelQueries);
+  // Neighbouring panels share most of their keys, so a part has several if there are enough.
+  Index most = clamped(panels / 8, lesser(4 * threads, panels), panels);
+  if (scheduleOf(layout, problem) == Schedule::KeyBlocks)
+    most = clamped(layout.rows / tileQueries(Head(problem, 0, 0)),
+                   lesser(threads / std::gcd(Index(threads), teams), panels), panels);
+  return threads == 1 ? 1 : lesser(ceilDiv(32 * threads, teams), most);
 }
 
+/// A team is the heads that a pass can take together. It is split if threads would be left idle.
 template <class T>
 void attentionForward(const Layout &layout, const Attention &problem, int threads) {
   threads = attentionThreads(layout, problem, threads);
-  const Schedule schedule = scheduleOf(layout);
-  if (schedule == Schedule::FewQueries)
-    return attendFewQueries<T>(layout, problem, threads);
-  const Index heads = problem.q.size[1], allHeads = problem.q.size[0] * heads;
-  // Neighbouring panels share most of their keys, so a part has several if there are enough.
-  const Index panelCount = ceilDiv(layout.rows, kPanelQueries);
-  const Index mostParts = clamped(panelCount / 8, lesser(4 * threads, panelCount), panelCount);
-  const Index parts = threads == 1 ? 1 : lesser(ceilDiv(32 * threads, allHeads), mostParts);
-  parallelFor(allHeads * parts, threads, [&](Index task) {
-    const Head head(problem, task / parts / heads, task / parts % heads);
-    if (schedule == Schedule::Panels)
-      walkPanels(layout, head, task % parts, parts, PanelForward<T>(head));
-    else
-      walkQueries(layout, head, task % parts, parts, QueryForward<T>(head, 1, 1));
+  const Index heads = problem.q.size[1], together = headsTogether(layout, problem);
+  const Index teams = problem.q.size[0] * heads / together;
+  const Index parts = forwardParts(layout, problem, teams, threads);
+  const Index step = ceilDiv(together, ceilDiv(threads, teams * parts));
+  const Index splits = ceilDiv(together, step);
+  parallelFor(teams * splits * parts, threads, [&](Index task) {
+    const Range own = piece(task / parts % splits, step, together);
+    const Index first = task / parts / splits * together + own.begin, part = task % parts;
+    const Head head(problem, first / heads, first % heads);
+    switch (scheduleOf(layout, problem)) {
+    case Schedule::Panels:
+      return walkPanels(layout, head, part, parts, PanelForward<T>(head));
+    case Schedule::FewQueries:
+      return walkPanels(layout, head, part, parts, QueryForward<T>(head, own.size(), layout.rows));
+    case Schedule::Scattered:
+      return walkQueries(layout, head, part, parts, QueryForward<T>(head, own.size(), 1));
+    case Schedule::KeyBlocks:
+      return walkTiles(layout, head, part, parts,
+                       [&](Index rows) { return BlockForward<T>(layout, head, rows); });
+    }
   });
 }
 

@@ -32,6 +32,30 @@ struct Head {
   }
   Matrix keys() const { return matrixOf(problem.k, batch, keyHead); }
   Matrix values() const { return matrixOf(problem.v, batch, keyHead); }
+
+  bool isHidden(Index key) const {
+    return problem.keyMask.data && !ofToken<std::uint8_t>(problem.keyMask, key);
+  }
+  /// Without segments, every token is in segment 0.
+  std::int64_t querySegment(Index query) const { return segment(problem.qSegments, query); }
+  std::int64_t keySegment(Index key) const { return segment(problem.kSegments, key); }
+
+  /// The first key's position minus the first query's.
+  Index distance() const {
+    // Offsets within their limit are left as they are, and no sum of others can overflow.
+    const auto bounded = [](Index x) { return clamped(x, -(Index(1) << 61), Index(1) << 61); };
+    const Tensor &own = problem.distances;
+    return bounded(problem.distance) +
+           (own.data ? bounded(element<std::int64_t>(own, batch * own.stride[3])) : 0);
+  }
+
+private:
+  template <class Element> Element ofToken(const Tensor &tensor, Index token) const {
+    return element<Element>(tensor, batch * tensor.stride[2] + token * tensor.stride[3]);
+  }
+  std::int64_t segment(const Tensor &ids, Index token) const {
+    return ids.data ? ofToken<std::int64_t>(ids, token) : 0;
+  }
 };
 
 /// Decides each weight by a hash of its place, so the backward pass needs no stored mask.

@@ -1,71 +1,27 @@
-// Which keys a panel of queries sees. The layout, the key mask and the segments all end here, as
-// one list of keys with a bit for each query; a key that no query sees is never read.
+// Which keys a panel of queries sees. The layout, the selection, the key mask and the segments all
+// end here, as one list of keys with a bit for each query; a key that no query sees is never read.
 #pragma once
 
-#include "head.hpp"
-
-#include <algorithm>
+#include "../prefetch.hpp"
+#include "lists.hpp"
+#include "panels.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
-
-using QueryBits = std::uint64_t;
-constexpr Index kPanelQueries = 64;
-constexpr Index kFewQueries = 8; // up to which they are taken one by one
-
-constexpr QueryBits lowBits(Index count) {
-  return count >= 64 ? ~QueryBits(0) : (QueryBits(1) << count) - 1;
-}
-
-/// The panels of queries of the group of a layout that a head uses.
-class QueryPanels {
-public:
-  QueryPanels(const Layout &layout, const Head &head)
-      : layout_(layout), gridRows_(ceilDiv(layout.rows, layout.blockHeight)),
-        offsets_(layout.rowOffsets + groupOf(layout, head) * gridRows_) {}
-
-  Index count() const { return ceilDiv(layout_.rows, kPanelQueries); }
-  Range queries(Index panel) const { return piece(panel, kPanelQueries, layout_.rows); }
-  Range blocks(Index blockRow) const { return {offsets_[blockRow], offsets_[blockRow + 1]}; }
-
-  Range blockRows(Range rows) const {
-    return {rows.begin / layout_.blockHeight, ceilDiv(rows.end, layout_.blockHeight)};
-  }
-
-  /// The n-th of `parts` ranges of panels with about as many stored elements.
-  Range share(Index n, Index parts) const {
-    return shareOfWork(n, parts, count(), [&](Index panel) {
-      const Index height = layout_.blockHeight, row = lesser(panel * kPanelQueries, layout_.rows);
-      const Index inside = row % height ? row % height * blocks(row / height).size() : 0;
-      return offsets_[row / height] * height + inside + panel;
-    });
-  }
-
-  Index mostBlocks(Range panels) const {
-    Index most = 0;
-    for (Index panel = panels.begin; panel < panels.end; ++panel) {
-      const Range rows = blockRows(queries(panel));
-      most = greater(most, offsets_[rows.end] - offsets_[rows.begin]);
-    }
-    return most;
-  }
-
-private:
-  static Index groupOf(const Layout &layout, const Head &head) {
-    const Index perSample = layout.groups / layout.samples;
-    return (layout.samples > 1 ? head.batch * perSample : 0) + (perSample > 1 ? head.head : 0);
-  }
-
-  const Layout &layout_;
-  const Index gridRows_;
-  const std::int32_t *const offsets_;
-};
 
 /// Some of a panel's keys, in rising order.
 struct KeyChunk {
   const std::int32_t *keys;
   const QueryBits *seenBy;
   Index count;
+  Index following = 0; ///< How many keys the next chunk has. They follow these in `keys`.
+
+  /// Has `prefetcher` fetch the next chunk's keys and values.
+  template <class T> void lookAhead(const Head &head, Prefetcher &prefetcher) const {
+    prefetcher.clear();
+    prefetcher.add<T>(head.values(), keys + count, following, head.valueDepth);
+    prefetcher.add<T>(head.keys(), keys + count, following, head.depth);
+  }
 
   /// Calls `f(run)` for each run of consecutive keys within `range`, by position in the chunk.
   template <class F> void forEachRun(Range range, const F &f) const {
@@ -90,21 +46,29 @@ struct KeyChunk {
 
 class KeyList {
 public:
-  /// With room for any of `range`.
-  KeyList(const Layout &layout, const Attention &problem, const QueryPanels &panels, Range range)
-      : layout_(layout), problem_(problem), panels_(panels), mostBlocks_(panels.mostBlocks(range)),
-        capacity_(lesser(mostBlocks_ * layout.blockWidth, layout.cols)), entries_(mostBlocks_),
+  /// With room for any of `range`, taken `step` queries at a time.
+  KeyList(const Layout &layout, const Head &head, const QueryPanels &panels, Range range,
+          Index step)
+      : layout_(layout), head_(head), problem_(head.problem), panels_(panels), lists_(head),
+        mostBlocks_(lists_.exist() ? lists_.mostBlocks(lesser(step, layout.rows))
+                                   : panels.mostBlocks(range)),
+        capacity_(lesser(lesser(mostBlocks_, layout.cols) *
+                             (lists_.exist() ? lists_.width : layout.blockWidth),
+                         layout.cols)),
+        entries_(lists_.exist() ? 0 : mostBlocks_), listed_(lists_.exist() ? 2 * mostBlocks_ : 0),
         keys_(capacity_), seenBy_(capacity_) {}
 
   /// `queries` are a panel's, or some of those.
-  void collect(Index batch, Range queries) {
+  void collect(Range queries) {
     count_ = 0;
-    if (queries.size() == 1 && layout_.blockHeight == 1 && layout_.blockWidth == 1)
+    if (lists_.exist())
+      collectSelected(queries);
+    else if (queries.size() == 1 && layout_.blockHeight == 1 && layout_.blockWidth == 1)
       collectElements(panels_.blocks(queries.begin));
     else
       collectBlocks(queries);
     if (problem_.keyMask.data || problem_.kSegments.data)
-      applySampleMasks(batch, queries);
+      applySampleMasks(queries);
   }
 
   /// The position after the last key.
@@ -114,7 +78,8 @@ public:
   template <class F> void forEachChunk(Index most, const F &f) const {
     const Index step = count_ <= most ? count_ : ceilDiv(count_, ceilDiv(count_, most));
     for (Index first = 0; first < count_; first += step)
-      f(KeyChunk{keys_ + first, seenBy_ + first, lesser(step, count_ - first)});
+      f(KeyChunk{keys_ + first, seenBy_ + first, lesser(step, count_ - first),
+                 clamped(count_ - first - step, 0, step)});
   }
 
 private:
@@ -152,16 +117,67 @@ private:
     const Index height = layout_.blockHeight, top = entry.row * height;
     const Index first = greater(top, queries.begin),
                 count = lesser(top + height, queries.end) - first;
-    const Index lane = first - queries.begin, id = layout_.tileIds[entry.block];
-    if (id == kFullTile) {
+    const Index lane = first - queries.begin;
+    if (const std::uint8_t *tile = panels_.transposedTile(entry.block))
+      for (Index key = 0; key < keys; ++key)
+        seenBy[key] |= readBits(tile, key * height + first - top, count) << lane;
+    else
       for (Index key = 0; key < keys; ++key)
         seenBy[key] |= lowBits(count) << lane;
-      return;
+  }
+
+  /// The listed keys, less what the layout masks. Its other blocks are never visited.
+  void collectSelected(Range queries) {
+    // An item is a block, and below it the first lane of the queries that list it.
+    constexpr int laneBits = 6;
+    std::uint64_t *items = listed_;
+    QueryBits lanesFrom[kPanelQueries];
+    Index count = 0;
+    for (Index query = queries.begin, end; query < queries.end; query = end) {
+      const Index row = query / lists_.height, lane = query - queries.begin;
+      end = lesser((row + 1) * lists_.height, queries.end);
+      lanesFrom[lane] = lowBits(end - query) << lane;
+      lists_.forEachBlock(row, [&](Index block) { items[count++] = block << laneBits | lane; });
     }
-    const std::uint8_t *tile =
-        layout_.transposedTiles + id * ceilDiv(height * layout_.blockWidth, 32) * 4;
-    for (Index key = 0; key < keys; ++key)
-      seenBy[key] |= readBits(tile, key * height + first - top, count) << lane;
+    items = sortByBlock(items, items + mostBlocks_, count, laneBits, lists_.blocks);
+    Index listed = 0;
+    for (Index n = 0; n < count;) {
+      const std::uint64_t block = items[n] >> laneBits;
+      QueryBits bits = 0;
+      for (; n < count && items[n] >> laneBits == block; ++n)
+        bits |= lanesFrom[items[n] % kPanelQueries];
+      const Range keys = lists_.keys(block);
+      for (Index key = keys.begin; key < keys.end; ++key)
+        append(listed, key, bits);
+    }
+    count_ = listed;
+    const Range rows = panels_.blockRows(queries);
+    for (Index row = rows.begin; row < rows.end; ++row)
+      applyBlockRow(row, queries);
+    count = 0;
+    for (Index n = 0; n < count_; ++n)
+      append(count, keys_[n], seenBy_[n]);
+    count_ = count;
+  }
+
+  /// Clears the bits that one block row of the layout does not keep.
+  void applyBlockRow(Index row, Range queries) const {
+    const Index height = layout_.blockHeight, width = layout_.blockWidth, top = row * height;
+    const Index first = greater(top, queries.begin), lane = first - queries.begin;
+    const Index lanes = lesser(top + height, queries.end) - first;
+    const QueryBits others = ~(lowBits(lanes) << lane);
+    const Range blocks = panels_.blocks(row);
+    for (Index n = 0; n < count_;) {
+      const Index col = keys_[n] / width, left = col * width, block = panels_.find(blocks, col);
+      const bool isStored = block < blocks.end && layout_.blockCols[block] == col;
+      const std::uint8_t *const tile = isStored ? panels_.transposedTile(block) : nullptr;
+      for (; n < count_ && keys_[n] < left + width; ++n)
+        if (tile)
+          seenBy_[n] &= others | readBits(tile, (keys_[n] - left) * height + first - top, lanes)
+                                     << lane;
+        else if (!isStored)
+          seenBy_[n] &= others;
+    }
   }
 
   /// Appends without a branch: an unseen key is overwritten by the next.
@@ -178,36 +194,31 @@ private:
     count_ = count;
   }
 
-  template <class Element> static Element at(const Tensor &tensor, Index batch, Index position) {
-    return element<Element>(tensor, batch * tensor.stride[2] + position * tensor.stride[3]);
-  }
-
-  void applySampleMasks(Index batch, Range queries) {
+  void applySampleMasks(Range queries) {
     Index count = 0;
     std::int64_t segment = 0;
     QueryBits inSegment = ~QueryBits(0);
     for (Index n = 0; n < count_; ++n) {
       const Index key = keys_[n];
-      if (problem_.kSegments.data &&
-          (n == 0 || at<std::int64_t>(problem_.kSegments, batch, key) != segment)) {
-        segment = at<std::int64_t>(problem_.kSegments, batch, key);
+      if (problem_.kSegments.data && (n == 0 || head_.keySegment(key) != segment)) {
+        segment = head_.keySegment(key);
         inSegment = 0;
         for (Index lane = 0; lane < queries.size(); ++lane)
-          inSegment |= QueryBits(at<std::int64_t>(problem_.qSegments, batch,
-                                                  queries.begin + lane) == segment)
-                       << lane;
+          inSegment |= QueryBits(head_.querySegment(queries.begin + lane) == segment) << lane;
       }
-      const bool hidden = problem_.keyMask.data && !at<std::uint8_t>(problem_.keyMask, batch, key);
-      append(count, key, hidden ? 0 : seenBy_[n] & inSegment);
+      append(count, key, head_.isHidden(key) ? 0 : seenBy_[n] & inSegment);
     }
     count_ = count;
   }
 
   const Layout &layout_;
+  const Head &head_;
   const Attention &problem_;
   const QueryPanels &panels_;
+  const BlockLists lists_;
   const Index mostBlocks_, capacity_;
   const Buffer<Entry> entries_;
+  const Buffer<std::uint64_t> listed_;
   const Buffer<std::int32_t> keys_;
   const Buffer<QueryBits> seenBy_;
   Index count_ = 0;

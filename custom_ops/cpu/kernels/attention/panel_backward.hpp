@@ -40,6 +40,7 @@ private:
     const Attention &problem = head_.problem;
     const Index first = queries.begin, count = queries.size();
     const Index depth = head_.depth, valueDepth = head_.valueDepth;
+    firstQuery_ = first;
     panel_.startPanel(queries);
     pack<T>(head_.rows(problem.q, first), count, depth, qRows_, rowStride_,
             roundUp(depth, kStrip<T>));
@@ -90,6 +91,8 @@ private:
       differentiate<true>(strip);
     else
       differentiate<false>(strip);
+    if (head_.problem.gradBias.data)
+      addBiasGrads(chunk, strip);
     undoScoring(strip);
     addWeightedRows<T>(strip, panel_.keys, head_.depth, gradScores_, gradQ_);
 
@@ -119,6 +122,15 @@ private:
         terms[v].differentiate(scores + at, grads + at,
                                Dropped ? load(factors + lane) : splat<T>(1));
       });
+    });
+  }
+
+  void addBiasGrads(const KeyChunk &chunk, const Strip &strip) const {
+    strip.forEachKey([&](Index n) {
+      for (Index lane = strip.lane; lane < strip.lane + kStrip<T>; ++lane)
+        if (chunk.seenBy[n] >> lane & 1)
+          addToBias(head_, firstQuery_ + lane, chunk.keys[n],
+                    gradScores_[n * kPanelStride<T> + lane]);
     });
   }
 
@@ -166,6 +178,7 @@ private:
   const Index rowStride_;
   const Buffer<T> gradOut_, gradQ_, gradScores_;  // queries in the lanes
   const Buffer<T> qRows_, gradOutRows_, keySums_; // depth in the lanes
+  Index firstQuery_ = 0;
   Terms terms_[kPanelQueries / kLanes<T>];
 };
 

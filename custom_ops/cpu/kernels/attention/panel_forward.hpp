@@ -11,17 +11,24 @@ namespace {
 template <class T> class PanelForward {
 public:
   explicit PanelForward(const Head &head)
-      : head_(head), panel_(head), out_(head.valueDepth * kPanelStride<T>) {}
+      : head_(head), selects_(head.problem.indices.data), panel_(head),
+        out_(head.valueDepth * kPanelStride<T>) {}
 
   void run(Range queries, const KeyList &list) {
     panel_.startPanel(queries);
-    lookAhead(queries, list.end());
+    if (!selects_)
+      lookAhead(queries, list.end());
     zero<T>(out_, head_.valueDepth * kPanelStride<T>);
     // Starting from the lowest finite value spares an empty row the NaN of inf - inf.
     for (Index lane = 0; lane < kPanelQueries; ++lane)
       peaks_[lane] = kLowest<T>, sums_[lane] = 0;
     list.forEachChunk(kChunkKeys, [&](const KeyChunk &chunk) {
       panel_.startChunk(chunk);
+      if (selects_) { // then a panel shares few keys with the one before
+        chunk.lookAhead<T>(head_, prefetcher_);
+        linesPerKey_ =
+            ceilDiv(prefetcher_.left(), chunk.count * ceilDiv(queries.size(), kStrip<T>));
+      }
       for (Index lane = 0; lane < queries.size(); lane += kStrip<T>) {
         const Strip strip = Strip::find<T>(chunk, lane);
         if (strip.count > 0)
@@ -64,7 +71,7 @@ private:
     forEachVector<T>([&](int v, Index lane) { peaks[v] = load(oldPeaks + lane); });
     panel_.compute(chunk, strip, peaks);
     strip.forEachKey([&](Index n) {
-      prefetcher_.step();
+      prefetcher_.step(linesPerKey_);
       forEachVector<T>([&](int v, Index lane) {
         T *const score = scores + n * kPanelStride<T> + lane;
         const Vec<T> weight = exponential<T>(load(score) - peaks[v]);
@@ -89,9 +96,11 @@ private:
   }
 
   const Head &head_;
+  const bool selects_;
   PanelScores<T> panel_;
   const Buffer<T> out_;
   Prefetcher prefetcher_;
+  Index linesPerKey_ = 1;
   T peaks_[kPanelQueries], sums_[kPanelQueries];
 };
 

@@ -33,7 +33,7 @@ public:
     zero<T>(out_, rows_ * valueDepth_);
     Index chunks = 0;
     list.forEachChunk(kQueryKeys, [&](const KeyChunk &chunk) {
-      add(chunk, queries, list.end());
+      add(chunk, queries);
       if (++chunks % kChunksPerFlush == 0)
         flush();
     });
@@ -48,11 +48,8 @@ public:
 private:
   static constexpr Index kChunksPerFlush = 32;
 
-  /// Calls `f(row, head, query)`, for all heads of the first query, and so on.
   template <class F> POPSPARSE_INLINE void forEachRow(Range queries, const F &f) const {
-    for (Index query = queries.begin, row = 0; query < queries.end; ++query)
-      for (Index n = 0; n < heads_; ++n)
-        f(row++, first_.sibling(n), query);
+    forEachQueryOfHeads(first_, heads_, queries, f);
   }
 
   void scaleRow(T *matrix, Index row, T factor) const {
@@ -68,29 +65,22 @@ private:
     }
   }
 
-  void add(const KeyChunk &chunk, Range queries, Index endKey) {
+  void add(const KeyChunk &chunk, Range queries) {
     scores_.startChunk(chunk);
-    // A long cache comes from memory, so the keys that most likely follow are fetched meanwhile.
-    const Index next = chunk.keys[chunk.count - 1] + 1;
-    const Index ahead = next - chunk.keys[0] > 2 * chunk.count ? 0 : endKey - next;
     Index linesPerRow = 0;
-    if (ahead > 0) {
-      prefetcher_.clear();
-      prefetcher_.add<T>(first_.values().at(next, 0), lesser(kQueryKeys, ahead), first_.valueDepth);
-      prefetcher_.add<T>(first_.keys().at(next, 0), lesser(kQueryKeys, ahead), first_.depth);
+    if (chunk.following > 0) { // a long cache comes from memory
+      chunk.lookAhead<T>(first_, prefetcher_);
       linesPerRow = ceilDiv(prefetcher_.left(), rows_);
     }
     std::uint64_t seen = 0;
     forEachRow(queries, [&](Index row, const Head &head, Index query) {
       if (head.head == first_.head)
         seen = keysSeen(chunk, query - queries.begin);
-      for (Index line = 0; line < linesPerRow; ++line)
-        prefetcher_.step();
+      prefetcher_.step(linesPerRow);
       T *const weights = weights_ + row * kQueryKeys;
       scores_.compute(chunk, head, query, q_ + row * depth_, seen, weights);
       weigh(row, weights, roundUp(chunk.count, kLanes<T>));
-      if (scores_.dropout.active)
-        scores_.drop(chunk, head, query, weights);
+      scores_.scoring.drop(chunk, head, query, weights);
     });
     addValues(chunk);
   }
@@ -111,6 +101,13 @@ private:
   void addValues(const KeyChunk &chunk) const {
     if (rows_ == 1)
       return addListedRows<T>(weights_, 1, scores_.valueRows, chunk.count, valueDepth_, recent_);
+    const Scalars<T> weights = {weights_, kQueryKeys, 1};
+    if (scores_.isListed) {
+      for (Index d = 0; d < valueDepth_; d += DenseTile::kWidth<T>)
+        multiplyRows<DenseTile>(rows_, weights, ListedRows<T>{scores_.valueRows, d}, chunk.count,
+                                recent_ + d, valueDepth_, true);
+      return;
+    }
     const ChunkRows<T> &values = scores_.values;
     values.forEachRun({0, chunk.count}, [&](Range run) {
       for (Index d = 0; d < valueDepth_; d += DenseTile::kWidth<T>)

@@ -4,19 +4,10 @@
 
 #include "../register_tile.hpp"
 #include "chunk_rows.hpp"
-#include "scoring.hpp"
+#include "row_scoring.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
-
-constexpr Index kQueryKeys = 32; // of a chunk
-
-/// A right operand whose rows lie anywhere.
-template <class T> struct ListedRows {
-  const T *const *rows;
-  Index column = 0;
-  const T *operator()(Index k) const { return rows[k] + column; }
-};
 
 /// out[d] += the sum of weights[k * stride] * rows[k][d] over `count` rows.
 template <class T>
@@ -42,22 +33,31 @@ inline std::uint64_t keysSeen(const KeyChunk &chunk, Index lane) {
   return seen;
 }
 
+/// Calls `f(row, head, query)` for `heads` heads from `first` on at the first query, and so on.
+template <class F>
+POPSPARSE_INLINE void forEachQueryOfHeads(const Head &first, Index heads, Range queries,
+                                          const F &f) {
+  for (Index query = queries.begin, row = 0; query < queries.end; ++query)
+    for (Index n = 0; n < heads; ++n)
+      f(row++, first.sibling(n), query);
+}
+
 template <class T> class QueryScores {
 public:
   /// `readers` is how many queries, of all heads, use each chunk.
   QueryScores(const Head &head, Index readers)
-      : depth(roundUp(head.depth, kLanes<T>)),
+      : isListed(readers == 1 || head.problem.indices.data), depth(roundUp(head.depth, kLanes<T>)),
         valueDepth(roundUp(head.valueDepth, readers > 1 ? DenseTile::kWidth<T> : kLanes<T>)),
-        keys(head.keys(), head.depth, depth, kQueryKeys, readers == 1),
-        values(head.values(), head.valueDepth, valueDepth, kQueryKeys, readers == 1),
-        scoring(head.problem), dropout(head.problem) {}
+        keys(head.keys(), head.depth, depth, kQueryKeys, isListed),
+        values(head.values(), head.valueDepth, valueDepth, kQueryKeys, isListed),
+        scoring(head.problem) {}
 
+  const bool isListed;           ///< Whether rows are read where they lie, however scattered.
   const Index depth, valueDepth; ///< Padded with zeros.
   ChunkRows<T> keys, values;
-  const Scoring<T> scoring;
-  const Dropout<T> dropout;
+  RowScoring<T> scoring;
   const T *keyRows[kQueryKeys], *valueRows[kQueryKeys]; ///< The last is repeated to fill a vector.
-  T slopes[kQueryKeys];                                 ///< See `Scoring`.
+  T slopes[kQueryKeys];                                 ///< Of the latest query.
 
   void startChunk(const KeyChunk &chunk) {
     keys.start(chunk);
@@ -68,34 +68,14 @@ public:
     }
   }
 
-  /// Fills whole vectors of `scores`, with -inf for the keys that are not `seen`. `q` is the
-  /// query's padded row. Not inlined, as `Scoring` asks.
+  /// Fills whole vectors of `scores` and `slopes`, as `RowScoring` says. `q` is the query's padded
+  /// row. Not inlined, as `Scoring` asks.
   __attribute__((noinline)) void compute(const KeyChunk &chunk, const Head &head, Index query,
                                          const T *q, std::uint64_t seen, T *scores) {
-    if (scoring.hasBias)
-      chunk.packRows<T>(head.rows(head.problem.bias, query).transposed(), 1, bias_, 1);
-    if (scoring.hasRelative) {
-      const RelativeBias<T> table(head);
-      for (Index n = 0; n < chunk.count; ++n)
-        relative_[n] = table[table.slot(chunk.keys[n], query)];
-    }
-    const T scale = T(head.problem.scale);
-    for (Index n = 0; n < chunk.count; n += kLanes<T>) {
-      store(scores + n, dotEach<T>(q, ListedRows<T>{keyRows + n}, depth) * scale);
-      scoring.apply(scores + n, relative_ + n, bias_ + n, slopes + n);
-      store(scores + n, keepLanes(seen >> n, load(scores + n), -kInfinity<T>));
-    }
+    for (Index n = 0; n < chunk.count; n += kLanes<T>)
+      store(scores + n, dotEach<T>(q, ListedRows<T>{keyRows + n}, depth));
+    scoring.apply(chunk, head, query, seen, scores, slopes);
   }
-
-  /// Multiplies an element for each key by dropout's factor.
-  void drop(const KeyChunk &chunk, const Head &head, Index query, T *weights) const {
-    const std::uint32_t code = dropout.queryCode(head, query);
-    for (Index n = 0; n < chunk.count; ++n)
-      weights[n] *= dropout.factor(code, dropout.keyCode(chunk.keys[n]));
-  }
-
-private:
-  T bias_[kQueryKeys] = {}, relative_[kQueryKeys] = {};
 };
 
 } // namespace

@@ -66,5 +66,7 @@ private:
   const Attention &problem_;
 };
 
+template <class T> using RowTerms = typename RowTotals<T>::template Terms<T>;
+
 } // namespace
 } // namespace popsparse_py::cpu

@@ -11,11 +11,7 @@ template <class T> class RelativeBias {
 public:
   explicit RelativeBias(const Head &head)
       : table_(head.problem.relativeBias), row_(head.head * table_.stride[2]),
-        reach_(table_.size[3] / 2), distance_(bounded(head.problem.distance)) {
-    const Tensor &distances = head.problem.distances;
-    if (distances.data)
-      distance_ += bounded(element<std::int64_t>(distances, head.batch * distances.stride[3]));
-  }
+        reach_(table_.size[3] / 2), distance_(head.distance()) {}
 
   Index slot(Index key, Index query) const {
     return reach_ + clamped(distance_ + key - query, -reach_, reach_);
@@ -23,14 +19,8 @@ public:
   T operator[](Index slot) const { return element<T>(table_, row_ + slot * table_.stride[3]); }
 
 private:
-  /// Offsets within their limit are left as they are, and no sum of others can overflow.
-  static Index bounded(Index distance) {
-    return clamped(distance, -(Index(1) << 61), Index(1) << 61);
-  }
-
   const Tensor &table_;
-  const Index row_, reach_;
-  Index distance_;
+  const Index row_, reach_, distance_;
 };
 
 /// score = softcap * tanh(product / softcap) + relative bias + bias, for a scaled product.

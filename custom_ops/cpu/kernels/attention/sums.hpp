@@ -10,6 +10,9 @@ namespace {
 struct RelativeSums {
   double *sums = nullptr; ///< Null if that gradient is not wanted.
   Range slots = {0, 0};
+  Index stride = 0; ///< To the next head's.
+
+  RelativeSums sibling(Index n) const { return {sums + n * stride, slots, stride}; }
 
   /// Other slots belong to the lanes past the last query, whose gradients are zero.
   void add(Index slot, double grad) const {
@@ -22,6 +25,12 @@ template <class T> struct HeadSums {
   T *keys, *values; ///< Contiguous [keys][depth].
   RelativeSums relative;
 };
+
+/// Adds a score's gradient to that of `bias`, which must be wanted.
+inline void addToBias(const Head &head, Index query, Index key, double grad) {
+  const Matrix sums = head.rows(head.problem.gradBias, query).at(0, key);
+  static_cast<double *>(sums.data)[sums.offset] += grad;
+}
 
 /// to += factor * from
 template <class T> POPSPARSE_INLINE void addRun(const T *from, T factor, T *to, Index count) {

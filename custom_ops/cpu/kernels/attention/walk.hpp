@@ -1,26 +1,56 @@
 // Which kernel takes a layout, and how a head's queries are handed to it. The forward and backward
-// passes must choose alike, since the two kernels round their scores differently.
+// passes must choose alike, since the kernels round their scores differently.
 #pragma once
 
+#include "inverted_lists.hpp"
 #include "keys.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
 
-enum class Schedule { FewQueries, Scattered, Panels };
+enum class Schedule {
+  Panels,     ///< 64 queries in the lanes, against all the keys that any of them sees.
+  FewQueries, ///< Query by query, against one list of keys for all.
+  Scattered,  ///< Query by query, each against its own keys.
+  KeyBlocks,  ///< Each selected block of keys against all the queries that list it.
+};
 
-inline Schedule scheduleOf(const Layout &layout) {
+inline Schedule scheduleOf(const Layout &layout, const Attention &problem) {
+  if (!problem.indices.data) {
+    if (layout.rows <= kFewQueries)
+      return Schedule::FewQueries;
+    return layout.scattered ? Schedule::Scattered : Schedule::Panels;
+  }
+  const Index height = lesser(problem.listHeight, layout.rows), width = problem.listWidth;
   if (layout.rows <= kFewQueries)
-    return Schedule::FewQueries;
-  return layout.scattered ? Schedule::Scattered : Schedule::Panels;
+    return height == layout.rows ? Schedule::FewQueries : Schedule::Scattered;
+  if (height >= kPanelQueries / 2)
+    return Schedule::Panels;
+  const double queriesPerBlock =
+      double(layout.rows) * problem.indices.size[3] / greater(1, ceilDiv(layout.cols, width));
+  if (width >= 4 && queriesPerBlock >= 4)
+    return Schedule::KeyBlocks;
+  return height >= 4 ? Schedule::Panels : Schedule::Scattered;
+}
+
+/// How many neighbouring heads a pass takes together: those that see the same keys in memory.
+inline Index headsTogether(const Layout &layout, const Attention &problem) {
+  const Schedule schedule = scheduleOf(layout, problem);
+  const Index keyHeads = problem.k.size[1];
+  const bool differ = layout.groups > layout.samples || problem.indices.size[1] > keyHeads;
+  const bool goesByQuery = schedule == Schedule::FewQueries || schedule == Schedule::Scattered;
+  return goesByQuery && !differ ? problem.q.size[1] / keyHeads : 1;
 }
 
 inline int attentionThreads(const Layout &layout, const Attention &problem, int threads) {
   const Index *size = problem.q.size;
   const Index blocks = layout.rowOffsets[layout.groups * ceilDiv(layout.rows, layout.blockHeight)];
-  const double elements = double(blocks) * lesser(layout.blockHeight, layout.rows) *
-                          lesser(layout.blockWidth, layout.cols);
-  return threadsFor(elements / layout.groups * size[0] * size[1] * (2 * size[3] + 16), threads);
+  double elements = double(blocks) * lesser(layout.blockHeight, layout.rows) *
+                    lesser(layout.blockWidth, layout.cols) / layout.groups;
+  if (problem.indices.data)
+    elements =
+        std::min(elements, double(layout.rows) * problem.indices.size[3] * problem.listWidth);
+  return threadsFor(elements * size[0] * size[1] * (2 * size[3] + 16), threads);
 }
 
 /// Calls `pass.run(queries, keys)` for each panel in one of `parts` shares of a head's work.
@@ -28,9 +58,9 @@ template <class Pass>
 void walkPanels(const Layout &layout, const Head &head, Index part, Index parts, Pass &&pass) {
   const QueryPanels panels(layout, head);
   const Range share = panels.share(part, parts);
-  KeyList list(layout, head.problem, panels, share);
+  KeyList list(layout, head, panels, share, kPanelQueries);
   for (Index panel = share.begin; panel < share.end; ++panel) {
-    list.collect(head.batch, panels.queries(panel));
+    list.collect(panels.queries(panel));
     pass.run(panels.queries(panel), list);
   }
 }
@@ -40,19 +70,37 @@ void walkPanels(const Layout &layout, const Head &head, Index part, Index parts,
 template <class Pass>
 void walkQueries(const Layout &layout, const Head &head, Index part, Index parts, Pass &&pass) {
   constexpr Index mostExpected = 32, cachedElements = 1 << 16;
-  const bool isCached = layout.cols * (head.depth + head.valueDepth) <= cachedElements;
+  const bool looksAhead =
+      !head.problem.indices.data && layout.cols * (head.depth + head.valueDepth) > cachedElements;
   const QueryPanels panels(layout, head);
   const Range share = panels.share(part, parts);
-  KeyList list(layout, head.problem, panels, share);
+  KeyList list(layout, head, panels, share, 1);
   const Index end = lesser(share.end * kPanelQueries, layout.rows);
   for (Index query = share.begin * kPanelQueries; query < end; ++query) {
-    list.collect(head.batch, {query, query + 1});
-    if (query + 1 < end && !isCached) {
+    list.collect({query, query + 1});
+    if (query + 1 < end && looksAhead) {
       const Range next = panels.blocks((query + 1) / layout.blockHeight);
       for (Index block = next.begin; block < lesser(next.end, next.begin + mostExpected); ++block)
         pass.expect(layout.blockCols[block] * layout.blockWidth);
     }
     pass.run({query, query + 1}, list);
+  }
+}
+
+/// Calls `pass.run(lists)` for each tile of queries in the share. `make(rows)` gives the pass.
+template <class Make>
+void walkTiles(const Layout &layout, const Head &head, Index part, Index parts, const Make &make) {
+  const Range share = QueryPanels(layout, head).share(part, parts);
+  const Index first = share.begin * kPanelQueries;
+  const Index count = lesser(share.end * kPanelQueries, layout.rows) - first;
+  if (count <= 0)
+    return;
+  const Index step = ceilDiv(count, ceilDiv(count, tileQueries(head)));
+  InvertedLists lists(head, step);
+  auto pass = make(step);
+  for (Index done = 0; done < count; done += step) {
+    lists.invert({first + done, first + lesser(done + step, count)});
+    pass.run(lists);
   }
 }
 

@@ -1,0 +1,96 @@
+// The forward pass over inverted lists. Each query of the tile keeps its online softmax in memory,
+// and nothing is summed across lanes until the end.
+#pragma once
+
+#include "block_scores.hpp"
+
+namespace popsparse_py::cpu {
+namespace {
+
+template <class T> class BlockForward {
+public:
+  BlockForward(const Layout &layout, const Head &head, Index tileRows)
+      : head_(head), block_(layout, head, tileRows), valueDepth_(block_.valueDepth),
+        stride_(roundUp(valueDepth_ + kLanes<T> + 1, kCacheLine<T>)), state_(tileRows * stride_),
+        values_(kQueryKeys * valueDepth_) {}
+
+  void run(const InvertedLists &lists) {
+    const Range queries = lists.queries;
+    pack<T>(head_.rows(head_.problem.q, queries.begin), queries.size(), head_.depth, block_.q,
+            block_.depth);
+    zero<T>(state_, queries.size() * stride_);
+    // Starting from the lowest finite value spares an empty row the NaN of inf - inf.
+    for (Index row = 0; row < queries.size(); ++row)
+      peak(state_ + row * stride_) = kLowest<T>;
+    block_.forEachBatch(
+        lists, [&] { block_.packRows(head_.values(), head_.valueDepth, valueDepth_, values_); },
+        [&](const Batch &batch) { add(batch, queries.begin); }, [] {});
+    const RowTotals<T> totals(head_);
+    for (Index row = 0; row < queries.size(); ++row) {
+      T *const own = state_ + row * stride_;
+      scale(own, totals.finish(queries.begin + row, peak(own), sumLanes<T>(load(mass(own)))));
+    }
+    unpack<T>(state_, stride_, queries.size(), head_.valueDepth,
+              head_.rows(head_.problem.out, queries.begin));
+  }
+
+private:
+  /// A row's peak moves only when a score passes it by this much, which is rare.
+  static constexpr T kSlack = 6;
+
+  // A row of the state is its weighted sum of values, a vector of sums of weights, and its peak.
+  T *mass(T *row) const { return row + valueDepth_; }
+  T &peak(T *row) const { return row[valueDepth_ + kLanes<T>]; }
+
+  void scale(T *row, T factor) const {
+    for (Index d = 0; d <= valueDepth_; d += kLanes<T>)
+      store(row + d, load(row + d) * factor);
+  }
+
+  void add(const Batch &batch, Index firstQuery) {
+    block_.compute(batch, {state_, stride_, batch.rows});
+    rows_.pointInto(state_, stride_, batch);
+    const KeyChunk chunk = block_.chunk;
+    withConstant<kQueryKeys / kLanes<T>>(ceilDiv(chunk.count, kLanes<T>), [&](auto vectors) {
+      for (Index m = 0; m < batch.count; ++m) {
+        block_.fetchAhead();
+        weigh<decltype(vectors)::value>(rows_.rows[m], block_.scores.elements[m]);
+      }
+    });
+    for (Index m = 0; m < batch.count && head_.problem.dropout > 0; ++m)
+      block_.scoring.drop(chunk, head_, firstQuery + batch.rows[m], block_.scores.elements[m]);
+    addWeightedToBatch<T>(block_.scores, batch.count, values_, chunk.count, valueDepth_, rows_,
+                          block_.nextQueries(batch));
+  }
+
+  /// Turns a row's scores into weights relative to its peak.
+  template <int Vectors> POPSPARSE_INLINE void weigh(T *row, T *scores) const {
+    Vec<T> highest = splat(peak(row));
+    for (int v = 0; v < Vectors; ++v)
+      highest = larger(load(scores + v * kLanes<T>), highest);
+    if (__builtin_expect(laneMask<T>(highest > peak(row) + kSlack), 0))
+      raisePeak(row, largestLane<T>(highest));
+    const T reference = peak(row);
+    Vec<T> sum = {};
+    for (int v = 0; v < Vectors; ++v) {
+      const Vec<T> weight = exponential<T>(load(scores + v * kLanes<T>) - reference);
+      store(scores + v * kLanes<T>, weight);
+      sum += weight;
+    }
+    store(mass(row), load(mass(row)) + sum);
+  }
+
+  __attribute__((noinline)) void raisePeak(T *row, T higher) const {
+    scale(row, exponential<T>(splat(peak(row) - higher))[0]);
+    peak(row) = higher;
+  }
+
+  const Head &head_;
+  BlockScores<T> block_;
+  const Index valueDepth_, stride_;
+  const Buffer<T> state_, values_;
+  BatchRows<T> rows_;
+};
+
+} // namespace
+} // namespace popsparse_py::cpu

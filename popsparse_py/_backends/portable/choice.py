@@ -1,0 +1,199 @@
+"""Chooses blocks of keys with plain torch ops, a few rows of queries at a time."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._index import arithmetic
+from ..._index.index import BlockIndex
+from ..._torch import autocast, tracing
+from ..interface import AttentionOptions, BlockSummaries, Rule, accumulator
+from . import blocks, tokens
+
+_ELEMENTS_AT_ONCE = 2**24
+_INF = float("inf")
+_OVERFULL = (
+    "keys allows fewer blocks than those in which a row's first and local keys lie: "
+    "raise keys, or lower first or local"
+)
+
+
+def summarise(k: Tensor, key_mask: Tensor | None, width: int, bounds: bool) -> BlockSummaries:
+    """Of the whole blocks of `k`."""
+    end = k.shape[2] // width * width
+    kept = (
+        k.new_ones((k.shape[0], end), dtype=torch.bool) if key_mask is None else key_mask[:, :end]
+    )
+    counted = kept.reshape(kept.shape[0], 1, end // width, width)
+    keys = k[:, :, :end].reshape(*k.shape[:2], end // width, width, k.shape[3])
+    return BlockSummaries(_summaries(keys, counted, bounds), counted[:, 0].long().sum(-1))
+
+
+def _summaries(keys: Tensor, counted: Tensor, bounds: bool) -> Tensor:
+    """From `[..., width, D]` and bool `[..., width]`, to `[..., D]` or for bounds `[..., 2D]`."""
+    keys, counted = keys.to(accumulator(keys.dtype)), counted[..., None]
+    count = counted.to(keys.dtype).sum(-2)
+    if not bounds:
+        return torch.where(counted, keys, keys.new_zeros(())).sum(-2) / count.masked_fill(
+            count == 0, 1
+        )
+    lowest = keys.new_full((), -_INF)
+    highest = [torch.where(counted, x, lowest).amax(-2) for x in (keys, -keys)]
+    return torch.cat([highest[0], -highest[1]], -1).masked_fill(count == 0, 0)
+
+
+def choose(
+    q: Tensor,
+    k: Tensor,
+    index: BlockIndex,
+    options: AttentionOptions,
+    rule: Rule,
+    summaries: BlockSummaries | None,
+) -> Tensor:
+    (batch, heads, queries, depth), (_, key_heads, keys, _) = q.shape, k.shape
+    rows, count = -(-queries // rule.height), -(-keys // rule.width)
+    budget, lists = min(rule.blocks, count), key_heads if rule.shared else heads
+    if 0 in (batch, rows, budget):
+        return q.new_zeros((batch, lists, rows, budget), dtype=torch.int64)
+    rule = rule._replace(height=min(rule.height, queries), width=min(rule.width, keys))
+    scorer = _Scorer(k, options, rule, summaries)
+    per_query = (
+        batch * heads * keys * (max(depth, 1) if scorer.goes_by_query and rule.bounds else 1)
+    )
+    step = max(1, _ELEMENTS_AT_ONCE // (per_query * rule.height)) * rule.height
+    chosen = []
+    for own in arithmetic.slices(queries, step):
+        own = slice(own.start, min(own.stop, queries))
+        visible = tokens.visible(index, options, own, q)
+        seen, forced = (
+            _by_block(x, rule.width).to(torch.float32).sum(-1) > 0
+            for x in (visible, _forced(visible, own, options, rule))
+        )
+        scores = scorer.scores(q[:, :, own], own, visible).masked_fill(~seen, 0)
+        scores, seen_by, forced_by = (
+            _sum_by_row(x.to(scores.dtype).expand(scores.shape), lists, rule.height)
+            for x in (scores, seen, forced)
+        )
+        tracing.require((forced_by > 0).to(torch.float32).sum(-1) <= budget, _OVERFULL)
+        chosen.append(_best(scores, seen_by > 0, forced_by > 0, budget))
+    return torch.cat(chosen, 2)
+
+
+def _by_block(x: Tensor, width: int) -> Tensor:
+    """`[..., keys]` as `[..., blocks, width]`, padded with zeros."""
+    if x.shape[-1] % width:
+        x = torch.cat([x, x.new_zeros(*x.shape[:-1], -x.shape[-1] % width)], -1)
+    return x.reshape(*x.shape[:-1], x.shape[-1] // width, width)
+
+
+def _sum_by_row(x: Tensor, lists: int, height: int) -> Tensor:
+    """`[B, H, queries, blocks]` as `[B, lists, rows, blocks]`."""
+    batch, heads, _, count = x.shape
+    of_lists = x.reshape(batch, lists, heads // lists, -1, count).sum(2)
+    return _by_block(of_lists.transpose(2, 3), height).sum(-1).transpose(2, 3)
+
+
+class _Scorer:
+    def __init__(
+        self, k: Tensor, options: AttentionOptions, rule: Rule, given: BlockSummaries | None
+    ) -> None:
+        self._options, self._rule, self._key_heads = options, rule, k.shape[1]
+        # Then which keys of a block count depends on the query.
+        self.goes_by_query = rule.by_kept_keys or options.k_segments is not None
+        # Finding the summaries that a key mask has made stale would wait for the device.
+        known = None if self.goes_by_query or options.key_mask is not None else given
+        start = 0 if known is None else known.values.shape[2] * rule.width
+        self._k = k[:, :, start:].to(accumulator(k.dtype))
+        everything = k.new_ones((1, self._k.shape[2]), dtype=torch.bool)
+        self._unhidden = everything if options.key_mask is None else options.key_mask
+        if not self.goes_by_query:
+            counted = _by_block(self._unhidden, rule.width)[:, None]
+            self._summaries = _summaries(self._keys_by_block(), counted, rule.bounds)
+            if known is not None:
+                self._summaries = torch.cat([known.values, self._summaries], 2)
+
+    def scores(self, q: Tensor, own: slice, visible: Tensor) -> Tensor:
+        """`[B, H, queries, blocks]`, for the queries `own`, whose rows are `q`."""
+        q = q.to(self._k.dtype)
+        if self._rule.bounds:
+            q = torch.cat([q.masked_fill(q < 0, 0), q.masked_fill(q > 0, 0)], -1)
+        if not self.goes_by_query:
+            return self._products(q, self._summaries)
+        counted = visible
+        if not self._rule.by_kept_keys:
+            counted = tokens.in_segment(self._options, own) & self._unhidden[:, None, None]
+        counted = _by_block(counted, self._rule.width)
+        if self._rule.bounds:
+            keys = self._keys_by_block()[:, :, None, None]
+            keys = keys.expand(-1, -1, q.shape[1] // self._key_heads, -1, -1, -1, -1).flatten(1, 2)
+            return (_summaries(keys, counted, True) * q[:, :, :, None]).sum(-1)
+        products = _by_block(self._products(q, self._k), self._rule.width)
+        return _summaries(products[..., None], counted, False)[..., 0]
+
+    def _keys_by_block(self) -> Tensor:
+        """`[B, Hkv, blocks, width, D]`."""
+        return _by_block(self._k.transpose(2, 3), self._rule.width).permute(0, 1, 3, 4, 2)
+
+    def _products(self, q: Tensor, rows: Tensor) -> Tensor:
+        """Of `[B, H, queries, n]` and `[B or 1, Hkv, rows, n]`."""
+        batch, heads, queries, n = q.shape
+        stacked = q.reshape(batch, self._key_heads, heads // self._key_heads * queries, n)
+        with autocast.off(q):
+            return (stacked @ rows.transpose(2, 3)).reshape(batch, heads, queries, rows.shape[2])
+
+
+def _forced(visible: Tensor, own: slice, options: AttentionOptions, rule: Rule) -> Tensor:
+    """Those of the `visible` keys, `[B, H, queries, Lk]`, that are among the first or local."""
+    keys = visible.shape[3]
+    centres = np.arange(own.start, own.stop)[None, None, :, None] - int(options.distance)
+    if options.distances is None:
+        centre = blocks.constant(centres.clip(-1, keys), visible)
+    else:
+        centre = blocks.constant(centres, visible) - options.distances[:, None, None, None]
+        centre = centre.clamp(-1, keys)
+    key = blocks.constant(np.arange(keys), visible)
+    through = _running_sum(visible.to(torch.float32 if tracing.running_on_ipu() else torch.int32))
+    before = torch.cat([torch.zeros_like(through[..., :1]), through], -1)
+    # The keys at least as near as one lie between it and its mirror image, where the earlier wins.
+    mirror = centre + centre - key
+    mirror = mirror.masked_fill(mirror < 0, 0).masked_fill(mirror > keys, keys)
+    shape = torch.broadcast_shapes(visible.shape, mirror.shape)
+    at_mirror = before.expand(*shape[:3], -1).gather(3, mirror.expand(shape))
+    as_near = torch.where(key < centre, at_mirror - before[..., :-1], through - at_mirror)
+    return visible & ((through <= min(rule.first, keys)) | (as_near <= min(rule.local, keys)))
+
+
+def _running_sum(x: Tensor) -> Tensor:
+    if not tracing.running_on_ipu():
+        return x.cumsum(-1, dtype=x.dtype)
+    shift = 1  # PopART's own multiplies by a triangle, which is quadratic in the length
+    while shift < x.shape[-1]:
+        x, shift = x + torch.cat([torch.zeros_like(x[..., :shift]), x[..., :-shift]], -1), 2 * shift
+    return x
+
+
+def _best(scores: Tensor, seen: Tensor, forced: Tensor, budget: int) -> Tensor:
+    """The indices `[..., budget]`. NaN ranks highest, so that it shows in attention's result."""
+    count, most = scores.shape[-1], torch.finfo(scores.dtype).max
+    ranks = scores.masked_fill(~(scores < most), most).masked_fill(scores < -most, -most)
+    ranks = ranks.masked_fill(~seen, -_INF).masked_fill(forced, _INF)
+    if tracing.running_on_ipu():
+        return _best_one_by_one(ranks, budget)
+    best, order = (x[..., :budget] for x in ranks.sort(dim=-1, descending=True, stable=True))
+    rising = order.masked_fill(best == -_INF, count).sort(-1).values
+    return rising.masked_fill(rising == count, -1)
+
+
+def _best_one_by_one(ranks: Tensor, budget: int) -> Tensor:
+    """PopTorch's sort does not promise ties to the lower index. This leaves them in rank order."""
+    count = ranks.shape[-1]
+    from_end = blocks.constant(np.arange(count, 0, -1, dtype=np.float32), ranks)
+    chosen = []
+    for _ in range(budget):
+        best = ranks.amax(-1, keepdim=True)
+        place = torch.where(ranks == best, from_end, ranks.new_zeros(())).amax(-1, keepdim=True)
+        chosen.append((count - place).masked_fill(best == -_INF, -1))
+        ranks = ranks.masked_fill(from_end == place, -_INF)
+    return torch.cat(chosen, -1).int()

@@ -1,0 +1,149 @@
+"""Blocks chosen from the data: 1024 of 32,768 keys for each query, against plain `causal()`."""
+
+from __future__ import annotations
+
+import itertools
+from functools import partial
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from ... import Selection, TopK, attention
+from ... import patterns as P
+from ..._internal import Pair, versions
+from ..timing import Case, Contest, Peer, Run
+from ..workloads import sdpa, with_backward
+
+_LENGTH, _KEYS, _DEPTH = 32768, 1024, 64
+_CHECKED = 64  # of the last queries, whose results are compared with a dense computation
+_CAUSAL = P.causal()
+_RULE = TopK(_KEYS, block=(1, 32))
+
+
+def random_selection(groups: int, length: int, block: Pair, among: int | None = None) -> Selection:
+    """Distinct blocks that each row can see, in no order. `among` confines them to the first."""
+    (height, width), count = block, _KEYS // block[1]
+    visible = (torch.arange(height, length + height, height).clamp(max=length) - 1) // width + 1
+    visible = visible.clamp(min=count, max=among)[:, None]
+    # One from each of `count` equal ranges, all then moved round by a random amount.
+    edges = visible * torch.arange(count + 1) // count
+    chosen = (torch.rand(1, groups, len(visible), count) * edges.diff()).int() + edges[:, :-1].int()
+    chosen += torch.randint(length, (1, groups, len(visible), 1), dtype=torch.int32)
+    return Selection((chosen % visible.int())[..., torch.randperm(count)], block)
+
+
+def _last_rows(q: Tensor, k: Tensor, v: Tensor, selection: Selection, end: int) -> Tensor:
+    """Dense attention for the last queries, of which the very last is at position `end - 1`."""
+    (height, width), queries = selection.block, torch.arange(q.shape[2])[-_CHECKED:]
+    keys, lists = torch.arange(k.shape[2]), selection.indices[:, :, queries // height].long()
+    listed = torch.zeros(*lists.shape[:3], len(keys) + 1, dtype=torch.bool).scatter_(
+        3, lists + 1, True
+    )
+    kept = listed[..., keys // width + 1] & (keys <= queries[:, None] + end - q.shape[2])
+    k, v = (x.expand(-1, q.shape[1], -1, -1) for x in (k, v))
+    return sdpa(q[:, :, queries], k, v, attn_mask=kept)
+
+
+def _last_of(result: Any) -> Tensor:
+    return (result if isinstance(result, Tensor) else result[0])[:, :, -_CHECKED:]
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor, selection: Selection) -> Run:
+    """Compiled FlexAttention on the same blocks, which needs its mask only on the diagonal."""
+    from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+    indices, side = selection.indices.long(), selection.block[0]
+    count = indices.shape[2]
+    listed = torch.zeros(*indices.shape[:3], count, dtype=torch.bool).scatter_(3, indices, True)
+    tables: list[Any] = []
+    for stored in (listed & torch.eye(count, dtype=torch.bool), listed.tril(-1)):
+        tables += [
+            stored.sum(3).int(),
+            stored.int().argsort(dim=3, descending=True, stable=True).int(),
+        ]
+    mask = BlockMask.from_kv_blocks(
+        tables[0], tables[1], tables[2], tables[3], side, lambda b, h, i, j: i >= j
+    )
+    torch.compiler.reset()
+    return partial(torch.compile(flex_attention, dynamic=False), q, k, v, block_mask=mask)
+
+
+def _contest(
+    select: Callable[[], Selection | TopK],
+    backward: bool = False,
+    heads: Pair = (4, 4),
+    flex: bool = False,
+) -> Contest:
+    """`heads` are those of the queries and of the keys."""
+    q, upstream = torch.randn(2, 1, heads[0], _LENGTH, _DEPTH)
+    k, v = torch.randn(2, 1, heads[1], _LENGTH, _DEPTH)
+    given = select()
+    selection = given.choose(q, k, _CAUSAL) if isinstance(given, TopK) else given
+
+    def timed(**options: Any) -> Run:
+        attend = partial(attention, mask=_CAUSAL, **options)
+        return with_backward(attend, (q, k, v), upstream) if backward else partial(attend, q, k, v)
+
+    peers = [Peer("plain causal", timed(), same_result=False)]
+    if flex and versions.HAS_FLEX:
+        peers.append(Peer("FlexAttention", _flex(q, k, v, selection)))
+    flops = (14 if backward else 4) * heads[0] * _LENGTH * _KEYS * _DEPTH
+    expected = partial(_last_rows, q, k, v, selection, _LENGTH)
+    return Contest(timed(select=given), peers, flops, expected, _last_of)
+
+
+def _given(block: Pair, among: int | None = None, **settings: Any) -> Callable[[], Contest]:
+    groups = settings.get("heads", (4, 4))[1]
+    return partial(_contest, partial(random_selection, groups, _LENGTH, block, among), **settings)
+
+
+def _ten_times_the_length() -> Contest:
+    def prepare(length: int) -> tuple[Run, Run]:
+        q, k, v = torch.randn(3, 1, 4, length, _DEPTH)
+        selection = random_selection(4, length, (1, 32))
+        ours = partial(attention, q, k, v, _CAUSAL, select=selection)
+        return ours, partial(_last_rows, q, k, v, selection, length)
+
+    (ours, expected), (short, _) = prepare(10 * _LENGTH), prepare(_LENGTH)
+    return Contest(ours, [Peer("32,768 tokens", short, False)], 0, expected, _last_of)
+
+
+def _decoding() -> Contest:
+    """Each call is the next step, so one in 32 completes a block and extends the summaries."""
+    q, (k, v) = torch.randn(1, 4, 1, _DEPTH), torch.randn(2, 1, 4, _LENGTH, _DEPTH)
+    first = _LENGTH - 1024
+    at_first = latest = _RULE.summarise(k[:, :, : first - 1])
+    our_ends, plain_ends = (itertools.cycle(range(first, _LENGTH)) for _ in range(2))
+
+    def step() -> Tensor:
+        nonlocal latest
+        end = next(our_ends)
+        keys, values = k[:, :, :end], v[:, :, :end]
+        latest = _RULE.summarise(keys, previous=at_first if end == first else latest)
+        selection = _RULE.choose(q, keys, _CAUSAL, q_offset=end - 1, summaries=latest)
+        return attention(q, keys, values, _CAUSAL, q_offset=end - 1, select=selection)
+
+    def plain() -> Tensor:
+        end = next(plain_ends)
+        return attention(q, k[:, :, :end], v[:, :, :end], _CAUSAL, q_offset=end - 1)
+
+    selection = _RULE.choose(q, k[:, :, :first], _CAUSAL, q_offset=first - 1)
+    expected = partial(_last_rows, q, k, v, selection, first)
+    return Contest(step, [Peer("the whole cache", plain, same_result=False)], expected=expected)
+
+
+OPTIONAL = True  # plain causal attention takes seconds at this length
+CASES = [
+    Case("given, block (64, 64)", _given((64, 64), flex=True)),
+    Case("given, block (1, 32)", _given((1, 32))),
+    Case("given, block (1, 32), with backward", _given((1, 32), backward=True)),
+    Case("given, block (1, 32), all among the first 40", _given((1, 32), among=40)),
+    Case("given, block (1, 16)", _given((1, 16))),
+    Case("given, block (1, 8)", _given((1, 8))),
+    Case("given, block (1, 1), 16 heads on one key head", _given((1, 1), heads=(16, 1))),
+    Case("given, block (1, 32), 327,680 tokens", _ten_times_the_length),
+    Case("TopK, block (1, 32)", partial(_contest, lambda: _RULE)),
+    Case("TopK, block (1, 32), with backward", partial(_contest, lambda: _RULE, True)),
+    Case("TopK, one decoding step", _decoding),
+]

@@ -1,0 +1,82 @@
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import popsparse_py as ps
+from popsparse_py import patterns as P
+from popsparse_py._torch import versions
+
+pytestmark = pytest.mark.skipif(not versions.HAS_OPERATORS, reason="needs torch 2.4 or later")
+
+RULE = ps.TopK(16, block=(1, 4), local=3, first=1)
+
+
+def with_gradient(function, x, *rest):
+    out = function(x, *rest)
+    return out, torch.autograd.grad(out.square().sum(), x)
+
+
+@pytest.mark.parametrize("backend, compiler", [("cpu", "inductor"), ("portable", "aot_eager")])
+def test_new_indices_compile_nothing_and_new_lengths_once(backend, compiler):
+    def attend(x, given):
+        inside = ps.TopK(16, block=(2, 2), local=2, first=0, score="bound", shared=True)
+        x = ps.attention(x, x, x, P.causal(), select=given)
+        x = ps.attention(x, x, x, P.causal(), select=ps.Selection(given.indices - 1, given.block))
+        return ps.attention(x, x, x, P.causal() & P.documents([9, 99]), select=inside)
+
+    counter = CompileCounterWithBackend(compiler)
+    fast = torch.compile(attend, fullgraph=True, backend=counter)
+    for length, graphs in [(30, 1), (30, 1), (41, 2), (52, 2)]:
+        x = torch.randn(1, 2, length, 4, requires_grad=True)
+        given = ps.Selection(torch.randint(-1, 9, (1, 2, length, 3)), (1, 4))
+        with ps.use_backend(backend):
+            torch.testing.assert_close(
+                with_gradient(fast, x, given), with_gradient(attend, x, given)
+            )
+        assert counter.frame_count == graphs
+
+
+def test_decoding_with_summaries():
+    def step(q, k, summaries):
+        summaries = RULE.summarise(k, previous=summaries)
+        position = k.shape[2] - 1
+        select = RULE.choose(q, k, P.causal(), q_offset=position, summaries=summaries)
+        return ps.attention(q, k, k, P.causal(), q_offset=position, select=select), summaries
+
+    fast, x = torch.compile(step, fullgraph=True, backend="aot_eager"), torch.randn(1, 2, 44, 4)
+    whole, summaries = ps.attention(x, x, x, P.causal(), select=RULE), RULE.summarise(x[:, :, :30])
+    for t in range(30, 44):
+        out, summaries = fast(x[:, :, t : t + 1], x[:, :, : t + 1], summaries)
+        torch.testing.assert_close(out, whole[:, :, t : t + 1])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_layer_with_a_rule_is_exported(strict):
+    layer, (x, y) = (
+        ps.nn.BlockSparseAttention(8, 2, P.causal(), select=RULE),
+        torch.randn(2, 2, 30, 8),
+    )
+    torch.testing.assert_close(
+        torch.export.export(layer, (x,), strict=strict).module()(y), layer(y)
+    )
+
+
+def test_the_operators_keep_their_contract():
+    ops, q, k = torch.ops.popsparse_py, torch.randn(2, 4, 9, 4), torch.randn(1, 2, 14, 4)
+    key_mask, layout = torch.rand(2, 14) < 0.8, ps.Layout.from_pattern(P.full(), (9, 14), 4)
+    for backend in ("cpu", "portable"):
+        earlier = ps.TopK(99, 4, 1, 1, "bound").summarise(k[:, :, :13])._parts
+        for previous in ([None] * 4, earlier):
+            torch.library.opcheck(ops.summarise.default, (k, key_mask, 4, True, backend, *previous))
+        masks, unknown = (key_mask, None, None), (None, None, None)
+        arguments = (
+            layout._handle,
+            backend,
+            q,
+            k,
+            *masks,
+            0,
+            *unknown,
+            *ps.TopK(99, 4, 1, 1)._rule(),
+        )
+        torch.library.opcheck(ops.choose.default, arguments)

@@ -1,0 +1,198 @@
+"""What `TopK` promises beyond one choice: decoding, summaries, independence and errors."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import popsparse_py as ps
+from popsparse_py import patterns as P
+
+from support import selection
+
+CAUSAL = P.causal()
+RULE = ps.TopK(24, block=(1, 4), local=5, first=2)
+each_score = pytest.mark.parametrize("score", ["mean", "bound"])
+
+
+@pytest.fixture(params=["cpu", "portable"], autouse=True)
+def backend(request):
+    with ps.use_backend(request.param):
+        yield request.param
+
+
+def operands(length=90):
+    return torch.randn(2, 4, length, 8), torch.randn(2, 2, length, 8)
+
+
+@each_score
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("passes_whole_cache", [True, False])
+def test_decoding_with_summaries_equals_a_full_pass(score, masked, passes_whole_cache):
+    rule, (q, k) = ps.TopK(32, (1, 4), 5, 2, score), operands()
+    key_mask = torch.arange(90) >= torch.tensor([[0], [7]]) if masked else None
+    whole = rule.choose(q, k, CAUSAL, key_mask=key_mask).indices
+    summaries, done = None, 0
+    for end in [30, 31, 32, 33, 34, 45, *range(46, 60), 90]:
+        new = slice(0 if passes_whole_cache else done, end)
+        summaries = rule.summarise(k[:, :, new], key_mask[:, new] if masked else None, summaries)
+        options = {"key_mask": key_mask[:, :end] if masked else None, "q_offset": done}
+        step = rule.choose(q[:, :, done:end], k[:, :, :end], CAUSAL, summaries=summaries, **options)
+        assert summaries.length == end and torch.equal(step.indices, whole[:, :, done:end])
+        done = end
+
+
+def test_a_step_reads_neither_the_old_keys_nor_changes_the_old_summaries():
+    q, k = operands()
+    expected = RULE.choose(q[:, :, -1:], k, CAUSAL, q_offset=89).indices
+    earlier = RULE.summarise(k[:, :, :86])
+    k[:, :, :86] = float("nan")
+    for _ in range(2):
+        later = RULE.summarise(k, previous=earlier)
+        step = RULE.choose(q[:, :, -1:], k, CAUSAL, q_offset=89, summaries=later)
+        assert torch.equal(step.indices, expected) and earlier.length == 86
+
+
+def test_summaries_of_another_key_mask_are_not_trusted():
+    (q, k), early, late = operands(), torch.arange(90) < 40, torch.arange(90) < 80
+    stale = RULE.summarise(k, early.expand(2, -1))
+    for key_mask in (late.expand(2, -1), None):
+        expected = RULE.choose(q, k, CAUSAL, key_mask=key_mask).indices
+        found = RULE.choose(q, k, CAUSAL, key_mask=key_mask, summaries=stale).indices
+        assert torch.equal(found, expected)
+
+
+def test_summaries_follow_a_reordered_cache():
+    (q, k), beams = operands(), torch.tensor([1, 1, 0])
+    summaries = RULE.summarise(k[beams], previous=RULE.summarise(k[:, :, :50]).reorder(beams))
+    found = RULE.choose(q[beams], k[beams], CAUSAL, summaries=summaries).indices
+    assert torch.equal(found, RULE.choose(q, k, CAUSAL).indices[beams])
+
+
+@each_score
+@pytest.mark.parametrize("how", ["later", "hidden", "segments", "documents", "block_diagonal"])
+def test_no_choice_depends_on_a_key_that_must_not_count(score, how):
+    rule, (q, k), second = ps.TopK(16, (1, 4), 2, 0, score), operands(), torch.arange(90) >= 45
+    mask, options, others, own = CAUSAL, {}, ~second, second
+    if how == "later":
+        others, own = second, ~second
+    elif how == "hidden":
+        options = {"key_mask": second.expand(2, -1)}
+    elif how == "segments":
+        options = {"segment_ids": second.int().expand(2, -1)}
+    else:
+        mask = CAUSAL & (P.documents([45, 45]) if how == "documents" else P.block_diagonal(45))
+    changed = torch.where(others[:, None], 100 * torch.randn_like(k), k)
+    before, after = (rule.choose(q, x, mask, **options).indices[:, :, own] for x in (k, changed))
+    assert torch.equal(before, after)
+
+
+@each_score
+def test_ties_go_to_the_lower_index_and_nan_shows(score):
+    rule, q, k = ps.TopK(5, 1, 1, 0, score), torch.ones(1, 1, 1, 4), torch.zeros(1, 1, 300, 4)
+    k[0, 0, ::2] = -0.0
+    assert rule.choose(q, k, CAUSAL, q_offset=299).indices.flatten().tolist() == [0, 1, 2, 3, 299]
+    k[0, 0, 200, 1] = float("nan")
+    assert ps.attention(q, k, k, CAUSAL, q_offset=299, select=rule).isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_scores_of_every_magnitude_are_ranked(dtype):
+    k = (torch.randn(1, 1, 2000, 1) * 10 ** (60 * torch.rand(2000, 1) - 30)).to(dtype)
+    for count in (3, 1000, 1999):
+        rule = ps.TopK(count, 1, 1, 0)
+        found = rule.choose(k.new_ones(1, 1, 1, 1), k, CAUSAL, q_offset=1999).indices
+        assert set(found.flatten().tolist()) == {
+            1999,
+            *k.flatten()[:-1].topk(count - 1)[1].tolist(),
+        }
+
+
+def test_forced_blocks_that_only_the_mask_makes_too_many():
+    with pytest.raises(ValueError, match="raise keys"):
+        RULE.choose(*operands(), CAUSAL & P.strided(8))
+
+
+@pytest.mark.parametrize("block", [(1, 1), (1, 16), (4, 6), (64, 64), (24, 16), (3, 7)])
+@pytest.mark.parametrize("local, first", [(1, 0), (16, 16), (18, 1)])
+def test_the_least_budget_is_what_a_long_sequence_forces(block, local, first):
+    least = selection.least_blocks(block, local, first) * block[1]
+    ps.TopK(least, block, local, first)
+    with pytest.raises(ValueError, match="keys must be at least"):
+        ps.TopK(least - 1, block, local, first)
+
+
+def test_a_rule_is_a_value():
+    twin = ps.TopK(24, block=[1, 4], local=5, first=2)
+    assert len({RULE, twin, pickle.loads(pickle.dumps(RULE)), copy.deepcopy(RULE)}) == 1
+    assert ps.TopK(28, block=(1, 4), local=5, first=2) != RULE
+
+
+@pytest.mark.parametrize("sizes", [(0, 5, 5, 4), (2, 0, 5, 4), (2, 5, 0, 4), (2, 5, 5, 0)])
+def test_sizes_of_zero(sizes):
+    batch, queries, keys, depth = sizes
+    q, k = (torch.randn(batch, 2, n, depth, requires_grad=True) for n in (queries, keys))
+    out = ps.attention(q, k, k, P.full(), q_offset=0, select=RULE)
+    assert out.shape == q.shape and not any(x.any() for x in torch.autograd.grad(out.sum(), (q, k)))
+
+
+def test_a_layer_takes_a_rule():
+    layer = ps.nn.BlockSparseAttention(16, 2, CAUSAL, select=RULE)
+    x = torch.randn(2, 60, 16)
+    projections = layer.q_proj, layer.k_proj, layer.v_proj
+    heads = [project(x).view(2, 60, 2, 8).transpose(1, 2) for project in projections]
+    expected = layer.out_proj(ps.attention(*heads, CAUSAL, select=RULE).transpose(1, 2).flatten(2))
+    torch.testing.assert_close(pickle.loads(pickle.dumps(layer))(x), expected)
+    layer.select = None
+    assert not torch.allclose(layer(x), expected, atol=1e-3)
+
+
+Q, K = operands(12)
+LISTS = torch.zeros(2, 4, 12, 1, dtype=torch.int64)
+
+
+def given(indices, block=(1, 4)):
+    return ps.attention(Q, K, K, CAUSAL, select=ps.Selection(indices, block))
+
+
+@pytest.mark.parametrize(
+    "call, error, words",
+    [
+        (lambda: given(LISTS.float()), TypeError, "indices must hold integers"),
+        (lambda: given(LISTS.bool()), TypeError, "indices must hold integers"),
+        (lambda: given(LISTS.tolist()), TypeError, "indices must be a torch.Tensor"),
+        (lambda: given(LISTS[0]), ValueError, r"indices must be \[batch, groups"),
+        (lambda: given(LISTS[:, :3]), ValueError, "G one of 1, 2 and 4"),
+        (lambda: given(LISTS, (5, 4)), ValueError, r"indices must be \[2, G, 3, K\]"),
+        (lambda: given(LISTS[[0, 0, 0]]), ValueError, r"indices must be \[2, G, 12, K\]"),
+        (lambda: given(LISTS.to("meta")), ValueError, "indices is on meta"),
+        (lambda: given(LISTS, (1, 0)), ValueError, "block must be at least 1"),
+        (lambda: given(LISTS, (1, 2**40)), ValueError, "a side of block"),
+        (lambda: ps.attention(Q, K, K, CAUSAL, select=LISTS), TypeError, "select must be a Sel"),
+        (lambda: ps.attention(Q[:, :, :1], K, K, P.full(), select=RULE), ValueError, "q_offset=11"),
+        (lambda: RULE.choose(Q[:, :, :1], K, P.full()), ValueError, "q_offset=11"),
+        (lambda: ps.TopK(1024, local=0), ValueError, "local must be at least 1"),
+        (lambda: ps.TopK(1024.0), TypeError, "keys must be an integer"),
+        (lambda: ps.TopK(1024, score="max"), ValueError, "score must be"),
+        (lambda: ps.TopK(1024, shared=1), TypeError, "shared must be True or False"),
+        (lambda: RULE.summarise(K[0]), ValueError, r"k must be \[batch"),
+        (lambda: RULE.summarise(K, torch.ones(2, 5) > 0), ValueError, "key_mask must have shape"),
+        (lambda: RULE.summarise(K, previous=K), TypeError, "previous must come from summarise"),
+        (lambda: RULE.summarise(Q, previous=RULE.summarise(K)), ValueError, "previous is for keys"),
+        (
+            lambda: RULE.choose(Q, K, CAUSAL, summaries=RULE.summarise(K[:, :, :8])),
+            ValueError,
+            "summaries cover 8 keys, but k has 12",
+        ),
+        (
+            lambda: RULE.choose(Q, K, CAUSAL, summaries=ps.TopK(1024).summarise(K)),
+            ValueError,
+            "summaries must come from a rule with this one's width",
+        ),
+        (lambda: ps.nn.BlockSparseAttention(4, 1, CAUSAL, select=3), TypeError, "select must be"),
+    ],
+)
+def test_bad_input(call, error, words):
+    with pytest.raises(error, match=words):
+        call()
