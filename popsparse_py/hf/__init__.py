@@ -40,5 +40,7 @@ def register(name: str, pattern: Pattern | Sequence[Pattern]) -> None:
         raise ImportError(
             f"popsparse_py.hf needs transformers 5.4 or later, got {transformers.__version__}"
         )
-    transformers.AttentionInterface.register(name, functools.partial(_attention.forward, patterns))
-    transformers.AttentionMaskInterface.register(name, functools.partial(_mask.create, patterns))
+    with imports.may_import():  # transformers imports each of its names on first use
+        attentions, masks = transformers.AttentionInterface, transformers.AttentionMaskInterface
+    attentions.register(name, functools.partial(_attention.forward, patterns))
+    masks.register(name, functools.partial(_mask.create, patterns))

@@ -164,6 +164,29 @@ def test_float32_holds_the_infinities_of_a_half_model(target):
     )
 
 
+@pytest.mark.parametrize("settings", [{}, {"score": "bound", "shared": True}])
+def test_a_layer_with_a_rule_matches_the_cpu_for_new_data(target, settings):
+    rule = ps.TopK(20, block=(1, 4), local=3, first=2, **settings)
+    layer = ps.nn.BlockSparseAttention(16, 4, P.causal(), num_kv_heads=2, select=rule).eval()
+    batches = torch.randn(2, 2, 50, 16)
+    expected = [layer(x).detach() for x in batches]
+    with target.compiled(layer) as compiled:
+        for x, wanted in zip(batches, expected):
+            dense.assert_close(compiled(x.clone()), wanted)
+
+
+def test_indices_are_an_input_of_the_compiled_model(target):
+    class Selecting(nn.Module):
+        def forward(self, x, indices):
+            return ps.attention(x, x, x, P.causal(), select=ps.Selection(indices, (2, 4)))
+
+    x = torch.randn(1, 2, 30, 8)
+    with target.compiled(Selecting()) as compiled:
+        for _ in range(2):
+            indices = torch.randint(-1, 10, (1, 2, 15, 3), dtype=torch.int32)
+            dense.assert_close(compiled(x, indices), Selecting()(x, indices))
+
+
 @pytest.mark.parametrize("check", properties.ALL)
 def test_the_portable_back_end_runs_under_poptorch(target, check):
     portable = copy.copy(target)

@@ -1,33 +1,17 @@
 """DistributedDataParallel, with two gloo processes on loopback."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-import popsparse_py as ps
+from support import processes
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, Path(__file__).with_name("distributed_ranks.py"), folder]
-    environment = {
-        **os.environ,
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(Path(ps.__file__).parents[1]),
-    }
-    processes = [subprocess.Popen([*command, str(rank)], env=environment) for rank in (0, 1)]
-    try:
-        assert [process.wait(timeout=300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in (0, 1)]
+    script = Path(__file__).with_name("distributed_ranks.py")
+    return processes.results_of_ranks(script, 2, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("schedule, changes", [("fixed", 0), ("gradual", 2), ("rigl", 2)])
