@@ -155,7 +155,7 @@ def _forced(visible: Tensor, own: slice, options: AttentionOptions, rule: Rule) 
         centre = centre.clamp(-1, keys)
     key = blocks.constant(np.arange(keys), visible)
     through = _running_sum(visible.to(torch.float32 if tracing.running_on_ipu() else torch.int32))
-    before = torch.cat([torch.zeros_like(through[..., :1]), through], -1)
+    before = torch.cat([torch.zeros_like(through.narrow(3, 0, 1)), through], -1)
     # The keys at least as near as one lie between it and its mirror image, where the earlier wins.
     mirror = centre + centre - key
     mirror = mirror.masked_fill(mirror < 0, 0).masked_fill(mirror > keys, keys)
