@@ -22,7 +22,7 @@ import popsparse_py as ps
 from popsparse_py import patterns as P
 from popsparse_py._backends.cuda import tuning
 from popsparse_py._backends.cuda.kernels import TritonKernels
-from popsparse_py._backends.interface import AttentionOptions
+from popsparse_py._backends.interface import AttentionOptions, Upstream
 
 # The bytes of shared memory that one thread block may have, by compute capability.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -87,7 +87,8 @@ def attention(empty, block, depth, length=16384, everything=False):
         options = options._replace(key_mask=ids.bool(), q_segments=ids, k_segments=ids)
         options = options._replace(bias=bias, dropout_p=0.1, seed=seed)
     results = KERNELS.attention(q, k, k, index, options)
-    KERNELS.attention_backward(q, k, k, index, options, results, results.out, "qkv")
+    upstream = Upstream(results.out, None)
+    KERNELS.attention_backward(q, k, k, index, options, results, upstream, "qkv")
 
 
 def decoding(empty):

@@ -159,7 +159,7 @@ def _forced(visible: Tensor, own: slice, options: AttentionOptions, rule: Rule) 
     # The keys at least as near as one lie between it and its mirror image, where the earlier wins.
     mirror = centre + centre - key
     mirror = mirror.masked_fill(mirror < 0, 0).masked_fill(mirror > keys, keys)
-    shape = torch.broadcast_shapes(visible.shape, mirror.shape)
+    shape = max(visible.shape[0], mirror.shape[0]), *visible.shape[1:]
     at_mirror = before.expand(*shape[:3], -1).gather(3, mirror.expand(shape))
     as_near = torch.where(key < centre, at_mirror - before[..., :-1], through - at_mirror)
     return visible & ((through <= min(rule.first, keys)) | (as_near <= min(rule.local, keys)))
