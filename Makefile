@@ -85,7 +85,7 @@ sanitize: build/sanitize/built
 	cp $(<D)/lib/popsparse_py/*.so $(<D)/tree/popsparse_py
 	cd $(<D)/tree && $(ONE_THREAD) ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		"$(CURDIR)/$(BIN)/python" $(PYTEST) --capture=sys --targets cpu tests/cpu tests/ops \
+		"$(CURDIR)/$(BIN)/python" $(PYTEST) --capture=sys --targets cpu tests/cpu tests/ops tests/selection \
 		tests/layouts/test_sub_block_mask.py tests/test_torch_features.py
 
 # The kernels on processors that this x86-64 machine emulates: Arm, and one without AVX
