@@ -9,13 +9,15 @@ from __future__ import annotations
 import hashlib
 from typing import Any, Sequence
 
+import numpy as np
+
 from .. import _backends
 from .._backends.interface import AttentionOptions
 from .._backends.ipu import build as ipu_build
 from .._backends.ipu import memory as ipu_memory
 from .._backends.portable.blocks import fill_masked
 from .._common import checks, compressed, files, imports, printing
-from .._index import arithmetic, limits, packing, reblocking
+from .._index import arithmetic, limits, lowering, packing, reblocking
 from .._index.arithmetic import Pair
 from .._index.building import IndexBuilder
 from .._index.index import BlockIndex, Geometry
@@ -25,9 +27,10 @@ from .._ops.attention_checks import without_positions as check_attention
 from .._ops.band_part import band_part
 from .._ops.broadcasting import matmul
 from .._ops.merging import merge_attention
-from .._torch import modules, versions
+from .._torch import autocast, autograd, modules, versions
+from .._torch.library import operator
 from .._torch.tensors import raw_coo_indices
-from .._torch.tracing import running_on_ipu, untraced
+from .._torch.tracing import at_trace_time, is_compiling, running_on_ipu, untraced
 from ..layout import Layout
 from ..layout import _check_layout as check_layout
 from ..patterns import Pattern
@@ -39,12 +42,16 @@ __all__ = [
     "IndexBuilder",
     "Pair",
     "arithmetic",
+    "at_trace_time",
     "attention",
+    "autocast",
+    "autograd",
     "band_part",
     "calls_function",
     "check_attention",
     "check_layout",
     "checks",
+    "columns_in_use",
     "compressed",
     "cpu_kernels",
     "files",
@@ -54,11 +61,14 @@ __all__ = [
     "index_of",
     "ipu_build",
     "ipu_memory",
+    "is_compiling",
     "is_diagonal",
     "limits",
+    "looks_back",
     "matmul",
     "merge_attention",
     "modules",
+    "operator",
     "packing",
     "printing",
     "raw_coo_indices",
@@ -76,6 +86,14 @@ def index_of(layout: Layout) -> BlockIndex:
 def is_diagonal(pattern: Pattern) -> bool:
     """Whether it depends on `i - j` alone, and so is the same wherever it starts."""
     return pattern._spec.is_diagonal()
+
+
+def looks_back(pattern: Pattern) -> bool:
+    return lowering.looks_back(pattern._spec)
+
+
+def columns_in_use(patterns: Sequence[Pattern], first_row: int, cols: np.ndarray) -> np.ndarray:
+    return lowering.columns_in_use([pattern._spec for pattern in patterns], first_row, cols)
 
 
 def calls_function(pattern: Pattern) -> bool:

@@ -16,6 +16,7 @@ _SCHEMA_TYPES = {
     "float": "float",
     "int": "SymInt",
     "list[Tensor]": "Tensor[]",
+    "list[Tensor | None]": "Tensor?[]",
     "list[int]": "SymInt[]",
     "list[str]": "str[]",
     "str": "str",

@@ -57,6 +57,12 @@ def uncompiled(function: _F) -> _F:
     return torch._dynamo.disable(function)
 
 
+def at_trace_time(function: _F) -> _F:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing it takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def untraced(function: _F) -> _F:
     """Decorates a function whose NumPy calls the compiler would turn into tensor operations."""
 

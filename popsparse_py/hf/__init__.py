@@ -4,26 +4,41 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Sequence
+from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from .._internal import imports
 from ..patterns import Pattern
-from . import _attention, _mask
+from ..selection import TopK
+from . import _attention, _mask, _settings, _survey
 
-__all__ = ["register"]
+if TYPE_CHECKING:
+    from ._cache import EvictingCache
+
+__all__ = ["EvictingCache", "register"]
 
 # transformers looks for these inside a name, and takes one with a slash for a kernel on the Hub.
 _RESERVED = re.compile(r"eager|sdpa|flash|flex_attention|[/|]")
 
 
-def register(name: str, pattern: Pattern | Sequence[Pattern]) -> None:
+def register(
+    name: str,
+    pattern: Pattern | Sequence[Pattern] | Callable[[int], Pattern | Sequence[Pattern]],
+    *,
+    select: TopK | Callable[[int], TopK | None] | None = None,
+    dense_tail: int = 0,
+) -> None:
     """Make `attn_implementation=name` attend where both the model's mask and `pattern` allow.
 
-    Positions count from each sample's first real token. Registering a name again changes the
-    pattern of every model that uses it.
+    Positions and blocks count from the first token of each sample or packed document. Cross
+    attention is left whole. Registering a name again changes every model that uses it.
 
     Args:
-        pattern: one pattern, or one for each query head. Cross attention does not use it.
+        pattern: one pattern, or one for each query head; or a function of the layer's index that
+            returns either.
+        select: a rule that chooses among the pattern's keys; or a function of the layer's index
+            that returns one, or None.
+        dense_tail: so many of each call's last queries see all that the model's own mask keeps.
+            With 1 or more, decoding is dense.
     """
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, got {type(name).__name__}")
@@ -32,15 +47,27 @@ def register(name: str, pattern: Pattern | Sequence[Pattern]) -> None:
             "name must not be empty or contain eager, sdpa, flash, flex_attention, / or |, "
             f"which mean something to transformers, got {name!r}"
         )
-    patterns = tuple(pattern) if isinstance(pattern, (list, tuple)) else (pattern,)
-    if not patterns or not all(isinstance(item, Pattern) for item in patterns):
-        raise TypeError(f"pattern must be a Pattern or a list of them, got {pattern!r}")
+    settings = _settings.Settings(name, pattern, select, dense_tail)
+    transformers = _transformers()
+    with imports.may_import():  # transformers imports each of its names on first use
+        attentions, masks = transformers.AttentionInterface, transformers.AttentionMaskInterface
+    _settings.REGISTERED[name] = settings
+    attentions.register(name, functools.partial(_attention.forward, settings))
+    masks.register(name, functools.partial(_mask.create, name))
+    _survey.watch_new_models()
+
+
+def __getattr__(name: str) -> Any:
+    if name != "EvictingCache":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _transformers()  # which has its base class
+    return imports.load(f"{__name__}._cache").EvictingCache
+
+
+def _transformers() -> Any:
     transformers = imports.require("transformers", "hf")
     if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 4):  # another mask hook
         raise ImportError(
             f"popsparse_py.hf needs transformers 5.4 or later, got {transformers.__version__}"
         )
-    with imports.may_import():  # transformers imports each of its names on first use
-        attentions, masks = transformers.AttentionInterface, transformers.AttentionMaskInterface
-    attentions.register(name, functools.partial(_attention.forward, patterns))
-    masks.register(name, functools.partial(_mask.create, patterns))
+    return transformers

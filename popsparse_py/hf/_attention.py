@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from .._internal import attention
-from ..patterns import Pattern, causal, full
-from ._mask import Mask, Run, Span
-
-_REFUSED = {
-    "softcap": "soft-capping",
-    "s_aux": "learnt attention sinks",
-    "sinks": "learnt attention sinks",
-    "indices": "keys that the model selects",
-    "block_indices": "keys that the model selects",
-    "head_mask": "a head mask",
-    "output_attentions": "returning the attention weights",
-}
-# A mask says the same as these, so they matter only to a model that made none.
-_REFUSED_WITHOUT_MASK = {
-    **_REFUSED,
-    "sliding_window": "a window without a mask",
-    "cu_seq_lens_q": "packed sequences without a mask",
-}
+from .._internal import is_compiling, looks_back, untraced
+from . import _batch, _compiled, _eviction, _pieces, _reading, _survey, _warnings
+from ._call import Call, Reach
+from ._mask import Mask
+from ._settings import DENSE, Settings, Sparsity
 
 
 def forward(
-    patterns: Sequence[Pattern],
+    settings: Settings,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -37,112 +23,127 @@ def forward(
     attention_mask: Mask | Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    is_causal: bool | None = None,
-    position_bias: Tensor | None = None,
-    **kwargs: Any,
+    **extras: Any,
 ) -> tuple[Tensor, None]:
     """`[B, Lq, H, Dv]`, and no weights."""
-    _refuse(kwargs, _REFUSED_WITHOUT_MASK if attention_mask is None else _REFUSED)
-    if attention_mask is None:
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        attention_mask = _implied_mask(patterns, query, key, bool(is_causal))
-    if not isinstance(attention_mask, Mask):
+    extras.update(dropout=dropout, scaling=scaling)
+    mask, kind, role = attention_mask, type(module).__name__, _survey.role_of(module)
+    causal = _reading.is_causal(module, mask, extras)
+    is_cross = role.is_cross and not (causal and isinstance(mask, Mask))
+    if not is_cross and not causal and not _shares_positions(query, key, mask):
+        _warnings.of_other_keys(settings.name, kind)
+        is_cross = True
+    if is_cross:
+        return _attend_across(module, query, key, value, mask, extras).contiguous(), None
+
+    number = _layer_number(settings, role, kind)
+    sparsity = settings.of_layer(number)
+    if not causal and any(map(looks_back, sparsity.patterns)):
+        _warnings.of_bidirectional_layer(settings.name, kind)
+    if hasattr(key, _eviction.LOAN):
+        return _attend_evicting(module, query, key, value, mask, sparsity, extras), None
+    call = _read(module, query, key, value, mask, sparsity, extras)
+    if not is_compiling():
+        out = _eviction.attend_checked(call, sparsity)
+    elif _pieces.may_cut(call, sparsity) or _eviction.may_lack_keys(call, sparsity):
+        out = _compiled.attend(call, settings.name, number)
+    else:
+        out = _batch.attend(call, sparsity)
+    return out.contiguous(), None
+
+
+def _shares_positions(query: Tensor, key: Tensor, mask: Any) -> bool:
+    """For a bidirectional layer: whether its keys are its queries, after those of any cache."""
+    cached = mask.places.q_slot - mask.places.k_slot if isinstance(mask, Mask) else 0
+    return isinstance(cached, Tensor) or cached + query.shape[2] == key.shape[2]
+
+
+def _layer_number(settings: Settings, role: _survey.Role, kind: str) -> int:
+    if role.number is None and settings.is_by_layer:
         raise ValueError(
-            "block-sparse attention needs attention_mask as [batch, length], from which it reads "
-            f"the positions, but you or the model prepared a {type(attention_mask).__name__} for it"
+            f"{settings.name!r} has a setting for each layer, but this {kind} has no layer_idx, "
+            "and is in no list of layers"
         )
-    mask = attention_mask
-    key_mask = None if mask.key_mask is None else mask.key_mask.to(query.device)
-    options: dict[str, Any] = {"scale": scaling, "dropout_p": dropout}
-    if not mask.causal and _is_cross_attention(module):
-        out = attention(query, key, value, full(), key_mask=key_mask, bias=position_bias, **options)
-        return out.transpose(1, 2).contiguous(), None
-    _check_positions(patterns, module, query, key, mask)
-    options["mask"] = mask.patterns[0] if len(mask.patterns) == 1 else mask.patterns
-    if position_bias is not None and mask.runs != [Run(len(query), [mask.whole])]:
-        position_bias = position_bias.expand(*query.shape[:3], key.shape[2])  # so that it splits
-    samples = [run.samples for run in mask.runs]
-    operands = [_split(x, samples, 0) for x in (query, key, value, key_mask, position_bias)]
-    outs = [_attend_run(run.spans, *own, **options) for run, own in zip(mask.runs, zip(*operands))]
-    return _join(outs, 0).contiguous(), None
+    return role.number if role.number is not None and settings.is_by_layer else 0
 
 
-def _refuse(kwargs: Mapping[str, Any], refused: Mapping[str, str]) -> None:
-    for name, what in refused.items():
-        if kwargs.get(name) is not None and kwargs[name] is not False:
-            raise ValueError(
-                f"block-sparse attention does not support {what}, but the model passed {name}: "
-                'use attn_implementation="eager"'
-            )
-
-
-def _implied_mask(patterns: Sequence[Pattern], query: Tensor, key: Tensor, is_causal: bool) -> Mask:
-    """For a layer that gets none, as in a vision or speech encoder."""
-    queries, keys = query.shape[2], key.shape[2]
-    whole = Span(queries, keys, keys - queries if is_causal else 0)
-    patterns = [causal() & pattern for pattern in patterns] if is_causal else patterns
-    return Mask(patterns, is_causal, whole, [Run(len(query), [whole])])
-
-
-def _is_cross_attention(module: nn.Module) -> bool:
-    """transformers does not say, but its models mark such a layer in one of these ways."""
-    return (
-        "CrossAttention" in type(module).__name__
-        or getattr(module, "is_cross_attention", False)
-        or (getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True))
-    )
-
-
-def _check_positions(
-    patterns: Sequence[Pattern], module: nn.Module, query: Tensor, key: Tensor, mask: Mask
-) -> None:
-    whole, queries, keys = mask.whole, query.shape[2], key.shape[2]
-    if (queries, keys) != (whole.queries, whole.keys):
-        raise ValueError(
-            f"{type(module).__name__} has {queries} queries and {keys} keys, "
-            f"but its mask was made for {whole.queries} and {whole.keys}"
-        )
-    ends_align = whole.q_offset + queries == whole.k_offset + keys
-    if not mask.causal and not ends_align and any(pattern != full() for pattern in patterns):
-        raise ValueError(
-            f"{type(module).__name__} attends from {queries} queries to {keys} other keys, "
-            "which have no positions in common, so the pattern must be full()"
-        )
-
-
-def _attend_run(
-    spans: Sequence[Span],
+def _read(
+    layer: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    key_mask: Tensor | None,
-    bias: Tensor | None,
-    **options: Any,
+    mask: Any,
+    sparsity: Sparsity,
+    extras: Mapping[str, Any],
+) -> Call:
+    kind, call = type(layer).__name__, _reading.without_mask(layer, query, key, value, extras)
+    has_lists = call.operands.indices is not None
+    if has_lists and sparsity.select is not None:
+        raise ValueError(f"{kind} chooses its own keys, so select must be None for that layer")
+    if isinstance(mask, Mask):
+        call = _reading.with_mask(call, mask, kind)
+    elif mask is None:
+        call = _reading.with_no_mask(call, _reading.is_causal(layer, mask, extras), extras)
+        call = _reading.with_places_of_lists(call, extras) if has_lists else call
+    else:
+        call = _reading.with_bias(call, mask)
+        if has_lists and not sparsity.is_dense():
+            call = _reading.with_places_of_lists(call, extras)
+        elif not has_lists and not (sparsity.is_dense() and is_compiling()):
+            call = _reading.with_places_of_bias(call, mask, extras)
+    ends = extras.get("cu_seq_lens_q")
+    return call if ends is None else _with_documents(call, ends, mask is not None, kind)
+
+
+def _with_documents(call: Call, ends: Tensor, has_mask: bool, kind: str) -> Call:
+    x, tokens = call.operands, len(call.operands.query) * call.operands.query.shape[2]
+    documents = _reading.packed_documents(ends, x.query)
+    if not has_mask and call.reach == Reach():  # a model may pass its text's on to its other towers
+        documents = documents * (ends[-1] == tokens)
+    elif not torch.compiler.is_compiling() and ends[-1] > tokens:
+        raise ValueError(f"cu_seq_lens_q counts {int(ends[-1])} tokens, but {kind} has {tokens}")
+    if x.key.shape[2] != x.query.shape[2]:
+        if call.places.q_slot != 0:
+            raise ValueError("packed documents, which cu_seq_lens_q marks, need an empty cache")
+        unused = x.key.shape[2] - x.query.shape[2]  # slots of a static cache
+        x = x.split("keys", [x.query.shape[2], unused])[0]
+    return call._replace(operands=x, places=call.places._replace(documents=documents))
+
+
+@untraced
+def _attend_evicting(
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    sparsity: Sparsity,
+    extras: Mapping[str, Any],
 ) -> Tensor:
-    queries, keys = [span.queries for span in spans], [span.keys for span in spans]
-    pieces = zip(
-        spans,
-        _split(query, queries, 2),
-        _split(key, keys, 2),
-        _split(value, keys, 2),
-        _split(key_mask, keys, 1),
-        [_split(rows, keys, 3)[n] for n, rows in enumerate(_split(bias, queries, 2))],
-    )
-    outs = []
-    for span, q, k, v, kept, added in pieces:
-        if not span.is_padding:
-            offsets: dict[str, Any] = {"q_offset": span.q_offset, "k_offset": span.k_offset}
-            out = attention(q, k, v, key_mask=kept, bias=added, **options, **offsets)
-            outs.append(out.transpose(1, 2))
-    if spans[0].is_padding:
-        outs.insert(0, outs[0].new_zeros(len(query), queries[0], *outs[0].shape[2:]))
-    return _join(outs, 1)
+    loan: _eviction.Loan = getattr(key, _eviction.LOAN)
+    call = _read(layer, query, *loan.spread(key, value), mask, sparsity, extras)
+    memo = mask.memo if isinstance(mask, Mask) else {}
+    out = _pieces.attend(loan.checked(call, sparsity, memo), sparsity)
+    # The others count keys by their place in the cache, or do not show what later queries see.
+    may_evict = call.operands.indices is None and extras.get("position_bias") is None
+    if isinstance(mask, Mask) and may_evict:
+        loan.evict(call, sparsity, memo)
+    return out.contiguous()
 
 
-def _split(x: Tensor | None, sizes: list[int], dim: int) -> Sequence[Any]:
-    """Not slices: the gradient of each of those would be as large as the whole."""
-    return [x] * len(sizes) if x is None or len(sizes) == 1 else x.split(sizes, dim)
-
-
-def _join(parts: list[Tensor], dim: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+def _attend_across(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, extras: Any
+) -> Tensor:
+    call = _reading.without_mask(layer, query, key, value, extras)
+    if isinstance(mask, Mask):
+        call = _reading.with_mask(call, mask, type(layer).__name__)
+    elif mask is not None:
+        call = _reading.with_bias(call, mask)
+    ends = extras.get("cu_seq_lens_q"), extras.get("cu_seq_lens_k")
+    documents: Any = None
+    if ends[0] is not None and ends[1] is not None:
+        counts = [len(x) * x.shape[2] for x in (query, key)]
+        is_meant = (ends[0][-1] == counts[0]) & (ends[1][-1] == counts[1])
+        pairs = zip(ends, (query, key))
+        documents = tuple([_reading.packed_documents(*pair) * is_meant for pair in pairs])
+    return _batch.attend(call._replace(places=call.places._replace(documents=documents)), DENSE)

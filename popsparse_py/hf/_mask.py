@@ -1,125 +1,101 @@
-"""The mask hook: decides once for all layers how a batch is cut into calls of `attention`.
-
-Pattern positions count from the first token of each sample or packed document. Those that start at
-different places need different layouts, unless the pattern is the same wherever it starts.
-"""
+"""The mask hook. What it returns describes the model's own mask, and is of linear size."""
 
 from __future__ import annotations
 
-import itertools
-from typing import Any, Callable, NamedTuple, NoReturn, Sequence
+from typing import Any, Callable
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._internal import is_diagonal, untraced
-from ..patterns import Pattern
+from .._internal import imports
+from . import _warnings
+from ._call import Places
 from ._recognition import ModelMask
 
 
-class Span(NamedTuple):
-    """Consecutive queries, and the consecutive keys among which they attend."""
-
-    queries: int
-    keys: int
-    q_offset: int = 0
-    k_offset: int = 0
-    is_padding: bool = False
-
-
-class Run(NamedTuple):
-    """Consecutive samples that are cut alike."""
-
-    samples: int
-    spans: Sequence[Span]
-
-
-class _UsedAsTensor(ValueError, AttributeError):
-    """An AttributeError too, so that `hasattr` still works on a mask."""
-
-
 class Mask:
-    """Travels through the model in place of a `[B, 1, Lq, Lk]` tensor."""
+    """Travels through the model in place of eager attention's `[B, 1, Lq, Lk]` tensor.
 
-    ndim = 4  # so that a model takes it for a mask that is already prepared
+    It turns into that tensor for a model that computes with it.
+    """
 
-    def __init__(
-        self,
-        patterns: Sequence[Pattern],
-        causal: bool,
-        whole: Span,
-        runs: Sequence[Run],
-        key_mask: Tensor | None = None,
-    ) -> None:
-        self.patterns, self.causal, self.whole = patterns, causal, whole
-        self.runs, self.key_mask = runs, key_mask
+    ndim = 4
+
+    def __init__(self, name: str, request: dict[str, Any]) -> None:
+        self._name, self._request, self._tensor = name, request, None
+        self.own = ModelMask(request["mask_function"])
+        self.shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
+        self.places, self.key_mask = _read_padding(request, self.own.documents)
+        self.memo: dict[Any, Any] = {}  # what one layer works out for the next
+
+    def as_tensor(self) -> Tensor:
+        if self._tensor is None:
+            eager = imports.load("transformers").AttentionMaskInterface()["eager"]
+            self._tensor = eager(**{**self._request, "allow_is_bidirectional_skip": False})
+        return self._tensor  # type: ignore[return-value]
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def _used(self) -> Tensor:
+        _warnings.of_dense_mask(self._name)
+        return self.as_tensor()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        if name in ("dtype", "device") and name in self._request:
+            return self._request[name]
+        return getattr(self._used(), name)
 
     @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise _UsedAsTensor(
-            "this model computes with its attention mask itself, where block-sparse attention "
-            "needs it to use transformers' AttentionInterface"
-        )
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        keywords = {name: _with_tensors(x) for name, x in (kwargs or {}).items()}
+        return func(*_with_tensors(args), **keywords)
 
-    def _refuse(self, *_: Any) -> NoReturn:
-        self.__torch_function__()
-
-    __getattr__ = __getitem__ = __invert__ = __mul__ = __rmul__ = __rsub__ = __lt__ = _refuse
+    __hash__ = object.__hash__
 
 
-@untraced
-def create(
-    patterns: Sequence[Pattern],
-    *,
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    mask_function: Callable[..., Any],
-    q_offset: int | Tensor = 0,
-    kv_offset: int = 0,
-    attention_mask: Tensor | Mask | None = None,
-    **_: Any,
-) -> Mask:
-    if isinstance(attention_mask, Mask):  # `generate` makes it ahead for a static cache
-        return attention_mask
-    own = ModelMask(mask_function)
-    patterns = [own.pattern & pattern for pattern in patterns]
-    whole = Span(q_length, kv_length, int(q_offset), int(kv_offset))
-    key_mask = None if attention_mask is None else _key_mask(attention_mask, batch_size, whole)
-    if own.documents is not None:
-        spans = [_documents(ids) for ids in own.documents]
-    elif attention_mask is None or all(map(is_diagonal, patterns)):
-        spans = [[whole]] * batch_size
-    else:
-        spans = [_after_padding(whole, start) for start in attention_mask.byte().argmax(1).tolist()]
-    runs = [Run(len(list(samples)), cut) for cut, samples in itertools.groupby(spans)]
-    return Mask(patterns, own.causal, whole, runs, key_mask)
+def _with_tensors(x: Any) -> Any:
+    if type(x) in (list, tuple):
+        return type(x)(map(_with_tensors, x))
+    return x._used() if isinstance(x, Mask) else x
 
 
-def _key_mask(padding: Tensor, batch_size: int, whole: Span) -> Tensor | None:
-    if padding.dim() != 2 or len(padding) != batch_size:
+def _delegated(name: str) -> Callable[..., Any]:
+    return lambda *operands: getattr(Tensor, name)(*_with_tensors(operands))
+
+
+for _name in "add radd sub rsub mul rmul truediv neg eq ne lt le gt ge getitem setitem".split():  # noqa: SIM905
+    setattr(Mask, f"__{_name}__", _delegated(f"__{_name}__"))
+
+
+def create(name: str, **request: Any) -> Mask:
+    """`request` has the arguments of transformers' `eager_mask`."""
+    given = request.get("attention_mask")
+    # `generate` makes the mask ahead for a static cache, and the model then asks again.
+    return given if isinstance(given, Mask) else Mask(name, request)
+
+
+def _read_padding(request: dict[str, Any], documents: Any) -> tuple[Places, Tensor | None]:
+    may_read = not torch.compiler.is_compiling()
+    q_slot, k_slot = request.get("q_offset", 0), request.get("kv_offset", 0)
+    if isinstance(q_slot, Tensor):  # a static cache's, which it goes on to change in place
+        q_slot = request["q_offset"] = int(q_slot) if may_read else q_slot.clone()
+    padding, batch = request.get("attention_mask"), request["batch_size"]
+    if padding is None:
+        return Places(q_slot, k_slot, None, documents), None
+    if padding.dim() != 2 or len(padding) != batch:
         raise ValueError(
-            f"attention_mask must be [{batch_size}, length], got shape {tuple(padding.shape)}"
+            f"attention_mask must be [{batch}, length], or have four dimensions, "
+            f"got shape {tuple(padding.shape)}"
         )
     # A static cache has slots past the end of the padding mask.
-    missing = whole.k_offset + whole.keys - padding.shape[1]
-    key_mask = functional.pad(padding, (0, missing))[:, whole.k_offset :]
-    return None if key_mask.all() else key_mask
-
-
-def _documents(ids: Tensor) -> list[Span]:
-    lengths = ids.unique_consecutive(return_counts=True)[1].tolist()
-    return [Span(length, length) for length in lengths]
-
-
-def _after_padding(whole: Span, start: int) -> list[Span]:
-    """`start` counts from the start of the cache, so the padding may be partly or wholly past."""
-    queries = min(max(start - whole.q_offset, 0), whole.queries)
-    keys = min(max(start - whole.k_offset, 0), whole.keys)
-    real = Span(
-        whole.queries - queries,
-        whole.keys - keys,
-        max(whole.q_offset - start, 0),
-        max(whole.k_offset - start, 0),
-    )
-    return [Span(queries, keys, is_padding=True), real] if queries or keys else [real]
+    missing = k_slot + request["kv_length"] - padding.shape[1]
+    key_mask = functional.pad(padding, (0, missing))[:, k_slot:]
+    starts = padding.byte().argmax(1)
+    if may_read:
+        places = Places(q_slot, k_slot, starts if starts.any() else None, documents)
+        return places, None if key_mask.all() else key_mask
+    return Places(q_slot, k_slot, starts, documents), key_mask

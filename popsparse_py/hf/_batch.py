@@ -1,0 +1,72 @@
+"""Attends for a whole batch at once, with each sample's positions counted from its own start."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._internal import attention, is_diagonal
+from ..selection import Selection
+from ._call import Call, Operands
+from ._settings import DENSE, Sparsity
+
+
+def attend(call: Call, sparsity: Sparsity) -> Tensor:
+    """`[B, Lq, H, Dv]`. The compiler can trace it, since it reads no tensor's values."""
+    queries, tail = call.operands.query.shape[2], sparsity.dense_tail
+    if tail == 0 or sparsity.is_dense():
+        return _attend(call, sparsity)
+    if queries <= tail:
+        return _attend(call, DENSE)
+    body, end = call.operands.split("queries", [queries - tail, tail])
+    later = call.places._replace(q_slot=call.places.q_slot + queries - tail)
+    sparse = _attend(call._replace(operands=body), sparsity)
+    return torch.cat([sparse, _attend(call._replace(operands=end, places=later), DENSE)], 1)
+
+
+def _attend(call: Call, sparsity: Sparsity) -> Tensor:
+    x, (q_offset, k_slot, starts, documents), reach, scoring = call
+    patterns, select = reach.limit(sparsity.patterns), sparsity.select
+    k_offset: Any = k_slot
+    if starts is not None and (select is not None or not all(map(is_diagonal, patterns))):
+        q_offset, k_offset = q_offset - starts, k_offset - starts
+    if select is not None and (starts is not None or k_slot % select.block[1]):
+        x, k_offset = _on_block_borders(x, k_offset, select.block[1])
+    result = attention(
+        x.query,
+        x.key,
+        x.value,
+        patterns[0] if len(patterns) == 1 else patterns,
+        key_mask=x.key_mask,
+        segment_ids=documents,
+        bias=x.bias,
+        scale=scoring.scale,
+        softcap=scoring.softcap or None,
+        dropout_p=scoring.dropout_p,
+        q_offset=q_offset,
+        k_offset=k_offset,
+        select=select if x.indices is None else Selection(x.indices, (1, scoring.index_width)),
+        return_lse=x.sinks is not None,
+    )
+    if x.sinks is not None:  # which may differ by query, as `attention`'s own cannot
+        out, lse = result
+        result = out * (lse - x.sinks).sigmoid().unsqueeze(3).to(out.dtype)
+    return result.transpose(1, 2)
+
+
+def _on_block_borders(x: Operands, k_offset: Any, width: int) -> tuple[Operands, Tensor]:
+    """Moves each sample's keys to the right, until its first token begins a block."""
+    (batch, _, keys, _), device = x.key.shape, x.key.device
+    offsets = k_offset + torch.zeros(batch, dtype=torch.int64, device=device)
+    shifts = offsets % width
+    wanted = torch.arange(keys + width - 1, device=device) - shifts[:, None]
+    samples, sources = torch.arange(batch, device=device)[:, None], wanted.clamp(0, keys - 1)
+    kept, bias = wanted == sources, x.bias
+    if x.key_mask is not None:
+        kept = kept & x.key_mask[samples, sources]
+    if bias is not None and bias.shape[3] == keys:
+        bias = bias.expand(batch, -1, -1, -1)[samples, :, :, sources].movedim(1, 3)
+    key, value = (part[samples, :, sources].transpose(1, 2) for part in (x.key, x.value))
+    return x._replace(key=key, value=value, key_mask=kept, bias=bias), offsets - shifts

@@ -1,0 +1,47 @@
+"""Says where a registered name does not do what its user may expect.
+
+They take plain strings, so that under `torch.compile` each runs once, and breaks no graph.
+"""
+
+from __future__ import annotations
+
+import warnings
+
+from .._internal import at_trace_time
+from ._settings import REGISTERED
+
+
+def _warn(name: str, text: str) -> None:
+    settings = REGISTERED[name]
+    if not settings.is_dense:
+        warnings.warn(f"the pattern {settings.description} {text}", stacklevel=2)
+
+
+@at_trace_time
+def of_own_attention(name: str, kind: str) -> None:
+    _warn(name, f"is ignored by {kind}, which does not use transformers' AttentionInterface")
+
+
+@at_trace_time
+def of_dense_mask(name: str) -> None:
+    _warn(
+        name,
+        "meets a model that computes with its attention mask itself. That mask takes memory of the "
+        "length squared, and a layer that does not use transformers' AttentionInterface ignores "
+        "the pattern",
+    )
+
+
+@at_trace_time
+def of_other_keys(name: str, kind: str) -> None:
+    _warn(name, f"is ignored by {kind}, whose queries and keys have no positions in common")
+
+
+@at_trace_time
+def of_bidirectional_layer(name: str, kind: str) -> None:
+    _warn(
+        name,
+        f"is causal, but reaches {kind}, which is bidirectional. Give it to the decoder alone, as "
+        f'with attn_implementation={{"text_config": "{name}"}}, or use a two-sided pattern such as '
+        "band",
+    )
