@@ -13,7 +13,14 @@ from .tables import by_type
 MODELS = Path(transformers.__file__).parent / "models"
 
 # Where the base model cannot run alone, or would leave attention layers out.
-CLASSES = {"pop2piano": "Pop2PianoForConditionalGeneration"}
+CLASSES = {
+    "pp_ocrv5_mobile_rec": "PPOCRV5MobileRecForTextRecognition",
+    "pp_ocrv5_server_rec": "PPOCRV5ServerRecForTextRecognition",
+    "pp_ocrv6_small_rec": "PPOCRV6SmallRecForTextRecognition",
+    "pop2piano": "Pop2PianoForConditionalGeneration",
+    "lw_detr_vit": "LwDetrViTBackbone",
+    "rf_detr_dinov2": "RfDetrDinov2Backbone",
+}
 
 LEFT_OUT = by_type(
     {
@@ -23,8 +30,11 @@ LEFT_OUT = by_type(
         """blt_local_encoder blt_local_decoder blt_global_transformer deepseek_ocr2_encoder
         unlimited_ocr_vision_encoder sam3_detr_encoder sam3_detr_decoder sam3_mask_decoder
         sam3_lite_text_detr_encoder sam3_lite_text_detr_decoder sam3_lite_text_mask_decoder
-        dia_decoder""": "an inner part, which runs in its parent's entry",
+        dia_decoder t5gemma2_decoder""": "an inner part, which runs in its parent's entry",
         "qwen2_5_omni qwen3_omni_moe qwen2_5_omni_token2wav": "it only generates with its parts",
+        "weathernext2": "it needs the mesh of a trained checkpoint",
+        "esmfold2": "it needs the atoms and bonds of a molecule",
+        "qwen2_5_omni_dit": "transformers cannot run it with eager attention",
         "edgetam_video sam2_video sam3_tracker_video": "it needs a video inference state",
     }
 )
@@ -49,7 +59,8 @@ def entries():
         architecture = file.parent.name
         module = importlib.import_module(f"transformers.models.{architecture}.{file.stem}")
         for model_type, classes in _classes_by_type(module).items():
-            found[model_type] = Entry(architecture, _base_model(model_type, classes))
+            # MaskFormer's decoder calls itself detr too.
+            found.setdefault(model_type, Entry(architecture, _base_model(model_type, classes)))
     return found
 
 

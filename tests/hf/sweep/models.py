@@ -16,8 +16,9 @@ def build(model_type, attn_implementation):
     """In evaluation mode, with the same weights at every call."""
     model_class = entries()[model_type].model_class
     with torch.random.fork_rng([]):
+        config = _checked_config(model_class)  # may draw random numbers, and only the first time
         torch.manual_seed(0)
-        model = _construct(model_class, _checked_config(model_class), attn_implementation)
+        model = _construct(model_class, config, attn_implementation)
         _randomise(model)
     return model.eval()
 
@@ -43,6 +44,9 @@ def _construct(model_class, config, attn_implementation):
 def _randomise(model):
     """The usual weights give almost uniform attention, and often a gate of zero after it."""
     torch.manual_seed(0)
+    for name, buffer in model.named_buffers():
+        if name.endswith("embed_sum"):  # a codebook, whose codes would all be zero
+            buffer.normal_()
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
             if not weight.is_floating_point() or not weight.numel():

@@ -1,17 +1,18 @@
 """Runs a model, and measures how far apart two runs are."""
 
+import copy
 from collections.abc import Mapping
 
 import torch
 
-from .samples import TARGETS
+from .sizes import TARGETS
 
 
 def run(model, inputs):
     """Every floating-point output but the cache. With padding, only those at real tokens."""
     torch.manual_seed(0)  # some models draw masks or samples even in evaluation
     with torch.no_grad():
-        outputs = list(_tensors(model(**{name: _copy(x) for name, x in inputs.items()})))
+        outputs = list(_tensors(model(**copy.deepcopy(inputs))))  # some write to an input
     mask = inputs.get("attention_mask")
     if "input_ids" not in inputs or mask is None or mask.all():
         return outputs
@@ -35,14 +36,13 @@ def _relative_difference(actual, expected):
     return difference.nan_to_num(float("inf"), float("inf")).item()
 
 
-def _copy(value):
-    return value.clone() if torch.is_tensor(value) else value  # some models write to an input
-
-
 def _tensors(output):
     if torch.is_tensor(output):
         if output.is_floating_point() and output.numel():
             yield output
-    elif isinstance(output, (Mapping, list, tuple)):
-        for item in output.values() if isinstance(output, Mapping) else output:
+    elif isinstance(output, Mapping):
+        # BridgeTower returns attention weights unasked, which only eager attention has.
+        yield from _tensors([item for name, item in output.items() if name != "attentions"])
+    elif isinstance(output, (list, tuple)):
+        for item in output:
             yield from _tensors(item)

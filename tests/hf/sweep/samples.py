@@ -3,10 +3,9 @@
 import torch
 
 from .configs import PATCHES_A_SIDE
-from .sizes import FRAMES, LENGTH, VOCABULARY
+from .sizes import FRAMES, LENGTH, TARGETS, VOCABULARY
 
 BATCH = 2
-TARGETS = 10  # a decoder's length, beside an encoder's LENGTH
 
 
 def tokens(*shape):

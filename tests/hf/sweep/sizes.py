@@ -7,6 +7,7 @@ HEADS = 4
 HEAD_DIM = WIDTH // HEADS
 VOCABULARY = 128
 LENGTH = 24  # of every text, so each window and budget below is well under it
+TARGETS = 10  # a decoder's length, beside an encoder's LENGTH
 FRAMES = 96  # of every spectrogram
 WINDOW = 6
 
@@ -43,7 +44,8 @@ _LIMITS = {
     r".*(conv|base|latent|output|out)_channels|pooler_output_size|upsample_initial_channel": WIDTH,
     r"max_position_embeddings|n_positions|max_seq_len": 512,
     r"num_queries|num_query_tokens|num_detection_tokens|.*latents|latent_query_num": 12,
-    r"condition_dim|upsample_groups|adapter_input_size|descriptor_dim|true_hidden_size": WIDTH,
+    r"condition_dim|upsample_groups|adapter_input_size|descriptor_dim": WIDTH,
+    r"depthwise_separable_out_channel|ext_pw_out_channel|quantization_dim": WIDTH,
     r"max_source_positions": FRAMES // 2,
     r"num_frames|frames_per_clip": 4,
     r"num_filters": 4,

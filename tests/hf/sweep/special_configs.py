@@ -5,7 +5,7 @@ A dict under the name of a nested config changes that one, and a config replaces
 
 from transformers import ResNetConfig
 
-from .sizes import HEAD_DIM, HEADS, LENGTH, VOCABULARY, WIDTH, WINDOW
+from .sizes import HEAD_DIM, HEADS, LENGTH, TARGETS, VOCABULARY, WIDTH, WINDOW
 from .tables import merged_by_type
 
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
@@ -56,8 +56,40 @@ _TEXT = {
         "layers_block_type": ["hybrid", "linear_attention", "hybrid"],
         "num_hidden_layers": 3,
     },
-    "step3p5": _SLIDING,
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"]},
+    "step3p5 dots1 laguna mellum ministral": _SLIDING,
+    "qwen2 qwen2_moe qwen3 qwen2_vl_text qwen2_5_vl_text smollm3": {
+        **_SLIDING,
+        "use_sliding_window": True,
+    },
+    "doge minimax mixtral phi3 phimoe starcoder2": {"sliding_window": WINDOW},
+    "bigbird_pegasus": {"block_size": 2, "num_random_blocks": 1},
+    "pegasus_x": {"block_size": 8},
+    "dots3_note_text": {
+        "sliding_window": WINDOW,
+        "swa_head_dim": 2 * HEAD_DIM,
+        **dict.fromkeys(["swa_num_attention_heads", "swa_num_key_value_heads"], HEADS),
+        **dict.fromkeys(["swa_q_lora_rank", "swa_kv_lora_rank"], 16),
+        **dict.fromkeys(["swa_qk_nope_head_dim", "swa_v_head_dim"], HEAD_DIM),
+    },
+    "kolibri1_1": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"],
+        "kv_source_layers": [0, 1, 1],
+        "index_layers": [1],
+        "index_num_heads": 2,
+        "index_pool_size": 16,
+    },
+    "apertus1p5": {
+        "image_token_offset": VOCABULARY,
+        "audio_token_offset": 2 * VOCABULARY,
+        "text_config": {"vocab_size": 3 * VOCABULARY},
+    },
+    "blip-2 instructblip": {"image_token_index": VOCABULARY - 1},
+    "instructblipvideo": {"video_token_index": VOCABULARY - 1},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "indexed_attention"],
+        "index_n_heads": 2,
+    },
     "deepseek_v4": {
         "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 8},
         "index_topk": 4,
@@ -87,11 +119,12 @@ _TEXT = {
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1},
     "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": WIDTH},
     "deepseek_ocr2_text": {**_EXPERTS, "mlp_layer_types": ["dense", "sparse"]},
-    "nemotron unlimited_ocr_text moonshine_streaming": {"num_key_value_heads": HEADS},
+    "neucodec xcodec2 nemotron unlimited_ocr_text moonshine_streaming": {
+        "num_key_value_heads": HEADS
+    },
     "kolibri1_1 neomme": {"head_dim": 16},
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1},
     "xmod": {"default_language": "en_XX"},
-    "blt": {"use_cache": False},
     "layoutlmv3": {"coordinate_size": 6, "shape_size": 4, "input_size": 64},
     "owlv2_text_model owlvit_text_model": {"max_position_embeddings": LENGTH},
     "t5gemma2_text t5gemma2_decoder": {"dropout_rate": 0.0},
@@ -99,8 +132,13 @@ _TEXT = {
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": WIDTH},
     "qwen2_5_omni_thinker qwen3_omni_moe_thinker": {"vision_start_token_id": VOCABULARY - 1},
     "chameleon emu3": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
-    "moshi_depth": {"num_codebooks": LENGTH},
-    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
+    "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
+    "moshi_depth": {"num_codebooks": LENGTH, "input_size": WIDTH},
+    "granite4_vision": {
+        "deepstack_layer_map": [[-1, 0]],
+        "downsample_rate": "1/2",
+        "vision_config": {"hidden_size": 64},
+    },
 }
 
 _VISION = {
@@ -120,7 +158,11 @@ _VISION = {
     "lw_detr_vit": {"window_block_indices": [0], "num_windows": 4, "out_indices": [2]},
     "lw_detr_vit rf_detr_dinov2": {"patch_size": 4, "image_size": 32},
     "rf_detr_dinov2": {"num_windows": 2, "out_indices": [2]},
-    "efficientloftr": {"out_features": [8, 8, 16, WIDTH], "stage_num_blocks": [1] * 4},
+    "efficientloftr": {
+        "out_features": [8, 8, 16, WIDTH],
+        "stage_num_blocks": [1] * 4,
+        "num_attention_heads": 8,
+    },
     "eomt eomt_dinov3 videomt": {"num_blocks": 1},
     "florence_vision": {
         "embed_dim": _STAGES,
@@ -130,7 +172,11 @@ _VISION = {
         "window_size": 4,
     },
     "swin": {"depths": [2, 2], "num_heads": [2, 4], "image_size": 32, "window_size": 4},
-    "maskformer": {"mask_feature_size": WIDTH, "fpn_feature_size": WIDTH},
+    "maskformer": {
+        "mask_feature_size": WIDTH,
+        "fpn_feature_size": WIDTH,
+        "backbone_config": _resnet(1, 2, 3, 4),
+    },
     "sapiens2": {"num_key_value_heads_per_layer": [4, 2]},
     "llama4_vision_model": {"intermediate_size": 4 * WIDTH},
     "mllama_vision_model": {"intermediate_layers_indices": [0]},
@@ -165,19 +211,25 @@ _VISION = {
     "vitpose_backbone": {"image_size": [64, 64]},
     "videoprism_vision_model": {"image_size": 72},
     "videomae vivit": {"image_size": 64},
+    "sam3_lite_text_text_model": {"num_hidden_layers": 4},  # the first and last only convolve
     "superpoint": {"max_keypoints": LENGTH, "descriptor_decoder_dim": WIDTH},
     "lightglue": {"depth_confidence": -1.0, "width_confidence": -1.0},
 }
 
 _SOUND_AND_SERIES = {
-    "wavtokenizer": {"codebook_dim": WIDTH},
-    "cohere_asr_v2": {"alignment_head_config": {"word_timestamp_layer": 1}},
+    "wavtokenizer_encoder": {"codebook_dim": WIDTH},
+    "cohere_asr_v2": {
+        "alignment_head_config": {"word_timestamp_layer": 1, "word_boundary_layer": 1}
+    },
     "fun_asr_nano": {"adaptor_config": {"intermediate_size": WIDTH // 4}},
     "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": _STAGES},
     "nemotron_asr_streaming_encoder": {"default_num_lookahead_tokens": 1},
     "clap_audio_model": {"patch_embeds_hidden_size": 4, "num_attention_heads": [2] * 4},
     "audio-spectrogram-transformer": {"max_length": 48, "num_mel_bins": 48},
     "gemma4_audio": {"subsampling_conv_channels": [128, 32]},
+    "moonshine_streaming_encoder": {"sliding_windows": [[WINDOW, 2], [WINDOW, 0]]},
+    "neucodec xcodec2": {"quantization_dim": 2 * WIDTH},
+    "pi05": {"chunk_size": TARGETS},
     "dac": {"encoder_hidden_size": 4, "downsampling_ratios": [2, 8, 10]},
     "informer time_series_transformer": {"prediction_length": 10, "context_length": LENGTH},
     "patchtsmixer": {"self_attn": True, "context_length": 64},

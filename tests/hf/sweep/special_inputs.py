@@ -2,9 +2,10 @@
 
 import torch
 from torch import randn
+from transformers import cache_utils
 
-from .samples import BATCH, TARGETS, features, images, ones, setting, side_of, tokens, video
-from .sizes import FRAMES, LENGTH, WIDTH
+from .samples import BATCH, features, images, ones, setting, side_of, tokens, video
+from .sizes import FRAMES, LENGTH, TARGETS, WIDTH
 from .tables import by_type
 
 
@@ -26,6 +27,16 @@ def _square_patches(config, *leading):
 
 def _flat_patches(config, frames=1):
     return randn(BATCH, 16, frames * 3 * setting(config, "patch_size") ** 2)
+
+
+def _with_slots(placeholder, count):
+    return tokens().index_fill(1, 8 + torch.arange(count), placeholder)
+
+
+def _draft_cache(config):
+    cache = cache_utils.DFlashCache(config=config)
+    cache.set_previous_accepted_tokens(LENGTH)
+    return cache
 
 
 def _image_in_text(config):
@@ -79,8 +90,13 @@ _TEXT = {
     "muse_glimmer_assistant": lambda c: {
         "noise_embeds": _states(TARGETS),
         "context_hidden_states": randn(BATCH, LENGTH, WIDTH * len(c.target_layer_ids)),
+        "cache": _draft_cache(c),
     },
     "voxtral_realtime_text": lambda _: {"t_cond": randn(1, 1, WIDTH)},
+    "mllama_text_model": lambda _: {"cross_attention_states": _states(16)},
+    "moshi_depth": lambda _: {"last_hidden_state": _states()},
+    "udop": lambda _: {"bbox": torch.rand(BATCH, LENGTH, 4)},
+    "blip-2 instructblip": lambda c: {"input_ids": _with_slots(c.image_token_id, 12)},
     "blt": lambda _: {"use_cache": False},
     "decision_transformer": _trajectory,
 }
@@ -92,12 +108,20 @@ _VISION = {
         "pixel_values": images(side_of(c), BATCH, 1),
         "image_attention_mask": ones(BATCH, LENGTH, 1),
     },
+    "instructblipvideo": lambda c: {
+        "input_ids": _with_slots(c.video_token_id, 12),
+        "pixel_values": images(side_of(c), BATCH, 1),
+    },
+    "molmo2_adapter molmo3_adapter": lambda _: {
+        "image_features": randn(BATCH, 16, 2 * WIDTH),
+        "pooled_patches_idx": torch.arange(BATCH * 16).view(-1, 4),
+    },
     "kosmos-2": _image_in_text,
     "bridgetower_vision_model": lambda c: {"image": images(side_of(c))},
     "florence_vision": lambda _: {"hidden_states": images(64)},
     "blip_2_qformer": lambda _: {"query_embeds": _states(12), "encoder_hidden_states": _states()},
     "idefics2_perceiver": lambda _: {"context": _states(), "attention_mask": ones()},
-    "instructblipvideo videomae vivit xclip": lambda c: {"pixel_values": video(c)},
+    "videomae vivit xclip": lambda c: {"pixel_values": video(c)},
     "xclip_vision_model": lambda c: {"pixel_values": video(c).flatten(0, 1)},
     "efficientloftr lightglue": lambda _: {"pixel_values": images(96, 1, 2).sigmoid()},
     "kimi_k25_vision": _square_patches,
@@ -124,13 +148,25 @@ _VISION = {
         "aspect_ratio_ids": ones(BATCH, 1),
         "aspect_ratio_mask": ones(BATCH, 1, c.max_num_tiles),
     },
+    "inkling2_vision": lambda c: {
+        "pixel_values": images(c.patch_size * c.spatial_merge_size, BATCH * 4).movedim(1, 3),
+        "image_grid_thw": torch.tensor([[1, 2, 2]] * BATCH),
+    },
+    "pp_ocrv5_mobile_rec": lambda _: {"pixel_values": images(96)},
+    "pp_ocrv5_server_rec pp_ocrv6_small_rec": lambda _: {"pixel_values": randn(BATCH, 3, 48, 96)},
     "video_llama_3_vision": lambda _: {"merge_sizes": ones(BATCH)},
     "sam sam_hq sam2 sam3_tracker": _prompted_image,
     "sam2_vision_model": lambda _: {"pixel_values": images(64)},
     "lw_detr rf_detr sam3 sam3_lite_text sam3_vision_model": lambda c: {
         "pixel_values": images(getattr(c, "vision_config", c).backbone_config.image_size)
     },
-    "pi05": lambda _: {"action_embeds": _states(TARGETS)},
+    "pi05": lambda c: {
+        "action_embeds": _states(TARGETS),
+        "input_ids": _with_slots(c.vlm_config.image_token_id, 16),
+        "pixel_values": images(side_of(c.vlm_config), BATCH, 1),
+        "pixel_attention_mask": ones(BATCH, 1) == 1,
+        "timestep_embeds": randn(BATCH, WIDTH),
+    },
 }
 
 _SOUND_AND_SERIES = {
@@ -153,9 +189,13 @@ _SOUND_AND_SERIES = {
     "neucodec xcodec2": lambda _: {
         "input_values": randn(BATCH, 1, 320 * LENGTH),
         "input_features": randn(BATCH, LENGTH, WIDTH),
+        "input_features_mask": None,
     },
+    "fun_asr_nano_encoder": lambda _: {"input_features": randn(BATCH, FRAMES, 560)},
     "liquid_codec liquid_codec_encoder": lambda _: {"input_features": randn(BATCH, 1923, FRAMES)},
-    "liquid_codec_decoder": lambda c: {"latents": randn(BATCH, c.quantization_dim, LENGTH)},
+    "liquid_codec_decoder": lambda c: {
+        "latents": randn(BATCH, c.num_codebooks * c.codebook_dim, LENGTH)
+    },
     "audio-spectrogram-transformer": lambda _: {"input_values": randn(BATCH, 48, 48)},
     "clap clap_audio_model": lambda _: {"input_features": randn(BATCH, 1, FRAMES, 64)},
     "granite_speech5_encoder granite_speech5_ctc": lambda _: {
@@ -163,6 +203,10 @@ _SOUND_AND_SERIES = {
     },
     "gemma4_audio nemotron3_5_transcribe_audio": lambda _: {
         "input_features": randn(BATCH, FRAMES, 128)
+    },
+    "dots3_note_audio_encoder": lambda _: {
+        "input_features": randn(BATCH, 128, FRAMES),
+        "chunk_sample_lengths": 160 * FRAMES * ones(BATCH),
     },
     "gemma3n_audio": lambda _: {
         "audio_mel": randn(BATCH, FRAMES, 128),

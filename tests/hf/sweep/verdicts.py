@@ -101,5 +101,5 @@ def _is_ours(error):
 
 
 def _describe(error):
-    frame, message = _origin(error), " ".join(str(error).split())[:300]
+    frame, message = _origin(error), " ".join(str(error).split())[:200]
     return f"{type(error).__name__}: {message} ({Path(frame.filename).name}:{frame.lineno})"
