@@ -12,6 +12,7 @@ import popsparse_py as ps
 from popsparse_py._torch import (
     autocast,
     autograd,
+    closures,
     compiler_hook,
     modules,
     tensors,
@@ -212,3 +213,19 @@ def test_what_distributed_data_parallel_ignores(monkeypatch):
 def test_the_compiler_s_method_is_still_there_to_wrap():
     torch.compile(torch.sin, backend="eager")
     assert compiler_hook.calls_operator_methods()
+
+
+@pytest.mark.skipif(versions.TORCH_VERSION < (2, 13), reason="older ones may break the graph")
+def test_the_compiler_shows_a_closure_that_it_has_traced():
+    def function(x):
+        doubled = 2 * x
+        return closures.captured(lambda: doubled, "doubled")
+
+    x = torch.ones(2)
+    assert torch.equal(torch.compile(function, backend="eager", fullgraph=True)(x), function(x))
+
+
+@needs_operators
+def test_the_mark_of_a_function_that_runs_at_trace_time():
+    ours, torchs = tracing.at_trace_time(lambda: 1), torch.compiler.assume_constant_result(lambda: 1)
+    assert vars(ours) == vars(torchs) != {}

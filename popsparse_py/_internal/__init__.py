@@ -28,6 +28,7 @@ from .._ops.band_part import band_part
 from .._ops.broadcasting import matmul
 from .._ops.merging import merge_attention
 from .._torch import autocast, autograd, modules, versions
+from .._torch.closures import captured
 from .._torch.library import operator
 from .._torch.tensors import raw_coo_indices
 from .._torch.tracing import at_trace_time, is_compiling, running_on_ipu, untraced
@@ -48,6 +49,7 @@ __all__ = [
     "autograd",
     "band_part",
     "calls_function",
+    "captured",
     "check_attention",
     "check_layout",
     "checks",

@@ -127,11 +127,10 @@ def with_places_of_lists(call: Call, extras: Mapping[str, Any]) -> Call:
     x = call.operands
     assert x.indices is not None
     q_slot = _tensor_masks.first_query_slot(x.query, x.key, extras)
-    places = _tensor_masks.places_of_lists(x.query, q_slot, x.indices, extras)
-    if places.starts is not None:
-        slots = torch.arange(x.key.shape[2], device=x.key.device)
-        x = x._replace(key_mask=slots >= places.starts[:, None])
-    return call._replace(operands=x, places=places)
+    real = _tensor_masks.real_keys(x.query, x.key, q_slot, x.indices, extras)
+    starts = real.byte().argmax(1)
+    places = Places(q_slot, 0, starts if starts.any() else None, None)
+    return call._replace(operands=x._replace(key_mask=None if real.all() else real), places=places)
 
 
 def packed_documents(ends: Tensor, tokens: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from .._internal import captured
 from ._call import Reach
 
 
@@ -23,10 +24,10 @@ class ModelMask:
     def _read(self, function: Any) -> None:
         maker = _maker(function)
         if maker == "and_masks":
-            for part in _captured(function, "mask_functions"):
+            for part in captured(function, "mask_functions"):
                 self._read(part)
         elif maker == "or_masks":
-            parts = [x for x in _captured(function, "mask_functions") if not _keeps_nothing(x)]
+            parts = [x for x in captured(function, "mask_functions") if not _keeps_nothing(x)]
             if len(parts) == 1:
                 self._read(parts[0])
             else:
@@ -36,16 +37,16 @@ class ModelMask:
             self.is_causal = True
             self._narrow(-1, 0)
         elif maker == "sliding_window_overlay":
-            self._narrow(_captured(function, "sliding_window") - 1, -1)
+            self._narrow(captured(function, "sliding_window") - 1, -1)
         elif maker == "sliding_window_bidirectional_overlay":
-            size = _captured(function, "sliding_window")
+            size = captured(function, "sliding_window")
             self._narrow(size, size)
         elif maker == "chunked_overlay":  # it too counts from the first real token
-            self.reach = self.reach._replace(chunk=_captured(function, "chunk_size"))
+            self.reach = self.reach._replace(chunk=captured(function, "chunk_size"))
         elif maker == "packed_sequence_mask_function":
-            self.documents = _captured(function, "packed_sequence_mask")
+            self.documents = captured(function, "packed_sequence_mask")
         elif maker == "remap_positions_for_packed_sequence":  # as we do for every pattern
-            self._read(_captured(function, "mask_function"))
+            self._read(captured(function, "mask_function"))
         elif maker != "bidirectional_mask_function":
             self.is_understood = False
 
@@ -62,14 +63,12 @@ def _keeps_nothing(function: Any) -> bool:
     """As does the overlay for images, in a call that has none."""
     if _maker(function) != "blockwise_overlay" or torch.compiler.is_compiling():
         return False
-    return bool((_captured(function, "block_sequence_ids") < 0).all())
+    return bool((captured(function, "block_sequence_ids") < 0).all())
 
 
 def _maker(function: Any) -> str | None:
     if getattr(function, "__module__", None) != "transformers.masking_utils":
         return None
+    if not function.__code__.co_freevars:  # the compiler hides such a one's qualified name
+        return function.__code__.co_name
     return function.__qualname__.partition(".")[0]
-
-
-def _captured(function: Any, name: str) -> Any:
-    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents

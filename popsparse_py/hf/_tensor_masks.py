@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+import inspect
+from typing import Any, Iterator, Mapping
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ._call import Places
 
@@ -34,7 +36,7 @@ def first_query_slot(query: Tensor, key: Tensor, extras: Mapping[str, Any]) -> i
     if key[:, :, -1].any():
         return keys - queries
     filled = int(key.ne(0).any(3).flatten(0, 1).any(0).flip(0).cumsum(0).count_nonzero())
-    positions = _positions(query, extras)
+    positions = _positions(query, extras.get("position_ids"))
     least = queries if positions is None else max(queries, int(positions.max()) + 1)
     return min(max(filled, least), keys) - queries
 
@@ -60,7 +62,7 @@ class Kept:
 
 def places(query: Tensor, q_slot: int, kept: Kept, extras: Mapping[str, Any]) -> Places:
     """Left padding is what no query sees. Documents are where positions restart, if kept apart."""
-    starts, positions = kept.keys().byte().argmax(1), _positions(query, extras)
+    starts, positions = kept.keys().byte().argmax(1), _positions(query, extras.get("position_ids"))
     documents = None
     if positions is not None and q_slot > 0 and extras.get("sliding_window") is not None:
         starts = _by_position(starts, positions, q_slot)
@@ -72,16 +74,32 @@ def places(query: Tensor, q_slot: int, kept: Kept, extras: Mapping[str, Any]) ->
     return Places(q_slot, 0, starts if starts.any() else None, documents)
 
 
-def places_of_lists(
-    query: Tensor, q_slot: int, indices: Tensor, extras: Mapping[str, Any]
-) -> Places:
-    """For a model that chooses its own keys, and lists none for a query in the left padding."""
-    is_real = (indices >= 0).any(3).any(1).expand(len(query), -1)
-    starts, positions = q_slot + (is_real.cumsum(1) == 0).sum(1), _positions(query, extras)
-    if q_slot > 0:
-        known = 0 if positions is None else _by_position(starts, positions, q_slot).clamp(min=0)
-        starts = starts.where(starts > q_slot, known)
-    return Places(q_slot, 0, starts if starts.any() else None, None)
+def real_keys(
+    query: Tensor, key: Tensor, q_slot: int, indices: Tensor, extras: Mapping[str, Any]
+) -> Tensor:
+    """Bool `[B, Lk]`, for a model that chooses its own keys and passes no padding on."""
+    batch, keys, length = len(query), key.shape[2], q_slot + query.shape[2]
+    for padding in _of_callers("attention_mask"):
+        if padding.shape == (batch, length) and ((padding == 0) | (padding == 1)).all():
+            return functional.pad(padding.to(key.device) != 0, (0, keys - length))
+    # It lists nothing for a query in the left padding.
+    is_real = (indices >= 0).any(3).any(1).expand(batch, -1)
+    starts, known = q_slot + (is_real.cumsum(1) == 0).sum(1), 0
+    for given in (extras.get("position_ids"), *_of_callers("position_ids")):
+        positions = _positions(query, given)
+        if positions is not None and q_slot > 0:
+            known = _by_position(starts, positions, q_slot)  # type: ignore[assignment]
+            break
+    return torch.arange(keys, device=key.device) >= starts.where(starts > q_slot, known)[:, None]
+
+
+def _of_callers(argument: str) -> Iterator[Tensor]:
+    """What the running modules were given under that name, from the innermost outwards."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get(argument), Tensor):
+            yield frame.f_locals[argument]
+        frame = frame.f_back
 
 
 def _by_position(starts: Tensor, positions: Tensor, q_slot: int) -> Tensor:
@@ -89,8 +107,8 @@ def _by_position(starts: Tensor, positions: Tensor, q_slot: int) -> Tensor:
     return starts.where(positions[:, 0] == 0, q_slot - positions[:, 0])
 
 
-def _positions(query: Tensor, extras: Mapping[str, Any]) -> Tensor | None:
-    given, shape = extras.get("position_ids"), (len(query), query.shape[2])
+def _positions(query: Tensor, given: Any) -> Tensor | None:
+    shape = len(query), query.shape[2]
     if isinstance(given, Tensor) and given.shape in (shape, (1, shape[1])):
         return given.expand(shape)
     return None

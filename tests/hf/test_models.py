@@ -1,97 +1,25 @@
 """Tiny random models against eager attention under the same mask, written out densely."""
 
-import copy
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
-import popsparse_py as ps
 from popsparse_py import patterns as P
 
-transformers = pytest.importorskip("transformers")
-
-# The global tokens make it matter where a sample starts.
-SINKS = P.sliding_window(3) | P.global_tokens(2)
-SIZES = {
-    "vocab_size": 50,
-    "hidden_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "intermediate_size": 32,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
-GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
-HYBRID = {**GROUPED, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-SETTINGS = {
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "llama": GROUPED,
-    "mistral": {**GROUPED, "sliding_window": 5},
-    "gemma3_text": HYBRID,
-    "llama4_text": {
-        **GROUPED,
-        "attention_chunk_size": 4,
-        "intermediate_size_mlp": 32,
-        "moe_layers": [],
-    },
-    "modernbert": {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
-    "bart": {
-        "decoder_layers": 1,
-        "decoder_attention_heads": 4,
-        "encoder_ffn_dim": 8,
-        "decoder_ffn_dim": 8,
-        "init_std": 0.2,
-    },
-    "t5": {"d_kv": 8, "d_ff": 8, "num_decoder_layers": 1},
-}
-DECODERS = ["gpt2", "llama", "mistral", "gemma3_text", "llama4_text"]
-
-
-def build(kind, pattern, auto="AutoModelForCausalLM", **settings):
-    """The model with our attention, and a twin with eager attention."""
-    ps.hf.register("tested", pattern)
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **SETTINGS.get(kind, {}), **settings)
-    ours, eager = (
-        getattr(transformers, auto).from_config(copy.deepcopy(config), attn_implementation=name)
-        for name in ("tested", "eager")
-    )
-    eager.load_state_dict(ours.state_dict())
-    return ours.eval(), eager.eval()
-
-
-def padded(starts=(0, 4, 4, 11), length=12):
-    kept = torch.arange(length) >= torch.tensor(starts)[:, None]
-    return {
-        "input_ids": torch.randint(1, 50, kept.shape) * kept,
-        "attention_mask": kept.long(),
-        "position_ids": (kept.cumsum(1) - 1).clamp(min=0),
-    }
-
-
-def samples(batch):
-    return [
-        ids[kept.bool()][None] for ids, kept in zip(batch["input_ids"], batch["attention_mask"])
-    ]
-
-
-def additive(pattern, length):
-    kept = ps.Layout.from_pattern(pattern, (length, length), 4).to_dense_mask()
-    return torch.where(kept, 0, -1e30).view(1, -1, length, length)
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=5e-5, rtol=1e-4)
-
-
-def generate(model, ids, mask=None, **options):
-    mask = torch.ones_like(ids) if mask is None else mask
-    settings = {"max_new_tokens": 7, "output_logits": True, "return_dict_in_generate": True}
-    out = model.generate(ids, attention_mask=mask, do_sample=False, **settings, **options)
-    return out.sequences, torch.stack(out.logits, 1)
+from support.tiny_transformers import (
+    DECODERS,
+    IS_OLDEST,
+    SINKS,
+    SIZES,
+    additive,
+    assert_close,
+    build,
+    generate,
+    gradients,
+    padded,
+    samples,
+)
 
 
 @pytest.mark.parametrize("kind", DECODERS)
@@ -206,16 +134,19 @@ def test_a_model_that_makes_no_mask():
 @pytest.mark.parametrize("targets", [5, 12])
 @pytest.mark.parametrize("kind", ["bart", "t5"])
 def test_cross_attention_is_left_whole(kind, targets):
-    ours, eager = build(kind, SINKS, "AutoModel")
+    if kind == "t5" and IS_OLDEST:
+        pytest.skip("this T5 computes its own attention")
+    pattern = P.band(2, 2) | P.global_tokens(2)
+    ours, eager = build(kind, pattern, "AutoModel")
     batch, answer = padded((0, 0, 3)), torch.randint(1, 50, (3, targets))
     ids, mask = batch["input_ids"], batch["attention_mask"]
     encoded = ours.encoder(ids, mask)[0]
-    dense_masks = [additive(SINKS, 12)[0]] * 2 + [
-        torch.nn.functional.pad(additive(SINKS, 9)[0], (3, 0, 3, 0), value=-1e30)
+    dense_masks = [additive(pattern, 12)[0]] * 2 + [
+        torch.nn.functional.pad(additive(pattern, 9)[0], (3, 0, 3, 0), value=-1e30)
     ]
     assert_close(encoded[mask == 1], eager.encoder(ids, torch.stack(dense_masks))[0][mask == 1])
     context = {"encoder_hidden_states": encoded, "encoder_attention_mask": mask}
-    expected = eager.decoder(answer, additive(P.causal() & SINKS, targets), **context)
+    expected = eager.decoder(answer, additive(P.causal() & pattern, targets), **context)
     assert_close(ours.decoder(answer, **context)[0], expected[0])
 
 
@@ -246,14 +177,6 @@ def test_autocast():
     torch.testing.assert_close(low.float(), ours(**batch).logits, atol=0.25, rtol=0)
 
 
-def test_a_compiled_model_equals_itself():
-    ours, _ = build("llama", SINKS)
-    torch._dynamo.reset()
-    fast = torch.compile(ours, backend="eager")
-    for batch in (padded((0, 4)), padded((0, 2), 9)):
-        assert_close(fast(**batch, use_cache=False).logits, ours(**batch).logits)
-
-
 def test_no_tensor_grows_with_the_square_of_the_length():
     sizes = []
 
@@ -270,23 +193,16 @@ def test_no_tensor_grows_with_the_square_of_the_length():
     assert max(sizes) == 2 * 2048 * SIZES["vocab_size"]
 
 
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])
+def test_soft_caps_and_sinks_train_as_in_eager(kind):
+    ours, eager = build(kind, P.full())
+    ids = torch.randint(1, 50, (2, 9))
+    assert_close(*(gradients(model, model(ids).logits) for model in (ours, eager)))
+
+
 def test_what_cannot_be_honoured_raises():
     ids = torch.randint(1, 50, (1, 6))
-    with pytest.raises(ValueError, match="soft-capping"):
-        build("gemma2", P.full(), **GROUPED)[0](ids)
-    with pytest.raises(ValueError, match="attention sinks"):
-        build("gpt_oss", P.full(), **GROUPED, num_local_experts=4)[0](ids)
     with pytest.raises(ValueError, match="one pattern for each of 4 heads"):
         build("llama", [P.full(), SINKS])[0](ids)
-    ours, _ = build("llama", P.full())
     with pytest.raises(ValueError, match="attention weights"):
-        ours(ids, output_attentions=True)
-    with pytest.raises(ValueError, match=r"\[batch, length\]"):
-        ours(ids, attention_mask=additive(P.causal(), 6))
-
-
-@pytest.mark.parametrize("kind", ["bloom", "mpt", "xglm", "longformer"])
-def test_a_model_that_computes_with_its_mask_raises(kind):
-    """By passing it to torch, calling a method of it or indexing it."""
-    with pytest.raises(ValueError, match="computes with its attention mask itself"):
-        build(kind, P.full(), "AutoModel")[0](torch.randint(1, 50, (1, 6)))
+        build("llama", P.full())[0](ids, output_attentions=True)

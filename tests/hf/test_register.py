@@ -41,19 +41,35 @@ def test_an_old_transformers_is_refused(monkeypatch):
         ps.hf.register("tested", P.full())
 
 
-def test_an_unknown_mask_function_raises(hooks):
+@pytest.mark.parametrize(
+    "arguments, error, message",
+    [
+        ({"select": 512}, TypeError, "select must be a TopK"),
+        ({"dense_tail": -1}, ValueError, "dense_tail"),
+        ({"dense_tail": 1.5}, TypeError, "dense_tail"),
+    ],
+)
+def test_the_other_arguments_are_checked(arguments, error, message):
+    with pytest.raises(error, match=message):
+        ps.hf.register("tested", P.full(), **arguments)
+
+
+def test_an_unknown_mask_function_is_evaluated(hooks):
     from transformers import masking_utils as masks
 
     def causal_mask_function(batch, head, i, j):  # the name alone proves nothing
         return j < i
 
-    for unknown in (
-        causal_mask_function,
-        masks.and_masks(masks.causal_mask_function, causal_mask_function),
-        masks.or_masks(masks.causal_mask_function, masks.bidirectional_mask_function),
+    x = torch.randn(1, 2, 4, 4)
+    for unknown, meaning in (
+        (causal_mask_function, ~P.band(0, -1)),
+        (masks.and_masks(masks.causal_mask_function, causal_mask_function), ~P.band(0, -1)),
+        (masks.or_masks(masks.causal_mask_function, masks.bidirectional_mask_function), P.full()),
     ):
-        with pytest.raises(ValueError, match="cannot honour the mask function"):
-            hooks[0](batch_size=1, q_length=4, kv_length=4, mask_function=unknown)
+        mask = hooks[0](batch_size=1, q_length=4, kv_length=4, mask_function=unknown)
+        out, _ = hooks[1](torch.nn.Module(), x, x, x, mask)
+        expected = ps.attention(x, x, x, meaning & P.sliding_window(2)).transpose(1, 2)
+        torch.testing.assert_close(out[:, 1:], expected[:, 1:])
 
 
 def test_a_causal_layer_without_a_mask_aligns_the_ends(hooks):
@@ -68,8 +84,9 @@ def test_positions_are_never_guessed(hooks):
 
     create, attend = hooks
     layer, x = torch.nn.Module(), torch.randn(1, 2, 6, 4)
-    with pytest.raises(ValueError, match="no positions in common"):
-        attend(layer, x[:, :, :2], x, x, None, is_causal=False)
+    with pytest.warns(UserWarning, match="no positions in common"):
+        out, _ = attend(layer, x[:, :, :2], x, x, None, is_causal=False)
+    torch.testing.assert_close(out, ps.attention(x, x, x, P.full())[:, :, :2].transpose(1, 2))
     with pytest.raises(ValueError, match="a window without a mask"):
         attend(layer, x, x, x, None, sliding_window=3)
     mask = create(batch_size=1, q_length=4, kv_length=4, mask_function=causal_mask_function)

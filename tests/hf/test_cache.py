@@ -1,0 +1,135 @@
+"""`EvictingCache` against the ordinary cache."""
+
+import copy
+
+import pytest
+import torch
+
+import popsparse_py as ps
+from popsparse_py import patterns as P
+
+from support.tiny_transformers import (
+    DECODERS,
+    IS_OLDEST,
+    SINKS,
+    assert_close,
+    build,
+    generate,
+    padded,
+    transformers,
+)
+
+
+def held(cache):
+    """Keys a sample and head, by the memory that each layer really takes."""
+    return [x.keys.untyped_storage().nbytes() // x.keys[:, :, 0].nbytes for x in cache.layers]
+
+
+def compare(model, ids, mask=None, **options):
+    cache = ps.hf.EvictingCache(model)
+    expected = generate(model, ids, mask, **options)
+    assert_close(generate(model, ids, mask, past_key_values=cache, **options), expected)
+    return cache
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"prefill_chunk_size": 5}])
+def test_generation_is_the_same_in_bounded_memory(kind, options):
+    batch = padded((0, 7, 7), 30)
+    cache = compare(build(kind, SINKS)[0], batch["input_ids"], batch["attention_mask"], **options)
+    assert cache.get_seq_length() == 36 and max(held(cache)) <= 2 + 2 + 2
+
+
+@pytest.mark.parametrize(
+    "kind, pattern, settings, keys",
+    [
+        ("llama", P.full(), {}, [36, 36]),
+        ("llama", P.sliding_window(1), {}, [0, 0]),
+        ("llama", P.fixed(5), {}, [8, 8]),
+        ("llama", [P.sliding_window(n) for n in (2, 3, 9, 4)], {}, [8, 8]),
+        ("llama", lambda n: P.sliding_window(4 + n), {}, [3, 4]),
+        ("llama", P.sliding_window(3) | P.global_tokens([33]), {}, [3, 3]),
+        ("llama", P.sliding_window(3) | P.global_tokens([50]), {}, [36, 36]),
+        ("llama", P.sliding_window(3) | P.random_blocks(32, 4, 1), {}, [2, 2]),
+        ("llama", P.from_function(lambda i, j: j % 3 == 0), {}, [36, 36]),
+        ("llama", P.sliding_window(19), {"select": ps.TopK(8, (1, 4), 1, 0)}, [20, 20]),
+        ("gemma3_text", SINKS, {"dense_tail": 1}, [4, 36]),
+    ],
+)
+def test_it_keeps_what_later_queries_can_see(kind, pattern, settings, keys):
+    cache = compare(build(kind, pattern, **settings)[0], torch.randint(1, 50, (2, 30)))
+    assert [layer.keys.shape[2] for layer in cache.layers] == keys
+
+
+def test_a_second_turn_a_copy_and_a_reset():
+    model, _ = build("llama", SINKS)
+    ids, cache = torch.randint(1, 50, (2, 40)), ps.hf.EvictingCache(model)
+    with torch.no_grad():
+        model(ids[:, :20], past_key_values=cache)
+        for own in (copy.deepcopy(cache), cache):
+            assert_close(model(ids[:, 20:], past_key_values=own).logits, model(ids).logits[:, 20:])
+        cache.reset()
+        assert_close(model(ids, past_key_values=cache).logits, model(ids).logits)
+
+
+def test_gradients_pass_through_it():
+    model, _ = build("llama", SINKS)
+    ids, cache = torch.randint(1, 50, (1, 20)), ps.hf.EvictingCache(model)
+    parts = [model(part, past_key_values=cache).logits for part in ids.split(8, 1)]
+    losses = torch.cat(parts, 1).square().mean(), model(ids).logits.square().mean()
+    assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))
+
+
+@pytest.mark.skipif(IS_OLDEST, reason="it does not tell a cache that tokens may be taken back")
+def test_speculation_can_take_tokens_back():
+    repeated = torch.randint(1, 50, (1, 50)).sort().values.repeat(1, 2)
+    cache = compare(build("llama", SINKS)[0], repeated, prompt_lookup_num_tokens=3)
+    assert max(held(cache)) < 10
+
+
+def test_keys_that_are_gone_are_never_passed_over():
+    model, _ = build("llama", SINKS)
+    ids = torch.randint(1, 50, (1, 20))
+
+    def filled():
+        return model(ids, past_key_values=ps.hf.EvictingCache(model)).past_key_values
+
+    cropped, outgrown, misused = filled(), filled(), filled()
+    cropped.crop(-5)
+    with pytest.raises(ValueError, match="has dropped keys that the model now needs"):
+        model(ids[:, :1], past_key_values=cropped)
+    ps.hf.register("tested", P.sliding_window(9))
+    with pytest.raises(ValueError, match="has dropped keys that the model now needs"):
+        model(ids[:, :1], past_key_values=outgrown)
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(ValueError, match=r"name from ps\.hf\.register"):
+        model(ids[:, :1], past_key_values=misused)
+
+
+def test_it_refuses_other_models():
+    with pytest.raises(ValueError, match=r"name from ps\.hf\.register"):
+        ps.hf.EvictingCache(build("llama", SINKS)[1])
+    with pytest.raises(ValueError, match="decoder alone"):
+        ps.hf.EvictingCache(build("bart", P.full(), "AutoModel")[0])
+    with pytest.raises(TypeError, match="transformers model"):
+        ps.hf.EvictingCache(torch.nn.Linear(1, 1))
+
+
+def sliding_cache():
+    layer = transformers.cache_utils.DynamicSlidingWindowLayer
+    return transformers.Cache([layer(6), layer(6)])
+
+
+@pytest.mark.parametrize(
+    "pattern, tail", [(SINKS, 0), (P.sliding_window(7), 0), (P.sliding_window(3), 1)]
+)
+def test_a_sliding_cache_that_lacks_keys_names_the_cure(pattern, tail):
+    model, _ = build("llama", pattern, dense_tail=tail)
+    with pytest.raises(ValueError, match="EvictingCache"):
+        generate(model, torch.randint(1, 50, (1, 12)), past_key_values=sliding_cache())
+
+
+@pytest.mark.parametrize("pattern", [P.sliding_window(6), P.from_function(lambda i, j: i - j < 6)])
+def test_a_sliding_cache_serves_a_pattern_within_it(pattern):
+    model, ids = build("llama", pattern)[0], torch.randint(1, 50, (1, 12))
+    assert_close(generate(model, ids, past_key_values=sliding_cache()), generate(model, ids))

@@ -1,0 +1,197 @@
+"""Masks in other forms than `[batch, length]`, and layers that a pattern is not meant for."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+
+import popsparse_py as ps
+from popsparse_py import patterns as P
+
+from support.tiny_transformers import (
+    SINKS,
+    additive,
+    assert_close,
+    build,
+    configure,
+    each_alone,
+    generate,
+    gradients,
+    packed,
+    padded,
+    samples,
+    transformers,
+)
+
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 4,
+    "patch_size": 2,
+}
+
+
+def flattened(documents):
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    return collate([{"input_ids": ids[0].tolist()} for ids in documents])
+
+
+@pytest.mark.parametrize("pattern", [P.full(), SINKS])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "llama4_text"])
+@pytest.mark.parametrize("mask", ["none", "ones", "four dimensions"])
+def test_cu_seq_lens_keep_documents_apart(kind, pattern, mask):
+    ours, _ = build(kind, pattern)
+    _, documents = packed([[3, 2, 11]])
+    if mask == "four dimensions":  # which stands in for the model's own window too
+        given = additive(P.causal(), 16)
+        alone = [ours(x, attention_mask=additive(P.causal(), x.shape[1])) for x in documents]
+    else:
+        given, alone = torch.ones(1, 16) if mask == "ones" else None, map(ours, documents)
+    actual = ours(**flattened(documents), attention_mask=given).logits
+    assert_close(actual, torch.cat([out.logits for out in alone], 1))
+
+
+def test_cu_seq_lens_in_an_encoder():
+    ours, _ = build("bert", P.longformer(2, 1), "AutoModel")
+    _, documents = packed([[3, 2, 11]])
+    batch = flattened(documents)
+    del batch["labels"]
+    assert_close(ours(**batch)[0], torch.cat([ours(ids)[0] for ids in documents], 1))
+
+
+def test_cu_seq_lens_that_do_not_fit_raise():
+    ours, _ = build("llama", SINKS)
+    batch = flattened(packed([[3, 4]])[1])
+    with pytest.raises(ValueError, match="need an empty cache"):
+        ours(**batch, past_key_values=ours(batch["input_ids"]).past_key_values)
+    with pytest.raises(ValueError, match="counts 14 tokens, but LlamaAttention has 7"):
+        ours(**{**batch, "cu_seq_lens_q": batch["cu_seq_lens_q"] * 2})
+
+
+def test_a_mask_of_four_dimensions_is_added_and_learnt():
+    ours, eager = build("llama", P.band(3, 2))
+    ids = torch.randint(1, 50, (2, 9))
+    mask = torch.randn(2, 4, 9, 9).masked_fill(torch.rand(2, 1, 9, 9).triu(1) > 0.5, -1e4)
+    actual = ours(ids, attention_mask=mask.requires_grad_()).logits
+    expected = eager(ids, attention_mask=mask + additive(P.band(3, 2), 9)).logits
+    assert_close(actual, expected)
+    assert_close(*(torch.autograd.grad(x.square().mean(), mask) for x in (actual, expected)))
+    with pytest.raises(TypeError, match="must be bool"):
+        ours(ids, attention_mask=torch.ones(2, 1, 9, 9, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("select", [None, ps.TopK(12, (1, 4), 2, 1)])
+@pytest.mark.parametrize("is_bool", [False, True])
+def test_padding_and_documents_are_read_from_a_mask_of_four_dimensions(is_bool, select):
+    ours, _ = build("llama", P.full() if select else SINKS, select=select)
+
+    def given(kept):
+        kept = kept[:, None] & torch.ones(30, 30, dtype=torch.bool).tril()
+        return kept if is_bool else torch.where(kept, 0, torch.finfo(torch.float32).min)
+
+    batch = padded((0, 5), 30)
+    real = batch["attention_mask"] == 1
+    logits = ours(**{**batch, "attention_mask": given(real[:, None])}).logits
+    assert_close(logits[real], each_alone(ours, samples(batch)))
+
+    batch, documents = packed([[7, 23], [30]])
+    numbers = (batch["position_ids"] == 0).cumsum(1)
+    logits = ours(**batch, attention_mask=given(numbers[:, :, None] == numbers[:, None])).logits
+    assert_close(logits.flatten(0, 1), each_alone(ours, documents))
+
+
+def test_a_learnt_prefix_in_the_cache():
+    ours, eager = build("llama", P.full())
+    prefix, batch = torch.randn(2, 2, 4, 2, 3, 8, requires_grad=True), padded()
+    real = batch["attention_mask"] == 1
+    mask = torch.nn.functional.pad(real, (3, 0), value=True)
+    results = []
+    for model in (ours, eager):
+        cache = transformers.DynamicCache([tuple(layer) for layer in prefix])
+        logits = model(batch["input_ids"], mask, past_key_values=cache).logits[real]
+        results.append([logits, *torch.autograd.grad(logits.square().mean(), prefix)])
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("images", [0, 1])
+def test_gemma_3_sees_a_whole_image(images):
+    config = transformers.Gemma3Config(
+        text_config=configure("gemma3_text").to_dict(), vision_config=VISION, mm_tokens_per_image=4
+    )
+    ours, eager = build(config, P.full(), "AutoModelForImageTextToText")
+    batch = padded((0, 2), 14)
+    real = batch["attention_mask"] == 1
+    batch["token_type_ids"] = images * (torch.arange(14) // 4 == 1).expand(2, -1)
+    assert_close(ours(**batch).logits[real], eager(**batch).logits[real])
+
+
+def test_a_causal_pattern_on_a_vision_tower_warns_and_the_cure_works():
+    config = transformers.LlavaConfig(
+        text_config=configure("llama"), vision_config={"model_type": "clip_vision_model", **VISION}
+    )
+    ours, eager = build(config, SINKS, "AutoModelForImageTextToText")
+    image = torch.randn(1, 3, 4, 4)
+    with pytest.warns(UserWarning, match='is causal.*CLIPAttention.*{"text_config": "tested"}'):
+        ours.model.vision_tower(image)
+    cured = type(ours)._from_config(config, attn_implementation={"text_config": "tested"}).eval()
+    cured.load_state_dict(eager.state_dict())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert_close(cured.model.vision_tower(image)[0], eager.model.vision_tower(image)[0])
+        ids = torch.randint(1, 50, (1, 9))
+        assert_close(cured(ids).logits, ours(ids).logits)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_unmarked_cross_attention_is_left_whole_at_equal_lengths(is_compiled):
+    sizes = {"decoder_num_hidden_layers": 2, "decoder_num_attention_heads": 4}
+    _, eager = build("moonshine", SINKS, "AutoModel", encoder_num_hidden_layers=1, **sizes)
+    ours = copy.deepcopy(eager)
+    ours.set_attn_implementation("tested")
+    decoder = torch.compile(ours.decoder, backend="eager") if is_compiled else ours.decoder
+    ids, heard = torch.randint(1, 50, (2, 9)), {"encoder_hidden_states": torch.randn(2, 9, 32)}
+    expected = eager.decoder(ids, additive(P.causal() & SINKS, 9), **heard)[0]
+    assert_close(decoder(ids, **heard, use_cache=False)[0], expected)
+
+
+@pytest.mark.parametrize("kind", ["deberta-v2", "bloom", "mpt", "xglm", "longformer", "fnet"])
+def test_a_model_with_its_own_attention_warns_and_equals_eager(kind):
+    with pytest.warns(UserWarning, match=r"'tested' \(band\(0, 0\)\) is ignored by"):
+        ours, eager = build(kind, P.band(0, 0), "AutoModel")
+    ids = torch.randint(1, 50, (2, 6))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert_close(ours(ids)[0], eager(ids)[0])
+
+
+def test_t5_equals_eager():
+    ours, eager = build("t5", P.full(), "AutoModel")
+    batch, answer = padded(), torch.randint(1, 50, (4, 5))
+    given = batch["input_ids"], batch["attention_mask"], answer
+    assert_close(*(gradients(model, model(*given)[0]) for model in (ours, eager)))
+
+
+def test_one_kind_of_layer_with_its_own_attention_warns():
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    with pytest.warns(UserWarning, match="is ignored by BigBirdPegasusEncoderAttention"):
+        build("bigbird_pegasus", P.band(1, 1), "AutoModel", **sizes)
+
+
+@pytest.mark.filterwarnings("ignore:.*computes with its attention mask")
+@pytest.mark.parametrize("other", ["eager", "sdpa", "whole"])
+@pytest.mark.parametrize("for_model", [False, True])
+def test_a_layer_s_own_setting_wins(other, for_model):
+    ps.hf.register("whole", P.full())
+    mixed, _ = build("llama", SINKS)
+    ps.hf.register("by_layer", lambda n: SINKS if (n == 1) == for_model else P.full())
+    expected = copy.deepcopy(mixed)
+    expected.set_attn_implementation("by_layer")
+    layer = mixed.model.layers[1].self_attn
+    layer.config = copy.deepcopy(layer.config)
+    (mixed if for_model else layer).config._attn_implementation = other
+    for batch in (padded((0,)), padded((0, 4))):
+        given = batch["input_ids"], batch["attention_mask"]
+        assert_close(generate(mixed, *given), generate(expected, *given))
