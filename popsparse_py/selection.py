@@ -6,14 +6,16 @@ import dataclasses
 import math
 from typing import Any, Sequence
 
+import torch
 from torch import Tensor
 
-from ._backends.interface import BlockSummaries, Rule
+from ._backends.interface import Rule
 from ._common import checks
 from ._index import limits
 from ._index.arithmetic import Pair
 from ._ops import choosing
-from ._ops.summaries import Summarised, checked_cache, summarise
+from ._ops.summaries import Summarised, checked_cache, covered, summarise
+from ._torch import tracing
 from .layout import Layout
 from .patterns import Pattern
 
@@ -34,8 +36,7 @@ class Selection:
 
     def __init__(self, indices: Tensor, block: checks.Block) -> None:
         checks.tensor("indices", indices)
-        if indices.dtype not in checks.INTEGER_DTYPES:
-            raise TypeError(f"indices must hold integers, got {indices.dtype}")
+        checks.integers("indices", indices)
         if indices.dim() != 4:
             raise ValueError(
                 f"indices must be [batch, groups, rows, blocks], got shape {tuple(indices.shape)}"
@@ -63,11 +64,20 @@ class Summaries:
     @property
     def length(self) -> int:
         """How many keys they cover."""
-        return self._parts.values.shape[2] * self._width + self._parts.rest.shape[2]
+        return covered(self._parts.values, self._parts.rest, self._width)
 
     def reorder(self, samples: Tensor) -> Summaries:
         """Those of `k[samples]`, for a cache that a beam search has reordered."""
+        checks.tensor("samples", samples)
+        if samples.dtype not in (torch.int64, torch.int32):
+            raise TypeError(f"samples must be int64 or int32, got {samples.dtype}")
+        if samples.dim() != 1:
+            raise ValueError(f"samples must have one dimension, got shape {tuple(samples.shape)}")
         batch = len(self._parts.counts)
+        if not tracing.is_compiling() and not tracing.running_on_ipu():
+            fault = f"samples must lie in [0, {batch}), as the summaries are of {batch} samples"
+            tracing.require((samples >= 0) & (samples < batch), fault)
+        samples = samples.to(self._parts.counts.device)
         parts: Any = [
             x if x is None or len(x) < batch else x.index_select(0, samples) for x in self._parts
         ]
@@ -113,7 +123,8 @@ class TopK:
         if self.keys // width < forced:
             raise ValueError(
                 f"keys must be at least {forced * width}, since first={self.first} and "
-                f"local={self.local} can take {forced} blocks of {self.block}, got {self.keys}"
+                f"local={self.local} can take {forced} blocks of {self.block}, got {self.keys}. "
+                f"{self._rule().advice()}"
             )
 
     def choose(
@@ -132,18 +143,20 @@ class TopK:
 
         With the `summaries` of `k`, it reads almost none of `k` itself.
         """
-        whole = None
         if summaries is not None:
             self._check_summaries("summaries", summaries, k)
             if summaries.length != k.shape[2]:
+                cure = "call summarise after each change to the cache"
+                if summaries.length > k.shape[2]:
+                    cure = (
+                        "after rolling the cache back, summarise it without previous, "
+                        "since a k shorter than previous is taken for new keys and added to it"
+                    )
                 raise ValueError(
-                    f"summaries cover {summaries.length} keys, but k has {k.shape[2]}: "
-                    "call summarise after each change to the cache"
+                    f"summaries cover {summaries.length} keys, but k has {k.shape[2]}: {cure}"
                 )
-            if key_mask is not None or summaries._parts.kept is None:
-                whole = BlockSummaries(summaries._parts.values, summaries._parts.counts)
-        masks = key_mask, segment_ids
-        indices = choosing.choose(q, k, mask, *masks, q_offset, k_offset, self._rule(), whole)
+        masks, parts = (key_mask, segment_ids), None if summaries is None else summaries._parts
+        indices = choosing.choose(q, k, mask, *masks, q_offset, k_offset, self._rule(), parts)
         return Selection(indices, self.block)
 
     def summarise(
@@ -152,11 +165,18 @@ class TopK:
         """The summaries of a cache of keys `[B, Hkv, Lk, D]`, for `choose`.
 
         Given those of its earlier keys as `previous`, it reads only the new ones. `k` and
-        `key_mask` may also be the new part alone, if that is shorter than the earlier one.
+        `key_mask` may also be the new part alone, if that is shorter than the earlier one. So after
+        rolling a cache back, pass no `previous`, or one from before the keys that were dropped.
         """
         k, kept = checked_cache(k, key_mask)
         if previous is not None:
             self._check_summaries("previous", previous, k)
+            batch = previous._parts.counts.shape[0]
+            if kept is not None and batch != 1 and kept.shape[0] not in (1, batch):
+                raise ValueError(
+                    f"previous was made with a key_mask for {batch} samples, "
+                    f"but this one has {kept.shape[0]}"
+                )
         width, earlier = self.block[1], None if previous is None else previous._parts
         parts = summarise(k, kept, width, self.score == "bound", earlier)
         return Summaries(parts, width, self.score)

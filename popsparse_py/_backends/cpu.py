@@ -153,7 +153,12 @@ class CpuKernels:
         if summaries is None:
             summaries = self.summarise(k, options.key_mask, rule.width, rule.bounds)
         layout = index.derived(_for_attention, _for_attention)
-        return self._native.choose(layout, q, k, _in_native_types(options, q), *summaries, rule)
+        try:
+            return self._native.choose(layout, q, k, _in_native_types(options, q), *summaries, rule)
+        except ValueError as error:
+            if "first and local" not in str(error):
+                raise
+            raise ValueError(f"{error}. {rule.advice()}") from None
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
         # The kernels skip masked keys within a block, so large blocks waste nothing.

@@ -72,9 +72,23 @@ class Rule(NamedTuple):
     shared: bool
     by_kept_keys: bool  # whether a block that the layout masks in part is scored by the rest alone
 
+    def advice(self) -> str:
+        """For an error about a budget that is too small for the first and local keys."""
+        runs = [count + self.height - 1 for count in (self.first, self.local) if count]
+        enough = sum(-(-(run - 1) // self.width) + 1 for run in runs)
+        if self.blocks >= enough:
+            return "A mask with gaps, or documents that meet in a row, spread them over more blocks"
+        return (
+            "Padding, a window or an offset can make them straddle more blocks: "
+            f"keys={enough * self.width} allows for that, though a mask with gaps may need more"
+        )
+
 
 class BlockSummaries(NamedTuple):
-    """Of the whole blocks of some keys, without the hidden keys."""
+    """Of the whole blocks of some keys, without the hidden keys.
+
+    Choosing summarises a block anew if its count is not what the key mask leaves of it.
+    """
 
     values: Tensor  # wide [B or 1, Hkv, blocks, D]; for bounds 2D, the maxima and then the minima
     counts: Tensor  # int64 [B or 1, blocks]: how many keys went into each

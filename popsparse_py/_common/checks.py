@@ -72,6 +72,19 @@ def floating(name: str, value: torch.Tensor) -> None:
         raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, got {value.dtype}")
 
 
+def integers(name: str, value: torch.Tensor) -> None:
+    if value.dtype not in INTEGER_DTYPES:
+        not_wide_unsigned(name, value)
+        raise TypeError(f"{name} must hold integers, got {value.dtype}")
+
+
+def not_wide_unsigned(name: str, value: torch.Tensor) -> None:
+    if str(value.dtype) in ("torch.uint16", "torch.uint32", "torch.uint64"):  # new in torch 2.3
+        raise TypeError(
+            f"{name} is {value.dtype}, which few of torch's ops take: convert it with .long()"
+        )
+
+
 def same_device(name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
     if value.device != other.device:
         raise ValueError(

@@ -84,7 +84,7 @@ def attention(
         q, k, v = autocast.cast(q, k, v)
     attention_checks.types(q, k, v)
     checked: Any = attention_checks.mask(mask, sizes)
-    rule = None if select is None else _rule_of(select, checked)
+    rule = None if select is None else _rule_of(select)
     uses_offsets = relative_bias is not None or rule is not None
     takes_offsets = uses_offsets or select is not None
     starts = positions.check(
@@ -130,7 +130,7 @@ def _attend(
         selects = rule is not None or options.indices is not None
         layout = pattern_layouts.lower(mask, q, k, starts, backend, selects)
     if rule is not None:
-        indices = choosing.indices(q, k, layout, starts, options, rule, None, backend)
+        indices = choosing.indices(q, k, mask, layout, starts, options, rule, None, backend)
         options = _with_lists(options, indices, (rule.height, rule.width), q, k)
     learnable = q, k, v, options.scale_tensor, options.relative_bias, options.bias, options.sinks
     if tracing.is_compiling():
@@ -143,10 +143,10 @@ def _attend(
     return _returned(kernels.attention(q, k, v, layout._index, options))
 
 
-def _rule_of(select: Any, mask: Layout | Sequence[Pattern]) -> Rule | None:
+def _rule_of(select: Any) -> Rule | None:
     if not isinstance(select, (Selection, TopK)):
         raise TypeError(f"select must be a Selection or a TopK, got {type(select).__name__}")
-    return choosing.for_mask(select._rule(), mask) if isinstance(select, TopK) else None
+    return select._rule() if isinstance(select, TopK) else None
 
 
 def _with_lists(

@@ -26,13 +26,14 @@ class Sizes(NamedTuple):
     keys: int
 
 
-def sizes(q: Tensor, k: Tensor, v: Tensor) -> Sizes:
+def sizes(q: Tensor, k: Tensor, v: Tensor, has_v: bool = True) -> Sizes:
+    """A call that has no `v` passes `k` in its place."""
     checks.tensor("q", q)
     checks.tensor("k", k)
     checks.tensor("v", v)
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     if len(q_shape) != 4 or len(k_shape) != 4 or len(v_shape) != 4:
-        rule = "q, k and v must be [batch, heads, length, depth]"
+        rule = f"{'q, k and v' if has_v else 'q and k'} must be [batch, heads, length, depth]"
     elif (q_shape[0] != k_shape[0] and k_shape[0] != 1) or q_shape[3] != k_shape[3]:
         rule = "k must have the batch and depth of q, though its batch may be 1"
     elif k_shape[0] != v_shape[0] or k_shape[1] != v_shape[1] or k_shape[2] != v_shape[2]:
@@ -41,6 +42,8 @@ def sizes(q: Tensor, k: Tensor, v: Tensor) -> Sizes:
         rule = "the heads of q must be a positive multiple of the heads of k"
     else:
         return Sizes(q_shape[0], q_shape[1], q_shape[2], k_shape[2])
+    if not has_v:
+        raise ValueError(f"{rule}, got q {tuple(q_shape)} and k {tuple(k_shape)}")
     raise ValueError(f"{rule}, got q {tuple(q_shape)}, k {tuple(k_shape)} and v {tuple(v_shape)}")
 
 
@@ -223,6 +226,7 @@ def bool_key_mask(given: Any, q: Tensor, k: Tensor) -> Tensor:
             return routing.detour(_kept_keys, kept)
         return _kept_keys_operator(kept) if tracing.is_compiling() else _kept_keys(kept)
     if kept.dtype != torch.bool:
+        checks.not_wide_unsigned("key_mask", kept)
         raise TypeError(
             f"key_mask must be bool, True to keep, got {kept.dtype}; pass an additive mask as bias"
         )
@@ -256,8 +260,7 @@ def _segments(ids: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     of_queries = _per_token("segment_ids", ids[0], q, q)
     of_keys = _per_token("segment_ids", ids[1], q, k)
     for side in (of_queries, of_keys):
-        if side.dtype not in checks.INTEGER_DTYPES:
-            raise TypeError(f"segment_ids must hold integers, got {side.dtype}")
+        checks.integers("segment_ids", side)
     if tracing.running_on_ipu():  # PopLibs cannot gather or compare narrower integers
         return of_queries.int(), of_keys.int()
     if of_queries.dtype != of_keys.dtype:

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from .. import _backends
-from .._backends.interface import AttentionOptions, BlockSummaries, Rule, accumulator
+from .._backends.interface import AttentionOptions, Rule, accumulator
 from .._backends.portable import choice
-from .._index.lowering import Spec
 from .._torch import autocast, tracing
 from .._torch.library import operator
 from ..layout import Layout
 from ..patterns import Pattern
-from . import attention_checks, pattern_layouts, pattern_text, positions, routing
+from . import attention_checks, documents, pattern_layouts, pattern_text, positions, routing
 from .pattern_text import PatternText
 from .positions import Positions
+from .summaries import Summarised, whole_blocks
 
 
 def choose(
@@ -29,10 +29,15 @@ def choose(
     q_offset: Any,
     k_offset: Any,
     rule: Rule,
-    summaries: BlockSummaries | None,
+    summaries: Summarised | None,
 ) -> Tensor:
     """Checks the arguments as `attention` does."""
-    sizes = attention_checks.sizes(q, k, k)
+    sizes = attention_checks.sizes(q, k, k, has_v=False)
+    if summaries is not None and summaries.counts.shape[0] not in (1, sizes.batch):
+        raise ValueError(
+            f"summaries were made with a key_mask for {summaries.counts.shape[0]} samples, "
+            f"but q has {sizes.batch}"
+        )
     if autocast.is_on_anywhere():
         q, k = autocast.cast(q, k)
     attention_checks.types(q, k, k)
@@ -41,23 +46,11 @@ def choose(
     options = attention_checks.options(
         q, k, sizes, starts, key_mask=key_mask, segment_ids=segment_ids
     )
-    rule = for_mask(rule, checked)
     if not routing.needs_detour():
         return _choose(q, k, checked, starts, options, rule, summaries)
     if tracing.is_exporting() and not isinstance(checked, Layout):
         checked = pattern_text.write(checked)
     return routing.detour(_choose, q, k, checked, starts, options, rule, summaries)
-
-
-def for_mask(rule: Rule, mask: Layout | Sequence[Pattern]) -> Rule:
-    """Documents that a pattern parts must not sway each other's choices, as with `segment_ids`."""
-    if isinstance(mask, Layout) or not any(_has_documents(pattern._spec) for pattern in mask):
-        return rule
-    return Rule(*rule[:-1], True)
-
-
-def _has_documents(spec: Spec) -> bool:
-    return spec.name in ("documents", "block_diagonal") or any(map(_has_documents, spec.parts))
 
 
 def _choose(
@@ -67,33 +60,45 @@ def _choose(
     starts: Positions,
     options: AttentionOptions,
     rule: Rule,
-    summaries: BlockSummaries | None,
+    summaries: Summarised | None,
 ) -> Tensor:
     backend = _backends.name_for(q)
-    if not isinstance(mask, Layout):
-        mask = pattern_layouts.lower(mask, q, k, starts, backend, True)
-    return indices(q, k, mask, starts, options, rule, summaries, backend)
+    if isinstance(mask, Layout):
+        layout = mask
+    else:
+        layout = pattern_layouts.lower(mask, q, k, starts, backend, True)
+    return indices(q, k, mask, layout, starts, options, rule, summaries, backend)
 
 
 def indices(
     q: Tensor,
     k: Tensor,
+    mask: Layout | Sequence[Pattern] | PatternText,
     layout: Layout,
     starts: Positions,
     options: AttentionOptions,
     rule: Rule,
-    summaries: BlockSummaries | None,
+    summaries: Summarised | None,
     backend: str,
 ) -> Tensor:
     """int64 `[B, H or Hkv, rows, K]`. Of the options, only the key mask and the segments count."""
-    distance = starts.keys - starts.queries
-    distances: Any = (0, distance) if isinstance(distance, Tensor) else (distance, None)
+    if isinstance(mask, PatternText):
+        specs = pattern_text.read(mask)
+    else:
+        specs = [] if isinstance(mask, Layout) else [pattern._spec for pattern in mask]
+    borders = documents.borders(specs)
+    if borders is None:  # the keys that the layout keeps are at least of the query's own document
+        borders, rule = documents.Borders([], []), Rule(*rule[:-1], True)
     masks = options.key_mask, options.q_segments, options.k_segments
-    given: Any = (None, None) if summaries is None else summaries
-    arguments: Any = backend, q.detach(), k.detach(), *masks, *distances, *given, *rule
+    numbers = [0 if isinstance(x, Tensor) else x for x in starts]
+    tensors = [x if isinstance(x, Tensor) else None for x in starts]
+    given: Any = (None, None, None)
+    if summaries is not None:
+        given = summaries.values, summaries.counts, summaries.kept
+    arguments: Any = q.detach(), k.detach(), *masks, *numbers, *tensors, *borders, *given, *rule
     if tracing.is_compiling():
-        return _choose_operator(layout._handle, *arguments)
-    return _run(layout, *arguments)
+        return _choose_operator(layout._handle, backend, *arguments)
+    return _run(layout, backend, *arguments)
 
 
 def _run(
@@ -104,24 +109,38 @@ def _run(
     key_mask: Tensor | None,
     q_segments: Tensor | None,
     k_segments: Tensor | None,
-    distance: int,
-    distances: Tensor | None,
+    q_offset: int,
+    k_offset: int,
+    q_offsets: Tensor | None,
+    k_offsets: Tensor | None,
+    places: list[int],
+    periods: list[int],
     values: Tensor | None,
     counts: Tensor | None,
+    kept: Tensor | None,
     *fields: Any,
 ) -> Tensor:
+    rule = Rule(*fields)
+    starts = Positions(
+        q_offset if q_offsets is None else q_offsets, k_offset if k_offsets is None else k_offsets
+    )
+    distance = starts.keys - starts.queries
     options = AttentionOptions(
         key_mask=key_mask,
         q_segments=q_segments,
         k_segments=k_segments,
-        distance=distance,
-        distances=distances,
+        distance=0 if isinstance(distance, Tensor) else distance,
+        distances=distance if isinstance(distance, Tensor) else None,
     )
+    if places or periods:
+        borders = documents.Borders(places, periods)
+        options = documents.as_segments(borders, q, k, starts, options, rule.width)
     summaries = None
     if values is not None and counts is not None:
-        summaries = BlockSummaries(values.to(accumulator(q.dtype)), counts)
+        values = values.to(accumulator(q.dtype))
+        summaries = whole_blocks(values, counts, kept, key_mask, rule.width)
     kernels = _backends.load("cpu") if backend == "cpu" else choice
-    return kernels.choose(q, k, layout._index, options, Rule(*fields), summaries)
+    return kernels.choose(q, k, layout._index, options, rule, summaries)
 
 
 def _empty_indices(layout: Tensor, backend: str, q: Tensor, k: Tensor, *rest: Any) -> Tensor:
@@ -143,12 +162,17 @@ def _choose_operator(
     key_mask: Tensor | None,
     q_segments: Tensor | None,
     k_segments: Tensor | None,
-    distance: int,
-    distances: Tensor | None,
+    q_offset: int,
+    k_offset: int,
+    q_offsets: Tensor | None,
+    k_offsets: Tensor | None,
+    places: list[int],
+    periods: list[int],
     values: Tensor | None,
     counts: Tensor | None,
+    kept: Tensor | None,
     *fields: Any,
 ) -> Tensor:
-    masks = key_mask, q_segments, k_segments
-    arguments: Any = backend, q, k, *masks, distance, distances, values, counts, *fields
-    return _run(Layout._of_handle(layout), *arguments).contiguous()
+    masks, offsets = (key_mask, q_segments, k_segments), (q_offset, k_offset, q_offsets, k_offsets)
+    arguments: Any = q, k, *masks, *offsets, places, periods, values, counts, kept, *fields
+    return _run(Layout._of_handle(layout), backend, *arguments).contiguous()

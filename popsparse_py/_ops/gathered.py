@@ -13,7 +13,7 @@ from .._backends.portable import blocks, tokens
 from .._index import arithmetic
 from .._torch import autocast, tracing
 from ..layout import Layout
-from . import scores
+from . import routing, scores
 
 _ELEMENTS_AT_ONCE = 2**25
 
@@ -30,7 +30,9 @@ def attention(
     per_row = batch * (listed * (groups * depth + heads * height) + layout.groups * height * keys)
     scale = options.scale if options.scale_tensor is None else options.scale_tensor
     scaled = q.to(accumulator(q.dtype)) * scale
-    k, v = k.contiguous(), v.contiguous()
+    # A decoding step must not copy a cache of which it wants a few rows.
+    if indices.shape[2] * listed >= keys or routing.learns(k, v) or not tracing.may_branch_on(k):
+        k, v = k.contiguous(), v.contiguous()
     outs, lses = [], []
     for rows in arithmetic.slices(indices.shape[2], max(1, _ELEMENTS_AT_ONCE // per_row)):
         own = slice(rows.start * height, min(rows.stop * height, queries))
@@ -133,7 +135,10 @@ class _ListedKeys:
             used = used & key_mask.reshape(-1).index_select(0, of_mask.flatten()).reshape(
                 of_mask.shape
             )
-        rows = x.reshape(batch * heads * keys, depth).index_select(0, places.flatten())
+        if x.is_contiguous():
+            rows = x.reshape(batch * heads * keys, depth).index_select(0, places.flatten())
+        else:
+            rows = x[firsts // (heads * keys), firsts // keys % heads, positions]
         return torch.where(used[..., None], rows.reshape(*places.shape, depth), rows.new_zeros(()))
 
     def by_list(self, x: Tensor) -> Tensor:

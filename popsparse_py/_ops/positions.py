@@ -74,6 +74,7 @@ def _position(name: str, value: Any, q: Tensor) -> int | Tensor:
         return checks.integer(name, value, -MAX_POSITION, MAX_POSITION)
     checks.tensor(name, value)
     if value.dtype not in checks.INTEGER_DTYPES:
+        checks.not_wide_unsigned(name, value)
         raise TypeError(f"{name} must be an integer or a tensor of integers, got {value.dtype}")
     if value.numel() != 1 and value.shape != q.shape[:1]:
         raise ValueError(

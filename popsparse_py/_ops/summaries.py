@@ -8,21 +8,55 @@ import torch
 from torch import Tensor
 
 from .. import _backends
-from .._backends.interface import accumulator
+from .._backends.interface import BlockSummaries, accumulator
 from .._backends.portable import choice
 from .._common import checks
 from .._torch import autocast, tracing
 from .._torch.library import operator
 from . import attention_checks, routing
 
+# The compiler makes a graph of its own for a size of 0 or 1, so no growing dimension has those.
+_SPARE = 2
+
 
 class Summarised(NamedTuple):
-    """The fields of `BlockSummaries` for the whole blocks, and a copy of the keys after those."""
+    """The fields of `BlockSummaries` for the whole blocks, and a copy of the keys after those.
+
+    Each of those three starts with `_SPARE` entries that mean nothing.
+    """
 
     values: Tensor
     counts: Tensor
     rest: Tensor  # [B or 1, Hkv, fewer than a block, D]
-    kept: Tensor | None  # bool [B, as many]: their part of the key mask, if there has been one
+    kept: Tensor | None  # bool [B, Lk]: the key mask that they were made with, if any
+
+
+def covered(values: Tensor, rest: Tensor, width: int) -> int:
+    """How many keys these fields of a `Summarised` stand for."""
+    return (values.shape[2] - _SPARE) * width + rest.shape[2] - _SPARE
+
+
+def whole_blocks(
+    values: Tensor, counts: Tensor, kept: Tensor | None, key_mask: Tensor | None, width: int
+) -> BlockSummaries | None:
+    """For choosing under `key_mask`. A block made under another mask gets a count of -1."""
+    blocks = counts.shape[1] - _SPARE
+    values, counts = values.narrow(2, _SPARE, blocks), counts.narrow(1, _SPARE, blocks)
+    if kept is None:  # any key that is hidden now shows in its block's count
+        return BlockSummaries(values, counts)
+    if key_mask is None or not tracing.may_branch_on(key_mask):
+        return None
+    if _are_equal(kept, key_mask):
+        return BlockSummaries(values, counts)
+    changed = (kept != key_mask)[:, : blocks * width]
+    counts = torch.where(changed.reshape(len(changed), blocks, width).any(-1), -1, counts)
+    return BlockSummaries(values.expand(len(counts), -1, -1, -1), counts)
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    if first.is_cpu:  # NumPy compares bools many times as fast, which counts in a decoding step
+        return bool((first.numpy() == second.numpy()).all())
+    return bool((first == second).all())
 
 
 def checked_cache(k: Any, key_mask: Any) -> tuple[Tensor, Tensor | None]:
@@ -57,34 +91,47 @@ def summarise(
 def _extend(
     k: Tensor, kept: Tensor | None, width: int, bounds: bool, backend: str, old: Summarised | None
 ) -> Summarised:
-    if old is not None:
-        start = _first_new(k, old.values.shape[2] * width + old.rest.shape[2])
+    if old is None:
+        done, rest = 0, _with_spare(k, 2, k.shape[2] // width * width)
+    else:
+        length = covered(old.values, old.rest, width)
+        start, done = _first_new(k, length), length // width * width
         k, kept = k[:, :, start:], None if kept is None else kept[:, start:]
         if kept is not None or old.kept is not None:
-            kept = _joined(_or_all(old.kept, old.rest), _or_all(kept, k), 1)
-        k = torch.cat([old.rest, k], 2)
-        if k.shape[2] < width and (kept is None or len(kept) == len(old.counts)):
-            return Summarised(old.values, old.counts, k, kept)
+            kept = _joined(_or_all(old.kept, k, length), _or_all(kept, k, k.shape[2]), 1)
+        rest = torch.cat([old.rest, k], 2)
+        if rest.shape[2] - _SPARE < width and (kept is None or len(kept) == len(old.counts)):
+            return Summarised(old.values, old.counts, rest, kept)
+        k = rest[:, :, _SPARE:]
+        rest = _with_spare(k, 2, k.shape[2] // width * width)
     kernels = _backends.load("cpu") if backend == "cpu" else choice
-    values, counts = kernels.summarise(k, kept, width, bounds)
-    end = values.shape[2] * width
+    values, counts = kernels.summarise(k, None if kept is None else kept[:, done:], width, bounds)
     if old is not None:
-        values, counts = _joined(old.values, values, 2), _joined(old.counts, counts, 1)
-    # Copies, since the cache may be changed in place.
-    kept = None if kept is None else kept[:, end:].clone()
-    return Summarised(values, counts, k[:, :, end:].clone(), kept)
+        return Summarised(
+            _joined(old.values, values, 2), _joined(old.counts, counts, 1), rest, kept
+        )
+    kept = None if kept is None else kept.clone()  # the caller's may be changed in place
+    return Summarised(_with_spare(values, 2), _with_spare(counts, 1), rest, kept)
 
 
-def _first_new(k: Tensor, covered: int) -> int:
-    return covered if k.shape[2] >= covered else 0
+def _with_spare(x: Tensor, dim: int, start: int = 0) -> Tensor:
+    """A copy of `x` from `start` on, behind the spare entries."""
+    spare = x.new_zeros((*x.shape[:dim], _SPARE, *x.shape[dim + 1 :]))
+    return torch.cat([spare, x.narrow(dim, start, x.shape[dim] - start)], dim)
 
 
-def _or_all(kept: Tensor | None, k: Tensor) -> Tensor:
-    return k.new_ones((k.shape[0], k.shape[2]), dtype=torch.bool) if kept is None else kept
+def _first_new(k: Tensor, length: int) -> int:
+    return length if k.shape[2] >= length else 0
+
+
+def _or_all(kept: Tensor | None, k: Tensor, length: int) -> Tensor:
+    return k.new_ones((k.shape[0], length), dtype=torch.bool) if kept is None else kept
 
 
 def _joined(first: Tensor, second: Tensor, dim: int) -> Tensor:
     """`cat`, for parts of which one may have a batch of 1 for all samples."""
+    if first.shape[0] == second.shape[0]:
+        return torch.cat([first, second], dim)
     batch = max(len(first), len(second))
     return torch.cat([x.expand(batch, *x.shape[1:]) for x in (first, second)], dim)
 
@@ -94,15 +141,15 @@ def _empty_results(
 ) -> list[Tensor]:
     (_, heads, length, depth), (old_values, _, old_rest, old_kept) = k.shape, old
     if old_values is not None:
-        covered = old_values.shape[2] * width + old_rest.shape[2]
-        length = length if _first_new(k, covered) else covered + length
+        earlier = covered(old_values, old_rest, width)
+        length = length if _first_new(k, earlier) else earlier + length
     masks = [x for x in (kept, old_kept) if x is not None]
-    batch, blocks = max(x.shape[0] for x in [k, *masks]), length // width
+    batch, blocks = max(x.shape[0] for x in [k, *masks]), _SPARE + length // width
     return [
         k.new_empty((batch, heads, blocks, depth * (1 + bounds)), dtype=accumulator(k.dtype)),
         k.new_empty((batch, blocks), dtype=torch.int64),
-        k.new_empty((k.shape[0], heads, length % width, depth)),
-        *(x.new_empty((batch, length % width)) for x in masks[:1]),
+        k.new_empty((k.shape[0], heads, _SPARE + length % width, depth)),
+        *(x.new_empty((batch, length)) for x in masks[:1]),
     ]
 
 

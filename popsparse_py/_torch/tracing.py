@@ -52,6 +52,11 @@ def running_on_ipu() -> bool:
     return poptorch is not None and poptorch.isRunningOnIpu()
 
 
+def may_branch_on(tensor: Tensor) -> bool:
+    """Whether it has values, and nothing is watching that would fix what they decide."""
+    return not (tensor.is_meta or needs_torch_ops() or running_on_ipu())
+
+
 def uncompiled(function: _F) -> _F:
     """Calling the result breaks the graph, and runs `function` as it is."""
     return torch._dynamo.disable(function)

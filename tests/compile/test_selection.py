@@ -50,6 +50,38 @@ def test_decoding_with_summaries():
         torch.testing.assert_close(out, whole[:, :, t : t + 1])
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_decoding_compiles_three_times_whatever_the_prompt(padded):
+    def step(q, k, key_mask, summaries, position):
+        summaries = RULE.summarise(k, key_mask, summaries)
+        options = {"key_mask": key_mask, "q_offset": position}
+        select = RULE.choose(q, k, P.causal(), summaries=summaries, **options)
+        return ps.attention(q, k, k, P.causal(), select=select, **options), summaries
+
+    def mask(length):
+        return torch.arange(length)[None] >= 1 if padded else None
+
+    torch.compiler.reset()
+    counter, x = CompileCounterWithBackend("aot_eager"), torch.randn(1, 2, 50, 4)
+    fast = torch.compile(step, fullgraph=True, backend=counter)
+    whole = ps.attention(x, x, x, P.causal(), key_mask=mask(50), select=RULE)
+    for prompt in (30, 5, 16):
+        summaries = RULE.summarise(x[:, :, :prompt], mask(prompt))
+        for t in range(prompt, prompt + 14):
+            q, k = x[:, :, t : t + 1].clone(), x[:, :, : t + 1].clone()
+            out, summaries = fast(q, k, mask(t + 1), summaries, t)
+            torch.testing.assert_close(out, whole[:, :, t : t + 1])
+    assert counter.frame_count <= 3
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_rule_beside_documents_is_exported(strict):
+    mask = P.sliding_window(22) & P.documents([9, 41])
+    layer, (x, y) = ps.nn.BlockSparseAttention(8, 2, mask, select=RULE), torch.randn(2, 2, 50, 8)
+    program = torch.export.export(layer, (x,), strict=strict)
+    torch.testing.assert_close(program.module()(y), layer(y))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_layer_with_a_rule_is_exported(strict):
     layer, (x, y) = (
@@ -68,14 +100,16 @@ def test_the_operators_keep_their_contract():
         earlier = ps.TopK(99, 4, 1, 1, "bound").summarise(k[:, :, :13])._parts
         for previous in ([None] * 4, earlier):
             torch.library.opcheck(ops.summarise.default, (k, key_mask, 4, True, backend, *previous))
-        masks, unknown = (key_mask, None, None), (None, None, None)
+        masks, offsets, unknown = (key_mask, None, None), (0, 0, None, None), (None, None, None)
         arguments = (
             layout._handle,
             backend,
             q,
             k,
             *masks,
-            0,
+            *offsets,
+            [0, 5, 14],
+            [],
             *unknown,
             *ps.TopK(99, 4, 1, 1)._rule(),
         )

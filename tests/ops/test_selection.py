@@ -110,3 +110,31 @@ def test_a_rule_equals_its_own_choice(target, settings):
         inputs,
         key_mask=key_mask,
     )
+
+
+def test_a_rule_takes_a_pattern_of_documents_as_segments(target):
+    rule, window = ps.TopK(12, (1, 4), 2, 0), P.sliding_window(22)
+    inputs, ids = operands(), (torch.arange(70) >= 57).int().expand(2, -1)
+
+    def choose(q, k, segment_ids):
+        return rule.choose(q, k, window, segment_ids=segment_ids).indices
+
+    def choose_by_pattern(q, k, segment_ids):
+        return rule.choose(q, k, window & P.documents([27, 43]), segment_ids=segment_ids).indices
+
+    found, _ = target.run(choose_by_pattern, inputs[:2], segment_ids=ids)
+    expected, _ = target.run(choose, inputs[:2], segment_ids=ids + (torch.arange(70) >= 27))
+    assert torch.equal(found, expected)
+
+
+def test_a_rule_chooses_the_same_from_summaries(target):
+    rule, (q, k, _) = ps.TopK(16, (1, 4), 2, 0), operands()
+    key_mask = torch.arange(70) >= torch.tensor([[0], [9]])
+
+    def step(q, k, key_mask):
+        summaries = rule.summarise(k, key_mask, rule.summarise(k[:, :, :50], key_mask[:, :50]))
+        return rule.choose(q, k, P.causal(), key_mask=key_mask, summaries=summaries).indices
+
+    found, _ = target.run(step, [q, k], key_mask=key_mask)
+    expected = rule.choose(q, k, P.causal(), key_mask=key_mask).indices
+    assert torch.equal(found.long().sort().values, expected.sort().values)

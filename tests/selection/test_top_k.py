@@ -63,6 +63,86 @@ def test_summaries_of_another_key_mask_are_not_trusted():
         assert torch.equal(found, expected)
 
 
+@each_score
+@pytest.mark.parametrize("samples", [1, 2])
+@pytest.mark.parametrize("made_in_steps", [False, True])
+def test_summaries_of_a_mask_that_hid_as_many_keys_are_not_trusted(score, samples, made_in_steps):
+    rule, (q, k) = ps.TopK(16, (1, 4), 1, 0, score), operands()
+    k, before = k[:1], (torch.arange(90) != 16).expand(samples, -1)
+    now = torch.arange(90) != torch.tensor([[16], [17]])
+    k[:, :, 17] = 1e3
+    stale = rule.summarise(k[:, :, :18], before[:, :18]) if made_in_steps else None
+    stale = rule.summarise(k, before, stale)
+    found = rule.choose(q, k, CAUSAL, key_mask=now, summaries=stale).indices
+    assert torch.equal(found, rule.choose(q, k, CAUSAL, key_mask=now).indices)
+
+
+def test_summaries_keep_their_own_copy_of_the_mask():
+    (q, k), key_mask = operands(), (torch.arange(90) != 16).repeat(2, 1)
+    k[:, :, 17] = 1e3
+    stale = RULE.summarise(k, key_mask)
+    key_mask[:, 16], key_mask[:, 17] = True, False
+    found = RULE.choose(q, k, CAUSAL, key_mask=key_mask, summaries=stale).indices
+    assert torch.equal(found, RULE.choose(q, k, CAUSAL, key_mask=key_mask).indices)
+
+
+@each_score
+@pytest.mark.parametrize("how", ["padding", "new padding", "segments", "documents"])
+def test_a_masked_step_reads_only_the_blocks_that_its_summaries_lack(score, how):
+    rule, (q, k), late = ps.TopK(24, (1, 4), 2, 0, score), operands(), torch.arange(90) >= 7
+    mask, options = CAUSAL, {"key_mask": late.expand(2, -1)}
+    if how == "segments":
+        options = {"segment_ids": (torch.ones(2, 1).int(), late.int().expand(2, -1))}
+    elif how == "documents":
+        mask, options = CAUSAL & P.documents([7, 83]), {}
+    expected = rule.choose(q, k, CAUSAL, key_mask=late.expand(2, -1)).indices[:, :, -1:]
+    summaries = rule.summarise(k, options["key_mask"] if how == "padding" else None)
+    k[:, :, 0 if how == "padding" else 8 : 88] = float("nan")
+    step = rule.choose(q[:, :, -1:], k, mask, q_offset=89, summaries=summaries, **options)
+    assert torch.equal(step.indices, expected)
+
+
+@pytest.mark.parametrize("samples", [1, 2])
+def test_a_step_does_not_copy_a_slice_of_a_cache(samples):
+    q, cache = torch.randn(2, 4, 1, 64), torch.randn(samples, 2, 5000, 64)
+    k, select = cache[:, :, :4000], ps.Selection(torch.randint(1000, (2, 4, 1, 3)), (1, 4))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        out = ps.attention(q, k, k, CAUSAL, q_offset=3999, select=select)
+    assert max(event.cpu_memory_usage for event in profile.events()) < k.numel()
+    k = k.contiguous()
+    assert torch.equal(out, ps.attention(q, k, k, CAUSAL, q_offset=3999, select=select))
+
+
+@each_score
+@pytest.mark.parametrize("rest", [CAUSAL, P.sliding_window(30), P.band(20, 9) & P.strided(2)])
+@pytest.mark.parametrize("start", [0, 6, torch.tensor([3, 50])])
+@pytest.mark.parametrize("with_segments", [False, True])
+def test_a_pattern_of_documents_chooses_as_segments_do(score, rest, start, with_segments):
+    rule, (q, k) = ps.TopK(16, (1, 4), 2, 0, score), operands()
+    positions = (torch.arange(90) + torch.as_tensor(start).reshape(-1, 1)).expand(2, -1)
+    given = (torch.arange(90) >= 22).long().expand(2, -1) * with_segments
+    of_lengths = (positions >= 41).long() + (positions >= 68).long()
+    options = {"k_offset": start, "segment_ids": given * -(2**63) if with_segments else None}
+    for documents, ids in [
+        (P.documents([200]), 0 * positions),
+        (P.documents([41, 0, 27, 200]), of_lengths),
+        (P.block_diagonal(37), positions // 37),
+        (P.block_diagonal(37) & P.documents([41, 27, 200]), positions // 37 + of_lengths),
+    ]:
+        expected = rule.choose(q, k, rest, k_offset=start, segment_ids=2 * ids + given).indices
+        for mask in (rest & documents, [documents & rest] * 4):
+            assert torch.equal(rule.choose(q, k, mask, **options).indices, expected)
+
+
+@pytest.mark.parametrize("how", ["nested", "by head"])
+def test_documents_that_are_no_segments_still_do_not_sway_each_other(how):
+    rule, (q, k), mask = ps.TopK(16, (1, 4), 2, 0), operands(), CAUSAL & P.documents([45, 45])
+    mask = mask | P.sliding_window(1) if how == "nested" else [CAUSAL, mask, mask, mask]
+    changed = torch.cat([100 * torch.randn(2, 2, 45, 8), k[:, :, 45:]], 2)
+    before, after = (rule.choose(q, x, mask).indices[:, 1:, 45:] for x in (k, changed))
+    assert torch.equal(before, after)
+
+
 def test_summaries_follow_a_reordered_cache():
     (q, k), beams = operands(), torch.tensor([1, 1, 0])
     summaries = RULE.summarise(k[beams], previous=RULE.summarise(k[:, :, :50]).reorder(beams))
@@ -114,6 +194,22 @@ def test_forced_blocks_that_only_the_mask_makes_too_many():
         RULE.choose(*operands(), CAUSAL & P.strided(8))
 
 
+@pytest.mark.parametrize(
+    "keys, block, enough, mask, options",
+    [
+        (96, (1, 16), 112, CAUSAL, {"key_mask": torch.arange(400)[None] >= 5}),
+        (96, (1, 16), 112, P.sliding_window(200), {}),
+        (192, 64, 384, CAUSAL, {"q_offset": 5}),
+        (192, 64, 384, P.sliding_window(250), {"q_offset": 5}),
+    ],
+)
+def test_forced_keys_that_straddle_more_blocks_name_a_budget(keys, block, enough, mask, options):
+    q, k = torch.randn(2, 1, 1, 400, 4)
+    with pytest.raises(ValueError, match=f"straddle more blocks: keys={enough} allows"):
+        ps.TopK(keys, block).choose(q, k, mask, **options)
+    ps.TopK(enough, block).choose(q, k, mask, **options)
+
+
 @pytest.mark.parametrize("block", [(1, 1), (1, 16), (4, 6), (64, 64), (24, 16), (3, 7)])
 @pytest.mark.parametrize("local, first", [(1, 0), (16, 16), (18, 1)])
 def test_the_least_budget_is_what_a_long_sequence_forces(block, local, first):
@@ -150,6 +246,11 @@ def test_a_layer_takes_a_rule():
 
 Q, K = operands(12)
 LISTS = torch.zeros(2, 4, 12, 1, dtype=torch.int64)
+KEPT = torch.ones(3, 12, dtype=torch.bool)
+
+
+def reordered(samples):
+    return RULE.summarise(K).reorder(samples)
 
 
 def given(indices, block=(1, 4)):
@@ -190,9 +291,48 @@ def given(indices, block=(1, 4)):
             ValueError,
             "summaries must come from a rule with this one's width",
         ),
+        (
+            lambda: RULE.choose(Q, K[:1], CAUSAL, summaries=RULE.summarise(K[:1], KEPT)),
+            ValueError,
+            "summaries were made with a key_mask for 3 samples, but q has 2",
+        ),
+        (
+            lambda: RULE.summarise(K[:1], KEPT[:2], RULE.summarise(K[:1], KEPT)),
+            ValueError,
+            "previous was made with a key_mask for 3 samples, but this one has 2",
+        ),
+        (
+            lambda: RULE.choose(
+                Q, K, CAUSAL, summaries=RULE.summarise(K, previous=RULE.summarise(K.tile(2, 1)))
+            ),
+            ValueError,
+            "cover 36 keys, but k has 12: after rolling the cache back",
+        ),
+        (lambda: reordered([1, 0]), TypeError, "samples must be a torch.Tensor"),
+        (lambda: reordered(torch.ones(2)), TypeError, "samples must be int64 or int32"),
+        (lambda: reordered(torch.tensor([[1, 0]])), ValueError, "samples must have one dim"),
+        (lambda: reordered(torch.tensor([2, 0])), ValueError, r"samples must lie in \[0, 2\)"),
+        (lambda: reordered(torch.tensor([-1, 0])), ValueError, r"samples must lie in \[0, 2\)"),
+        (
+            lambda: RULE.choose(Q, K[0], CAUSAL),
+            ValueError,
+            r"^q and k must be .* and k \(2, 12, 8\)$",
+        ),
+        (lambda: RULE.choose(Q, K[..., :3], CAUSAL), ValueError, r" and k \(2, 2, 12, 3\)$"),
         (lambda: ps.nn.BlockSparseAttention(4, 1, CAUSAL, select=3), TypeError, "select must be"),
     ],
 )
 def test_bad_input(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.skipif(not hasattr(torch, "uint16"), reason="needs torch 2.3 or later")
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])
+def test_wide_unsigned_integers_are_told_how_to_convert(dtype):
+    ones = torch.ones(2, 12, dtype=getattr(torch, dtype))
+    with pytest.raises(TypeError, match=f"indices is torch.{dtype}, .* with .long"):
+        given(LISTS.to(ones.dtype))
+    for name, value in {"key_mask": ones, "segment_ids": ones, "q_offset": ones[:, 0]}.items():
+        with pytest.raises(TypeError, match=f"{name} is torch.{dtype}, .* with .long"):
+            RULE.choose(Q, K, CAUSAL, **{name: value})

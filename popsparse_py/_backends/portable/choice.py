@@ -57,6 +57,7 @@ def choose(
     budget, lists = min(rule.blocks, count), key_heads if rule.shared else heads
     if 0 in (batch, rows, budget):
         return q.new_zeros((batch, lists, rows, budget), dtype=torch.int64)
+    overfull = f"{_OVERFULL}. {rule.advice()}"
     rule = rule._replace(height=min(rule.height, queries), width=min(rule.width, keys))
     scorer = _Scorer(k, options, rule, summaries)
     per_query = (
@@ -76,7 +77,7 @@ def choose(
             _sum_by_row(x.to(scores.dtype).expand(scores.shape), lists, rule.height)
             for x in (scores, seen, forced)
         )
-        tracing.require((forced_by > 0).to(torch.float32).sum(-1) <= budget, _OVERFULL)
+        tracing.require((forced_by > 0).to(torch.float32).sum(-1) <= budget, overfull)
         chosen.append(_best(scores, seen_by > 0, forced_by > 0, budget))
     return torch.cat(chosen, 2)
 
@@ -100,19 +101,29 @@ class _Scorer:
         self, k: Tensor, options: AttentionOptions, rule: Rule, given: BlockSummaries | None
     ) -> None:
         self._options, self._rule, self._key_heads = options, rule, k.shape[1]
+        unhidden, has_segments = options.key_mask, options.k_segments is not None
+        if rule.by_kept_keys or (
+            (has_segments or unhidden is not None) and not tracing.may_branch_on(k)
+        ):
+            given = None
+        if given is not None and options.q_segments is not None:
+            if options.q_segments.shape[1] == 1:  # to a single query, segments are a key mask
+                own = options.k_segments == options.q_segments
+                unhidden, has_segments = own if unhidden is None else own & unhidden, False
+            else:
+                given = None
         # Then which keys of a block count depends on the query.
-        self.goes_by_query = rule.by_kept_keys or options.k_segments is not None
-        # Finding the summaries that a key mask has made stale would wait for the device.
-        known = None if self.goes_by_query or options.key_mask is not None else given
-        start = 0 if known is None else known.values.shape[2] * rule.width
+        self.goes_by_query = rule.by_kept_keys or has_segments
+        start = 0 if given is None else given.values.shape[2] * rule.width
         self._k = k[:, :, start:].to(accumulator(k.dtype))
         everything = k.new_ones((1, self._k.shape[2]), dtype=torch.bool)
-        self._unhidden = everything if options.key_mask is None else options.key_mask
+        self._unhidden = everything if unhidden is None else unhidden[:, start:]
         if not self.goes_by_query:
             counted = _by_block(self._unhidden, rule.width)[:, None]
             self._summaries = _summaries(self._keys_by_block(), counted, rule.bounds)
-            if known is not None:
-                self._summaries = torch.cat([known.values, self._summaries], 2)
+            if given is not None:
+                known = given.values if unhidden is None else _refreshed(given, k, unhidden, rule)
+                self._summaries = torch.cat([known, self._summaries], 2)
 
     def scores(self, q: Tensor, own: slice, visible: Tensor) -> Tensor:
         """`[B, H, queries, blocks]`, for the queries `own`, whose rows are `q`."""
@@ -142,6 +153,19 @@ class _Scorer:
         stacked = q.reshape(batch, self._key_heads, heads // self._key_heads * queries, n)
         with autocast.off(q):
             return (stacked @ rows.transpose(2, 3)).reshape(batch, heads, queries, rows.shape[2])
+
+
+def _refreshed(given: BlockSummaries, k: Tensor, unhidden: Tensor, rule: Rule) -> Tensor:
+    """Their values for each sample. Only the stale blocks of `k` are read."""
+    shape = given.counts.shape[1], rule.width
+    end = shape[0] * shape[1]
+    counted = unhidden[:, :end].reshape(len(unhidden), *shape)
+    counts, values = counted.sum(-1), given.values.expand(len(unhidden), -1, -1, -1)
+    stale = ((counts != given.counts) & (counts > 0)).any(0).nonzero()[:, 0]
+    if len(stale) == 0:
+        return values
+    keys = k[:, :, :end].unflatten(2, shape)[:, :, stale]
+    return values.index_copy(2, stale, _summaries(keys, counted[:, None, stale], rule.bounds))
 
 
 def _forced(visible: Tensor, own: slice, options: AttentionOptions, rule: Rule) -> Tensor:
