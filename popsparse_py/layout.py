@@ -36,6 +36,7 @@ class Layout:
     num_blocks: int
     _index: BlockIndex
     _handle: Tensor  # stands for the index in a compiled graph
+    _check: Any = None  # on the copy that a layer multiplies by: raises once that is out of date
     _token: int  # the same in an export; negative for the transpose of what it resolves to
 
     def __init__(self, index: BlockIndex) -> None:

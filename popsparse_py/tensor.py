@@ -160,8 +160,10 @@ class BlockSparseTensor:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.matmul and not kwargs and not is_compiling():  # `dense @ sparse`, quickly
-            return args[1].__rmatmul__(args[0])
-        return torch_functions.call(func, args, kwargs or {})
+            dense, self = args
+            return broadcasting.matmul(self._values, dense, self._layout, self._transposed, True)
+        plan = torch_functions.plan(func, args, kwargs or {})
+        return plan.finish(plan.function(*plan.arguments))
 
     def __add__(self, other: BlockSparseTensor) -> BlockSparseTensor:
         if not isinstance(other, BlockSparseTensor):

@@ -79,6 +79,8 @@ def test_tensors_and_products(call, error, words):
         ({"mask": P.causal(), "k_offset": 10}, ValueError, "q_offset=12 "),
         ({"mask": P.causal(), "q_offset": 2.0}, TypeError, "q_offset must be an integer"),
         ({"mask": P.causal(), "q_offset": 2**63}, ValueError, "q_offset must be at most"),
+        ({"mask": P.causal(), "q_offset": ones(1, device="meta").int()}, ValueError, "q_offset m"),
+        ({"mask": P.causal(), "k_offset": ones(1, device="meta").int()}, ValueError, "k_offset m"),
         ({"q_offset": 2}, ValueError, "takes no offsets"),
         ({"key_mask": ones(1, 8)}, TypeError, "additive mask as bias"),
         ({"key_mask": ones(1, 6).bool()}, ValueError, r"key_mask must have shape \(1, 8\)"),

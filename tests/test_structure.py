@@ -162,6 +162,15 @@ CALLS = {
     "sampled": lambda x: ps.masked_matmul(x, x, LAYOUT),
     "softmax": lambda x: ps.BlockSparseTensor.from_dense(x, LAYOUT).softmax(),
     "layer": ps.nn.BlockSparseLinear(8, 8, LAYOUT),
+    "a batch from the right": lambda x: x @ ps.BlockSparseTensor.from_dense(x, LAYOUT),
+    "torch.matmul": lambda x: torch.matmul(ps.BlockSparseTensor.from_dense(x, LAYOUT), x),
+    "torch.mm": lambda x: torch.mm(x[0, 0], ps.BlockSparseTensor.from_dense(x[0, 0], LAYOUT)),
+    "torch.bmm": lambda x: torch.bmm(ps.BlockSparseTensor.from_dense(x[0], LAYOUT), x[0]),
+    "linear": lambda x: torch.nn.functional.linear(
+        x, ps.BlockSparseTensor.from_dense(x[0, 0], LAYOUT), x[0, 0, 0]
+    ),
+    "torch.softmax": lambda x: torch.softmax(ps.BlockSparseTensor.from_dense(x, LAYOUT), -1),
+    "of columns": lambda x: torch.softmax(ps.BlockSparseTensor.from_dense(x, LAYOUT), -2),
 }
 
 

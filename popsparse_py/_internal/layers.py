@@ -70,6 +70,7 @@ def sum_over_ranks(layer: nn.Module, tensor: Tensor) -> None:
 def saved_layout(state_dict: Mapping[str, Any], prefix: str, shape: Pair) -> Layout:
     """The layout of one saved layer, once it is known to fit the layer and the saved values."""
     try:
+        layout_state.update_if_buffer(state_dict[prefix + "layout"])
         layout = Layout.from_tensor(state_dict[prefix + "layout"])
         layout_state.require_fit(layout, shape)
     except (RuntimeError, TypeError, ValueError) as error:

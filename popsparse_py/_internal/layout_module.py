@@ -9,12 +9,13 @@ from typing import Any, Iterator, Mapping, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from .._backends.ipu import executors
 from .._torch import autograd, modules, tracing
 from ..layout import Layout
 from . import layers
-from .layout_state import LayoutState
+from .layout_state import CHANGED_MID_STEP, LayoutState, Weight
 
 _Layer = TypeVar("_Layer", bound="LayoutModule")
 
@@ -54,6 +55,7 @@ class LayoutModule(modules.StatefulModule):
             self._state.check_executors(modules.buffers_of(self)["layout"])
             with contextlib.suppress(RuntimeError, ValueError):  # using the layer raises it again
                 self._catch_up()
+            _note_averaging(self)
         return super().named_modules(*arguments, **options)
 
     def _catch_up(self) -> None:
@@ -67,7 +69,23 @@ class LayoutModule(modules.StatefulModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "layout" and not isinstance(value, Tensor):
             raise AttributeError("layout cannot be set apart from weight: use load_state_dict")
+        is_weight = name == "weight" and isinstance(value, nn.Parameter) and "_state" in vars(self)
+        if is_weight and value is not getattr(self, name, None):
+            with contextlib.suppress(RuntimeError):  # the weight in error is being replaced
+                self._state.read_entries()
+            self._state.forget_entries()
         super().__setattr__(name, value)
+        if name == "_hf_hook":
+            self._follow_offloaded_weight(value)
+
+    def _follow_offloaded_weight(self, hook: Any) -> None:
+        """accelerate fetches the weight from the state that it is given, but not the buffer."""
+        for each in getattr(hook, "hooks", [hook]):
+            if getattr(each, "offload", False) and not each.offload_buffers:
+                with contextlib.suppress(KeyError):  # a state of parameters alone
+                    saved, shape = {"layout": each.weights_map["layout"]}, self._state.layout.shape
+                    layout = layers.saved_layout(saved, "", shape)
+                    self._place_layout(layout, modules.buffers_of(self)["layout"].device)
 
     def __getstate__(self) -> dict[str, Any]:
         self._current_layout()  # so that the copy has what was written in place
@@ -84,12 +102,18 @@ class LayoutModule(modules.StatefulModule):
         modules.buffers_of(self).setdefault("layout", self._state.buffer)
         self._adopt_buffer()
 
-    def _place_layout(self, layout: Layout, device: torch.device) -> None:
-        """Makes `layout` the layer's own, in a new buffer."""
+    def _place_layout(
+        self, layout: Layout, device: torch.device, same_weight: bool = False
+    ) -> None:
+        """Makes `layout` the layer's own.
+
+        If the weight is the same parameter as before, the buffer stays the same tensor, since a
+        caller may hold both.
+        """
         if layout != self._state.layout:
-            self._state.change(layout)
             self._state.forget_entries()
-        self._state.place(device)
+            self._state.change(layout)
+        self._state.place(device, same_weight)
         modules.buffers_of(self)["layout"] = self._state.buffer
 
     def _adopt_buffer(self) -> Layout:
@@ -109,29 +133,34 @@ class LayoutModule(modules.StatefulModule):
             executors.hide_empty_tensors(self)
             yield
             return
-        layout = self._adopt_buffer()
+        layout, weight = self._adopt_buffer(), self._stored_weight()
         yield
         moved = modules.buffers_of(self)["layout"]  # it may have been emptied or cast
+        same_weight = weight is not None and weight is self._stored_weight()
         if moved is not self._state.buffer:
-            self._place_layout(layout, moved.device)
-        self._current_layout()  # lets go of any state_dict that no longer shares the weight
+            self._place_layout(layout, moved.device, same_weight)
+        if not same_weight:
+            self._state.forget_entries()
+        self._state.forget_entries_if_moved()
+        self._current_layout()
 
     def _saved(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         key, buffer = prefix + "layout", modules.buffers_of(self)["layout"]
         if tracing.is_compiling() or not _is_plain(buffer):
             return
-        layout, weight = self._adopt_buffer(), self._stored_weight()
+        layout, parts = self._adopt_buffer(), layers.parts_of_weight(self)
         if keep_vars and executors.calling():
             del destination[key]  # PopTorch fails on a buffer that it finds under two keys
         elif keep_vars:
             destination[key] = self._state.buffer
+        elif parts:
+            destination[key] = self._state.entry(destination, key, Weight(self, parts))
         else:
-            destination[key] = (
-                layout.to_tensor() if weight is None else self._state.entry(key, weight)
-            )
+            destination[key] = layout.to_tensor()
 
     def _load(self, load: modules.Load) -> None:
         key, buffers = load.prefix + "layout", modules.buffers_of(self)
+        saved = load.state_dict.get(key)
         if key not in load.state_dict:
             load.missing_keys.append(key)
         else:
@@ -146,10 +175,15 @@ class LayoutModule(modules.StatefulModule):
             load.run()
         finally:
             buffers["layout"] = buffer
-        weight = self._stored_weight() if load.assigns else None
-        if weight is not None:
-            self._place_layout(self._current_layout(), weight.device)
+        parts = layers.parts_of_weight(self) if load.assigns else {}
+        if parts:
+            device = next(iter(parts.values())).device
+            self._place_layout(self._current_layout(), device, modules.loading_swaps_tensors())
             self._state.forget_entries()
+            # From the state, since torch assigns a parametrization's parts after this.
+            weight = load.state_dict.get(load.prefix + next(iter(parts)))
+            if saved is not None and isinstance(weight, Tensor):
+                self._state.borrow_entry(saved, Weight(self, parts, weight))
 
     def _take_layout(self, load: modules.Load) -> None:
         """Resizes the weight for a new layout, once all its saved parts are known to load."""
@@ -165,7 +199,19 @@ class LayoutModule(modules.StatefulModule):
                 for name, part in parts.items():
                     layers.check_copies(prefix + name, saved[prefix + name], part)
             zeros = {name: part.new_zeros(shapes[name]) for name, part in parts.items()}
+            if load.assigns and not modules.loading_swaps_tensors():
+                self._let_go_of(parts)
             replace_blocks(self, layout, zeros)
+
+    def _let_go_of(self, parts: Mapping[str, Tensor]) -> None:
+        """`assign=True` replaces tensors, so whoever holds the old ones keeps them as they are."""
+        self._place_layout(self._state.layout, self._state.buffer.device)
+        for name, part in parts.items():
+            path, _, leaf = name.rpartition(".")
+            alias = part.detach()
+            if isinstance(part, nn.Parameter):
+                alias = nn.Parameter(alias, part.requires_grad)
+            setattr(self.get_submodule(path), leaf, alias)
 
 
 def _is_plain(buffer: Tensor | None) -> bool:
@@ -177,6 +223,33 @@ def _fetches_buffers(caller: FrameType) -> bool:
     """`get_buffer` and accelerate read a buffer as an attribute, and need the tensor itself."""
     package = caller.f_globals.get("__name__", "").partition(".")[0]
     return package == "accelerate" or caller.f_code is nn.Module.get_buffer.__code__
+
+
+def _note_averaging(layer: LayoutModule) -> None:
+    """An `AveragedModel` meets its model only in `update_parameters`, which lists their layers.
+
+    The words that it leaves cannot tell another layout from rounding, so the two are paired here.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code is not AveragedModel.update_parameters.__code__:
+        frame = frame.f_back
+    if frame is None:
+        return
+    average, model = frame.f_locals["self"].module, frame.f_locals["model"]
+    if next(_layers_of(average), None) is layer:  # once for the whole model
+        for averaged, original in zip(_layers_of(average), _layers_of(model)):
+            original._last_good_layout()
+            averaged._last_good_layout()
+            original._state.note_average(averaged._state)
+
+
+def _layers_of(module: nn.Module) -> Iterator[LayoutModule]:
+    """Not through `named_modules`, which calls this."""
+    if isinstance(module, LayoutModule):
+        yield module
+    for _, child in modules.children_of(module):
+        if child is not None:
+            yield from _layers_of(child)
 
 
 def holding(
@@ -203,14 +276,10 @@ def replace_blocks(layer: LayoutModule, layout: Layout, parts: Mapping[str, Tens
     layer._state.retire_executors()
     layer._state.forget_entries()
     for name, tensor in layers.parts_of_weight(layer).items():
-        autograd.fail_earlier_graphs(
-            tensor,
-            "a BlockSparseLinear's layout changed between its forward and its backward pass: "
-            "prune or load after backward",
-        )
+        autograd.fail_earlier_graphs(tensor, CHANGED_MID_STEP)
         tensor.grad = None
         tensor.set_(parts[name])  # type: ignore[call-overload]
-    layer._place_layout(layout, modules.buffers_of(layer)["layout"].device)
+    layer._place_layout(layout, modules.buffers_of(layer)["layout"].device, same_weight=True)
 
 
 def replaces_conv1d(layer: LayoutModule) -> bool:

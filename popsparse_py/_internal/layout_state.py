@@ -6,18 +6,24 @@ without telling a module, so the words are compared at every use:
 - Another tensor has the buffer's place, as in `functional_call`: the layer follows that tensor.
 - An entry of a `state_dict` was written, as by a checkpoint loader: the layer adopts those words.
 - The buffer itself was written. `AveragedModel` does that after mixing the weights: an error.
+
+The words go where the weight goes. The buffer stays the same tensor for as long as the weight stays
+the same parameter, and all `state_dict`s that share the weight's memory share an entry's too.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import warnings
 import weakref
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, Iterable, Mapping, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._backends.ipu import executors
 from .._index import rounding, storage
@@ -34,17 +40,69 @@ _MIXED = (
     "blocks from different places: copy a sparse model with load_state_dict, and start an average "
     "after the last change of layout"
 )
+CHANGED_MID_STEP = (
+    "a BlockSparseLinear's layout changed between its forward and its backward pass: "
+    "prune or load after backward"
+)
 
 _living: weakref.WeakSet[LayoutState] = weakref.WeakSet()
+_by_buffer_address: weakref.WeakValueDictionary[int, LayoutState] = weakref.WeakValueDictionary()
 
 
-class _Entry(NamedTuple):
-    """A `state_dict`'s `layout`, which may be written for as long as some tensor shares it."""
+class Weight:
+    """Remembers the memory of a layer's weight. It keeps none alive, as it may be offloaded."""
 
-    memory: bytearray
-    shared: weakref.ref[np.ndarray]  # the tensors' storage holds this view of `memory`
-    weight: Tensor
-    weight_address: int  # of the memory that the `state_dict` shares with `weight`
+    def __init__(
+        self, layer: nn.Module, parts: Mapping[str, Tensor], assigned: Tensor | None = None
+    ) -> None:
+        """`assigned` has the memory that the first of the parts is given by a load."""
+        first = next(iter(parts.values()))
+        self._layer, self._names, self._identity = weakref.ref(layer), list(parts), id(first)
+        self.address = _address_of(first if assigned is None else assigned)
+
+    def has_moved(self) -> bool:
+        """Another tensor in its place does not count: `functional_call` brings the weight back."""
+        return any(
+            id(part) == self._identity and _address_of(part) != self.address
+            for part in self._parts()
+        )
+
+    def drop_gradients(self) -> None:
+        for part in self._parts():
+            if isinstance(part, nn.Parameter):
+                part.grad = None
+
+    def _parts(self) -> Iterable[Tensor]:
+        for name in self._names:
+            with contextlib.suppress(AttributeError):  # the layer is gone, or was wrapped since
+                yield attrgetter(name)(self._layer())
+
+
+class _Entry:
+    """The memory behind the `layout` of `state_dict`s: a bytearray, or that of an assigned one."""
+
+    def __init__(self, words: bytes | Tensor) -> None:
+        self.key = ""  # under which it was last saved
+        self.lender = words.detach() if isinstance(words, Tensor) else None
+        with tracing.unwatched():
+            self._array = (
+                words.numpy()
+                if isinstance(words, Tensor)
+                else np.frombuffer(bytearray(words), np.int32)
+            )
+        self.memory, self.address = self._array.data.cast("B"), self._array.ctypes.data
+
+    def tensor(self) -> Tensor:
+        with tracing.unwatched():
+            return torch.from_numpy(self._array) if self.lender is None else self.lender.detach()
+
+    def is_freed(self) -> bool:
+        """`share_memory_` moves a lender's values, and `memory` must not be read after that."""
+        return self.lender is not None and self.lender.data_ptr() != self.address
+
+    def is_in(self, state_dict: Mapping[str, Any]) -> bool:
+        saved = state_dict.get(self.key)
+        return isinstance(saved, Tensor) and _address_of(saved) == self.address
 
 
 class _Decoded(NamedTuple):
@@ -57,50 +115,85 @@ class LayoutState:
 
     def __init__(self, layout: Layout, device: torch.device = _CPU) -> None:
         self.layout, self._words = layout, _words_of(layout)
-        self._entries: dict[str, _Entry] = {}
+        self._entries: list[_Entry] = []  # one, unless a model has the layer under several names
+        self._weight: Any = None  # the `Weight` whose memory those `state_dict`s share
+        self._overwrites = 0  # how many layouts were written into them
+        self._watch_layout()
         self._lent = _Decoded(self._words, layout)  # the last that came in another tensor
         self._executors: weakref.WeakSet[Any] = weakref.WeakSet()
         self._copies: weakref.WeakSet[LayoutState] = weakref.WeakSet()
-        # In a deep copy whose original has since changed its layout: the buffer's count of writes.
+        # In a copy or an average whose original has another layout: the buffer's count of writes.
         self._writes_when_original_changed: int | None = None
         self._token = handles.token(self)
         self._handle = handles.of_token(self._token)
         self.place(device)
         _living.add(self)
 
-    def current(self, buffer: Tensor) -> Layout:
-        """The layout of a layer that now has this tensor as its buffer."""
+    def current(self, buffer: Tensor, watched: bool = False) -> Layout:
+        """The layout of a layer that now has this tensor as its buffer.
+
+        A product on a `watched` layout fails in backward if another was written in the meantime.
+        """
         if tracing.is_compiling():
-            return self._when_the_graph_runs(buffer)
-        if self._entries:
-            self.read_entries()
-        if (
-            buffer is self.buffer
-            and self._memory == self._words
-            and write_count(buffer) == self._writes
-            and buffer.data_ptr() == self._address
+            return self._when_the_graph_runs(buffer, watched)
+        for entry in self._entries:  # without calls of our own, which count in a tiny product
+            is_freed = entry.lender is not None and entry.lender.data_ptr() != entry.address
+            if is_freed or not self._words.startswith(entry.memory):
+                self.read_entries()
+                break
+        if buffer is not self.buffer:
+            layout = self._read_other(buffer)
+            if layout is not self.layout:
+                return layout
+        elif (
+            self._memory != self._words
+            or write_count(buffer) != self._writes
+            or buffer.data_ptr() != self._address
         ):
-            return self.layout
-        return self._read_own_buffer() if buffer is self.buffer else self._read_other(buffer)
+            self._read_own_buffer()
+        return self._watched if watched else self.layout
 
     def __call__(self) -> Layout:
         """The current layout. An export holds this object's token, and calls what that names."""
         return self.current(self.buffer)
 
-    def entry(self, key: str, weight: Tensor) -> Tensor:
+    def entry(self, state_dict: Mapping[str, Any], key: str, weight: Weight) -> Tensor:
         """The tensor for this key of a `state_dict`, which also shares the memory of `weight`."""
-        entry = self._entries.get(key)
-        shared = entry and entry.shared()
-        if shared is None:
-            memory = bytearray(self._words)
-            shared = np.frombuffer(memory, np.int32)
-            self._entries[key] = _Entry(memory, weakref.ref(shared), weight, _address_of(weight))
-        with tracing.unwatched():
-            return torch.from_numpy(shared)
+        if self._entries and self._weight.address != weight.address:
+            self.forget_entries()
+        # Savers drop all but one of the keys that share memory, and each name needs its layout.
+        entry = next((entry for entry in self._entries if not entry.is_in(state_dict)), None)
+        if entry is None:
+            entry = _Entry(self._words)
+            self._entries = [*self._entries, entry]
+        entry.key, self._weight = key, weight
+        return entry.tensor()
+
+    def borrow_entry(self, saved: Tensor, weight: Weight) -> None:
+        """After `assign=True` the weight lies in the given `state_dict`, so its layout does too."""
+        self.forget_entries()
+        if not (saved.is_cpu and saved.is_contiguous() and _address_of(saved)):
+            return
+        entry = _Entry(saved)
+        serves_another_weight = any(
+            other.address == entry.address and state._weight.address != weight.address
+            for state in list(_living)
+            for other in state._entries
+        )
+        if entry.memory == self._words and not serves_another_weight:
+            self._entries, self._weight = [entry], weight
 
     def forget_entries(self) -> None:
         """Once the weight has new memory, earlier `state_dict`s are copies."""
-        self._entries = {}
+        self._entries = []
+
+    def forget_entries_if_moved(self) -> None:
+        if self._entries and self._weight.has_moved():
+            self.forget_entries()
+
+    def note_average(self, average: LayoutState) -> None:
+        """Our buffer is about to be averaged into that one's."""
+        average._note_original(self)
 
     def retire_executors(self) -> None:
         executors.retire(list(self._executors))
@@ -115,12 +208,19 @@ class LayoutState:
         self.retire_executors()
         self.layout, self._words = layout, _words_of(layout)
         self._lent = _Decoded(self._words, layout)
+        self._watch_layout()
         self._writes_when_original_changed = None
-        self._tell_copies()
+        for twin in list(self._copies):  # it may be our moving average
+            twin._note_original(self)
 
-    def place(self, device: torch.device) -> None:
-        """Makes a new `buffer`. For `meta` it stays on the CPU, where it keeps its values."""
-        self.buffer = self._fresh_words(_CPU if device.type == "meta" else device)
+    def place(self, device: torch.device, same_tensor: bool = False) -> None:
+        """Gives `buffer` new memory. For `meta` it stays on the CPU, where it keeps its values."""
+        words = self._fresh_words(_CPU if device.type == "meta" else device)
+        if same_tensor and type(self.buffer) is Tensor:
+            with tracing.unwatched():
+                self.buffer.data = words
+        else:
+            self.buffer: Tensor = words
         self._note_buffer()
 
     def __reduce__(self) -> Any:
@@ -143,57 +243,74 @@ class LayoutState:
 
     def _note_buffer(self) -> None:
         self._writes, self._address = write_count(self.buffer), self.buffer.data_ptr()
+        _by_buffer_address[self._address] = self
         if self._writes_when_original_changed is not None:
             self._writes_when_original_changed = self._writes
 
+    def _watch_layout(self) -> None:
+        index = index_of(self.layout)
+        check = functools.partial(_require_no_overwrite, weakref.ref(self), self._overwrites)
+        self._checked_index = handles.Checked(index, check)
+        self._watched = Layout._in_graph(
+            handles.make(self._checked_index), self.layout, _index=index, _check=check
+        )
+
     def _rewrite_buffer(self) -> None:
+        """In place if it can, so that views of the buffer and other processes see the words."""
         with tracing.unwatched():
-            words = self._fresh_words(self.buffer.device)
-            if self.buffer.is_cpu and self.buffer.is_shared() and self.buffer.shape == words.shape:
-                self._memory = self.buffer.copy_(words).numpy().data.cast("B")  # for all processes
+            buffer, words = self.buffer, torch.frombuffer(bytearray(self._words), dtype=torch.int32)
+            is_ours = buffer.data_ptr() == self._address or (buffer.is_cpu and buffer.is_shared())
+            if is_ours and (buffer.shape, buffer.dtype) == (words.shape, words.dtype):
+                buffer.data.copy_(words)
+                if not buffer.is_cpu:
+                    self._memory = self._words
+                elif buffer.is_shared():
+                    self._memory = buffer.numpy().data.cast("B")
             else:
-                self.buffer.data = words
+                buffer.data = self._fresh_words(buffer.device)
         self._note_buffer()
 
-    def _tell_copies(self) -> None:
-        """A copy may be our moving average. Averaging integers can leave its words unchanged.
+    def _note_original(self, original: LayoutState) -> None:
+        """Averaging integers can leave our words unchanged, or seem to have only rounded them.
 
-        So from now on, any write to a copy's buffer is an error.
+        So while the original has another layout, any write to our buffer is an error.
         """
-        for twin in list(self._copies):
-            could_mix = twin._words != self._words and len(twin._words) == len(self._words)
-            twin._writes_when_original_changed = write_count(twin.buffer) if could_mix else None
+        writes = write_count(self.buffer)
+        if self._writes_when_original_changed in (None, writes):  # or the error stays
+            could_mix = original._words != self._words and len(original._words) == len(self._words)
+            self._writes_when_original_changed = writes if could_mix else None
 
-    def _read_own_buffer(self) -> Layout:
+    def _read_own_buffer(self) -> None:
         found = _bytes_of(self.buffer)
         if self._writes_when_original_changed not in (None, write_count(self.buffer)):
             raise RuntimeError(_MIXED)
         if found != self._words and not self._is_rounded(found):
             raise RuntimeError(_MIXED)
         self._rewrite_buffer()
-        return self.layout
 
     def read_entries(self) -> None:
         """Takes up what was written into the `state_dict`s that share the weight."""
-        for key, entry in list(self._entries.items()):
-            is_unshared = entry.shared() is None  # asked first, so that no later write is missed
-            weight_has_moved = _address_of(entry.weight) != entry.weight_address
-            if entry.memory != self._words:
-                self._adopt(key, bytes(entry.memory), weight_has_moved)
-            if is_unshared or weight_has_moved:
-                self._entries.pop(key, None)
-
-    def _adopt(self, key: str, found: bytes, weight_has_moved: bool) -> None:
-        layout = self._layout_written(key, found)
+        self._entries = [entry for entry in self._entries if not entry.is_freed()]
+        written = next((e for e in self._entries if not self._words.startswith(e.memory)), None)
+        if written is None:
+            return
+        weight_has_moved = self._weight.has_moved()
+        if weight_has_moved and written.lender is not None:  # the write was for the lender alone
+            self.forget_entries()
+            return
+        key = written.key or "layout"
+        layout = self._layout_written(key, bytes(written.memory))
         if layout is not self.layout:
             if weight_has_moved or _sizes(layout) != _sizes(self.layout):
                 raise RuntimeError(
                     f"{key} was overwritten in place with a layout that does not go with the "
                     "layer's weight: use load_state_dict"
                 )
+            self._overwrites += 1
+            self._weight.drop_gradients()
             self.change(layout)
             self._rewrite_buffer()
-        for entry in list(self._entries.values()):
+        for entry in self._entries:
             entry.memory[:] = self._words
 
     def _layout_written(self, key: str, found: bytes) -> Layout:
@@ -247,6 +364,7 @@ class LayoutState:
             else:
                 _require_in_graph(buffer, self())
             return self.layout
+        update_if_buffer(values)
         # Under `vmap`, the values are the words of each mapped model in turn.
         found, size = _bytes_of(values), 4 * len(buffer)
         if found != found[:size] * (len(found) // max(size, 1)):
@@ -261,17 +379,33 @@ class LayoutState:
             self._lent = lent
         return lent.layout
 
-    def _when_the_graph_runs(self, buffer: Tensor) -> Layout:
+    def _when_the_graph_runs(self, buffer: Tensor, watched: bool) -> Layout:
         if not routing.needs_detour():
             sizes = list(_sizes(self.layout))
             return Layout._in_graph(
                 _layer_layout_operator(buffer, self._handle, sizes), self.layout
             )
         if not tracing.is_exporting():
-            return tracing.uncompiled(self.current)(buffer)
+            return tracing.uncompiled(self.current)(buffer, watched)
         layout = Layout._in_graph(None, self.layout, _token=self._token)
         routing.detour(_require_in_graph, buffer, layout)
         return layout
+
+
+def update_if_buffer(words: Any) -> None:
+    """A layer's buffer, in a caller's hands, lags behind a write into that layer's `state_dict`."""
+    address = _address_of(words) if isinstance(words, Tensor) else 0
+    owner = _by_buffer_address.get(address)
+    if owner is not None and owner._address == address:
+        owner.read_entries()
+
+
+def _require_no_overwrite(reference: weakref.ref[LayoutState], overwrites: int) -> None:
+    state = reference()
+    if state is not None:
+        state.read_entries()
+        if state._overwrites != overwrites:
+            raise RuntimeError(CHANGED_MID_STEP)
 
 
 def require_fit(layout: Layout, shape: tuple[int, int]) -> None:
@@ -303,8 +437,9 @@ def _bytes_of(tensor: Tensor) -> bytes:
         return tensor.cpu().numpy().tobytes()
 
 
-def _address_of(weight: Tensor) -> int:
-    return weight.data_ptr() if tracing.values_of(weight) is weight else 0
+def _address_of(tensor: Tensor) -> int:
+    is_plain = tensor.layout is torch.strided and tracing.values_of(tensor) is tensor
+    return tensor.data_ptr() if is_plain else 0
 
 
 def _sizes(layout: Layout) -> tuple[int, ...]:
@@ -323,7 +458,8 @@ def _require_in_graph(buffer: Tensor, layout: Layout) -> Tensor:
 @operator(lambda buffer, state, sizes: torch.empty_like(state))
 def _layer_layout_operator(buffer: Tensor, state: Tensor, sizes: list[int]) -> Tensor:
     """A handle of the layout. `sizes` are those for which the graph was compiled."""
-    layout = handles.resolve(state).current(buffer)
+    owner = handles.resolve(state)
+    layout = owner.current(buffer)
     if list(_sizes(layout)) != sizes:
         raise ValueError(f"a compiled layer takes only layouts of its own sizes, got {layout}")
-    return handles.make(index_of(layout))
+    return handles.make(owner._checked_index if layout is owner.layout else index_of(layout))

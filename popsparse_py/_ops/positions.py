@@ -80,6 +80,8 @@ def _position(name: str, value: Any, q: Tensor) -> int | Tensor:
         raise ValueError(
             f"{name} must have shape ({q.shape[0]},), one for each sample, got {tuple(value.shape)}"
         )
+    if value.is_meta and not q.is_meta:
+        raise ValueError(f"{name} must hold values, as q does, but it is on 'meta'")
     is_readable = not tracing.is_compiling() and _is_readable(value)
     if tracing.running_on_ipu() and not (is_readable and value.numel() == 1):
         raise ValueError(

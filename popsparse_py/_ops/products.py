@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _backends
-from .._torch import handles, tracing
+from .._torch import autograd, handles, tracing
 from .._torch.library import operator
 from ..layout import Layout
 from . import routing
@@ -58,13 +58,18 @@ class _Matmul(torch.autograd.Function):
         if tracing.is_compiling():
             sizes, sides = routing.sizes_of(layout), (transpose, dense_first)
             return _matmul_operator(values, dense, layout._handle, sizes, *sides, backend)
-        return _backends.load(backend).matmul(values, layout._index, dense, transpose, dense_first)
+        out = _backends.load(backend).matmul(values, layout._index, dense, transpose, dense_first)
+        if backend not in _backends.NATIVE and layout._check is not None:
+            autograd.before_backward(out, layout._check)  # the `backward` below will not run
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layout, transpose, dense_first, backend = ctx.call
         grad, backend = routing.upstream(grad, backend)
         values, dense = _saved_factors(ctx)
+        if not tracing.is_compiling() and layout._check is not None:
+            layout._check()
         grad_values = grad_dense = None
         if dense is not None:
             a, b = (dense.mT, grad) if dense_first else (grad, dense.mT)

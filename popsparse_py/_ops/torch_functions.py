@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -10,17 +10,29 @@ from torch.nn import functional
 
 from .._common import checks
 from .._torch import compiler_hook, tracing
+from . import broadcasting
 
 
-def call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    """What `__torch_function__` does.
+class Plan(NamedTuple):
+    """The result is `finish(function(*arguments))`.
+
+    `__torch_function__` makes the call itself, so that the way to a kernel is no longer than `@`'s.
+    """
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    finish: Callable[[Any], Any]
+
+
+def plan(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Plan:
+    """What `__torch_function__` has to do.
 
     torch's operators turn a TypeError into NotImplemented, so `tensor * sparse` reaches `__rmul__`.
     """
     # Without our hook, the compiler reports `sparse @ tensor` with its operands swapped.
     may_be_swapped = tracing.is_compiling() and not compiler_hook.calls_operator_methods()
     if function is Tensor.matmul and may_be_swapped:
-        return NotImplemented
+        return Plan(_same, (NotImplemented,), _same)
     handler = _HANDLERS.get(function)
     if handler is None:
         raise TypeError(
@@ -32,12 +44,19 @@ def call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -
     return handler(*arguments, **{name: x for name, x in keywords.items() if name != "out"})
 
 
-def _matmul(input: Any, other: Any) -> Tensor:
-    return other.__rmatmul__(input) if isinstance(input, Tensor) else input.__matmul__(other)
+def _same(result: Any) -> Any:
+    return result
 
 
-def _product_of_rank(name: str, rank: int) -> Callable[..., Tensor]:
-    def product(input: Any, mat2: Any) -> Tensor:
+def _matmul(input: Any, other: Any) -> Plan:
+    dense_first = isinstance(input, Tensor)
+    sparse, dense = (other, input) if dense_first else (input, other)
+    arguments = sparse._values, dense, sparse._layout, sparse._transposed, dense_first
+    return Plan(broadcasting.matmul, arguments, _same)
+
+
+def _product_of_rank(name: str, rank: int) -> Callable[..., Plan]:
+    def product(input: Any, mat2: Any) -> Plan:
         if input.ndim != rank or mat2.ndim != rank or input.shape[:-2] != mat2.shape[:-2]:
             raise ValueError(
                 f"{name} takes operands of {rank} dimensions and does not broadcast, "
@@ -48,14 +67,16 @@ def _product_of_rank(name: str, rank: int) -> Callable[..., Tensor]:
     return product
 
 
-def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
+def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Plan:
     if weight.ndim not in (1, 2):
         raise ValueError(f"weight must be one matrix, got shape {tuple(weight.shape)}")
-    out = _matmul(input, weight.mT if weight.ndim == 2 else weight)
+    if bias is not None:
+        checks.tensor("bias", bias)
+    product = _matmul(input, weight.mT if weight.ndim == 2 else weight)
     if bias is None:
-        return out
-    checks.tensor("bias", bias)
-    return out + bias.to(out.dtype)  # the dtypes differ under autocast
+        return product
+    # The dtypes differ under autocast.
+    return Plan(product.function, product.arguments, lambda out: out + bias.to(out.dtype))
 
 
 def _matrix_axis(name: str, sparse: Any, dim: Any) -> int:
@@ -68,18 +89,20 @@ def _matrix_axis(name: str, sparse: Any, dim: Any) -> int:
 
 def _softmax(
     input: Any, dim: Any = None, dtype: torch.dtype | None = None, _stacklevel: int = 0
-) -> Any:
+) -> Plan:
     sparse = input if dtype is None else input.to(dtype)
-    return sparse.softmax() if _matrix_axis("dim", input, dim) == -1 else sparse.mT.softmax().mT
+    if _matrix_axis("dim", input, dim) == -1:
+        return Plan(sparse.softmax, (), _same)
+    return Plan(sparse.mT.softmax, (), lambda out: out.mT)
 
 
-def _transpose(input: Any, dim0: Any, dim1: Any) -> Any:
+def _transpose(input: Any, dim0: Any, dim1: Any) -> Plan:
     same = _matrix_axis("dim0", input, dim0) == _matrix_axis("dim1", input, dim1)
-    return input if same else input.mT
+    return Plan(_same, (input if same else input.mT,), _same)
 
 
 _mm, _bmm = _product_of_rank("mm", 2), _product_of_rank("bmm", 3)
-_HANDLERS: dict[Any, Callable[..., Any]] = {
+_HANDLERS: dict[Any, Callable[..., Plan]] = {
     **dict.fromkeys([torch.matmul, torch.linalg.matmul, Tensor.matmul], _matmul),
     **dict.fromkeys([torch.mm, Tensor.mm], _mm),
     **dict.fromkeys([torch.bmm, Tensor.bmm], _bmm),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterator, NoReturn
+from typing import Any, Callable, Iterator, NoReturn
 
 import torch
 from torch import Tensor
@@ -84,6 +84,12 @@ def fail_earlier_graphs(leaf: Tensor, message: str) -> None:
         with recording():
             view: Any = leaf.view_as(leaf)
             view.grad_fn.next_functions[0][0].register_prehook(fail)
+
+
+def before_backward(result: Tensor, check: Callable[[], None]) -> None:
+    """Calls `check` when plain autograd, with no tracer or transform, reaches `result`."""
+    if result.grad_fn is not None and not (tracing.needs_torch_ops() or tracing.running_on_ipu()):
+        result.grad_fn.register_prehook(lambda _: check())
 
 
 def random_seed(device: torch.device) -> Tensor:

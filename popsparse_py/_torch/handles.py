@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import secrets
 import weakref
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import torch
@@ -19,6 +19,13 @@ from . import tracing
 
 _tokens = itertools.count(1 + secrets.randbits(62))  # so that another process's mean nothing here
 _targets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class Checked:
+    """Resolves to `target`, unless `check` raises."""
+
+    def __init__(self, target: object, check: Callable[[], None]) -> None:
+        self.target, self.check = target, check
 
 
 def token(target: object) -> int:
@@ -49,4 +56,7 @@ def resolve(handle: Tensor | int) -> Any:
             "the layout or pattern of this compiled graph no longer exists: a graph cannot leave "
             "its process, and hooks on saved tensors must leave CPU tensors as they are"
         )
+    if type(target) is Checked:
+        target.check()
+        return target.target
     return target

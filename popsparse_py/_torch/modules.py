@@ -6,6 +6,7 @@ import collections
 import contextlib
 from typing import Any, Callable, ContextManager, Iterable, Mapping, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 # What `Module.compile` leaves on a module. A copy must not run the original's.
@@ -43,6 +44,11 @@ def copy_of_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     copy: Any = collections.OrderedDict(state_dict)
     copy._metadata = getattr(state_dict, "_metadata", None)
     return copy
+
+
+def loading_swaps_tensors() -> bool:
+    """Whether a parameter stays the same object even under `assign=True`."""
+    return getattr(torch.__future__, "get_swap_module_params_on_conversion", bool)()
 
 
 def is_ignored_by_ddp(parameter: Tensor) -> bool:

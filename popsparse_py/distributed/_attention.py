@@ -101,12 +101,19 @@ def _what_must_agree(
     def shape(x: Tensor) -> str:
         return f"[{x.shape[0]}, {x.shape[1]}, length, {x.shape[3]}]"
 
+    scale = options.scale if options.scale_tensor is None else options.scale_tensor.item()
+    table = options.relative_bias
     return {
         "the shape of q": shape(q),
         "the shape of k": shape(k),
         "the shape of v": shape(v),
         "the dtype": str(q.dtype),
         "the pattern": fingerprint(patterns),
+        "scale": f"{scale:.6g}",  # a number and a float32 tensor of it agree
+        "softcap": options.softcap or None,
+        "dropout_p": options.dropout_p,
+        "the shape of relative_bias": None if table is None else tuple(table.shape),
+        "whether there are sinks": options.sinks is not None,
         "whether there is a key_mask": options.key_mask is not None,
         "the dtype of segment_ids": None
         if options.k_segments is None

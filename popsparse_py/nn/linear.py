@@ -64,8 +64,9 @@ class BlockSparseLinear(LayoutModule):
     def forward(self, input: Tensor) -> Tensor:
         """`[..., in_features]` to `[..., out_features]`."""
         weight, bias = modules.parameter_of(self, "weight"), modules.parameter_of(self, "bias")
+        layout = self._state.current(modules.buffers_of(self)["layout"], True)
         # Making a BlockSparseTensor would add a fifth to a tiny call.
-        out = matmul(weight, input, self._current_layout(), transpose=True, dense_first=True)
+        out = matmul(weight, input, layout, transpose=True, dense_first=True)
         if self._probe is not None and torch.is_grad_enabled() and not running_on_ipu():
             out = out + functional.linear(input.detach(), self._probe.to(input))
         if bias is None:

@@ -240,6 +240,125 @@ def test_vmap_takes_an_ensemble_of_one_layout_only():
         ensemble(*stack_module_state([first, sparse()]))
 
 
+def load(model, source):
+    model.load_state_dict(source.state_dict())
+
+
+def assign(model, source):
+    if torch.__version__ < "2.1":
+        pytest.skip("assign came with torch 2.1")
+    model.load_state_dict(source.state_dict(), assign=True)
+
+
+CHANGES = {
+    "load": load,
+    "load fewer blocks": lambda model, _: load(model, sparse(0.25)),
+    "cast and load": lambda model, source: load(model.type(torch.float32), source),
+    "swap": lambda model, _: swap_blocks(model),
+    "prune": lambda model, _: ps.pruning.prune(model, None, 0.25),
+    "copy": copy_in_place,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize(
+    "state_of", [parameters_and_buffers, lambda model: model.state_dict(keep_vars=True)]
+)
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model, state: functional_call(model, state, X),
+        lambda model, state: functional_call(sparse(), state, X),
+        lambda model, state: loaded_with(state)(X),
+    ],
+)
+def test_held_parameters_and_buffers_follow_the_layer(use, state_of, change):
+    model = sparse()
+    state = state_of(model)
+    change(model, sparse())
+    torch.testing.assert_close(use(model, state), model(X))
+
+
+def test_parameters_and_buffers_from_before_assign_stay_as_they_were():
+    model, source = sparse(), sparse()
+    before, state = copy.deepcopy(model), parameters_and_buffers(model)
+    assign(model, source)
+    torch.testing.assert_close(functional_call(model, state, X), before(X))
+    assert_same(model, source)
+
+
+def test_every_state_dict_that_shares_the_weight_shares_the_layout():
+    model, source = sparse(), sparse()
+    of_layer = model[0].state_dict()
+    copy_in_place(model, source)
+    assert torch.equal(of_layer["layout"], source[0].layout.to_tensor())
+
+
+@pytest.mark.parametrize("name", ["0", "1"])
+def test_a_layer_under_two_names_has_a_layout_of_its_own_under_each(name):
+    layer, source = sparse()[0], sparse()
+    state = nn.Sequential(layer, layer).state_dict()
+    assert state["0.layout"].data_ptr() != state["1.layout"].data_ptr()
+    for key, value in source[0].state_dict().items():
+        state[f"{name}.{key}"].copy_(value)
+    assert_same(nn.Sequential(layer), source)
+
+
+@pytest.mark.parametrize("written", [0, 1])
+def test_after_assign_two_models_share_the_layout_with_the_weight(written):
+    models, source = [sparse(), sparse()], sparse()
+    assign(*models)
+    for model in models:
+        model(X)
+    copy_in_place(models[written], source)
+    for model in models:
+        assert_same(model, source)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.1", reason="assign came with torch 2.1")
+def test_after_assign_a_model_follows_the_given_state_until_its_weight_moves():
+    model, source, state = sparse(), sparse(), copy.deepcopy(sparse().state_dict())
+    model.load_state_dict(state, assign=True)
+    copy_in_place(state.values(), state_entries(source), list)
+    assert_same(model, source)
+    model[0].weight.data = model[0].weight.data.clone()
+    state["0.layout"].copy_(sparse().state_dict()["0.layout"])
+    assert_same(model, source)
+    model.load_state_dict(state := copy.deepcopy(source.state_dict()), assign=True)
+    state["0.layout"].share_memory_()  # which frees its old memory
+    assert_same(model, source)
+
+
+@pytest.mark.parametrize("is_used_again", [False, True])
+@pytest.mark.parametrize("how", ["cpu", "portable", "compiled"])
+def test_a_layout_written_between_forward_and_backward_is_refused(how, is_used_again):
+    if how == "compiled" and torch.__version__ < "2.4":
+        pytest.skip("our operators need torch 2.4")
+    model, source = sparse(), sparse()
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if how == "compiled" else model
+    with ps.use_backend("portable" if how == "portable" else "cpu"):
+        early = run(X)
+        copy_in_place(model, source)
+        late = run(X) if is_used_again else None
+        with pytest.raises(RuntimeError, match="between its forward and its backward"):
+            early.sum().backward()
+        (run(X) if late is None else late).sum().backward()
+    source(X).sum().backward()
+    torch.testing.assert_close(model[0].weight.grad, source[0].weight.grad)
+
+
+def test_a_written_layout_drops_the_gradient_of_the_old_blocks():
+    model = sparse()
+    out = model(X)
+    copy_in_place(model, copy.deepcopy(model))
+    out.sum().backward()
+    model(X)
+    assert model[0].weight.grad is not None
+    copy_in_place(model, sparse())
+    model(X)
+    assert model[0].weight.grad is None
+
+
 def test_to_empty_keeps_the_layout():
     model = sparse()
     layout = model[0].layout
@@ -306,6 +425,39 @@ def test_an_averaged_model_refuses_to_mix_layouts(use_buffers, options):
     average.update_parameters(model)
     with pytest.raises(RuntimeError, match="after the last change of layout"):
         average(X)
+
+
+RELATIVES = {
+    "as built": lambda model, average: (model, average),
+    "pickled": lambda *both: pickle.loads(pickle.dumps(both)),
+    "copied": lambda model, average: (model, copy.deepcopy(average)),
+    "an equal model": lambda model, average: (loaded_with(model.state_dict()), average),
+}
+
+
+@pytest.mark.parametrize("relate", RELATIVES.values(), ids=RELATIVES)
+def test_an_average_is_refused_only_once_its_own_model_has_changed(relate):
+    for _ in range(15):
+        model = sparse()
+        bystander = copy.deepcopy(model)
+        model, average = relate(model, AveragedModel(model, use_buffers=True))
+        swap_blocks(bystander)
+        for _ in range(5):
+            average.update_parameters(model)
+        assert_same(average.module, model)
+        mask = model[0].layout.to_block_mask().clone()
+        row = next(row for row in mask if row.any() and not row.all())
+        row.copy_(row.roll(1))
+        load(
+            model,
+            nn.Sequential(ps.nn.BlockSparseLinear(32, 32, ps.Layout.from_block_mask(mask, 8))),
+        )
+        average.update_parameters(model)
+        with pytest.raises(RuntimeError, match="after the last change of layout"):
+            average(X)
+        load(average.module, model)
+        average.update_parameters(model)
+        assert_same(average.module, model)
 
 
 def test_an_average_that_leaves_the_words_unchanged_is_refused_too():
@@ -411,6 +563,16 @@ def test_accelerate_offloads(accelerate, offload_buffers):
     model = accelerate.cpu_offload(copy.deepcopy(source), "cpu", offload_buffers)
     for _ in range(2):
         assert_same(model, source)
+
+
+@pytest.mark.parametrize("offload_buffers", [False, True])
+def test_accelerate_offloads_another_state(accelerate, offload_buffers):
+    source = sparse()
+    model = accelerate.cpu_offload(sparse(), "cpu", offload_buffers, source.state_dict())
+    for _ in range(2):
+        assert_same(model, source)
+    accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    assert_same(model, source)
 
 
 def test_accelerate_restores_a_saved_state(accelerate, tmp_path):

@@ -86,9 +86,9 @@ def floats_received(pattern, length, dtype=torch.float32):
 
 
 def errors(rank):
-    def error_of(on_rank_1, pattern=WINDOW):
+    def error_of(on_rank_1, pattern=WINDOW, **on_all):
         x = torch.ones(1, 2, 6, 4)
-        good = {"q": x, "k": x, "v": x, "pattern": pattern}
+        good = {"q": x, "k": x, "v": x, "pattern": pattern, **on_all}
         try:
             ps.distributed.attention(**{**good, **(on_rank_1 if rank == 1 else {})})
         except (TypeError, ValueError, ZeroDivisionError) as error:
@@ -105,6 +105,14 @@ def errors(rank):
         "gradient": error_of({"v": torch.ones(1, 2, 6, 4, requires_grad=True)}),
         "lengths": error_of({"q": torch.ones(1, 2, 5, 4)}),
         "sinks": error_of({"sinks": torch.ones(3)}),
+        "sinks on one": error_of({"sinks": torch.ones(2)}),
+        "table": error_of({"relative_bias": torch.ones(2, 5)}, relative_bias=torch.ones(2, 3)),
+        "table on one": error_of({"relative_bias": torch.ones(2, 5)}),
+        "softcap": error_of({"softcap": 2.0}),
+        "scale": error_of({"scale": 2.0}),
+        "tensor scale": error_of({"scale": torch.tensor(2.0)}, scale=torch.tensor(3.0)),
+        "equal scales": error_of({"scale": torch.tensor(0.1)}, scale=0.1),
+        "dropout": error_of({"dropout_p": 0.5}),
         "no tensor": error_of({"q": None}),
         "function": error_of({}, P.from_function(lambda i, j: i > 1 // (rank - 1))),
         "none": error_of({}),
