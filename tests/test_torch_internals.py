@@ -227,5 +227,8 @@ def test_the_compiler_shows_a_closure_that_it_has_traced():
 
 @needs_operators
 def test_the_mark_of_a_function_that_runs_at_trace_time():
-    ours, torchs = tracing.at_trace_time(lambda: 1), torch.compiler.assume_constant_result(lambda: 1)
+    ours, torchs = (
+        tracing.at_trace_time(lambda: 1),
+        torch.compiler.assume_constant_result(lambda: 1),
+    )
     assert vars(ours) == vars(torchs) != {}

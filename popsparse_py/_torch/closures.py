@@ -28,4 +28,6 @@ def _fill_cells(context: Any) -> None:
     with contextlib.suppress(AttributeError):
         tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
         function, cells = tracer.symbolic_locals["function"], tracer.symbolic_locals["cells"]
-        cells.items.extend([tracer.output.side_effects.load_cell(x) for x in function.closure.items])
+        cells.items.extend(
+            [tracer.output.side_effects.load_cell(x) for x in function.closure.items]
+        )
