@@ -62,7 +62,7 @@ POPSPARSE_INLINE void multiplyTile(Left a, RightRows b, Index depth, ResultRows 
       right[v] = load(row + v * kLanes<T>);
     POPSPARSE_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const T left = a(r, k);
+      const auto left = a(r, k);
       POPSPARSE_UNROLL
       for (int v = 0; v < Vectors; ++v)
         sums[r][v] += left * right[v];

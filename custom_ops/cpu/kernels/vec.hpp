@@ -117,19 +117,21 @@ template <class T> POPSPARSE_INLINE Vec<T> hyperbolicTangent(Vec<T> x) {
   return bitCast<Vec<T>>(bitCast<IntVec<T>>(lessOne / (-2 - lessOne)) ^ sign);
 }
 
+/// Picks lanes of `a` and, counting on, of `b`.
+template <class T, std::size_t... Source> POPSPARSE_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Source...);
+#else
+  return __builtin_shuffle(a, b, IntVec<T>{IntOf<T>(Source)...});
+#endif
+}
+
 /// Interleaves runs of `Run` lanes from `a` and `b`, taken from the low or the high half of each
 /// group of `Group` lanes.
 template <class T, int Run, int Group, bool High, std::size_t... Lane>
 POPSPARSE_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::index_sequence<Lane...>) {
-#define POPSPARSE_SOURCE_LANE                                                                      \
-  Lane / Group *Group + High *Group / 2 + Lane % Group / (2 * Run) * Run + Lane % Run +            \
-      Lane / Run % 2 * kLanes<T>
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (POPSPARSE_SOURCE_LANE)...);
-#else
-  return __builtin_shuffle(a, b, IntVec<T>{IntOf<T>(POPSPARSE_SOURCE_LANE)...});
-#endif
-#undef POPSPARSE_SOURCE_LANE
+  return shuffle<T, (Lane / Group * Group + High * Group / 2 + Lane % Group / (2 * Run) * Run +
+                     Lane % Run + Lane / Run % 2 * kLanes<T>)...>(a, b);
 }
 
 /// Transposes a square of vectors: first within 128-bit groups, where shuffles are cheapest.
@@ -169,11 +171,20 @@ template <class T, int Distance = 1> POPSPARSE_INLINE Vec<T> sumEach(Vec<T> (&ro
   }
 }
 
+/// Combines the lanes by halves, which makes a chain of four steps out of one of sixteen.
+template <class T, int Count, class F>
+POPSPARSE_INLINE T foldLanes(typename VectorOf<T, Count>::type x, const F &combine) {
+  if constexpr (Count == 2) {
+    return combine(T(x[0]), T(x[1]));
+  } else {
+    typename VectorOf<T, Count / 2>::type halves[2];
+    std::memcpy(halves, &x, sizeof x);
+    return foldLanes<T, Count / 2>(combine(halves[0], halves[1]), combine);
+  }
+}
+
 template <class T> POPSPARSE_INLINE T sumLanes(Vec<T> x) {
-  T sum = 0;
-  for (int n = 0; n < kLanes<T>; ++n)
-    sum += x[n];
-  return sum;
+  return foldLanes<T, kLanes<T>>(x, [](auto a, auto b) { return a + b; });
 }
 
 /// A bit for each lane of a comparison.
@@ -189,10 +200,7 @@ template <class T> POPSPARSE_INLINE unsigned laneMask(IntVec<T> holds) {
 }
 
 template <class T> POPSPARSE_INLINE T largestLane(Vec<T> x) {
-  T largest = x[0];
-  for (int n = 1; n < kLanes<T>; ++n)
-    largest = larger<T>(x[n], largest);
-  return largest;
+  return foldLanes<T, kLanes<T>>(x, [](auto a, auto b) { return larger(a, b); });
 }
 
 } // namespace

@@ -11,8 +11,8 @@ template <class T> class BlockForward {
 public:
   BlockForward(const Layout &layout, const Head &head, Index tileRows)
       : head_(head), block_(layout, head, tileRows), valueDepth_(block_.valueDepth),
-        stride_(roundUp(valueDepth_ + kLanes<T> + 1, kCacheLine<T>)), state_(tileRows * stride_),
-        values_(kQueryKeys * valueDepth_) {}
+        stride_(roundUp(valueDepth_ + kLanes<T>, kCacheLine<T>)), state_(tileRows * stride_),
+        peaks_(tileRows), values_(kQueryKeys * valueDepth_) {}
 
   void run(const InvertedLists &lists) {
     const Range queries = lists.queries;
@@ -20,15 +20,14 @@ public:
             block_.depth);
     zero<T>(state_, queries.size() * stride_);
     // Starting from the lowest finite value spares an empty row the NaN of inf - inf.
-    for (Index row = 0; row < queries.size(); ++row)
-      peak(state_ + row * stride_) = kLowest<T>;
+    std::fill_n(&peaks_[0], queries.size(), kLowest<T>);
     block_.forEachBatch(
         lists, [&] { block_.packRows(head_.values(), head_.valueDepth, valueDepth_, values_); },
         [&](const Batch &batch) { add(batch, queries.begin); }, [] {});
     const RowTotals<T> totals(head_);
     for (Index row = 0; row < queries.size(); ++row) {
       T *const own = state_ + row * stride_;
-      scale(own, totals.finish(queries.begin + row, peak(own), sumLanes<T>(load(mass(own)))));
+      scale(own, totals.finish(queries.begin + row, peaks_[row], sumLanes<T>(load(mass(own)))));
     }
     unpack<T>(state_, stride_, queries.size(), head_.valueDepth,
               head_.rows(head_.problem.out, queries.begin));
@@ -38,9 +37,8 @@ private:
   /// A row's peak moves only when a score passes it by this much, which is rare.
   static constexpr T kSlack = 6;
 
-  // A row of the state is its weighted sum of values, a vector of sums of weights, and its peak.
+  // A row of the state is its weighted sum of values, and a vector of sums of weights.
   T *mass(T *row) const { return row + valueDepth_; }
-  T &peak(T *row) const { return row[valueDepth_ + kLanes<T>]; }
 
   void scale(T *row, T factor) const {
     for (Index d = 0; d <= valueDepth_; d += kLanes<T>)
@@ -54,7 +52,8 @@ private:
     withConstant<kQueryKeys / kLanes<T>>(ceilDiv(chunk.count, kLanes<T>), [&](auto vectors) {
       for (Index m = 0; m < batch.count; ++m) {
         block_.fetchAhead();
-        weigh<decltype(vectors)::value>(rows_.rows[m], block_.scores.elements[m]);
+        weigh<decltype(vectors)::value>(rows_.rows[m], peaks_[batch.rows[m]],
+                                        block_.scores.elements[m]);
       }
     });
     for (Index m = 0; m < batch.count && head_.problem.dropout > 0; ++m)
@@ -64,13 +63,13 @@ private:
   }
 
   /// Turns a row's scores into weights relative to its peak.
-  template <int Vectors> POPSPARSE_INLINE void weigh(T *row, T *scores) const {
-    Vec<T> highest = splat(peak(row));
+  template <int Vectors> POPSPARSE_INLINE void weigh(T *row, T &peak, T *scores) const {
+    Vec<T> highest = splat(peak);
     for (int v = 0; v < Vectors; ++v)
       highest = larger(load(scores + v * kLanes<T>), highest);
-    if (__builtin_expect(laneMask<T>(highest > peak(row) + kSlack), 0))
-      raisePeak(row, largestLane<T>(highest));
-    const T reference = peak(row);
+    if (__builtin_expect(laneMask<T>(highest > peak + kSlack), 0))
+      raisePeak(row, peak, largestLane<T>(highest));
+    const T reference = peak;
     Vec<T> sum = {};
     for (int v = 0; v < Vectors; ++v) {
       const Vec<T> weight = exponential<T>(load(scores + v * kLanes<T>) - reference);
@@ -80,15 +79,15 @@ private:
     store(mass(row), load(mass(row)) + sum);
   }
 
-  __attribute__((noinline)) void raisePeak(T *row, T higher) const {
-    scale(row, exponential<T>(splat(peak(row) - higher))[0]);
-    peak(row) = higher;
+  __attribute__((noinline)) void raisePeak(T *row, T &peak, T higher) const {
+    scale(row, exponential<T>(splat(peak - higher))[0]);
+    peak = higher;
   }
 
   const Head &head_;
   BlockScores<T> block_;
   const Index valueDepth_, stride_;
-  const Buffer<T> state_, values_;
+  const Buffer<T> state_, peaks_, values_;
   BatchRows<T> rows_;
 };
 

@@ -13,6 +13,17 @@ public:
       : layout_(layout), head_(head), panels_(layout, head),
         hasSegments_(head.problem.kSegments.data) {}
 
+  /// Finds keys that the layout keeps for all these queries, as it does most under causality.
+  void startTile(Range queries) {
+    const Range rows = panels_.blockRows(queries);
+    Range cols = {0, layout_.cols};
+    for (Index row = rows.begin; row < rows.end && cols.size() > 0; ++row) {
+      const Range run = longestFullRun(panels_.blocks(row));
+      cols = {greater(cols.begin, run.begin), lesser(cols.end, run.end)};
+    }
+    common_ = {cols.begin * layout_.blockWidth, cols.end * layout_.blockWidth};
+  }
+
   /// At most 64 keys.
   void start(Range keys) {
     keys_ = keys, firstCol_ = keys.begin / layout_.blockWidth, queries_ = {0, 0};
@@ -25,6 +36,11 @@ public:
 
   std::uint64_t unhidden() const { return unhidden_; }
 
+  /// Whether each query of the tile sees just the unhidden keys, so that none need be asked about.
+  bool isAlikeForAll() const {
+    return !hasSegments_ && keys_.begin >= common_.begin && keys_.end <= common_.end;
+  }
+
   POPSPARSE_INLINE std::uint64_t seenBy(Index query) {
     if (query < queries_.begin || query >= queries_.end)
       readLayout(query);
@@ -34,6 +50,17 @@ public:
   }
 
 private:
+  /// In block columns.
+  Range longestFullRun(Range blocks) const {
+    Range longest = {0, 0}, run = {0, 0};
+    for (Index block = blocks.begin; block < blocks.end; ++block)
+      if (const Index col = layout_.blockCols[block]; !panels_.tile(block)) {
+        run = {col == run.end ? run.begin : col, col + 1};
+        longest = run.size() > longest.size() ? run : longest;
+      }
+    return longest;
+  }
+
   /// The answer holds for the query's whole block row, unless a tile has a part in it.
   void readLayout(Index query) {
     const Index height = layout_.blockHeight, width = layout_.blockWidth, row = query / height;
@@ -66,6 +93,7 @@ private:
   const QueryPanels panels_;
   const bool hasSegments_;
   Range keys_ = {0, 0}, queries_ = {0, 0}; // `kept_` is known for these queries
+  Range common_ = {0, 0};                  // keys that the layout keeps for the whole tile
   Index firstCol_ = 0;
   std::int64_t segment_ = 0;
   std::uint64_t unhidden_ = 0, kept_ = 0, inSegment_ = ~std::uint64_t(0);

@@ -7,6 +7,7 @@
 #include "../register_tile.hpp"
 #include "block_mask.hpp"
 #include "inverted_lists.hpp"
+#include "paired_depth.hpp"
 #include "row_scoring.hpp"
 
 namespace popsparse_py::cpu {
@@ -83,7 +84,8 @@ public:
   BlockScores(const Layout &layout, const Head &head, Index tileRows)
       : depth(roundUp(head.depth, DenseTile::kWidth<T>)),
         valueDepth(roundUp(head.valueDepth, DenseTile::kWidth<T>)), q(tileRows * depth),
-        scoring(head.problem), head_(head), mask_(layout, head), keys_(head.depth * kQueryKeys) {}
+        scoring(head.problem), head_(head), mask_(layout, head), keys_(depth * kQueryKeys),
+        pairedKeys_(head.depth) {}
 
   const Index depth, valueDepth; ///< Padded with zeros.
   const Buffer<T> q;             ///< The tile's, which the pass fills.
@@ -97,6 +99,7 @@ public:
   void forEachBatch(const InvertedLists &lists, const Start &start, const Add &add,
                     const Finish &finish) {
     lists_ = &lists;
+    mask_.startTile(lists.queries);
     for (Index n = 0; n < lists.listedCount(); ++n) {
       const Range keys = lists.keys(n), places = lists.places(n);
       const Index step =
@@ -135,7 +138,9 @@ public:
   /// Fills `qRows`, `scores` and `slopes`. Not inlined, as `Scoring` asks.
   __attribute__((noinline)) void compute(const Batch &batch, const RowFetcher<T> &fetcher) {
     qRows.pointInto(q, depth, batch);
-    dotBatch<T>(qRows, batch.count, keys_, chunk.count, head_.depth, scores, fetcher);
+    multiply(batch.count, fetcher);
+    if (mask_.isAlikeForAll() && scoring.isPlain())
+      return scoring.applyPlainly(chunk, mask_.unhidden(), scores.elements, batch.count);
     const KeyChunk own = chunk; // which the compiler can keep in registers
     for (Index m = 0; m < batch.count; ++m) {
       const Index query = lists_->queries.begin + batch.rows[m];
@@ -159,8 +164,28 @@ private:
     chunk = {positions_, nullptr, keys.size()};
     mask_.start(keys);
     if (mask_.unhidden())
-      packColumns(head_.keys(), head_.depth, keys_);
+      packKeys();
     return mask_.unhidden();
+  }
+
+  bool isPaired() const { return chunk.count <= PairedKeys::kMost && depth <= 2 * kLongestSum; }
+
+  void packKeys() {
+    if constexpr (std::is_same_v<T, float>)
+      if (isPaired()) {
+        packRows(head_.keys(), head_.depth, depth, keys_);
+        zero<T>(keys_ + chunk.count * depth,
+                (PairedKeys::padded(chunk.count) - chunk.count) * depth);
+        return pairedKeys_.pack(keys_, chunk.count, depth);
+      }
+    packColumns(head_.keys(), head_.depth, keys_);
+  }
+
+  POPSPARSE_INLINE void multiply(Index rows, const RowFetcher<T> &fetcher) {
+    if constexpr (std::is_same_v<T, float>)
+      if (isPaired())
+        return pairedKeys_.dot(qRows.rows, rows, scores.rows, fetcher);
+    dotBatch<T>(qRows, rows, keys_, chunk.count, head_.depth, scores, fetcher);
   }
 
   void lookAhead(Range keys, Index rows) {
@@ -180,6 +205,7 @@ private:
   const InvertedLists *lists_ = nullptr;
   BlockMask mask_;
   const Buffer<T> keys_;
+  PairedKeys pairedKeys_;
   std::int32_t positions_[kQueryKeys];
   Prefetcher prefetcher_;
   Index linesPerRow_ = 0;

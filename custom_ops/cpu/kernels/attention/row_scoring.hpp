@@ -18,6 +18,9 @@ public:
       : scoring_(problem), dropout_(problem), scale_(T(problem.scale)),
         isPlain_(scoring_.isPlain()) {}
 
+  /// Whether a score is just the scaled product.
+  bool isPlain() const { return isPlain_; }
+
   /// Turns products into scores, with -inf for the keys that have no bit in `seen`.
   POPSPARSE_INLINE void apply(const KeyChunk &chunk, const Head &head, Index query,
                               std::uint64_t seen, T *scores, T *slopes) {
@@ -28,6 +31,15 @@ public:
       applyOptions(chunk, head, query, scores, slopes);
     for (Index n = 0; n < length && seen != lowBits(length); n += kLanes<T>)
       store(scores + n, keepLanes(seen >> n, load(scores + n), -kInfinity<T>));
+  }
+
+  /// The same for rows that all see the same keys, if `isPlain()`.
+  POPSPARSE_INLINE void applyPlainly(const KeyChunk &chunk, std::uint64_t seen,
+                                     T (*scores)[kQueryKeys], Index rows) const {
+    const T scale = scale_;
+    for (Index n = 0; n < chunk.count; n += kLanes<T>)
+      for (Index m = 0; m < rows; ++m)
+        store(scores[m] + n, keepLanes(seen >> n, load(scores[m] + n) * scale, -kInfinity<T>));
   }
 
   /// Multiplies by dropout's factors, if there is dropout.
