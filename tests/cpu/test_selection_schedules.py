@@ -40,6 +40,19 @@ def test_equals_dense_with_a_learnt_bias(kernels, set_threads, block, groups, am
     )
 
 
+@pytest.mark.parametrize("width, depth", [(8, 33), (13, 7), (16, 64)])
+def test_keys_that_a_whole_tile_sees_beside_those_that_it_does_not(kernels, width, depth):
+    inputs, key_mask = list(torch.randn(3, 1, 1, LENGTH, depth)), torch.rand(1, LENGTH) < 0.9
+    select = problem((1, width), 1)[1]
+    options, kept = {"select": select, "key_mask": key_mask}, CAUSAL.triu(-529)
+    dense.assert_matches(
+        kernels,
+        lambda *x: ps.attention(*x, P.sliding_window(530), **options),
+        lambda *x: dense.attention(*x, kept, **options),
+        inputs,
+    )
+
+
 @pytest.mark.parametrize("block", [(1, 32), (1, 1), (64, 64)])
 def test_bits_repeat_whatever_the_order_of_a_list(kernels, set_threads, block):
     set_threads(3)

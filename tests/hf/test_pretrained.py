@@ -1,8 +1,9 @@
 """On distilgpt2, which these tests download."""
 
-import os
+import copy
 import pathlib
-import subprocess
+import re
+import runpy
 import sys
 
 import pytest
@@ -37,12 +38,35 @@ def test_a_long_padded_sample_equals_its_own_run(model):
     torch.testing.assert_close(padded.logits, model(ids[:, 10:], logits_to_keep=20).logits)
 
 
-def test_the_example_finds_the_results_equal(model):
-    """It exits with an error unless `full()` equals eager, and a window the dense run under it."""
-    command = [sys.executable, "examples/hf_long_context.py", "--tokens=300", "--rounds=1"]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    printed = subprocess.check_output(
-        [*command, "--threads=1"], cwd=ROOT, env=environment, text=True
-    )
-    for part in ("greedy tokens", "under the same mask", "perplexity", "one more token"):
-        assert part in printed
+@pytest.fixture(scope="module")
+def example():
+    return runpy.run_path(str(ROOT / "examples/hf_long_context.py"))
+
+
+@torch.no_grad()
+def test_the_example_answers_from_a_cropped_cache_as_from_the_whole_prompt(model, example):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    ps.hf.register("pretrained_tail", P.sliding_window(8), dense_tail=70)
+    model = copy.deepcopy(model)
+    model.set_attn_implementation("pretrained_tail")
+    prompts = example["plant_codes"](tokenizer, list(range(1000, 1200)), seed=0)
+    assert {len(ids) for ids in prompts.values()} == {193}
+    answers = {}
+    for ids in list(prompts.values())[:3]:
+        answers[tokenizer.decode(example["generate"](model, ids, 7)[0])] = ids
+    assert example["find_codes"](model, tokenizer, answers, 70)[0] == set(answers)
+
+
+def test_the_example_prints_its_table(model, example, monkeypatch, capsys, tmp_path):
+    """It exits with an error unless `full()` equals sdpa, and both caches give the same tokens."""
+    text = tmp_path / "notes.txt"
+    text.write_text((ROOT / "docs/api.md").read_text("utf-8"), "utf-8-sig")
+    options = [f"--model={MODEL}", f"--text={text}", "--tokens=260", "--keys=192", "--rounds=0"]
+    monkeypatch.setattr(sys, "argv", ["example", *options, f"--threads={torch.get_num_threads()}"])
+    example["main"]()
+    printed = capsys.readouterr().out
+    cells = re.search(r"260 tokens of notes.txt +(\S+) +(\S+) \S+ +(\S+) \S+ +(\S+)", printed)
+    dense, full, window, chosen = map(float, cells.groups())
+    assert full == pytest.approx(dense, abs=0.02)
+    assert dense not in (window, chosen)
+    assert "75.3% of the ordinary" in printed  # 191 and 4 of 259 keys
