@@ -4,13 +4,14 @@ CONDA ?= micromamba
 BIN := .venv/bin
 OLD_BIN := .venv-py38/bin
 OLD_GCC := $(CURDIR)/$(OLD_BIN)/x86_64-conda-linux-gnu
+OLDEST_HF := 5.4.0
 # Each test process gets one core; the tests of threading choose their own thread counts.
 PYTEST := -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 NATIVE := setup.py $(shell find custom_ops/core custom_ops/cpu -name '*.?pp')
 INSTALL := POPSPARSE_DEVELOP=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
-.PHONY: demo bench test test-py38 test-cuda test-ipu test-emulated test-package sanitize lint format clean
+.PHONY: demo bench test test-py38 test-hf-oldest sweep test-cuda test-ipu test-emulated test-package sanitize lint format clean
 
 demo bench: .venv/built
 	$(BIN)/popsparse $@ $(ARGS)
@@ -20,6 +21,16 @@ test: .venv/built .venv/tools
 
 test-py38: .venv-py38/built
 	$(ONE_THREAD) $(OLD_BIN)/python $(PYTEST)
+
+# The oldest transformers that the `hf` extra allows lies in front of the environment's own. Its
+# huggingface_hub lacks the pytest plugin that the newer one announces.
+test-hf-oldest: .venv/built .venv/hf-oldest/installed
+	export PYTHONPATH="$(CURDIR)/.venv/hf-oldest" $(ONE_THREAD) && \
+		$(BIN)/python -c 'import transformers; assert transformers.__version__ == "$(OLDEST_HF)"' && \
+		$(BIN)/python $(PYTEST) -p no:huggingface_hub tests/hf --ignore tests/hf/test_pretrained.py
+
+sweep: .venv/built .venv/tools
+	$(ONE_THREAD) PYTHONPATH=tests $(BIN)/python -m hf.sweep $(ARGS)
 
 # PopTorch comes from the SDK, so this one uses the environment that is active.
 test-ipu:
@@ -57,6 +68,11 @@ clean:
 
 .venv/tools: .venv/base requirements-dev.txt
 	$(INSTALL) $(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+.venv/hf-oldest/installed: .venv/tools
+	rm -rf $(@D)
+	$(INSTALL) $(BIN)/pip install -q --target $(@D) transformers==$(OLDEST_HF)
 	touch $@
 
 .venv-py38/tools: requirements-dev.txt

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable, Sequence
 from .._internal import imports
 from ..patterns import Pattern
 from ..selection import TopK
-from . import _attention, _mask, _settings, _survey
+from . import _attention, _building, _mask, _settings
 
 if TYPE_CHECKING:
     from ._cache import EvictingCache
@@ -54,7 +54,7 @@ def register(
     _settings.REGISTERED[name] = settings
     attentions.register(name, functools.partial(_attention.forward, settings))
     masks.register(name, functools.partial(_mask.create, name))
-    _survey.watch_new_models()
+    _building.watch_new_models()
 
 
 def __getattr__(name: str) -> Any:

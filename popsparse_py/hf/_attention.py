@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from .._internal import is_compiling, looks_back, untraced
-from . import _batch, _compiled, _eviction, _pieces, _reading, _survey, _warnings
+from . import _batch, _compiled, _documents, _eviction, _pieces, _reading, _survey, _warnings
 from ._call import Call, Reach
-from ._mask import Mask
+from ._lazy_tensor import LazyTensor
+from ._mask import Joined, Mask
 from ._settings import DENSE, Settings, Sparsity
+
+_BY_KEY = "position_bias", "indices", "block_indices"
 
 
 def forward(
@@ -20,29 +23,48 @@ def forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Mask | Tensor | None = None,
+    attention_mask: LazyTensor | Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
     """`[B, Lq, H, Dv]`, and no weights."""
     extras.update(dropout=dropout, scaling=scaling)
-    mask, kind, role = attention_mask, type(module).__name__, _survey.role_of(module)
-    causal = _reading.is_causal(module, mask, extras)
+    mask, kind, role = (
+        _usable(attention_mask, extras),
+        type(module).__name__,
+        _survey.role_of(module),
+    )
+    appended = None
+    if isinstance(mask, Joined):
+        sizes = [mask.first.shape[3], mask.rest.shape[3]]
+        (key, other_keys), (value, other_values) = key.split(sizes, 2), value.split(sizes, 2)
+        appended = _read_across(module, query, other_keys, other_values, mask.rest, extras)
+        mask = mask.first
+    causal = _reading.is_causal(module, role, mask, extras)
+    if isinstance(mask, Mask) and _misfits_harmlessly(mask, key):
+        mask = None
     is_cross = role.is_cross and not (causal and isinstance(mask, Mask))
     if not is_cross and not causal and not _shares_positions(query, key, mask):
         _warnings.of_other_keys(settings.name, kind)
         is_cross = True
     if is_cross:
-        return _attend_across(module, query, key, value, mask, extras).contiguous(), None
+        call = _read_across(module, query, key, value, mask, extras)
+        return _batch.attend(call, DENSE).contiguous(), None
 
     number = _layer_number(settings, role, kind)
     sparsity = settings.of_layer(number)
     if not causal and any(map(looks_back, sparsity.patterns)):
         _warnings.of_bidirectional_layer(settings.name, kind)
+    extras["is_causal"] = causal
+    if extras.get("cu_seq_lens_q") is None:
+        extras["cu_seq_lens_q"] = _dropped_document_ends(module, query, mask, causal)
     if hasattr(key, _eviction.LOAN):
         return _attend_evicting(module, query, key, value, mask, sparsity, extras), None
     call = _read(module, query, key, value, mask, sparsity, extras)
+    if appended is not None and appended.operands.key.shape[2] > 0:
+        sinks, sunk = _batch.as_sinks(appended)
+        call = call._replace(operands=call.operands._replace(sinks=sinks, sunk=sunk))
     if not is_compiling():
         out = _eviction.attend_checked(call, sparsity)
     elif _pieces.may_cut(call, sparsity) or _eviction.may_lack_keys(call, sparsity):
@@ -50,6 +72,40 @@ def forward(
     else:
         out = _batch.attend(call, sparsity)
     return out.contiguous(), None
+
+
+def _usable(mask: Any, extras: Mapping[str, Any]) -> Any:
+    """The tensor in place of a mask whose description does not serve."""
+    spans_all_keys = any(extras.get(x) is not None for x in _BY_KEY)
+    if isinstance(mask, LazyTensor) and (
+        mask.is_edited or (isinstance(mask, Joined) and spans_all_keys)
+    ):
+        return mask.as_tensor()
+    return mask
+
+
+def _misfits_harmlessly(mask: Mask, key: Tensor) -> bool:
+    """Eager attention gets no mask that hides nothing, so a model may ask for one of any size."""
+    fits = mask.shape[3] == key.shape[2] or hasattr(key, _eviction.LOAN)
+    return not fits and mask.is_omitted_by_eager()
+
+
+def _dropped_document_ends(layer: nn.Module, query: Tensor, mask: Any, causal: bool) -> Any:
+    """The `cu_seq_lens_q` that the model was given, and did not pass on."""
+    tokens = len(query) * query.shape[2]
+    if isinstance(mask, Mask):
+        if mask.lacks_document_ends:
+            return untraced(_documents.of_callers)(tokens)
+        return mask.document_ends if mask.shape[0] * mask.shape[2] == tokens else None
+    if not causal or (is_compiling() and not _documents.are_out_of_reach()):
+        return None
+    ends = untraced(_documents.of_callers)(tokens)
+    if ends is not None and layer.training:  # checkpointing would run it again without them
+        raise ValueError(
+            f"the model does not pass cu_seq_lens_q on to {type(layer).__name__}: for training, "
+            "keep the documents apart in the attention_mask, or give one of two dimensions"
+        )
+    return ends
 
 
 def _shares_positions(query: Tensor, key: Tensor, mask: Any) -> bool:
@@ -83,7 +139,7 @@ def _read(
     if isinstance(mask, Mask):
         call = _reading.with_mask(call, mask, kind)
     elif mask is None:
-        call = _reading.with_no_mask(call, _reading.is_causal(layer, mask, extras), extras)
+        call = _reading.with_no_mask(call, extras["is_causal"], extras)
         call = _reading.with_places_of_lists(call, extras) if has_lists else call
     else:
         call = _reading.with_bias(call, mask)
@@ -97,7 +153,7 @@ def _read(
 
 def _with_documents(call: Call, ends: Tensor, has_mask: bool, kind: str) -> Call:
     x, tokens = call.operands, len(call.operands.query) * call.operands.query.shape[2]
-    documents = _reading.packed_documents(ends, x.query)
+    documents = _numbered(ends, x.query)
     if not has_mask and call.reach == Reach():  # a model may pass its text's on to its other towers
         documents = documents * (ends[-1] == tokens)
     elif not torch.compiler.is_compiling() and ends[-1] > tokens:
@@ -108,6 +164,10 @@ def _with_documents(call: Call, ends: Tensor, has_mask: bool, kind: str) -> Call
         unused = x.key.shape[2] - x.query.shape[2]  # slots of a static cache
         x = x.split("keys", [x.query.shape[2], unused])[0]
     return call._replace(operands=x, places=call.places._replace(documents=documents))
+
+
+def _numbered(ends: Tensor, tokens: Tensor) -> Tensor:
+    return _documents.numbered(ends, len(tokens), tokens.shape[2], tokens.device)
 
 
 @untraced
@@ -126,24 +186,24 @@ def _attend_evicting(
     out = _pieces.attend(loan.checked(call, sparsity, memo), sparsity)
     # The others count keys by their place in the cache, or do not show what later queries see.
     may_evict = call.operands.indices is None and extras.get("position_bias") is None
-    if isinstance(mask, Mask) and may_evict:
+    if isinstance(mask, Mask) and mask.own.is_causal and may_evict:
         loan.evict(call, sparsity, memo)
     return out.contiguous()
 
 
-def _attend_across(
+def _read_across(
     layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, extras: Any
-) -> Tensor:
+) -> Call:
     call = _reading.without_mask(layer, query, key, value, extras)
     if isinstance(mask, Mask):
         call = _reading.with_mask(call, mask, type(layer).__name__)
     elif mask is not None:
-        call = _reading.with_bias(call, mask)
+        call = _reading.with_bias(call, mask.as_tensor() if isinstance(mask, LazyTensor) else mask)
     ends = extras.get("cu_seq_lens_q"), extras.get("cu_seq_lens_k")
     documents: Any = None
     if ends[0] is not None and ends[1] is not None:
         counts = [len(x) * x.shape[2] for x in (query, key)]
         is_meant = (ends[0][-1] == counts[0]) & (ends[1][-1] == counts[1])
         pairs = zip(ends, (query, key))
-        documents = tuple([_reading.packed_documents(*pair) * is_meant for pair in pairs])
-    return _batch.attend(call._replace(places=call.places._replace(documents=documents)), DENSE)
+        documents = tuple([_numbered(*pair) * is_meant for pair in pairs])
+    return call._replace(places=call.places._replace(documents=documents))

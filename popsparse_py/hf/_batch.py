@@ -26,7 +26,29 @@ def attend(call: Call, sparsity: Sparsity) -> Tensor:
     return torch.cat([sparse, _attend(call._replace(operands=end, places=later), DENSE)], 1)
 
 
+def as_sinks(call: Call) -> tuple[Tensor, Tensor]:
+    """All that a dense call sees, as one sink and its value for each query of another call."""
+    out, lse = _attention(call, DENSE, True)
+    lse, sinks = lse.clamp(min=torch.finfo(lse.dtype).min), call.operands.sinks  # or inf - inf
+    if sinks is None:
+        return lse, out
+    return lse.logaddexp(sinks), _share(out, lse - sinks)
+
+
+def _share(values: Tensor, log_odds: Tensor) -> Tensor:
+    return values * log_odds.sigmoid().unsqueeze(3).to(values.dtype)
+
+
 def _attend(call: Call, sparsity: Sparsity) -> Tensor:
+    x = call.operands
+    if x.sinks is None:
+        return _attention(call, sparsity, False).transpose(1, 2)
+    out, lse = _attention(call, sparsity, True)  # its own sinks cannot differ by query
+    out = _share(out, lse - x.sinks)
+    return (out if x.sunk is None else out + _share(x.sunk, x.sinks - lse)).transpose(1, 2)
+
+
+def _attention(call: Call, sparsity: Sparsity, return_lse: bool) -> Any:
     x, (q_offset, k_slot, starts, documents), reach, scoring = call
     patterns, select = reach.limit(sparsity.patterns), sparsity.select
     k_offset: Any = k_slot
@@ -34,7 +56,7 @@ def _attend(call: Call, sparsity: Sparsity) -> Tensor:
         q_offset, k_offset = q_offset - starts, k_offset - starts
     if select is not None and (starts is not None or k_slot % select.block[1]):
         x, k_offset = _on_block_borders(x, k_offset, select.block[1])
-    result = attention(
+    return attention(
         x.query,
         x.key,
         x.value,
@@ -48,12 +70,8 @@ def _attend(call: Call, sparsity: Sparsity) -> Tensor:
         q_offset=q_offset,
         k_offset=k_offset,
         select=select if x.indices is None else Selection(x.indices, (1, scoring.index_width)),
-        return_lse=x.sinks is not None,
+        return_lse=return_lse,
     )
-    if x.sinks is not None:  # which may differ by query, as `attention`'s own cannot
-        out, lse = result
-        result = out * (lse - x.sinks).sigmoid().unsqueeze(3).to(out.dtype)
-    return result.transpose(1, 2)
 
 
 def _on_block_borders(x: Operands, k_offset: Any, width: int) -> tuple[Operands, Tensor]:

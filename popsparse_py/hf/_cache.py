@@ -34,7 +34,7 @@ class EvictingCache(DynamicCache):
         super().__init__(config=config)
         for n, layer in enumerate(self.layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
-                self.layers[n] = _EvictingLayer()
+                self.layers[n] = _EvictingLayer(layer.is_sliding)
 
     def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self._require_our_attention()
@@ -54,8 +54,9 @@ class _EvictingLayer(DynamicLayer):
     Only attention knows the masks. So `update` lends it the keys, and it says which to keep.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_sliding: bool) -> None:
         super().__init__()
+        self.is_sliding = is_sliding  # by which a model finds the layer that sizes each mask
         self.record_past = False
         self._slots, self._length = np.arange(0), 0
 

@@ -34,6 +34,7 @@ class Operands(NamedTuple):
     key_mask: Tensor | None  # bool [B, Lk]
     bias: Tensor | None  # [B, H, Lq, Lk]
     sinks: Tensor | None  # [B, H, Lq]
+    sunk: Tensor | None  # [B, H, Lq, Dv]: the values that the sinks' weight goes to, if not zeros
     indices: Tensor | None  # [B, G, Lq, K]: the blocks of keys that the model itself chose
 
     def split(self, axis: str, sizes: list[int]) -> list[Operands]:
@@ -43,9 +44,9 @@ class Operands(NamedTuple):
 
 
 _DIMENSIONS: dict[str, Sequence[int | None]] = {
-    "samples": (0, 0, 0, 0, 0, 0, 0),
-    "queries": (2, None, None, None, 2, 2, 2),
-    "keys": (None, 2, 2, 1, 3, None, None),
+    "samples": (0, 0, 0, 0, 0, 0, 0, 0),
+    "queries": (2, None, None, None, 2, 2, 2, 2),
+    "keys": (None, 2, 2, 1, 3, None, None, None),
 }
 
 

@@ -52,7 +52,7 @@ class Loan:
         self._keep, self._wanted = keep, np.zeros(len(slots), bool)
 
     def spread(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """As an ordinary cache has them. The gaps are never written or read, so they cost nothing."""
+        """As an ordinary cache has them. The gaps are never written or read."""
         if len(self._slots) == self._length:
             return key, value
         slots = torch.from_numpy(self._slots).to(key.device)

@@ -2,80 +2,83 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._internal import imports
-from . import _warnings
-from ._call import Places
+from .._internal import imports, is_compiling
+from . import _callers, _documents, _survey
+from ._call import Places, Reach
+from ._lazy_tensor import LazyTensor
 from ._recognition import ModelMask
 
 
-class Mask:
-    """Travels through the model in place of eager attention's `[B, 1, Lq, Lk]` tensor.
-
-    It turns into that tensor for a model that computes with it.
-    """
-
-    ndim = 4
-
+class Mask(LazyTensor):
     def __init__(self, name: str, request: dict[str, Any]) -> None:
-        self._name, self._request, self._tensor = name, request, None
-        self.own = ModelMask(request["mask_function"])
-        self.shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
+        batch, queries = request["batch_size"], request["q_length"]
+        shape, dtype = (batch, 1, queries, request["kv_length"]), request.get("dtype")
+        super().__init__(name, shape, dtype or torch.float32, request.get("device", "cpu"))
+        self._request, self.own = request, ModelMask(request["mask_function"])
         self.places, self.key_mask = _read_padding(request, self.own.documents)
         self.memo: dict[Any, Any] = {}  # what one layer works out for the next
+        # Kept here, since checkpointing runs a layer again without its callers.
+        self.document_ends = None if is_compiling() else _documents.of_callers(batch * queries)
+        self.lacks_document_ends = _documents.are_out_of_reach()
 
-    def as_tensor(self) -> Tensor:
-        if self._tensor is None:
-            eager = imports.load("transformers").AttentionMaskInterface()["eager"]
-            self._tensor = eager(**{**self._request, "allow_is_bidirectional_skip": False})
-        return self._tensor  # type: ignore[return-value]
+    def is_by_key(self) -> bool:
+        """Whether it hides padding at most."""
+        return self.own.is_understood and self.own.reach == Reach() and self.own.documents is None
 
-    def dim(self) -> int:
-        return self.ndim
+    def is_omitted_by_eager(self) -> bool:
+        may_omit = self._request.get("allow_is_bidirectional_skip", False)
+        return may_omit and self.is_by_key() and self.key_mask is None
 
-    def _used(self) -> Tensor:
-        _warnings.of_dense_mask(self._name)
-        return self.as_tensor()
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        if name in ("dtype", "device") and name in self._request:
-            return self._request[name]
-        return getattr(self._used(), name)
+    def _build(self) -> Tensor:
+        eager = imports.load("transformers").AttentionMaskInterface()["eager"]
+        tensor = eager(**{**self._request, "allow_is_bidirectional_skip": False})
+        (batch, _, queries, keys), ends = self.shape, self.document_ends
+        if ends is None or not self.own.is_causal or queries != keys:
+            return tensor
+        numbers = _documents.numbered(ends, batch, queries, tensor.device)[:, None]
+        are_apart = numbers[..., None] != numbers[:, :, None]
+        return tensor.masked_fill(are_apart, torch.finfo(tensor.dtype).min)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        keywords = {name: _with_tensors(x) for name, x in (kwargs or {}).items()}
-        return func(*_with_tensors(args), **keywords)
-
-    __hash__ = object.__hash__
-
-
-def _with_tensors(x: Any) -> Any:
-    if type(x) in (list, tuple):
-        return type(x)(map(_with_tensors, x))
-    return x._used() if isinstance(x, Mask) else x
+        if func is torch.cat and args and len(args[0]) == 2:
+            (own, rest), dim = args[0], args[1] if len(args) > 1 else (kwargs or {}).get("dim")
+            if dim in (-1, 3) and isinstance(own, Mask) and own.own.is_causal and not own.is_edited:
+                return Joined(own, rest)
+        return LazyTensor.__torch_function__(func, types, args, kwargs)
 
 
-def _delegated(name: str) -> Callable[..., Any]:
-    return lambda *operands: getattr(Tensor, name)(*_with_tensors(operands))
+class Joined(LazyTensor):
+    """For a decoder that appends other keys to its own: an encoder's, or compressed ones."""
+
+    def __init__(self, first: Mask, rest: LazyTensor | Tensor) -> None:
+        shape = *first.shape[:3], first.shape[3] + rest.shape[3]
+        super().__init__(first.registered_name, shape, first.dtype, first.device)
+        self.first, self.rest = first, rest
+
+    def _build(self) -> Tensor:
+        rest = self.rest.as_tensor() if isinstance(self.rest, LazyTensor) else self.rest
+        return torch.cat([self.first.as_tensor(), rest], 3)
 
 
-for _name in "add radd sub rsub mul rmul truediv neg eq ne lt le gt ge getitem setitem".split():  # noqa: SIM905
-    setattr(Mask, f"__{_name}__", _delegated(f"__{_name}__"))
-
-
-def create(name: str, **request: Any) -> Mask:
+def create(name: str, **request: Any) -> Mask | None:
     """`request` has the arguments of transformers' `eager_mask`."""
     given = request.get("attention_mask")
-    # `generate` makes the mask ahead for a static cache, and the model then asks again.
-    return given if isinstance(given, Mask) else Mask(name, request)
+    if isinstance(given, Mask):  # `generate` makes it ahead for a static cache
+        return given
+    mask = Mask(name, request)
+    if not is_compiling() and mask.is_omitted_by_eager() and mask.document_ends is None:
+        # A model that knows no other attention may rely on getting none, as from eager's hook.
+        model = next(filter(_survey.is_model, _callers.running()), None)
+        if model is not None and _survey.is_eager_only(model) and mask.places.q_slot == 0:
+            return None
+    return mask
 
 
 def _read_padding(request: dict[str, Any], documents: Any) -> tuple[Places, Tensor | None]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
-import torch
 from torch import Tensor, nn
 
 from .._internal import untraced
 from . import _tensor_masks
 from ._call import Call, Operands, Places, Reach, Scoring
 from ._mask import Mask
+from ._survey import Role
 
 _REFUSED = {"head_mask": "a head mask", "output_attentions": "returning the attention weights"}
 
@@ -32,7 +32,7 @@ def without_mask(
     if isinstance(scale, Tensor):
         query, scale = query * scale, 1.0
     scoring = Scoring(scale, extras.get("softcap") or 0.0, extras["dropout"], width)
-    operands = Operands(query, key, value, None, bias, sinks, indices)
+    operands = Operands(query, key, value, None, bias, sinks, None, indices)
     return Call(operands, Places(0, 0, None, None), Reach(), scoring)
 
 
@@ -56,9 +56,12 @@ def _sinks(query: Tensor, extras: Mapping[str, Any]) -> Tensor | None:
     return (sinks[..., 0] if sinks.dim() == 4 else sinks.reshape(-1, 1)).expand(query.shape[:3])
 
 
-def is_causal(layer: nn.Module, mask: Any, extras: Mapping[str, Any]) -> bool:
+def is_causal(layer: nn.Module, role: Role, mask: Any, extras: Mapping[str, Any]) -> bool:
     if isinstance(mask, Mask):
         return mask.own.is_causal
+    has_lists = extras.get("indices") is not None or extras.get("block_indices") is not None
+    if mask is None and not role.may_omit_mask and not has_lists:
+        return False
     if extras.get("is_causal") is not None:
         return bool(extras["is_causal"])
     # transformers' own decoders all say so. For others, its `sdpa` function assumes it.
@@ -68,8 +71,7 @@ def is_causal(layer: nn.Module, mask: Any, extras: Mapping[str, Any]) -> bool:
 def with_mask(call: Call, mask: Mask, kind: str) -> Call:
     x, (_, _, queries, keys) = call.operands, mask.shape
     # One row of a bidirectional mask serves all, so some models make no more.
-    is_by_key = mask.own.is_understood and mask.own.reach == Reach()
-    if keys != x.key.shape[2] or (queries != x.query.shape[2] and not is_by_key):
+    if keys != x.key.shape[2] or (queries != x.query.shape[2] and not mask.is_by_key()):
         raise ValueError(
             f"{kind} has {x.query.shape[2]} queries and {x.key.shape[2]} keys, "
             f"but its mask was made for {queries} and {keys}"
@@ -97,7 +99,7 @@ def with_bias(call: Call, mask: Tensor) -> Call:
 def with_no_mask(call: Call, causal: bool, extras: Mapping[str, Any]) -> Call:
     """As in a vision or speech encoder, or the only layer of its model that uses our name."""
     x, window = call.operands, extras.get("sliding_window")
-    if window is not None and x.key.shape[2] > window:
+    if causal and window is not None and x.key.shape[2] > window:
         raise ValueError(
             "block-sparse attention does not support a window without a mask, but the model "
             'passed sliding_window: use attn_implementation="eager"'
@@ -131,10 +133,3 @@ def with_places_of_lists(call: Call, extras: Mapping[str, Any]) -> Call:
     starts = real.byte().argmax(1)
     places = Places(q_slot, 0, starts if starts.any() else None, None)
     return call._replace(operands=x._replace(key_mask=None if real.all() else real), places=places)
-
-
-def packed_documents(ends: Tensor, tokens: Tensor) -> Tensor:
-    """`[B, L]`, from `cu_seq_lens`, which counts through all the samples of `tokens` in turn."""
-    batch, length = len(tokens), tokens.shape[2]
-    slots = torch.arange(batch * length, device=tokens.device)
-    return torch.bucketize(slots, ends.to(slots), right=True).view(batch, length)

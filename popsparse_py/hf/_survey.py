@@ -6,115 +6,111 @@ attention. But it names such layers alike.
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import re
-import sys
+from types import CodeType
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from .._internal import at_trace_time
-from . import _settings, _warnings
+from . import _callers, _settings, _warnings
 
-_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+HOOKS = "ALL_ATTENTION_FUNCTIONS"
 _ATTENTION = re.compile(r"Attention$|Attn$")
-_CROSS = re.compile(r"cross_?att|encoder_att|enc(oder)?_?dec(oder)?_?att|_to_(image|token)", re.I)
+_SELF = re.compile(r"self_?att", re.I)
+_CROSS = re.compile(
+    r"cross_?att|^x_?att|encoder_att|enc(oder)?_?dec(oder)?_?att|att\w*_to_(image|token)", re.I
+)
+# An attention residual attends over the outputs of earlier layers, and not over tokens.
+_CROSS_CLASS = re.compile(r"CrossAttention|AttentionResidual")
 
 
 class Role(NamedTuple):
     is_cross: bool
     number: int | None  # in the innermost list of layers that holds it
+    may_omit_mask: bool  # whether its model may leave causality to the layer's `is_causal`
 
 
 def role_of(layer: nn.Module) -> Role:
     _survey_model_of(layer)
-    is_named_cross, number = layer.popsparse_role  # type: ignore[misc]
-    is_marked_cross = getattr(layer, "is_cross_attention", False) or (
-        getattr(layer, "is_decoder", False) and not getattr(layer, "is_causal", True)
-    )
+    is_cross, number, may_omit_mask = layer.popsparse_role  # type: ignore[misc]
     own_number = getattr(layer, "layer_idx", None)
-    return Role(is_named_cross or is_marked_cross, number if own_number is None else own_number)
+    return Role(
+        is_cross or getattr(layer, "is_cross_attention", False),
+        number if own_number is None else own_number,
+        may_omit_mask,
+    )
 
 
 @at_trace_time
 def _survey_model_of(layer: nn.Module) -> None:
     if not hasattr(layer, "popsparse_role"):
-        model = _model_around(layer)
-        _note_roles(model, layer, "", False, None)
-        _warn_of_own_attention(model, None)
+        holders = (x for x in reversed(_callers.running()) if any(y is layer for y in x.modules()))
+        model = next(holders, layer)
+        _note_roles(model, layer, "", Role(False, None, True))
+        warn_of_own_attention(model, None)
 
 
-def _model_around(layer: nn.Module) -> nn.Module:
-    """The outermost module that is running and holds `layer`."""
-    running, frame = [], inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__":
-            running.append(frame.f_locals.get("self"))
-        frame = frame.f_back
-    models = (x for x in reversed(running) if isinstance(x, nn.Module))
-    return next((x for x in models if any(part is layer for part in x.modules())), layer)
-
-
-def _note_roles(
-    module: nn.Module, caller: nn.Module, name: str, in_cross: bool, number: int | None
-) -> None:
+def _note_roles(module: nn.Module, caller: nn.Module, name: str, outer: Role) -> None:
     kind = type(module).__name__
-    is_cross = in_cross or bool(_CROSS.search(name)) or "CrossAttention" in kind
-    if module is caller or _calls_interface(type(module)):
+    is_cross = outer.is_cross or bool(_CROSS.search(name) or _CROSS_CLASS.search(kind))
+    may_omit_mask = not is_eager_only(module) if is_model(module) else outer.may_omit_mask
+    if module is caller or _calls_hooks(type(module)):
+        is_marked = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
         # A plain tuple, so that a pickled model names nothing of ours.
-        module.popsparse_role = is_cross, number  # type: ignore[assignment]
+        role = is_cross or (is_marked and not _SELF.search(name)), outer.number, may_omit_mask
+        module.popsparse_role = role  # type: ignore[assignment]
     wraps_cross = is_cross and bool(_ATTENTION.search(kind))
     for child_name, child in module.named_children():
         is_listed = child_name.isdigit()
-        child_number = int(child_name) if is_listed else number
         own_name = name if is_listed and isinstance(module, nn.ModuleList) else child_name
-        _note_roles(
-            child, caller, own_name, wraps_cross and "self_att" not in own_name, child_number
-        )
+        number = int(child_name) if is_listed else outer.number
+        inner = Role(wraps_cross and "self_att" not in own_name, number, may_omit_mask)
+        _note_roles(child, caller, own_name, inner)
 
 
 @functools.lru_cache(None)
-def _calls_interface(kind: type) -> bool:
+def _calls_hooks(kind: type) -> bool:
     members = (x for base in kind.__mro__ if base is not nn.Module for x in vars(base).values())
     codes = (getattr(inspect.unwrap(x), "__code__", None) for x in members if inspect.isfunction(x))
-    return any(code is not None and _INTERFACE in code.co_names for code in codes)
+    return any(code is not None and HOOKS in code.co_names and _looks_up(code) for code in codes)
 
 
-def _warn_of_own_attention(module: nn.Module, settings: _settings.Settings | None) -> None:
-    if _is_model(module):
+def _looks_up(code: CodeType) -> bool:
+    """`getattr(ALL_ATTENTION_FUNCTIONS, name, eager)` finds no name, since they are keys."""
+    loaded = [x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"]
+    return ("getattr", HOOKS) not in zip(loaded, loaded[1:]) or "get_interface" in code.co_names
+
+
+def warn_of_own_attention(module: nn.Module, settings: _settings.Settings | None) -> None:
+    if is_model(module):
         settings = _settings.of_config(module.config)
     kind = type(module).__name__
     if not _ATTENTION.search(kind):
         for name, child in module.named_children():
             if not _CROSS.search(name) and "Pool" not in kind:
-                _warn_of_own_attention(child, settings)
-    elif settings is not None and "Cross" not in kind and not _reaches_interface(module):
+                warn_of_own_attention(child, settings)
+    elif settings is not None and "Cross" not in kind and not _reaches_hooks(module):
         _warnings.of_own_attention(settings.name, kind)
 
 
-def _reaches_interface(module: nn.Module) -> bool:
+def _reaches_hooks(module: nn.Module) -> bool:
     kinds: Any = map(type, module.modules())
-    return any(map(_calls_interface, kinds))
+    return any(map(_calls_hooks, kinds))
 
 
-def _is_model(module: nn.Module) -> bool:
+def is_model(module: nn.Module) -> bool:
     return hasattr(type(module), "set_attn_implementation") and hasattr(module, "config")
 
 
-@functools.lru_cache(None)
-def watch_new_models() -> None:
-    """A model that ignores its `attn_implementation` never calls us, so look as it is built."""
-    nn.modules.module.register_module_module_registration_hook(_look_at_part)
+def is_built_in(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("transformers.models.")
 
 
-def _look_at_part(model: nn.Module, name: str, part: nn.Module | None) -> None:
-    settings = _settings.of_config(model.config) if _is_model(model) else None
-    if settings is None or settings.is_dense or part is None:
-        return
-    source = type(model).__module__
-    is_whole = source.startswith("transformers.models.") and not model.config.sub_configs  # type: ignore[union-attr]
-    if is_whole and not hasattr(sys.modules[source], _INTERFACE):
-        _warnings.of_own_attention(settings.name, f"the {model.config.model_type} model")  # type: ignore[union-attr]
-    else:
-        _warn_of_own_attention(part, settings)
+def is_eager_only(model: nn.Module) -> bool:
+    """No attention of its own reads `is_causal`, so such a model may set that wrongly."""
+    others = "_supports_sdpa", "_supports_flash_attn"
+    return is_built_in(model) and not any(getattr(model, name, True) for name in others)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
-from typing import Any, Iterator, Mapping
+from typing import Any, Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import _callers
 from ._call import Places
 
 _HIDES = -5000.0  # the mildest additive masks hold -10000
@@ -79,27 +79,18 @@ def real_keys(
 ) -> Tensor:
     """Bool `[B, Lk]`, for a model that chooses its own keys and passes no padding on."""
     batch, keys, length = len(query), key.shape[2], q_slot + query.shape[2]
-    for padding in _of_callers("attention_mask"):
+    for padding in _callers.arguments("attention_mask"):
         if padding.shape == (batch, length) and ((padding == 0) | (padding == 1)).all():
             return functional.pad(padding.to(key.device) != 0, (0, keys - length))
     # It lists nothing for a query in the left padding.
     is_real = (indices >= 0).any(3).any(1).expand(batch, -1)
     starts, known = q_slot + (is_real.cumsum(1) == 0).sum(1), 0
-    for given in (extras.get("position_ids"), *_of_callers("position_ids")):
+    for given in (extras.get("position_ids"), *_callers.arguments("position_ids")):
         positions = _positions(query, given)
         if positions is not None and q_slot > 0:
             known = _by_position(starts, positions, q_slot)  # type: ignore[assignment]
             break
     return torch.arange(keys, device=key.device) >= starts.where(starts > q_slot, known)[:, None]
-
-
-def _of_callers(argument: str) -> Iterator[Tensor]:
-    """What the running modules were given under that name, from the innermost outwards."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get(argument), Tensor):
-            yield frame.f_locals[argument]
-        frame = frame.f_back
 
 
 def _by_position(starts: Tensor, positions: Tensor, q_slot: int) -> Tensor:

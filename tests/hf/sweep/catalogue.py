@@ -12,9 +12,10 @@ from .tables import by_type
 
 MODELS = Path(transformers.__file__).parent / "models"
 
-# Where the base model cannot run alone, or would leave attention layers out.
+# Where the base model cannot run alone, would leave attention layers out, or would hide them
+# behind a random backbone that gives every token the same features.
 CLASSES = {
-    "pp_ocrv5_mobile_rec": "PPOCRV5MobileRecForTextRecognition",
+    "pp_ocrv5_mobile_rec": "PPOCRV5MobileRecEncoderWithSVTR",
     "pp_ocrv5_server_rec": "PPOCRV5ServerRecForTextRecognition",
     "pp_ocrv6_small_rec": "PPOCRV6SmallRecForTextRecognition",
     "pop2piano": "Pop2PianoForConditionalGeneration",

@@ -1,4 +1,4 @@
-"""The tally, and whether it is good enough. An architecture takes its models' worst verdict."""
+"""The tally, and whether it is good enough."""
 
 import collections
 

@@ -152,7 +152,7 @@ _VISION = {
         "pixel_values": images(c.patch_size * c.spatial_merge_size, BATCH * 4).movedim(1, 3),
         "image_grid_thw": torch.tensor([[1, 2, 2]] * BATCH),
     },
-    "pp_ocrv5_mobile_rec": lambda _: {"pixel_values": images(96)},
+    "pp_ocrv5_mobile_rec": lambda _: {"hidden_states": randn(BATCH, 384, 1, LENGTH)},
     "pp_ocrv5_server_rec pp_ocrv6_small_rec": lambda _: {"pixel_values": randn(BATCH, 3, 48, 96)},
     "video_llama_3_vision": lambda _: {"merge_sizes": ones(BATCH)},
     "sam sam_hq sam2 sam3_tracker": _prompted_image,

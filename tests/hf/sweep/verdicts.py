@@ -16,7 +16,9 @@ from .outputs import distance, run
 TOLERANCE = 1e-4
 VISIBLE = 10 * TOLERANCE
 WINDOWS = P.band(1, 1), P.band(0, 0)
-VERDICTS = "unbuilt", "right", "warned", "refused", "silent", "crashed", "wrong"  # ever worse
+# An architecture takes the last that any of its model types has. So it is "warned" if the window
+# changes none of them, but "right" if only a tower ignores the window, and says so.
+VERDICTS = "unbuilt", "warned", "right", "refused", "silent", "crashed", "wrong"
 
 
 class Result(NamedTuple):
