@@ -70,9 +70,10 @@ clean:
 	$(INSTALL) $(BIN)/pip install -q -r requirements-dev.txt
 	touch $@
 
+# With its own `kernels`, since it would import the environment's and fail.
 .venv/hf-oldest/installed: .venv/tools
 	rm -rf $(@D)
-	$(INSTALL) $(BIN)/pip install -q --target $(@D) transformers==$(OLDEST_HF)
+	$(INSTALL) $(BIN)/pip install -q --target $(@D) 'transformers[kernels]==$(OLDEST_HF)'
 	touch $@
 
 .venv-py38/tools: requirements-dev.txt

@@ -60,8 +60,21 @@ def register(
 def __getattr__(name: str) -> Any:
     if name != "EvictingCache":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    _transformers()  # which has its base class
+    try:
+        _transformers()  # which has its base class
+    except ImportError:  # `import *` and `help` must work without it
+        return _cache_without_transformers
     return imports.load(f"{__name__}._cache").EvictingCache
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _cache_without_transformers(model: Any) -> Any:
+    """`EvictingCache` needs transformers 5.4 or later, which the `hf` extra installs."""
+    _transformers()
+    return __getattr__("EvictingCache")(model)
 
 
 def _transformers() -> Any:

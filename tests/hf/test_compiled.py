@@ -84,8 +84,9 @@ def test_compiled_generation(cache):
     given = batch["input_ids"], batch["attention_mask"]
     expected = generate(model, *given)
     torch._dynamo.reset()
-    model.forward = torch.compile(model.forward, backend="eager", fullgraph=cache == "static")
-    options = {"cache_implementation": cache}
-    if cache == "evicting":
+    part, options = model, {"cache_implementation": cache}
+    if cache == "evicting":  # it breaks the graph, and each function around it is traced anew
+        part = model.model.layers[0].self_attn
         options = {"past_key_values": ps.hf.EvictingCache(model)}
+    part.forward = torch.compile(part.forward, backend="eager", fullgraph=cache == "static")
     assert_close(generate(model, *given, **options), expected)

@@ -16,6 +16,7 @@ from support.tiny_transformers import (
     build,
     configure,
     each_alone,
+    flattened,
     generate,
     gradients,
     packed,
@@ -34,13 +35,8 @@ VISION = {
 }
 
 
-def flattened(documents):
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    return collate([{"input_ids": ids[0].tolist()} for ids in documents])
-
-
 @pytest.mark.parametrize("pattern", [P.full(), SINKS])
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "llama4_text"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "llama4_text", "stablelm"])
 @pytest.mark.parametrize("mask", ["none", "ones", "four dimensions"])
 def test_cu_seq_lens_keep_documents_apart(kind, pattern, mask):
     ours, _ = build(kind, pattern)

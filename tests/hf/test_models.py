@@ -19,6 +19,7 @@ from support.tiny_transformers import (
     gradients,
     padded,
     samples,
+    use_reference,
 )
 
 
@@ -82,8 +83,9 @@ def test_beam_search_and_speculation_keep_their_positions(kind):
     ids, mask = batch["input_ids"], batch["attention_mask"]
     beams = generate(ours, ids, mask, num_beams=3)[0]
     assert torch.equal(beams[1:, 4:], generate(ours, ids[1:, 4:], num_beams=3)[0])
-    repeated = ids[:1].repeat(1, 2)
-    assert_close(generate(ours, repeated, prompt_lookup_num_tokens=3), generate(ours, repeated))
+    repeated, never = ids[:1].repeat(1, 2), SIZES["vocab_size"]  # transformers 5.4 needs an end
+    guessed = generate(ours, repeated, prompt_lookup_num_tokens=3, eos_token_id=never)
+    assert_close(guessed, generate(ours, repeated))
 
 
 def test_prefill_in_chunks_that_end_inside_the_padding():
@@ -121,14 +123,10 @@ def test_a_bidirectional_window_equals_eager():
 
 
 def test_a_model_that_makes_no_mask():
-    ours, eager = build(
-        "vit", P.neighborhood_2d(5, 1, (3, 1)), "AutoModel", image_size=4, patch_size=2
-    )
-    hidden, mask = torch.randn(2, 5, 32), additive(P.neighborhood_2d(5, 1, (3, 1)), 5)
-    layers = [
-        next(m for m in model.modules() if hasattr(m, "is_causal")) for model in (ours, eager)
-    ]
-    assert_close(layers[0](hidden)[0], layers[1](hidden, attention_mask=mask)[0])
+    pattern, images = P.neighborhood_2d(5, 1, (3, 1)), torch.randn(2, 3, 4, 4)
+    ours, reference = build("vit", pattern, "AutoModel", image_size=4, patch_size=2)
+    use_reference(reference, lambda layer, queries, keys: additive(pattern, 5))
+    assert_close(ours(images)[0], reference(images)[0])
 
 
 @pytest.mark.parametrize("targets", [5, 12])

@@ -33,6 +33,10 @@ def test_missing_transformers_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ModuleNotFoundError, match=r"popsparse_py\[hf\]"):
         ps.hf.register("tested", P.full())
+    names = {}
+    exec("from popsparse_py.hf import *", names)
+    with pytest.raises(ModuleNotFoundError, match=r"popsparse_py\[hf\]"):
+        names["EvictingCache"](None)
 
 
 def test_an_old_transformers_is_refused(monkeypatch):

@@ -8,6 +8,7 @@ from popsparse_py import patterns as P
 from popsparse_py.hf import _batch
 
 from support.tiny_transformers import (
+    IS_OLDEST,
     SINKS,
     additive,
     assert_close,
@@ -200,6 +201,8 @@ def test_a_model_that_chooses_its_keys_runs_on_its_lists(kind, monkeypatch):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_a_pattern_narrows_a_model_s_own_choice_from_each_sample_s_start(cache):
+    if cache == "static" and IS_OLDEST:
+        pytest.skip("this GLM fails on a static cache with any attention")
     ours, eager = chooser("glm_moe_dsa", SINKS)
     batch = padded((0, 4), 17)
     ids, mask = batch["input_ids"], batch["attention_mask"]

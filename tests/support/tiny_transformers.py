@@ -1,6 +1,7 @@
 """Tiny random transformers models, and their inputs. Importing this skips without transformers."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ HYBRID = {**GROUPED, "sliding_window": 5, "layer_types": ["sliding_attention", "
 SETTINGS = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "llama": GROUPED,
+    "stablelm": {"num_key_value_heads": 2},  # it does not pass its keywords on to attention
     "mistral": {**GROUPED, "sliding_window": 5},
     "gemma3_text": HYBRID,
     "llama4_text": {
@@ -90,6 +92,21 @@ def additive(pattern, length):
     return torch.where(kept, 0, -1e30).view(1, -1, length, length)
 
 
+def use_reference(model, added):
+    """The model's eager attention, with `added(layer, queries, keys)` on top of its own mask."""
+
+    def attend(layer, query, key, value, attention_mask=None, **options):
+        mask = added(layer, query.shape[2], key.shape[2])
+        mask = mask if attention_mask is None else attention_mask + mask
+        eager = sys.modules[type(layer).__module__].eager_attention_forward
+        return eager(layer, query, key, value, mask, **options)
+
+    transformers.AttentionInterface.register("masked", attend)
+    masks = transformers.AttentionMaskInterface
+    masks.register("masked", masks()["eager"])
+    model.set_attn_implementation("masked")
+
+
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=5e-5, rtol=1e-4)
 
@@ -107,6 +124,11 @@ def packed(lengths):
     positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in lengths])
     documents = [part[None] for part in ids.flatten().split([n for row in lengths for n in row])]
     return {"input_ids": ids, "position_ids": positions}, documents
+
+
+def flattened(documents):
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    return collate([{"input_ids": ids[0].tolist()} for ids in documents])
 
 
 def each_alone(model, sequences):

@@ -1,9 +1,9 @@
 """A tiny random model of every architecture that uses transformers' `AttentionInterface`.
 
-PYTHONPATH=tests python -m hf.sweep [MODEL_TYPE ...]
+make sweep [ARGS="MODEL_TYPE ..."]
 """
 
 from .inputs import inputs_for, left_padded
-from .models import build
+from .models import build, build_class
 
-__all__ = ["build", "inputs_for", "left_padded"]
+__all__ = ["build", "build_class", "inputs_for", "left_padded"]

@@ -13,8 +13,11 @@ MOST_PARAMETERS = 30_000_000
 
 
 def build(model_type, attn_implementation):
+    return build_class(entries()[model_type].model_class, attn_implementation)
+
+
+def build_class(model_class, attn_implementation):
     """In evaluation mode, with the same weights at every call."""
-    model_class = entries()[model_type].model_class
     with torch.random.fork_rng([]):
         config = _checked_config(model_class)  # may draw random numbers, and only the first time
         torch.manual_seed(0)
