@@ -50,6 +50,12 @@ def test_cu_seq_lens_keep_documents_apart(kind, pattern, mask):
     assert_close(actual, torch.cat([out.logits for out in alone], 1))
 
 
+def test_flattened_documents_equal_eager_on_each_alone():
+    ours, eager = build("llama", P.full())
+    documents = torch.tensor([[5, 6, 7]]), torch.tensor([[8, 9]])
+    assert_close(ours(**flattened(documents)).logits[0], each_alone(eager, documents))
+
+
 def test_cu_seq_lens_in_an_encoder():
     ours, _ = build("bert", P.longformer(2, 1), "AutoModel")
     _, documents = packed([[3, 2, 11]])
@@ -122,6 +128,10 @@ def test_gemma_3_sees_a_whole_image(images):
     real = batch["attention_mask"] == 1
     batch["token_type_ids"] = images * (torch.arange(14) // 4 == 1).expand(2, -1)
     assert_close(ours(**batch).logits[real], eager(**batch).logits[real])
+    given, types = (batch["input_ids"], batch["attention_mask"]), batch["token_type_ids"]
+    ps.hf.register("tested", P.sliding_window(20))
+    actual = generate(ours, *given, token_type_ids=types, past_key_values=ps.hf.EvictingCache(ours))
+    assert_close(actual, generate(ours, *given, token_type_ids=types))
 
 
 def test_a_causal_pattern_on_a_vision_tower_warns_and_the_cure_works():

@@ -166,6 +166,14 @@ def test_dropout_applies_in_training_only_and_survives_checkpointing():
     assert_close(gradient(), in_training)
 
 
+def test_a_saved_model_needs_the_name_again(tmp_path):
+    ours, eager = build("llama", SINKS)
+    ours.save_pretrained(tmp_path)
+    load, ids = type(ours).from_pretrained, torch.randint(1, 50, (1, 12))
+    assert_close(load(tmp_path)(ids).logits, eager(ids).logits)
+    assert_close(load(tmp_path, attn_implementation="tested")(ids).logits, ours(ids).logits)
+
+
 def test_autocast():
     ours, _ = build("llama", SINKS)
     batch = padded()

@@ -41,8 +41,8 @@ def _tensors(output):
         if output.is_floating_point() and output.numel():
             yield output
     elif isinstance(output, Mapping):
-        # BridgeTower returns attention weights unasked, which only eager attention has.
-        yield from _tensors([item for name, item in output.items() if name != "attentions"])
+        # Some models return attention weights unasked, which only eager attention has.
+        yield from _tensors([x for name, x in output.items() if not name.endswith("attentions")])
     elif isinstance(output, (list, tuple)):
         for item in output:
             yield from _tensors(item)
