@@ -66,6 +66,8 @@ def forward(
         sinks, sunk = _batch.as_sinks(appended)
         call = call._replace(operands=call.operands._replace(sinks=sinks, sunk=sunk))
     if not is_compiling():
+        if _documents.are_mixed(call, appended):
+            _warnings.of_mixed_documents(kind)
         out = _eviction.attend_checked(call, sparsity)
     elif _pieces.may_cut(call, sparsity) or _eviction.may_lack_keys(call, sparsity):
         out = _compiled.attend(call, settings.name, number)

@@ -33,9 +33,10 @@ def _look_at_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
     model, settings = builders[0], _settings.of_config(builders[0].config)
     if settings is None:
         return
-    if any(settings.name not in table for table in _tables_of_attention(type(model))):
+    kind: Any = type(model)
+    if any(settings.name not in table for table in _tables_of_attention(kind)):
         raise ValueError(
-            f"transformers can build {type(model).__name__} only with an attention of its own: "
+            f"transformers can build {kind.__name__} only with an attention of its own: "
             'load it with attn_implementation="eager", and then call '
             f"set_attn_implementation({settings.name!r}) for those layers that can take it"
         )
@@ -43,8 +44,8 @@ def _look_at_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
     is_whole = not model.config.sub_configs and all(
         x.config is model.config for x in builders if _survey.is_model(x)
     )
-    source = type(model).__module__
-    if is_whole and _survey.is_built_in(model) and not hasattr(sys.modules[source], _survey.HOOKS):
+    source = sys.modules.get(kind.__module__)
+    if is_whole and _survey.is_built_in(model) and not hasattr(source, _survey.HOOKS):
         _warnings.of_own_attention(settings.name, f"the {model.config.model_type} model")
     else:
         _survey.warn_of_own_attention(part, settings)

@@ -34,7 +34,7 @@ class EvictingCache(DynamicCache):
         super().__init__(config=config)
         for n, layer in enumerate(self.layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
-                self.layers[n] = _EvictingLayer(layer.is_sliding)
+                self.layers[n] = _EvictingLayer(type(layer) is DynamicSlidingWindowLayer)
 
     def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self._require_our_attention()

@@ -21,7 +21,8 @@ _OPERANDS = len(Operands._fields)
 def attend(call: Call, name: str, layer_number: int) -> Tensor:
     x, (q_slot, k_slot, starts, documents), reach, scoring = call
     if autocast.is_on_anywhere():
-        x = Operands(*autocast.cast(x.query, x.key, x.value), *x[3:])
+        query, key, value = autocast.cast(x.query, x.key, x.value)
+        x = x._replace(query=query, key=key, value=value)
     q_slot = q_slot + torch.zeros((), dtype=torch.int64, device=x.query.device)
     seed = autograd.random_seed(x.query.device) if scoring.dropout_p else None
     # The compiler refuses a function that is given one tensor twice.

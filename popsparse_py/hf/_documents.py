@@ -1,4 +1,4 @@
-"""Reads `cu_seq_lens_q`, which counts the packed documents through all the samples in turn."""
+"""Packed documents, as `cu_seq_lens_q` counts them through all the samples in turn."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .._internal import at_trace_time, is_compiling
-from . import _callers
+from . import _callers, _tensor_masks
+from ._call import Call
 
 
 def numbered(ends: Tensor, batch: int, length: int, device: torch.device) -> Tensor:
@@ -29,3 +30,22 @@ def are_out_of_reach() -> bool:
 @at_trace_time
 def _are_given() -> bool:
     return _callers.document_ends() is not None
+
+
+def are_mixed(call: Call, appended: Call | None) -> bool:
+    """Whether the model chose or made keys without regard to the documents."""
+    numbers, indices = call.places.documents, call.operands.indices
+    if numbers is None:
+        return False
+    own = numbers[:, None, :, None]
+    if indices is not None:
+        firsts, width = indices.long() * call.scoring.index_width, call.scoring.index_width
+        samples = torch.arange(len(numbers), device=numbers.device)[:, None, None, None]
+        first, last = (
+            numbers[samples, x.clamp(0, numbers.shape[1] - 1)] for x in (firsts, firsts + width - 1)
+        )
+        return bool(((indices >= 0) & ((last < own) | (first > own))).any())
+    if appended is None or appended.operands.bias is None:
+        return False
+    kept = appended.operands.bias > _tensor_masks.HIDES
+    return bool((kept & (own < own.where(kept, -1).amax(2, keepdim=True))).any())

@@ -11,7 +11,7 @@ import functools
 import inspect
 import re
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 
@@ -58,7 +58,7 @@ def _note_roles(module: nn.Module, caller: nn.Module, name: str, outer: Role) ->
     kind = type(module).__name__
     is_cross = outer.is_cross or bool(_CROSS.search(name) or _CROSS_CLASS.search(kind))
     may_omit_mask = not is_eager_only(module) if is_model(module) else outer.may_omit_mask
-    if module is caller or _calls_hooks(type(module)):
+    if module is caller or _calls_hooks(cast(Any, type(module))):
         is_marked = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
         # A plain tuple, so that a pickled model names nothing of ours.
         role = is_cross or (is_marked and not _SELF.search(name)), outer.number, may_omit_mask

@@ -11,7 +11,7 @@ from torch.nn import functional
 from . import _callers
 from ._call import Places
 
-_HIDES = -5000.0  # the mildest additive masks hold -10000
+HIDES = -5000.0  # the mildest additive masks hold -10000
 
 
 def additive(mask: Tensor, query: Tensor, keys: int) -> Tensor:
@@ -46,7 +46,7 @@ class Kept:
 
     def __init__(self, mask: Tensor, query: Tensor, key: Tensor) -> None:
         shape = len(query), query.shape[2], key.shape[2]
-        self._kept = (mask.detach().amax(1) > _HIDES).expand(shape)
+        self._kept = (mask.detach().amax(1) > HIDES).expand(shape)
         self._is_by_query = mask.shape[2] == query.shape[2]
 
     def is_causal(self, q_slot: int) -> bool:

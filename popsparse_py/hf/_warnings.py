@@ -45,3 +45,11 @@ def of_bidirectional_layer(name: str, kind: str) -> None:
         f'with attn_implementation={{"text_config": "{name}"}}, or use a two-sided pattern such as '
         "band",
     )
+
+
+def of_mixed_documents(kind: str) -> None:
+    warnings.warn(
+        f"{kind} chooses or compresses keys across packed documents, so a document's results "
+        "depend on its neighbours: pad the documents instead",
+        stacklevel=2,
+    )

@@ -192,3 +192,23 @@ def test_an_evicting_cache_shows_which_layers_slide():
     ours, _ = tiny("RecurrentGemmaForCausalLM", SINKS)
     ids, cache = torch.randint(5, 50, (2, 16)), ps.hf.EvictingCache(ours)
     assert_close(generate(ours, ids, past_key_values=cache), generate(ours, ids))
+
+
+@pytest.mark.parametrize(
+    "class_name, mixes",
+    [
+        ("DeepseekV4ForCausalLM", True),  # in the keys that it compresses
+        ("MiniMaxM3VLForCausalLM", True),  # in the blocks that it chooses
+        ("GlmMoeDsaForCausalLM", False),
+    ],
+)
+def test_a_model_that_mixes_documents_itself_warns(class_name, mixes):
+    if IS_OLDEST:
+        pytest.skip("no model of this transformers chooses keys by document")
+    ours, _ = tiny(class_name, P.full())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ours(**flattened(packed([[20]])[1]))
+        assert not [x for x in caught if "across packed" in str(x.message)]
+        ours(**flattened(packed([[9, 11]])[1]))
+    assert any("across packed documents" in str(x.message) for x in caught) == mixes
