@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from types import FrameType
-from typing import Iterator
+from typing import Any, Iterator
 
 from torch import Tensor, nn
 
@@ -21,10 +21,10 @@ def being_built() -> Iterator[nn.Module]:
     return (x for x in owners if isinstance(x, nn.Module))
 
 
-def arguments(name: str) -> Iterator[Tensor]:
+def arguments(name: str, kind: type = Tensor) -> Iterator[Any]:
     """What the running modules were given under that name, from the innermost outwards."""
     for frame in _methods():
-        if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get(name), Tensor):
+        if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get(name), kind):
             yield frame.f_locals[name]
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Mapping
 
 from torch import Tensor, nn
 
-from .._internal import untraced
-from . import _tensor_masks
+from .._internal import at_trace_time, untraced
+from . import _callers, _tensor_masks
 from ._call import Call, Operands, Places, Reach, Scoring
 from ._mask import Mask
 from ._survey import Role
@@ -64,8 +65,19 @@ def is_causal(layer: nn.Module, role: Role, mask: Any, extras: Mapping[str, Any]
         return False
     if extras.get("is_causal") is not None:
         return bool(extras["is_causal"])
-    # transformers' own decoders all say so. For others, its `sdpa` function assumes it.
-    return bool(getattr(layer, "is_causal", not layer.__module__.startswith("transformers.")))
+    if mask is not None and getattr(layer, "is_decoder", False):
+        return True
+    if hasattr(layer, "is_causal"):
+        return bool(layer.is_causal)
+    if not layer.__module__.startswith("transformers."):
+        return True  # as transformers' `sdpa` function assumes
+    return mask is not None and _makes_causal_masks(layer.__module__)
+
+
+@at_trace_time
+def _makes_causal_masks(source: str) -> bool:
+    """A decoder that always passes a mask need not say that it is one."""
+    return hasattr(sys.modules[source], "create_causal_mask")
 
 
 def with_mask(call: Call, mask: Mask, kind: str) -> Call:
@@ -112,7 +124,10 @@ def with_no_mask(call: Call, causal: bool, extras: Mapping[str, Any]) -> Call:
 
 @untraced
 def with_places_of_bias(call: Call, mask: Tensor, extras: Mapping[str, Any]) -> Call:
-    x = call.operands
+    x, source = call.operands, next(_callers.arguments("attention_mask", Mask), None)
+    if source is not None and source.places.k_slot > 0 and source.shape[2:] == mask.shape[2:]:
+        # The layer made the tensor from it, and no tensor shows how far a cache has slid.
+        return call._replace(places=source.places, reach=source.own.reach)
     q_slot = _tensor_masks.first_query_slot(x.query, x.key, extras)
     additive = _tensor_masks.additive(mask.to(x.query.device), x.query, x.key.shape[2])
     kept = _tensor_masks.Kept(additive, x.query, x.key)

@@ -99,6 +99,15 @@ def test_cu_seq_lens_reach_a_model_that_computes_with_its_mask():
     assert_close(ours(**flattened(documents)).logits[0], each_alone(ours, documents))
 
 
+@pytest.mark.filterwarnings("ignore:.*computes with its attention mask")
+@pytest.mark.parametrize("window", [None, 5])
+def test_a_decoder_that_does_not_say_so_keeps_its_pattern_in_decoding(window):
+    ours, _ = build("doge", SINKS, sliding_window=window)
+    batch = padded((0, 4))
+    given = batch["input_ids"], batch["attention_mask"]
+    assert_close(generate(ours, *given), generate(ours, *given, use_cache=False))
+
+
 def test_a_mask_that_the_model_edits_is_followed():
     ours, eager = build("llama", P.full())
 
@@ -157,6 +166,9 @@ def test_self_attention_that_looks_like_cross_attention_takes_the_pattern():
     ids, heard = torch.randint(5, 50, (1, 9)), {"encoder_hidden_states": torch.randn(1, 9, 32)}
     actual = ours.decoder(ids, additive(P.causal(), 9), **heard)[0]
     assert_close(actual, eager.decoder(ids, additive(P.band(2, 0), 9), **heard)[0])
+    cache = ours.decoder(ids[:, :8], **heard, use_cache=True).past_key_values
+    step = ours.decoder(ids[:, 8:], torch.zeros(1, 1, 1, 9), **heard, past_key_values=cache)[0]
+    assert_close(step, actual[:, 8:])
 
 
 @pytest.mark.parametrize(
