@@ -43,6 +43,31 @@ struct Scale : Op {
   float factor;
 };
 
+// Work whose results are dropped, for the model of memory.
+void waste(poplar::Graph &graph, const std::string &fault, const Tensor &in,
+           poplar::program::Sequence &prog) {
+  const auto twice = [&](const Tensor &x, poplar::program::Sequence &prog) {
+    return popops::map(graph, pe::Add(pe::_1, pe::_1), {x}, prog);
+  };
+  const Tensor quarter = in.flatten().slice(0, in.numElements() / 4, 0);
+  if (fault == "a quarter where it lies")
+    twice(quarter, prog);
+  if (fault == "a quarter on all tiles") {
+    const Tensor spread = graph.addVariable(poplar::FLOAT, quarter.shape());
+    poputil::mapTensorLinearly(graph, spread);
+    prog.add(poplar::program::Copy(quarter, spread));
+  }
+  if (fault == "three in turn")
+    twice(twice(twice(in, prog), prog), prog);
+  if (fault == "three at once")
+    popops::map(graph, pe::Add(pe::_1, pe::_2), {twice(in, prog), twice(in, prog)}, prog);
+  if (fault == "one that a loop reads") {
+    poplar::program::Sequence body;
+    twice(twice(twice(in, prog), body), body);
+    prog.add(poplar::program::Repeat(5, body));
+  }
+}
+
 struct ScaleOpx : popx::Opx {
   using Opx::Opx;
 
@@ -52,6 +77,7 @@ struct ScaleOpx : popx::Opx {
     Tensor out =
         popops::map(graph(), pe::Mul(pe::_1, pe::Const(getOp<Scale>().factor)), {in}, prog);
     const Tensor half = popops::cast(graph(), out, poplar::HALF, prog);
+    waste(graph(), fault, in, prog);
     if (fault == "unmapped variable")
       graph().addVariable(poplar::FLOAT, {1});
     if (fault == "unmapped constant")

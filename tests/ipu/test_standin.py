@@ -174,6 +174,24 @@ def test_ops_with_equal_outline_attributes_share_one_body(standin):
     assert len(session.bodies()) == 1 and not out.any()
 
 
+@pytest.mark.parametrize(
+    "fault, kilobytes, steps",
+    [
+        ("none", 0.5, 2),  # the op's unused copy in half
+        ("a quarter where it lies", 1, 3),
+        ("a quarter on all tiles", 0.5, 3),
+        ("three in turn", 2, 5),
+        ("three at once", 3, 5),
+        ("one that a loop reads", 3, 5),
+    ],
+)
+def test_the_model_of_memory_follows_mappings_and_lifetimes(standin, fault, kilobytes, steps):
+    with session.building_only():
+        standin.run(lambda x: scale(x, fault=fault), [torch.ones(1472, 256)])  # 1 KB a tile
+    factor_bytes = 4
+    assert session.footprints() == [("TestScale", 1024 * kilobytes + factor_bytes, steps)]
+
+
 def test_rounding_to_half_is_that_of_ieee(standin):
     ties = torch.tensor([2049.0, 2051.0, 65519.0, 65520.0, 2.0**-25, 3 * 2.0**-25])
     x = torch.cat([ties, torch.randn(994) * 10 ** torch.linspace(-9, 6, 994)])

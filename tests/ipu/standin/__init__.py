@@ -1,5 +1,5 @@
 """A strict test double of the Poplar SDK, on which the unchanged IPU op sources run.
 
 It checks how we use the SDK, as far as its open sources tell. It is not an emulator: it knows
-nothing of tiles, memory or time.
+nothing of time, and has only a model of memory, in cpp/memory.hpp.
 """

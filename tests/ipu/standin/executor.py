@@ -26,7 +26,7 @@ class PoplarExecutor:
         self._model, self._optimizer = copy.copy(model), optimizer
         self._training = optimizer is not None
         self._user_model = model if self._training else self._model
-        self._program = None
+        self._program, self._popart_options = None, options and options.popart
         if self._training:
             if model in _wrapped:
                 raise Error("Model has already been wrapped in 'poptorch.trainingModel'")
@@ -42,7 +42,7 @@ class PoplarExecutor:
         arguments = _by_position(self._model.forward, args, kwargs)
         if any(getattr(x, "requires_grad", False) for x in tree_flatten(arguments)[0]):
             raise Error("an input cannot have requires_grad set")
-        session.reset()
+        session.reset(self._popart_options)
         arguments = tree_map(lambda x: tracing.to_device(x) if torch.is_tensor(x) else x, arguments)
         weights, outputs, losses = (
             self._repeat(arguments) if self._program else self._compile(arguments)

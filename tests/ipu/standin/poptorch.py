@@ -32,7 +32,8 @@ def isRunningOnIpu():
 class Options:
     def __init__(self):
         self.seed = None
-        self._Popart = types.SimpleNamespace(set=lambda name, value: None)  # checks are always on
+        self.popart = {}  # its checks are always on
+        self._Popart = types.SimpleNamespace(set=self.popart.__setitem__)
 
     def useIpuModel(self, use):
         return self
@@ -55,12 +56,12 @@ def custom_op(inputs, name, domain, domain_version, example_outputs, attributes=
     if all(x.constant for x in inputs):  # source/type_and_constant_canonicalization
         raise Error(f"PopTorch would fold {name} of constants on the CPU, where it gives zeros")
     identity = domain, name, domain_version, attributes or {}
-    out = tracing.current.add(
+    outputs = tracing.current.add(
         lambda *x: tracing.CustomOp.apply(session.create(*identity), *x), inputs
     )
-    if [(out.shape, out.dtype)] != [(x.shape, x.dtype) for x in example_outputs]:
+    if [(x.shape, x.dtype) for x in outputs] != [(x.shape, x.dtype) for x in example_outputs]:
         raise Error(f"the example output of {name} disagrees with setup")
-    return [out]
+    return list(outputs)
 
 
 def identity_loss(x, reduction):

@@ -17,11 +17,12 @@ ROOT = Path(__file__).resolve().parents[3]
 SOURCES = Path(__file__).with_name("cpp")
 # Ours, and the SDK's headers that it stands in for.
 HEADERS = {
-    "poplar.hpp": "poplar/DebugContext poplar/Graph poplar/Program poplar/Tensor poplar/Type",
-    "poplibs.hpp": "poplin/Convolution poplin/MatMul popops/Cast popops/ElementWise popops/Expr "
-    "popops/Reduce poputil/TileMapping",
-    "popart.hpp": "popart/op popart/opmanager popart/opserialiser popart/popx/opx "
-    "popart/popx/opxmanager popart/shapeinference",
+    "poplar.hpp": "poplar/DebugContext poplar/Graph poplar/OptionFlags poplar/Program "
+    "poplar/Target poplar/Tensor poplar/Type",
+    "poplibs.hpp": "poplin/Convolution poplin/MatMul popops/Cast popops/DynamicSlice "
+    "popops/ElementWise popops/Expr popops/Reduce poputil/TileMapping",
+    "popart.hpp": "popart/ir popart/op popart/opmanager popart/opserialiser popart/popx/devicex "
+    "popart/popx/irlowering popart/popx/opx popart/popx/opxmanager popart/shapeinference",
 }
 DEFINITIONS = "-DONNX_NAMESPACE", "-Doptional_CONFIG_SELECT_OPTIONAL", "-Dany_CONFIG_SELECT_ANY"
 

@@ -1,13 +1,21 @@
 """Runs PopART ops through cpp/session.cpp, and their gradient ops under torch's autograd."""
 
+from __future__ import annotations
+
 import ast
 import collections
+import contextlib
 import ctypes
+from typing import Iterator, NamedTuple
 
 import numpy as np
 import torch
 
 from . import sdk
+
+DTYPES = torch.bool, torch.float16, torch.float32, torch.int32  # in the order of DataType
+
+_computes = True
 
 
 class Error(Exception):
@@ -27,8 +35,39 @@ def _integers(values):
     return (ctypes.c_int64 * len(values))(*values), len(values)
 
 
-def reset():
+def reset(options=None):
+    """`options` are PopART's session options, of which only those for products have an effect."""
     _call("reset")
+    options = options or {}
+    _call("option", "partialsTypeMatMuls", options.get("partialsTypeMatMuls", ""))
+    for key, value in options.get("matmulOptions", {}).items():
+        _call("option", key, value)
+
+
+@contextlib.contextmanager
+def building_only() -> Iterator[None]:
+    """Ops inside are built, at any size, but give zeros."""
+    global _computes
+    _computes = False
+    try:
+        yield
+    finally:
+        _computes = True
+
+
+class Footprint(NamedTuple):
+    """As in cpp/memory.hpp."""
+
+    op: str
+    temporaries: int
+    steps: int
+
+
+def footprints() -> list[Footprint]:
+    """Of each op body in the last model."""
+    return [
+        Footprint(key.split(":")[0].split(".")[-1], *rest) for key, *rest in _call("footprints")
+    ]
 
 
 def counters():
@@ -77,26 +116,43 @@ def create(domain, name, version, attributes):
 
 
 def run(op, inputs):
-    """`inputs` maps indices to CPU tensors."""
-    held = {index: x.detach().float().contiguous() for index, x in inputs.items()}
+    """`inputs` maps indices to CPU tensors. Returns a list of the outputs."""
+    held = {n: x.detach().double().contiguous() for n, x in inputs.items() if _computes}
     for index, x in inputs.items():
-        if not x.numel() or x.dtype not in (torch.float16, torch.float32):
+        if not x.numel() or x.dtype not in DTYPES:
             raise Error(f"an op cannot take {x.dtype} of shape {tuple(x.shape)}")
-        data = ctypes.c_void_p(held[index].data_ptr())
-        _call("connect", op, index, x.dtype == torch.float16, *_integers(x.shape), data)
-    (dtype, shape), address = _call("run", op)
-    values = np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_float)), shape)
-    return torch.from_numpy(values.astype(dtype))
+        data = ctypes.c_void_p(held[index].data_ptr() if _computes else None)
+        _call("connect", op, index, DTYPES.index(x.dtype), *_integers(x.shape), data)
+    outputs = [torch.zeros(shape, dtype=DTYPES[n], device="cpu") for n, shape in _call("build", op)]
+    for out, address in zip(outputs, _call("run", op) if _computes else ()):
+        pointer = ctypes.cast(address, ctypes.POINTER(ctypes.c_double))
+        out.copy_(torch.from_numpy(np.ctypeslib.as_array(pointer, out.shape)))
+    return outputs
 
 
-def gradients(op, inputs, output, upstream, wanted):
-    """By `getGradOps` and its index maps. Ops for inputs that are not `wanted` are pruned."""
-    sources = inputs, [output], [upstream]  # in the order of GradOpInType
+def _gradient_ops(op, wanted):
+    """Those that serve no `wanted` input are pruned."""
+    return [found for found in _call("gradients", op) if any(wanted[n] for n in found[1].values())]
+
+
+def kept_for_gradients(op, inputs, outputs, wanted):
+    """Those of `inputs` and `outputs` that the gradient ops will read."""
+    sources = inputs, outputs
+    read = {source for found in _gradient_ops(op, wanted) for source in found[2].values()}
+    return [sources[kind][n] for kind, n in sorted(read) if kind < len(sources)]
+
+
+def gradients(op, inputs, outputs, upstream, wanted):
+    """By `getGradOps` and its index maps. `upstream` has None for an output that is not used."""
+    sources = inputs, outputs, upstream  # in the order of GradOpInType
     result = [None] * len(inputs)
-    for grad_op, served, connections in _call("gradients", op):
-        if wanted[served]:
-            grad = run(grad_op, {n: sources[kind][m] for n, (kind, m) in connections.items()})
-            if (grad.shape, grad.dtype) != (inputs[served].shape, inputs[served].dtype):
-                raise Error(f"the gradient of input {served} has another shape or type")
-            result[served] = grad
+    for grad_op, served, connections, optional in _gradient_ops(op, wanted):
+        given = {n: sources[kind][m] for n, (kind, m) in connections.items()}
+        if any(x is None and n not in optional for n, x in given.items()):
+            raise Error("a gradient op lacks an input that is not optional")
+        grads = run(grad_op, {n: x for n, x in given.items() if x is not None})
+        for output, n in served.items():
+            if (grads[output].shape, grads[output].dtype) != (inputs[n].shape, inputs[n].dtype):
+                raise Error(f"the gradient of input {n} has another shape or type")
+            result[n] = grads[output] if wanted[n] else None
     return result

@@ -67,14 +67,20 @@ class CustomOp(torch.autograd.Function):
     def forward(ctx, op, *inputs):
         with _disable_current_modes():
             values = [x.value.clone() for x in inputs]
-            output = session.run(op, dict(enumerate(values)))
-            ctx.call = op, values, output
-            return Traced(output.clone())
+            results = session.run(op, dict(enumerate(values)))
+            outputs = tuple(Traced(x.clone()) for x in results)
+        ctx.call = op, values, results
+        ctx.set_materialize_grads(False)
+        if any(ctx.needs_input_grad):  # for those who watch what a model keeps
+            wanted = ctx.needs_input_grad[1:]
+            ctx.save_for_backward(*session.kept_for_gradients(op, inputs, outputs, wanted))
+        return outputs
 
     @staticmethod
-    def backward(ctx, upstream):
+    def backward(ctx, *upstream):
         with _disable_current_modes():
-            grads = session.gradients(*ctx.call, upstream.value, ctx.needs_input_grad[1:])
+            values = [None if x is None else x.value for x in upstream]
+            grads = session.gradients(*ctx.call, values, ctx.needs_input_grad[1:])
         return None, *[None if grad is None else Traced(grad) for grad in grads]
 
 
@@ -100,11 +106,12 @@ class Program:
         self.steps.append(_Step(function, *given, result, torch.is_grad_enabled()))
 
     def add(self, function, inputs):
-        """An op of one output that torch's dispatcher does not see."""
-        result = function(*inputs)
-        result.reads_empty = any(x.reads_empty for x in inputs)
-        self.record(function, inputs, {}, result)
-        return result
+        """An op that torch's dispatcher does not see."""
+        outputs = function(*inputs)
+        for output in outputs:
+            output.reads_empty = any(x.reads_empty for x in inputs)
+        self.record(function, inputs, {}, outputs)
+        return outputs
 
     def finish(self, outputs):
         self.outputs = outputs

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <stdexcept>
 
-#include "poplar.hpp"
+#include "poplibs.hpp"
 
 #if !defined(ONNX_NAMESPACE) || !defined(optional_CONFIG_SELECT_OPTIONAL) ||                       \
     !defined(any_CONFIG_SELECT_ANY)
@@ -13,7 +14,10 @@
 
 namespace popart {
 
-enum class DataType { FLOAT16, FLOAT, UNDEFINED };
+constexpr const char *sPartialsTypeAttribute = "__partials_type";
+constexpr const char *sAvailMemAttribute = "__available_memory";
+
+enum class DataType { BOOL, FLOAT16, FLOAT, INT32, UNDEFINED };
 using Shape = std::vector<std::int64_t>;
 
 class TensorInfo {
@@ -47,6 +51,7 @@ public:
   using Float = float;
   using String = std::string;
 
+  bool hasAttribute(const std::string &key) const { return stored.count(key); }
   template <class T> T getAttribute(const std::string &key) const {
     const auto found = stored.find(key);
     standin::require(found != stored.end(), "no attribute key " + key);
@@ -107,12 +112,14 @@ public:
   virtual const std::map<int, int> &gradOutToNonGradIn() const {
     throw std::runtime_error("no gradOutToNonGradIn");
   }
+  virtual std::set<int> optionalInputs() const { return {}; }
   virtual void appendOutlineAttributes(OpSerialiserBase &os) const {
     os.appendAttribute("recompute", std::string("NO"));
   }
 
   float getHighSubgraphValue() const { return 1000; }
   Settings getSettings() const { return {}; }
+  bool hasInput(int index) const { return inputInfos.count(index); }
   const TensorInfo &inInfo(int index) const { return inputInfos.at(index); }
   TensorInfo &outInfo(int index) { return outputInfos[index]; }
 
@@ -163,10 +170,31 @@ struct ShapeInferenceFunctions {
   static std::map<OperatorIdentifier, Function> &functions();
 };
 
+struct SessionOptions {
+  std::string partialsTypeMatMuls;
+};
+
+struct Ir {
+  const SessionOptions &getSessionOptions() const { return userOptions; }
+  /// Not public in PopART.
+  SessionOptions userOptions;
+};
+
 namespace popx {
 
-/// Here, the graph and tensors of one op.
+struct IrLowering {
+  poplar::OptionFlags matmulOptions;
+};
+
+/// Here, one for each op.
 struct Devicex {
+  const Ir &ir() const { return ownIr; }
+  IrLowering &lowering() { return ownLowering; }
+  poplin::PlanningCache matmulCache{"PopART"};
+
+  /// Not in PopART.
+  Ir ownIr;
+  IrLowering ownLowering;
   poplar::Graph graph;
   std::map<int, poplar::Tensor> inputs, outputs;
 };

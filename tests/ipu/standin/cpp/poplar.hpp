@@ -1,4 +1,7 @@
-// A test double of the Poplar calls that the ops use. A tensor is a list of cells on the host.
+// A test double of the Poplar calls that the ops use.
+//
+// A tensor is a view of variables on the host. Nothing is stored or listed until a program runs, so
+// a graph of any size can be built, and given to the model of memory in memory.hpp.
 #pragma once
 
 #include <cstddef>
@@ -11,13 +14,41 @@
 
 namespace poplar {
 
-enum class Type { Bool, Half, Float };
-constexpr Type BOOL = Type::Bool, HALF = Type::Half, FLOAT = Type::Float;
+enum class Type { Bool, Half, Float, Int, Unsigned };
+constexpr Type BOOL = Type::Bool, HALF = Type::Half, FLOAT = Type::Float, INT = Type::Int,
+               UNSIGNED_INT = Type::Unsigned;
 
-struct OptionFlags {};
+class OptionFlags {
+  using Flags = std::map<std::string, std::string>;
+
+public:
+  OptionFlags() = default;
+  OptionFlags(std::initializer_list<Flags::value_type> flags) : flags_(flags) {}
+  void set(const std::string &key, const std::string &value) { flags_[key] = value; }
+  Flags::const_iterator begin() const { return flags_.begin(); }
+  Flags::const_iterator end() const { return flags_.end(); }
+
+private:
+  Flags flags_;
+};
+
 struct DebugContext {
   DebugContext() = default;
   DebugContext(const DebugContext &) = delete;
+};
+
+/// One Mk2 chip. As in PopTorch, it has 4 tiles if POPTORCH_SMALL_IPU_MODEL is set.
+class Target {
+public:
+  Target();
+  unsigned getNumTiles() const { return tiles_; }
+  unsigned getBytesPerTile() const { return 624 * 1024; }
+  std::size_t getTypeSize(const Type &type) const {
+    return type == BOOL ? 1 : type == HALF ? 2 : 4;
+  }
+
+private:
+  unsigned tiles_;
 };
 
 } // namespace poplar
@@ -26,21 +57,39 @@ namespace standin {
 
 using Shape = std::vector<std::size_t>;
 
-enum class Role : char { Variable, Constant, Input };
-
 struct Cell {
-  float value;
-  Role role;
-  bool mapped;
+  double value;
 };
 using Cells = std::vector<Cell *>;
 
+struct Range {
+  std::size_t begin, end;
+};
+
+/// An amount for each tile.
+using Load = std::vector<std::size_t>;
+/// Adds to each tile the number of a range's elements that lie on it.
+using Mapping = std::function<void(Range, Load &)>;
+
+enum class Role : char { Variable, Constant, Input };
+
+struct Variable {
+  poplar::Type type;
+  std::size_t size;
+  Role role;
+  Mapping mapping;
+  std::vector<Cell> cells; ///< Empty until they are needed.
+};
+
+using Visitor = std::function<void(Variable &, Range)>;
+struct View;
+
 void require(bool condition, const std::string &fault);
 /// The nearest value that the type holds.
-float rounded(float value, poplar::Type type);
+double rounded(double value, poplar::Type type);
 std::size_t product(const Shape &shape, std::size_t first = 0);
 
-/// What has been built since the tests last cleared it, by name.
+/// What has been built and run since the tests last cleared it, by name.
 std::map<std::string, std::size_t> &counters();
 
 } // namespace standin
@@ -50,49 +99,117 @@ namespace poplar {
 class Tensor {
 public:
   Tensor() = default;
-  Tensor(Type type, standin::Shape shape, standin::Cells cells);
-
+  bool valid() const { return view_ != nullptr; }
   Type elementType() const { return type_; }
   standin::Shape shape() const { return shape_; }
   std::size_t dim(unsigned axis) const { return shape_.at(axis); }
+  std::size_t numElements() const;
   Tensor reshape(const standin::Shape &shape) const;
+  Tensor flatten() const { return reshape({numElements()}); }
   Tensor dimShuffle(const std::vector<unsigned> &order) const;
   Tensor slice(std::size_t begin, std::size_t end, unsigned axis) const;
   Tensor broadcast(unsigned count, unsigned axis) const;
-  /// Whether it has no constant, and no cell twice.
+  /// Stricter than Poplar: any part of a broadcast counts.
+  bool containsAliases() const;
+  /// Whether it has no constant, and no element twice.
   bool isParallelWriteable() const;
 
-  /// Not in Poplar.
+  // The rest is not in Poplar.
+  Tensor(standin::Variable &variable, standin::Shape shape);
   const standin::Cells &cells() const;
+  /// Names the pieces of variables that hold a range of its elements, in any order.
+  void visit(standin::Range range, const standin::Visitor &visitor) const;
+  /// Whether it holds an element of such a variable.
+  bool holds(standin::Role role) const;
+  /// Those that it was cut from.
+  const std::vector<standin::Variable *> &variables() const;
+  /// The variable that it is a reshape of, or null.
+  standin::Variable *whole() const;
 
 private:
+  friend Tensor concat(const std::vector<Tensor> &parts, unsigned axis);
+  Tensor(Type type, standin::Shape shape, standin::View view);
+  const standin::View &view() const;
+
   Type type_{};
   standin::Shape shape_;
-  std::shared_ptr<const standin::Cells> cells_;
+  std::shared_ptr<const standin::View> view_;
 };
 
 Tensor concat(const std::vector<Tensor> &parts, unsigned axis);
 Tensor concat(const Tensor &first, const Tensor &second, unsigned axis);
 
+} // namespace poplar
+
+namespace standin {
+
+/// One call of PopLibs, or one of Poplar's own programs.
+struct Step {
+  enum Kind { Compute, Copy, Undefine } kind;
+  std::vector<poplar::Tensor> reads;
+  poplar::Tensor writes;
+  std::function<void()> run;
+  /// The bytes that it needs beside those tensors, if any.
+  std::function<Load()> scratch;
+};
+
+/// Throws unless an op may write to this.
+void requireWriteable(const poplar::Tensor &tensor);
+
+} // namespace standin
+
+namespace poplar {
+namespace program {
+
+/// Its members are not in Poplar: a step, or else parts that run so many times.
+class Program {
+public:
+  Program() = default;
+  Program(standin::Step step) : step(std::make_shared<standin::Step>(std::move(step))) {}
+  void run() const;
+
+  std::shared_ptr<const standin::Step> step;
+  std::vector<std::shared_ptr<const Program>> parts;
+  std::size_t times = 1;
+};
+
+} // namespace program
+
+struct Function {
+  /// Not in Poplar.
+  std::shared_ptr<const program::Program> body;
+};
+
 class Graph {
 public:
+  const Target &getTarget() const { return target_; }
   /// It holds NaN until it is written.
   Tensor addVariable(const Type &type, const standin::Shape &shape, const DebugContext & = {});
-  Tensor addConstant(const Type &, const standin::Shape &, float value, const DebugContext & = {});
-  Tensor addConstant(const Type &, const standin::Shape &, const float *,
-                     const DebugContext & = {});
-  Tensor addConstant(const Type &, const standin::Shape &, const bool *, const DebugContext & = {});
+  template <class T, class = std::enable_if_t<std::is_arithmetic_v<T>>>
+  Tensor addConstant(const Type &type, const standin::Shape &shape, T value,
+                     const DebugContext & = {}) {
+    return constant(type, shape, std::vector<double>(standin::product(shape), value));
+  }
+  template <class T>
+  Tensor addConstant(const Type &type, const standin::Shape &shape, const T *values,
+                     const DebugContext & = {}) {
+    return constant(type, shape, std::vector<double>(values, values + standin::product(shape)));
+  }
+  Function addFunction(const program::Program &body);
 
   /// Not in Poplar, where the engine checks this.
   void requireMapped() const;
+  /// Not in Poplar.
+  const std::deque<standin::Variable> &variables() const { return variables_; }
 
 private:
-  std::deque<std::vector<standin::Cell>> storage_;
+  Tensor constant(const Type &type, const standin::Shape &shape, const std::vector<double> &values);
+
+  Target target_;
+  std::deque<standin::Variable> variables_;
 };
 
 namespace program {
-
-using Program = std::function<void()>;
 
 class Copy : public Program {
 public:
@@ -104,14 +221,19 @@ public:
   WriteUndef(const Tensor &tensor, const DebugContext & = {});
 };
 
-class Sequence {
+class Sequence : public Program {
 public:
-  void add(const Program &step) { steps_.push_back(step); }
-  /// Not in Poplar, where the engine does this.
-  void run() const;
+  void add(const Program &part) { parts.push_back(std::make_shared<Program>(part)); }
+};
 
-private:
-  std::vector<Program> steps_;
+class Repeat : public Program {
+public:
+  Repeat(unsigned count, const Program &body, const DebugContext & = {});
+};
+
+class Call : public Program {
+public:
+  Call(const Function &function, const DebugContext & = {}) { parts = {function.body}; }
 };
 
 } // namespace program

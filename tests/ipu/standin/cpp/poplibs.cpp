@@ -1,160 +1,107 @@
-#include "poplibs.hpp"
-
+// Products, reductions and slices, with the tile mappings of their results.
 #include <algorithm>
 #include <cmath>
-#include <optional>
+
+#include "calls.hpp"
 
 using namespace standin;
+using poplar::DebugContext;
 using poplar::Graph;
 using poplar::Tensor;
 using poplar::Type;
 using poplar::program::Sequence;
-using popops::expr::Expr;
 using std::size_t;
 
 namespace {
 
-using Values = std::vector<float>;
+size_t bytesOf(const Graph &graph, const Tensor &tensor) {
+  return graph.getTarget().getTypeSize(tensor.elementType());
+}
 
-Values read(const Tensor &tensor) {
+Tensor linear(Graph &graph, Type type, const Shape &shape) {
+  const Tensor tensor = graph.addVariable(type, shape);
+  poputil::mapTensorLinearly(graph, tensor);
+  return tensor;
+}
+
+// The mapping of a sliceable tensor, by which slices know one.
+struct Sliceable {
+  size_t rowLength, piece;
+  void operator()(Range range, Load &load) const { inPieces(rowLength, piece)(range, load); }
+};
+
+void checkSlicing(const Tensor &table, const Tensor &offsets, const Shape &offsetShape,
+                  const Shape &dims, const Shape &sizes) {
+  const Sliceable *mapping = table.whole() ? table.whole()->mapping.target<Sliceable>() : nullptr;
+  require(mapping && table.shape() == Shape{table.dim(0), mapping->rowLength} && dims == Shape{0} &&
+              sizes == Shape{1},
+          "only rows of a sliceable matrix can be sliced");
+  require(offsets.elementType() == poplar::UNSIGNED_INT && offsets.shape() == offsetShape,
+          "offsets must be unsigned, with one for each sliced dimension");
+}
+
+Cells::const_iterator rowAt(const Tensor &table, double offset) {
+  require(offset < table.dim(0), "an offset is out of range");
+  return table.cells().begin() + size_t(offset) * table.dim(1);
+}
+
+Values rowsAt(const Tensor &table, const Tensor &offsets) {
   Values values;
-  values.reserve(tensor.cells().size());
-  for (const Cell *cell : tensor.cells())
-    values.push_back(cell->value);
+  for (const double offset : read(offsets))
+    std::for_each_n(rowAt(table, offset), table.dim(1),
+                    [&](const Cell *cell) { values.push_back(cell->value); });
   return values;
 }
 
-// A new tensor that `compute` fills when the program runs. The call is counted, and so are the
-// bytes that its operands and result take together.
-Tensor step(const std::string &name, Graph &graph, Sequence &prog, std::vector<Tensor> operands,
-            Type type, const Shape &shape, std::function<Values()> compute) {
-  const Tensor out = graph.addVariable(type, shape);
-  poputil::mapTensorLinearly(graph, out);
-  operands.push_back(out);
-  size_t bytes = 0;
-  for (const Tensor &tensor : operands) {
-    require(!tensor.cells().empty(), name + " of an empty tensor");
-    const Type own = tensor.elementType();
-    bytes += tensor.cells().size() * (own == poplar::FLOAT ? 4 : own == poplar::HALF ? 2 : 1);
-  }
-  ++counters()[name];
-  counters()["largest step"] = std::max(counters()["largest step"], bytes);
-  prog.add([out, compute] {
-    auto cell = out.cells().begin();
-    for (const float value : compute())
-      (*cell++)->value = rounded(value, out.elementType());
-  });
-  return out;
-}
-
-// Sets each node's type. A constant has none of its own, and takes that of the other operand.
-std::optional<Type> inferTypes(Expr &node, const std::vector<Tensor> &inputs) {
-  if (node.kind == Expr::Const)
-    return {};
-  if (node.kind == Expr::PlaceHolder)
-    return node.type = inputs.at(node.number).elementType();
-  std::optional<Type> shared;
-  for (size_t n = 0; n < node.operands.size(); ++n) {
-    const std::optional<Type> own = inferTypes(node.operands[n], inputs);
-    if (node.kind == Expr::Select && n == 2)
-      require(own == poplar::BOOL, "the condition of Select, which comes last, must be bool");
-    else if (own) {
-      require(!shared || shared == own, "an expression has mismatched types");
-      shared = own;
-    }
-  }
-  require(shared.has_value(), "the type of a constant cannot be inferred");
-  for (Expr &operand : node.operands)
-    if (operand.kind == Expr::Const)
-      operand.type = *shared;
-  return node.kind == Expr::Cast ? node.type : node.type = *shared;
-}
-
-float evaluate(const Expr &node, const std::vector<Values> &inputs, size_t element) {
-  float x[3] = {};
-  for (size_t n = 0; n < node.operands.size(); ++n)
-    x[n] = rounded(evaluate(node.operands[n], inputs, element), node.operands[n].type);
-  switch (node.kind) {
-  case Expr::PlaceHolder:
-    return inputs[node.number][element];
-  case Expr::Const:
-    return node.number;
-  case Expr::Cast:
-    return x[0];
-  case Expr::Exp:
-    return std::exp(x[0]);
-  case Expr::Sub:
-    return x[0] - x[1];
-  case Expr::Mul:
-    return x[0] * x[1];
-  case Expr::Divide:
-    return x[0] / x[1];
-  case Expr::Max:
-    return std::fmax(x[0], x[1]);
-  default:
-    return x[2] ? x[0] : x[1];
-  }
+// Vertices run on the tiles of the table's first row, so rows from elsewhere need a copy there.
+Load besideTheTable(const Graph &graph, const Tensor &table, size_t rows) {
+  return scaled(elementsOf(graph, table.slice(0, 1, 0)), rows * bytesOf(graph, table));
 }
 
 } // namespace
 
-void poputil::mapTensorLinearly(Graph &, const Tensor &tensor) {
-  for (Cell *cell : tensor.cells())
-    cell->mapped = true;
+// poputil/TileMapping.cpp: grains of 8 bytes, and 128 bytes or more on a tile.
+void poputil::mapTensorLinearly(Graph &graph, const Tensor &tensor) {
+  require(tensor.whole(), "only a whole variable can be mapped");
+  const size_t bytes = bytesOf(graph, tensor), size = tensor.numElements();
+  const size_t grains = ceilDiv(size * bytes, 8 * graph.getTarget().getNumTiles());
+  tensor.whole()->mapping = inPieces(size, std::max<size_t>(8 * grains, 128) / bytes);
 }
 
 Tensor poplin::matMulGrouped(Graph &graph, const Tensor &a, const Tensor &b, Sequence &prog,
-                             const Type &outputType, const poplar::DebugContext &,
-                             const poplar::OptionFlags &, PlanningCache *) {
+                             const Type &outputType, const DebugContext &,
+                             const poplar::OptionFlags &options, PlanningCache *cache) {
   require(a.shape().size() == 3 && b.shape().size() == 3 && a.dim(0) == b.dim(0) &&
               a.dim(2) == b.dim(1),
           "matMulGrouped of mismatched shapes");
   require(a.elementType() == b.elementType() && a.elementType() != poplar::BOOL,
           "matMulGrouped of mismatched types");
+  for (const auto &[key, value] : options)
+    ++counters()[key + "=" + value];
+  ++counters()["cache=" + (cache ? cache->name : "none")];
   const size_t groups = a.dim(0), m = a.dim(1), k = a.dim(2), n = b.dim(2);
-  counters()["multiply-adds"] += groups * m * k * n;
-  return step("matMulGrouped", graph, prog, {a, b}, outputType, {groups, m, n}, [=] {
+  const auto compute = [=] {
+    counters()["multiply-adds"] += groups * m * k * n;
     const Values left = read(a), right = read(b);
-    Values sums(groups * m * n); // Partials are float by default.
+    std::vector<float> sums(groups * m * n); // Partials are float, whatever the options.
     for (size_t row = 0; row < groups * m; ++row)
       for (size_t inner = 0; inner < k; ++inner)
         for (size_t col = 0; col < n; ++col)
-          sums[row * n + col] += left[row * k + inner] * right[(row / m * k + inner) * n + col];
-    return sums;
-  });
-}
-
-Tensor popops::map(Graph &graph, const Expr &expression, const std::vector<Tensor> &inputs,
-                   Sequence &prog, const poplar::DebugContext &) {
-  Expr typed = expression;
-  inferTypes(typed, inputs);
-  // Stricter than PopLibs: the first input has the result's shape, and the others its rank.
-  const Shape shape = inputs.at(0).shape();
-  std::vector<Tensor> broadcast = inputs;
-  for (Tensor &input : broadcast) {
-    for (unsigned axis = 0; axis < std::min(shape.size(), input.shape().size()); ++axis)
-      if (input.dim(axis) == 1 && shape[axis] > 1)
-        input = input.broadcast(shape[axis], axis);
-    require(input.shape() == shape, "map of mismatched shapes");
-  }
-  return step("map", graph, prog, inputs, typed.type, shape, [=] {
-    std::vector<Values> values;
-    for (const Tensor &input : broadcast)
-      values.push_back(read(input));
-    Values result(product(shape));
-    for (size_t element = 0; element < result.size(); ++element)
-      result[element] = evaluate(typed, values, element);
-    return result;
-  });
-}
-
-Tensor popops::cast(Graph &graph, const Tensor &in, const Type &type, Sequence &prog,
-                    const poplar::DebugContext &) {
-  return step("cast", graph, prog, {in}, type, in.shape(), [=] { return read(in); });
+          sums[row * n + col] +=
+              float(left[row * k + inner]) * float(right[(row / m * k + inner) * n + col]);
+    return Values(sums.begin(), sums.end());
+  };
+  // Assumed of the planner: one copy of each operand, and float partials, evenly on all tiles.
+  const size_t tiles = graph.getTarget().getNumTiles();
+  const size_t bytes = groups * ((m + n) * k * bytesOf(graph, a) + m * n * sizeof(float));
+  const Tensor out = linear(graph, outputType, {groups, m, n});
+  addCall("matMulGrouped", prog, {a, b}, out, compute,
+          [=] { return Load(tiles, ceilDiv(bytes, tiles)); });
+  return out;
 }
 
 Tensor popops::reduce(Graph &graph, const Tensor &in, const Type &outType, const Shape &dims,
-                      Operation operation, Sequence &prog, const poplar::DebugContext &) {
+                      Operation operation, Sequence &prog, const DebugContext &) {
   require(operation == Operation::ADD || outType == in.elementType(), "MAX cannot change type");
   Shape shape;
   std::vector<unsigned> order;
@@ -164,15 +111,71 @@ Tensor popops::reduce(Graph &graph, const Tensor &in, const Type &outType, const
       shape.push_back(in.dim(axis));
     }
   order.insert(order.end(), dims.begin(), dims.end());
-  const Tensor rows = in.dimShuffle(order);
-  return step("reduce", graph, prog, {in}, outType, shape, [=] {
+  const Tensor rows = in.dimShuffle(order), out = linear(graph, outType, shape);
+  addCall("reduce", prog, {in}, out, [=] {
     const Values values = read(rows);
-    Values totals(product(shape), operation == Operation::ADD ? 0 : -INFINITY);
+    std::vector<float> totals(product(shape), operation == Operation::ADD ? 0 : -INFINITY);
     const size_t length = values.size() / totals.size();
     for (size_t n = 0; n < values.size(); ++n) {
       float &total = totals[n / length];
       total = operation == Operation::ADD ? total + values[n] : std::fmax(total, values[n]);
     }
-    return totals;
+    return Values(totals.begin(), totals.end());
   });
+  return out;
+}
+
+// popops/DynamicSlice.cpp. It starts at a tile that it gets from a hash; tile 0 is the worst case.
+Tensor popops::createSliceableTensor(Graph &graph, const Type &type, const Shape &shape,
+                                     const Shape &dims, const Shape &sizes, size_t minGrainSize,
+                                     const DebugContext &) {
+  require(shape.size() == 2 && dims == Shape{0} && sizes == Shape{1}, "only rows can be sliced");
+  const Tensor table = graph.addVariable(type, shape);
+  size_t piece = std::max(ceilDiv(shape[1], graph.getTarget().getNumTiles()), minGrainSize);
+  if (const size_t atom = 4 / bytesOf(graph, table); minGrainSize >= atom)
+    piece = ceilDiv(piece, atom) * atom;
+  table.whole()->mapping = Sliceable{shape[1], piece};
+  return table;
+}
+
+Tensor popops::dynamicSlice(Graph &graph, const Tensor &table, const Tensor &offset,
+                            const Shape &dims, const Shape &sizes, Sequence &prog,
+                            const DebugContext &) {
+  checkSlicing(table, offset, {1}, dims, sizes);
+  const Tensor out = graph.addVariable(table.elementType(), {1, table.dim(1)});
+  out.whole()->mapping = alike(table);
+  addCall("dynamicSlice", prog, {table, offset}, out, [=] { return rowsAt(table, offset); });
+  return out;
+}
+
+void popops::dynamicUpdate(Graph &graph, const Tensor &table, const Tensor &row,
+                           const Tensor &offset, const Shape &dims, const Shape &sizes,
+                           Sequence &prog, const DebugContext &) {
+  checkSlicing(table, offset, {1}, dims, sizes);
+  require(row.shape() == Shape{1, table.dim(1)} && row.elementType() == table.elementType(),
+          "dynamicUpdate of mismatched shapes or types");
+  requireWriteable(table);
+  const auto run = [=] {
+    auto target = rowAt(table, read(offset)[0]);
+    for (const Cell *cell : row.cells())
+      **target++ = *cell;
+  };
+  prog.add(Step{Step::Compute, {table, row, offset}, table, run, [&graph, table] {
+                  return besideTheTable(graph, table, 1);
+                }});
+}
+
+Tensor popops::multiSlice(Graph &graph, const Tensor &table, const Tensor &offsets,
+                          const Shape &dims, const Shape &sizes, Sequence &prog, const SlicePlan &,
+                          const poplar::OptionFlags &, const DebugContext &) {
+  const size_t count = offsets.dim(0), length = table.dim(1);
+  checkSlicing(table, offsets, {count, 1}, dims, sizes);
+  const Tensor out = createSliceableTensor(graph, table.elementType(), {count, length}, {0}, {1});
+  const auto scratch = [&graph, table, count] {
+    Load load(graph.getTarget().getNumTiles(), count * sizeof(unsigned)); // each has all offsets
+    return load += besideTheTable(graph, table, count);
+  };
+  addCall(
+      "multiSlice", prog, {table, offsets}, out, [=] { return rowsAt(table, offsets); }, scratch);
+  return out.reshape({count, 1, length});
 }

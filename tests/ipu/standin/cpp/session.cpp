@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <sstream>
 
+#include "memory.hpp"
 #include "popart.hpp"
-#include "poplibs.hpp"
 
 using namespace popart;
 using standin::Cell;
@@ -23,10 +23,12 @@ struct Session {
   std::vector<std::unique_ptr<Op>> ops;
   std::map<std::string, std::unique_ptr<Body>> bodies;
   std::map<int, Attributes> forwardAttributes; ///< By handle.
+  SessionOptions options;
+  poplar::OptionFlags matmulOptions;
   // Gathered for the next call of `create` or `run`.
   Attributes attributes;
-  std::map<int, const float *> inputs;
-  std::vector<float> output;
+  std::map<int, const double *> inputs;
+  std::map<int, std::vector<double>> outputs;
 } session;
 
 const char *reply(const std::function<void(std::ostream &)> &write) {
@@ -42,14 +44,19 @@ const char *reply(const std::function<void(std::ostream &)> &write) {
 }
 
 std::string describe(const TensorInfo &info) {
-  std::string text = info.dataType() == DataType::FLOAT16 ? "('float16', [" : "('float32', [";
+  std::string text = "(" + std::to_string(int(info.dataType())) + ", [";
   for (const std::size_t size : info.shape_szt())
     text += std::to_string(size) + ",";
   return text + "])";
 }
 
 poplar::Type typeOf(const TensorInfo &info) {
-  return info.dataType() == DataType::FLOAT16 ? poplar::HALF : poplar::FLOAT;
+  return std::vector{poplar::BOOL, poplar::HALF, poplar::FLOAT, poplar::INT}.at(
+      int(info.dataType()));
+}
+
+bool isMask(const TensorInfo &info) {
+  return info.dataType() == DataType::BOOL || info.dataType() == DataType::INT32;
 }
 
 // PopART's transforms replace ops by their clones, so only a clone is ever run.
@@ -62,7 +69,7 @@ std::string outlineKey(const Op &op) {
   OpSerialiserBase key;
   key.text = op.opid.key();
   for (const auto &input : op.inputInfos)
-    key.text += " " + describe(input.second);
+    key.text += " " + std::to_string(input.first) + describe(input.second);
   op.appendOutlineAttributes(key);
   return key.text;
 }
@@ -76,11 +83,13 @@ void checkShapeInference(Op &op, const Attributes &attributes) {
       ShapeInferenceContext unknown = known;
       unknown.inputInfos[input.first] = {type, {}};
       infer(unknown);
-      require(unknown.outputInfos.empty(), "a shape was inferred from an unknown one");
+      require(unknown.outputInfos.empty() || isMask(input.second),
+              "a shape was inferred from an unknown one");
     }
   infer(known);
-  require(describe(known.outputInfos.at(0)) == describe(op.outInfo(0)),
-          "shape inference disagrees with setup");
+  for (const auto &[index, info] : op.outputInfos)
+    require(describe(known.outputInfos.at(index)) == describe(info),
+            "shape inference disagrees with setup");
   ++standin::counters()["inferred shapes"];
 }
 
@@ -89,23 +98,36 @@ std::unique_ptr<Body> grow(Op &op) {
   popx::Devicex &device = body->device;
   for (const auto &[index, info] : op.inputInfos) {
     device.inputs[index] = device.graph.addVariable(typeOf(info), info.shape_szt());
-    for (Cell *cell : device.inputs[index].cells())
-      *cell = {0, standin::Role::Input, true};
+    device.inputs[index].whole()->role = standin::Role::Input;
+    poputil::mapTensorLinearly(device.graph, device.inputs[index]);
   }
+  device.ownIr = {session.options};
+  device.ownLowering = {session.matmulOptions};
   const auto factory = popx::OpxManager::factories().find(op.opid);
   require(factory != popx::OpxManager::factories().end(), "no Opx for " + op.opid.key());
   factory->second(&op, &device)->grow(body->program);
 
   device.graph.requireMapped();
-  require(op.outputInfos.size() == 1 && device.outputs.size() == 1, "an op must have one output");
-  const poplar::Tensor &out = device.outputs.at(0);
-  require(out.shape() == op.outInfo(0).shape_szt(), "the output's shape disagrees with setup");
-  require(out.elementType() == typeOf(op.outInfo(0)), "the output's type disagrees with setup");
-  require(std::none_of(out.cells().begin(), out.cells().end(),
-                       [](const Cell *cell) { return cell->role == standin::Role::Input; }),
-          "the output aliases an input");
-  require(out.isParallelWriteable(), "the output holds a constant or a repeated element");
+  require(op.outputInfos.size() == device.outputs.size(), "the outputs are not those of setup");
+  for (const auto &[index, out] : device.outputs) {
+    const TensorInfo &info = op.outputInfos.at(index);
+    require(out.shape() == info.shape_szt(), "the output's shape disagrees with setup");
+    require(out.elementType() == typeOf(info), "the output's type disagrees with setup");
+    require(!out.holds(standin::Role::Input), "the output aliases an input");
+    require(out.isParallelWriteable(), "the output holds a constant or a repeated element");
+  }
   return body;
+}
+
+Body &bodyOf(int handle) {
+  Op &op = *session.ops[handle];
+  op.setup();
+  if (ShapeInferenceFunctions::hasFunction(op.opid))
+    checkShapeInference(op, session.forwardAttributes.at(handle));
+  std::unique_ptr<Body> &body = session.bodies[outlineKey(op)];
+  if (!body)
+    body = grow(op);
+  return *body;
 }
 
 } // namespace
@@ -145,6 +167,15 @@ const char *standin_attribute(const char *key, std::int64_t number, const std::i
   return "None";
 }
 
+// `partialsTypeMatMuls`, or else one of `matmulOptions`.
+const char *standin_option(const char *key, const char *value) {
+  if (key == std::string("partialsTypeMatMuls"))
+    session.options.partialsTypeMatMuls = value;
+  else
+    session.matmulOptions.set(key, value);
+  return "None";
+}
+
 const char *standin_create(const char *domain, const char *type, int version) {
   return reply([&](std::ostream &out) {
     const Attributes attributes = std::move(session.attributes);
@@ -158,46 +189,76 @@ const char *standin_create(const char *domain, const char *type, int version) {
   });
 }
 
-const char *standin_connect(int op, int index, int half, const std::int64_t *shape, int rank,
-                            const float *data) {
-  session.ops[op]->inputInfos[index] = {half ? DataType::FLOAT16 : DataType::FLOAT,
-                                        Shape(shape, shape + rank)};
+const char *standin_connect(int op, int index, int type, const std::int64_t *shape, int rank,
+                            const double *data) {
+  session.ops[op]->inputInfos[index] = {DataType(type), Shape(shape, shape + rank)};
   session.inputs[index] = data;
   return "None";
 }
 
-// The output's type and shape, and the address of its values.
-const char *standin_run(int handle) {
+// The type and shape of each output.
+const char *standin_build(int handle) {
   return reply([&](std::ostream &out) {
-    Op &op = *session.ops[handle];
-    op.setup();
-    if (ShapeInferenceFunctions::hasFunction(op.opid))
-      checkShapeInference(op, session.forwardAttributes.at(handle));
-    std::unique_ptr<Body> &body = session.bodies[outlineKey(op)];
-    if (!body)
-      body = grow(op);
-    for (const auto &[index, tensor] : body->device.inputs) {
-      const float *data = session.inputs.at(index);
-      for (Cell *cell : tensor.cells())
-        cell->value = *data++;
-    }
-    body->program.run();
-    session.output.clear();
-    for (const Cell *cell : body->device.outputs.at(0).cells())
-      session.output.push_back(cell->value);
-    out << describe(op.outInfo(0)) << "," << reinterpret_cast<std::size_t>(session.output.data());
+    bodyOf(handle);
+    out << "[";
+    for (const auto &output : session.ops[handle]->outputInfos)
+      out << describe(output.second) << ",";
+    out << "]";
   });
 }
 
-// For each gradient op: its handle, the forward input that it serves, and its own inputs' sources.
+// For an op that has been built: the address of each output's values.
+const char *standin_run(int handle) {
+  return reply([&](std::ostream &out) {
+    const Body &body = *session.bodies.at(outlineKey(*session.ops[handle]));
+    for (const auto &[index, tensor] : body.device.inputs) {
+      const double *data = session.inputs.at(index);
+      for (Cell *cell : tensor.cells())
+        cell->value = *data++;
+    }
+    body.program.run();
+    out << "[";
+    for (const auto &[index, tensor] : body.device.outputs) {
+      std::vector<double> &values = session.outputs[index] = {};
+      for (const Cell *cell : tensor.cells())
+        values.push_back(cell->value);
+      out << reinterpret_cast<std::size_t>(values.data()) << ",";
+    }
+    out << "]";
+  });
+}
+
+// For each gradient op: its handle, the forward input that each output serves, its own inputs'
+// sources, and those of its inputs that may be missing.
 const char *standin_gradients(int handle) {
   return reply([&](std::ostream &out) {
     out << "[";
     for (const auto &grad : session.ops[handle]->getGradOps()) {
-      out << "(" << keepClone(*grad) << "," << grad->gradOutToNonGradIn().at(0) << ",{";
+      out << "(" << keepClone(*grad) << ",{";
+      for (const auto &[output, served] : grad->gradOutToNonGradIn())
+        out << output << ":" << served << ",";
+      out << "},{";
       for (const GradInOutMapper &input : grad->gradInputInfo())
         out << input.iGrad << ":(" << int(input.type) << "," << input.iNonGrad << "),";
-      out << "}),";
+      out << "},[";
+      for (const int index : grad->optionalInputs())
+        out << index << ",";
+      out << "]),";
+    }
+    out << "]";
+  });
+}
+
+// For each body: its outline key, and the fields of its `Footprint`.
+const char *standin_footprints() {
+  return reply([&](std::ostream &out) {
+    out << "[";
+    for (const auto &[key, body] : session.bodies) {
+      std::vector<poplar::Tensor> outputs;
+      for (const auto &output : body->device.outputs)
+        outputs.push_back(output.second);
+      const auto found = standin::footprintOf(body->device.graph, body->program, outputs);
+      out << "(\"" << key << "\"," << found.temporaries << "," << found.steps << "),";
     }
     out << "]";
   });
