@@ -26,7 +26,8 @@ test-ipu:
 	$(PYTHON) -c 'import poptorch'
 	$(PYTHON) -m pip install -q -r requirements-dev.txt
 	$(INSTALL) $(PYTHON) -m pip install -q --no-build-isolation --no-deps -e .
-	$(PYTHON) -m pytest -q --targets ipu_model tests/ops tests/ipu/test_models.py $(ARGS)
+	$(PYTHON) -m pytest -q --targets ipu_model tests/ops tests/ipu/test_models.py \
+		tests/ipu/test_fused_attention.py tests/ipu/test_passes.py $(ARGS)
 
 test-cuda: .venv/built .venv/tools
 	$(BIN)/python -c 'import torch; torch.cuda.init()'

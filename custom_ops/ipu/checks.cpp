@@ -1,5 +1,6 @@
 #include "checks.hpp"
 
+#include <cmath>
 #include <limits>
 #include <stdexcept>
 #include <string>
@@ -24,6 +25,15 @@ void checkShape(const std::string &name, const Shape &shape, const Shape &wanted
   if (shape != wanted)
     throw std::invalid_argument(name + " must have shape " + describe(wanted) +
                                 " for this layout, got " + describe(shape));
+}
+
+void checkIfValid(const std::string &name, const poplar::Tensor &tensor, const Shape &shape,
+                  const poplar::Type &type, const std::string &typeName) {
+  if (!tensor.valid())
+    return;
+  checkShape(name, tensor.shape(), shape);
+  if (tensor.elementType() != type)
+    throw std::invalid_argument(name + " must be " + typeName);
 }
 
 Shape valuesOf(const LayoutView &view, std::size_t batch) {
@@ -62,12 +72,58 @@ Shape productShape(const Layout &layout, const Shape &values, const Shape &dense
   return {batch, groups, rows, dense[3]};
 }
 
+Shape attentionShape(const Layout &layout, const Shape &q, const Shape &k, const Shape &v) {
+  const std::size_t groups = layout.view().groups, rows = layout.view().rows,
+                    cols = layout.view().cols;
+  checkRank("q", q);
+  checkRank("k", k);
+  checkRank("v", v);
+  const std::size_t batch = q[0], heads = groups == 1 ? q[1] : groups, keyHeads = k[1];
+  checkShape("q", q, {batch, heads, rows, q[3]});
+  if (!heads || !keyHeads || heads % keyHeads)
+    throw std::invalid_argument("the heads of k must divide the " + std::to_string(heads) +
+                                " of q, got " + std::to_string(keyHeads));
+  checkShape("k", k, {batch, keyHeads, cols, q[3]});
+  checkShape("v", v, {batch, keyHeads, cols, v[3]});
+  return {batch, heads, rows, v[3]};
+}
+
 poplar::Type floatType(const std::vector<poplar::Tensor> &operands) {
   const poplar::Type type = operands.front().elementType();
   for (const poplar::Tensor &operand : operands)
     if (operand.elementType() != type || (type != poplar::HALF && type != poplar::FLOAT))
       throw std::invalid_argument("the operands must be all half or all float");
   return type;
+}
+
+void checkAttention(const Layout &layout, const Attention &inputs) {
+  if (!inputs.q.valid() || !inputs.k.valid() || !inputs.v.valid())
+    throw std::invalid_argument("attention needs q, k and v");
+  attentionShape(layout, inputs.q.shape(), inputs.k.shape(), inputs.v.shape());
+  floatType({inputs.q, inputs.k, inputs.v});
+  if (!std::isfinite(inputs.scale))
+    throw std::invalid_argument("scale must be finite");
+  if (inputs.softcap != 0 &&
+      !(inputs.softcap > 0 && std::isnormal(inputs.softcap) && std::isnormal(1 / inputs.softcap)))
+    throw std::invalid_argument("softcap must be 0, or positive and with a reciprocal in float");
+  if (inputs.querySegments.valid() != inputs.keySegments.valid())
+    throw std::invalid_argument("querySegments and keySegments must be given together");
+  const Shape ofQueries{inputs.q.dim(0), inputs.q.dim(2)}, ofKeys{inputs.q.dim(0), inputs.k.dim(2)};
+  checkIfValid("keyMask", inputs.keyMask, ofKeys, poplar::BOOL, "bool");
+  checkIfValid("querySegments", inputs.querySegments, ofQueries, poplar::INT, "int");
+  checkIfValid("keySegments", inputs.keySegments, ofKeys, poplar::INT, "int");
+}
+
+void checkAttentionGrad(const Layout &layout, const Attention &inputs, const poplar::Tensor &lse,
+                        const poplar::Tensor &gradOut, const poplar::Tensor &gradLse) {
+  checkAttention(layout, inputs);
+  if (!lse.valid())
+    throw std::invalid_argument("the gradient of attention needs lse");
+  const std::size_t batch = inputs.q.dim(0), heads = inputs.q.dim(1), rows = inputs.q.dim(2);
+  checkIfValid("lse", lse, {batch, heads, rows, 2}, poplar::FLOAT, "float");
+  checkIfValid("gradOut", gradOut, {batch, heads, rows, inputs.v.dim(3)}, inputs.q.elementType(),
+               "of the type of q");
+  checkIfValid("gradLse", gradLse, {batch, heads, rows}, poplar::FLOAT, "float");
 }
 
 void checkBlockMask(const BlockMask &mask) {

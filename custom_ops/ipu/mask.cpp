@@ -1,7 +1,7 @@
 // Sub-block masks: applying a layout's tiles, and building those of a triangle.
 #include <poputil/TileMapping.hpp>
 
-#include "blocks.hpp"
+#include "sweep.hpp"
 
 namespace popsparse_py {
 
@@ -13,13 +13,17 @@ Tensor applyMask(poplar::Graph &graph, const Layout &layout, const Tensor &value
                  const poplar::DebugContext &debug) {
   const Shape shape = valuesShape(layout, values.shape());
   const poplar::Type type = floatType({values});
-  const BlockBuilder builder(graph, layout, type, prog, debug);
-  const Tensor out = builder.variable(shape);
-  // A block, its tile of one byte an element, and the result.
-  const Budget budget{0, shape[2] * shape[3] * (2 * bytesOf(type) + 1), options.maxTemporaryBytes};
-  for (const Pass &pass : planPasses(layout.view(), Axis::Rows, shape[0], budget).passes)
-    builder.copy(builder.fillMasked(gather(values, pass.blocks, pass), pass, fill),
-                 gather(out, pass.blocks, pass));
+  const Builder builder(graph, prog, options, debug);
+  const Tensor out = builder.variable(type, shape);
+  const Sweep sweep{linesOf(layout.view(), Axis::Rows),
+                    {{values, By::Block}},
+                    {{out, By::Block}},
+                    0,
+                    shape[2] * shape[3] * builder.bytesOf(type)};
+  run(builder, layout.view(), sweep, [&](const Builder &build, const Pass &pass) {
+    build.fillMasked(pass.in[0], pass.kept, fill);
+    return pass.in;
+  });
   return out;
 }
 

@@ -1,8 +1,9 @@
 #include "op_table.hpp"
 
 #include <cstring>
+#include <stdexcept>
 
-#include "blocks.hpp"
+#include "builder.hpp"
 
 namespace popsparse_py::detail {
 namespace {
@@ -10,29 +11,28 @@ namespace {
 using poplar::Tensor;
 using Shapes = std::vector<Shape>;
 
-Tensor sample(const Lowering &op, const Tensor &a, const Tensor &b) {
-  return sampledMatMul(op.graph, op.config.layout, a, b, op.prog, op.config.options, op.debug);
+Tensors sample(const Lowering &op, const Tensor &a, const Tensor &b) {
+  return {sampledMatMul(op.graph, op.config.layout, a, b, op.prog, op.options, op.debug)};
 }
 
-Tensor multiply(const Lowering &op, const Tensor &values, const Tensor &dense, Product product) {
-  return sparseMatMul(op.graph, op.config.layout, values, dense, product, op.prog,
-                      op.config.options, op.debug);
+Tensors multiply(const Lowering &op, const Tensor &values, const Tensor &dense, Product product) {
+  return {sparseMatMul(op.graph, op.config.layout, values, dense, product, op.prog, op.options,
+                       op.debug)};
 }
 
-Tensor mask(const Lowering &op, std::uint32_t fillBits) {
+Tensors mask(const Lowering &op, std::uint32_t fillBits) {
   float fill;
   std::memcpy(&fill, &fillBits, sizeof fill);
-  return applyMask(op.graph, op.config.layout, op.in[0], fill, op.prog, op.config.options,
-                   op.debug);
+  return {applyMask(op.graph, op.config.layout, op.in[0], fill, op.prog, op.options, op.debug)};
 }
 
-// Input 0 of every gradient op is the gradient of the forward output. Input 1 is a forward tensor.
+// Input 0 of every gradient op is the gradient of the forward output. Most have one other input.
 popart::GradInOutMapper upstream() { return {0, 0, popart::GradOpInType::GradOut}; }
 popart::GradInOutMapper forwardInput(int index) { return {1, index, popart::GradOpInType::In}; }
 popart::GradInOutMapper forwardOutput() { return {1, 0, popart::GradOpInType::Out}; }
 
-Shape likeValues(const Config &config, const Shapes &in) {
-  return valuesShape(config.layout, in[0]);
+Shapes likeValues(const Config &config, const Shapes &in) {
+  return Shapes{valuesShape(config.layout, in[0])};
 }
 
 // S = A B, so dA = dS B' and dB = A' dS.
@@ -44,10 +44,13 @@ ForwardRule sampledRule() {
     return multiply(op, op.in[0], transposed(op.in[1]), {false, true});
   };
   return {"PopsparsePySampled",
-          [](const Config &c, const Shapes &in) { return sampledShape(c.layout, in[0], in[1]); },
+          2,
+          [](const Config &c, const Shapes &in) {
+            return Shapes{sampledShape(c.layout, in[0], in[1])};
+          },
           [](const Lowering &op) { return sample(op, op.in[0], op.in[1]); },
-          {{"PopsparsePySampledGradA", {upstream(), forwardInput(1)}, gradA},
-           {"PopsparsePySampledGradB", {upstream(), forwardInput(0)}, gradB}}};
+          {{"PopsparsePySampledGradA", {0}, {upstream(), forwardInput(1)}, gradA},
+           {"PopsparsePySampledGradB", {1}, {upstream(), forwardInput(0)}, gradB}}};
 }
 
 // Y = S D gives dS = dY D' and dD = S' dY. Y = D S gives dS = D' dY and dD = dY S'.
@@ -63,40 +66,90 @@ ForwardRule matMulRule() {
     return multiply(op, op.in[1], op.in[0], {!product.transpose, product.denseFirst});
   };
   return {"PopsparsePyMatMul",
+          2,
           [](const Config &c, const Shapes &in) {
-            return productShape(c.layout, in[0], in[1], c.product);
+            return Shapes{productShape(c.layout, in[0], in[1], c.product)};
           },
           [](const Lowering &op) { return multiply(op, op.in[0], op.in[1], op.config.product); },
-          {{"PopsparsePyMatMulGradValues", {upstream(), forwardInput(1)}, gradValues},
-           {"PopsparsePyMatMulGradDense", {upstream(), forwardInput(0)}, gradDense}}};
+          {{"PopsparsePyMatMulGradValues", {0}, {upstream(), forwardInput(1)}, gradValues},
+           {"PopsparsePyMatMulGradDense", {1}, {upstream(), forwardInput(0)}, gradDense}}};
 }
 
 ForwardRule softmaxRule() {
   const Grow forward = [](const Lowering &op) {
-    return softmax(op.graph, op.config.layout, op.in[0], op.prog, op.config.options, op.debug);
+    return Tensors{softmax(op.graph, op.config.layout, op.in[0], op.prog, op.options, op.debug)};
   };
   const Grow grad = [](const Lowering &op) {
-    return softmaxGrad(op.graph, op.config.layout, op.in[1], op.in[0], op.prog, op.config.options,
-                       op.debug);
+    return Tensors{
+        softmaxGrad(op.graph, op.config.layout, op.in[1], op.in[0], op.prog, op.options, op.debug)};
   };
   return {"PopsparsePySoftmax",
+          1,
           likeValues,
           forward,
-          {{"PopsparsePySoftmaxGrad", {upstream(), forwardOutput()}, grad}}};
+          {{"PopsparsePySoftmaxGrad", {0}, {upstream(), forwardOutput()}, grad}}};
 }
 
 ForwardRule maskRule() {
-  return {"PopsparsePyMask",
-          likeValues,
-          [](const Lowering &op) { return mask(op, op.config.fillBits); },
-          {{"PopsparsePyMaskGrad", {upstream()}, [](const Lowering &op) { return mask(op, 0); }}}};
+  return {
+      "PopsparsePyMask",
+      1,
+      likeValues,
+      [](const Lowering &op) { return mask(op, op.config.fillBits); },
+      {{"PopsparsePyMaskGrad", {0}, {upstream()}, [](const Lowering &op) { return mask(op, 0); }}}};
+}
+
+// From `first` on: q, k and v, then the key mask if there is one, and then any two of segments.
+Attention attentionInputs(const Lowering &op, std::size_t first) {
+  Attention inputs{op.in[first], op.in[first + 1], op.in[first + 2], op.config.scale,
+                   op.config.softcap};
+  const std::size_t masks = op.in.size() - first - 3;
+  if (masks > 3)
+    throw std::invalid_argument("PopsparsePyAttention takes at most six inputs");
+  if (masks % 2)
+    inputs.keyMask = op.in[first + 3];
+  if (masks >= 2)
+    inputs.querySegments = op.in.end()[-2], inputs.keySegments = op.in.back();
+  return inputs;
+}
+
+ForwardRule attentionRule() {
+  const auto shapes = [](const Config &c, const Shapes &in) {
+    const Shape out = attentionShape(c.layout, in[0], in[1], in[2]);
+    return Shapes{out, {out[0], out[1], out[2], 2}};
+  };
+  const Grow forward = [](const Lowering &op) {
+    const Attended results = attention(op.graph, op.config.layout, attentionInputs(op, 0), op.prog,
+                                       op.options, op.debug);
+    return Tensors{results.out, results.lse};
+  };
+  const Grow grad = [](const Lowering &op) {
+    // The peak counts as a constant, so the second part has all the gradient of the two's sum.
+    const Tensor &parts = op.in[1];
+    const Tensor gradLse =
+        parts.valid() ? parts.slice(1, 2, 3).reshape({parts.dim(0), parts.dim(1), parts.dim(2)})
+                      : parts;
+    const AttentionGradients grads =
+        attentionGrad(op.graph, op.config.layout, attentionInputs(op, 3), op.in[2], op.in[0],
+                      gradLse, op.prog, op.options, op.debug);
+    return Tensors{grads.q, grads.k, grads.v};
+  };
+  std::vector<popart::GradInOutMapper> inputs{
+      upstream(), {1, 1, popart::GradOpInType::GradOut}, {2, 1, popart::GradOpInType::Out}};
+  for (int n = 0; n < 6; ++n)
+    inputs.push_back({3 + n, n, popart::GradOpInType::In});
+  return {"PopsparsePyAttention",
+          3,
+          shapes,
+          forward,
+          {{"PopsparsePyAttentionGrad", {0, 1, 2}, inputs, grad, {0, 1}}}};
 }
 
 } // namespace
 
 const std::vector<ForwardRule> &forwardRules() {
   static const std::vector<ForwardRule> rules{sampledRule(), matMulRule(), softmaxRule(),
-                                              maskRule()};
+                                              maskRule(), attentionRule()};
   return rules;
 }
 

@@ -1,6 +1,7 @@
 // What each PopART op computes, and how it is differentiated.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,32 +19,42 @@ extern const char *const kSourceHash;
 struct Config {
   Layout layout;
   std::string digest;
-  Options options;
+  std::size_t maxTemporaryBytes;
   Product product;
   std::uint32_t fillBits;
+  float scale, softcap;
+  /// As for PopART's own product: 0 and "" leave them to the session.
+  float availableMemory;
+  std::string partialsType;
 };
 
 struct Lowering {
   poplar::Graph &graph;
   const Config &config;
-  std::vector<poplar::Tensor> in;
+  const Options &options;
+  std::vector<poplar::Tensor> in; ///< One that is not connected is invalid.
   poplar::program::Sequence &prog;
   const poplar::DebugContext &debug;
 };
 
-using Grow = poplar::Tensor (*)(const Lowering &);
+using Grow = std::vector<poplar::Tensor> (*)(const Lowering &);
 
 struct GradientRule {
   const char *name;
+  std::vector<int> served; ///< For each output, the forward input whose gradient it is.
+  /// Those that name a forward input that is not connected are left out.
   std::vector<popart::GradInOutMapper> inputs;
   Grow grow;
+  std::set<int> optionalInputs = {};
 };
 
 struct ForwardRule {
   const char *name;
-  Shape (*shape)(const Config &, const std::vector<Shape> &inputs);
+  int floats; ///< Its first inputs, which are all half or all float. Any others are masks.
+  /// The first output has the type of those, and a second is float.
+  std::vector<Shape> (*shapes)(const Config &, const std::vector<Shape> &floats);
   Grow grow;
-  /// One op for each input, so that PopART can prune those that are not needed.
+  /// An op for each input if they share no work, so that PopART can prune the unused ones.
   std::vector<GradientRule> gradients;
 };
 

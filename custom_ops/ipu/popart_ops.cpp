@@ -1,11 +1,17 @@
 // Registers the ops of op_table.cpp with PopART when the library is loaded.
+#include <algorithm>
+#include <cctype>
+#include <cstring>
 #include <map>
 #include <memory>
 #include <stdexcept>
 
+#include <popart/ir.hpp>
 #include <popart/op.hpp>
 #include <popart/opmanager.hpp>
 #include <popart/opserialiser.hpp>
+#include <popart/popx/devicex.hpp>
+#include <popart/popx/irlowering.hpp>
 #include <popart/popx/opx.hpp>
 #include <popart/popx/opxmanager.hpp>
 #include <popart/shapeinference.hpp>
@@ -25,34 +31,50 @@ Config readConfig(const Attributes &attributes) {
   const auto number = [&](const char *key) {
     return attributes.getAttribute<Attributes::Int>(key, 0);
   };
+  const auto real = [&](const char *key, float fallback) {
+    return attributes.getAttribute<Attributes::Float>(key, fallback);
+  };
   return {Layout(std::vector<std::int32_t>(words.begin(), words.end())),
           attributes.getAttribute<Attributes::String>("digest"),
-          {std::size_t(number("max_temporary_bytes"))},
+          std::size_t(number("max_temporary_bytes")),
           {number("transpose") != 0, number("dense_first") != 0},
-          std::uint32_t(number("fill_bits"))};
+          std::uint32_t(number("fill_bits")),
+          real("scale", 1),
+          real("softcap", 0),
+          real(popart::sAvailMemAttribute, 0),
+          attributes.getAttribute<Attributes::String>(popart::sPartialsTypeAttribute, "")};
+}
+
+// PopART would print a float with six decimals.
+std::int64_t bitsOf(float number) {
+  std::uint32_t bits;
+  std::memcpy(&bits, &number, sizeof bits);
+  return bits;
 }
 
 // `node` is an Op or a ShapeInferenceContext.
-template <class Node>
-popart::TensorInfo outputInfo(const ForwardRule &rule, const Config &config, const Node &node) {
+template <class Node> void setOutputs(const ForwardRule &rule, const Config &config, Node &node) {
   const popart::DataType type = node.inInfo(0).dataType();
   std::vector<Shape> shapes;
-  for (std::size_t n = 0; n < rule.gradients.size(); ++n) {
+  for (int n = 0; n < rule.floats; ++n) {
     if (node.inInfo(n).dataType() != type ||
         (type != popart::DataType::FLOAT16 && type != popart::DataType::FLOAT))
       throw std::invalid_argument(std::string(rule.name) +
                                   " needs inputs that are all FLOAT16 or all FLOAT");
     shapes.push_back(node.inInfo(n).shape_szt());
   }
-  const Shape shape = rule.shape(config, shapes);
-  return popart::TensorInfo(type, popart::Shape(shape.begin(), shape.end()));
+  int index = 0;
+  for (const Shape &shape : rule.shapes(config, shapes)) {
+    node.outInfo(index) = popart::TensorInfo(index ? popart::DataType::FLOAT : type,
+                                             popart::Shape(shape.begin(), shape.end()));
+    ++index;
+  }
 }
 
 // Without this, PopART's builder knows no shape downstream, and PopTorch's `unfold` reads those.
 void inferShape(const ForwardRule &rule, popart::ShapeInferenceContext &context) {
   try {
-    const popart::TensorInfo info = outputInfo(rule, readConfig(context.getAttributes()), context);
-    context.outInfo(0) = info;
+    setOutputs(rule, readConfig(context.getAttributes()), context);
   } catch (const std::invalid_argument &) {
     // The builder may not know the inputs. `setup` does, and reports a real fault.
   }
@@ -60,8 +82,8 @@ void inferShape(const ForwardRule &rule, popart::ShapeInferenceContext &context)
 
 class SparseOp : public popart::Op {
 public:
-  SparseOp(const char *name, const Settings &settings, Config config, int inputs, Grow grow)
-      : Op(identifier(name), settings), config(std::move(config)), inputs(inputs), grow(grow) {}
+  SparseOp(const char *name, const Settings &settings, Config config, Grow grow)
+      : Op(identifier(name), settings), config(std::move(config)), grow(grow) {}
 
   float getSubgraphValue() const final { return getHighSubgraphValue(); }
 
@@ -70,50 +92,62 @@ public:
     Op::appendOutlineAttributes(os);
     os.appendAttribute("source_hash", std::string(kSourceHash));
     os.appendAttribute("digest", config.digest);
-    os.appendAttribute("max_temporary_bytes", std::int64_t(config.options.maxTemporaryBytes));
+    os.appendAttribute("max_temporary_bytes", std::int64_t(config.maxTemporaryBytes));
     os.appendAttribute("transpose", std::int64_t(config.product.transpose));
     os.appendAttribute("dense_first", std::int64_t(config.product.denseFirst));
     os.appendAttribute("fill_bits", std::int64_t(config.fillBits));
+    os.appendAttribute("scale_bits", bitsOf(config.scale));
+    os.appendAttribute("softcap_bits", bitsOf(config.softcap));
+    os.appendAttribute("available_memory_bits", bitsOf(config.availableMemory));
+    os.appendAttribute("partials_type", config.partialsType);
   }
 
   const Config config;
-  const int inputs;
   const Grow grow;
 };
 
 class GradientOp final : public SparseOp {
 public:
-  GradientOp(const GradientRule &rule, const SparseOp &forward, int input)
-      : SparseOp(rule.name, forward.getSettings(), forward.config, rule.inputs.size(), rule.grow),
-        rule_(rule), info_(forward.inInfo(input)), outputs_{{0, input}} {}
+  GradientOp(const GradientRule &rule, const SparseOp &forward)
+      : SparseOp(rule.name, forward.getSettings(), forward.config, rule.grow), rule_(rule) {
+    for (const popart::GradInOutMapper &input : rule.inputs)
+      if (input.type != popart::GradOpInType::In || forward.hasInput(input.iNonGrad))
+        inputs_.push_back(input);
+    for (const int served : rule.served) {
+      outputs_[infos_.size()] = served;
+      infos_.push_back(forward.inInfo(served));
+    }
+  }
 
   std::unique_ptr<Op> clone() const override { return std::make_unique<GradientOp>(*this); }
-  void setup() override { outInfo(0) = info_; }
-  const std::vector<popart::GradInOutMapper> &gradInputInfo() const override {
-    return rule_.inputs;
+  void setup() override {
+    for (std::size_t n = 0; n < infos_.size(); ++n)
+      outInfo(n) = infos_[n];
   }
+  const std::vector<popart::GradInOutMapper> &gradInputInfo() const override { return inputs_; }
   const std::map<int, int> &gradOutToNonGradIn() const override { return outputs_; }
+  // PopART makes no gradient for an output that the loss does not use.
+  std::set<int> optionalInputs() const override { return rule_.optionalInputs; }
 
 private:
   const GradientRule &rule_;
-  popart::TensorInfo info_;
+  std::vector<popart::GradInOutMapper> inputs_;
+  std::vector<popart::TensorInfo> infos_;
   std::map<int, int> outputs_;
 };
 
 class ForwardOp final : public SparseOp {
 public:
   ForwardOp(const ForwardRule &rule, const popart::OpCreatorInfo &info)
-      : SparseOp(rule.name, info.settings, readConfig(info.attributes), rule.gradients.size(),
-                 rule.grow),
-        rule_(rule) {}
+      : SparseOp(rule.name, info.settings, readConfig(info.attributes), rule.grow), rule_(rule) {}
 
   std::unique_ptr<Op> clone() const override { return std::make_unique<ForwardOp>(*this); }
-  void setup() override { outInfo(0) = outputInfo(rule_, config, *this); }
+  void setup() override { setOutputs(rule_, config, *this); }
 
   std::vector<std::unique_ptr<Op>> getGradOps() override {
     std::vector<std::unique_ptr<Op>> ops;
-    for (int n = 0; n < inputs; ++n)
-      ops.push_back(std::make_unique<GradientOp>(rule_.gradients[n], *this, n));
+    for (const GradientRule &gradient : rule_.gradients)
+      ops.push_back(std::make_unique<GradientOp>(gradient, *this));
     return ops;
   }
 
@@ -131,10 +165,30 @@ public:
     const auto &op = getOp<SparseOp>();
     std::vector<poplar::Tensor> inputs;
     // PopART lets a lowered tensor differ from its declared shape by leading ones.
-    for (int n = 0; n < op.inputs; ++n)
-      inputs.push_back(getInTensor(n).reshape(op.inInfo(n).shape_szt()));
+    for (int n = 0; op.hasInput(n) || op.optionalInputs().count(n); ++n)
+      inputs.push_back(op.hasInput(n) ? getInTensor(n).reshape(op.inInfo(n).shape_szt())
+                                      : poplar::Tensor());
     const poplar::DebugContext debug = debugContext();
-    setOutTensor(0, op.grow({graph(), op.config, inputs, prog, debug}));
+    const Options options{op.config.maxTemporaryBytes, matMulOptions(op.config),
+                          &dv_p->matmulCache};
+    int index = 0;
+    for (const poplar::Tensor &output : op.grow({graph(), op.config, options, inputs, prog, debug}))
+      setOutTensor(index++, output);
+  }
+
+private:
+  // Those that PopART's own product would get.
+  poplar::OptionFlags matMulOptions(const Config &config) const {
+    poplar::OptionFlags options = dv_p->lowering().matmulOptions;
+    if (config.availableMemory)
+      options.set("availableMemoryProportion", std::to_string(config.availableMemory));
+    std::string partials = config.partialsType;
+    if (partials.empty())
+      partials = dv_p->ir().getSessionOptions().partialsTypeMatMuls;
+    std::transform(partials.begin(), partials.end(), partials.begin(),
+                   [](unsigned char c) { return std::tolower(c); });
+    options.set("partialsType", partials.empty() ? "float" : partials);
+    return options;
   }
 };
 

@@ -13,12 +13,17 @@
 
 #include <poplar/DebugContext.hpp>
 #include <poplar/Graph.hpp>
+#include <poplar/OptionFlags.hpp>
 #include <poplar/Program.hpp>
 #include <poplar/Tensor.hpp>
 #include <poplar/Type.hpp>
 
 #include "../core/layout_view.hpp"
 #include "../core/sub_block_mask.hpp"
+
+namespace poplin {
+class PlanningCache;
+} // namespace poplin
 
 namespace popsparse_py {
 
@@ -46,9 +51,12 @@ private:
 };
 
 struct Options {
-  /// Splits the work into passes whose gathered operands and intermediate results fit in this many
-  /// bytes over all tiles. A pass is never less than one block row of one sample. 0 is no bound.
+  /// Splits the work into passes whose temporaries fit in this many bytes over all tiles. A pass is
+  /// never less than one block row or column of one sample. 0 is a quarter of the target's memory.
   std::size_t maxTemporaryBytes = 0;
+  /// For poplin. Unless it is set here, availableMemoryProportion follows the bound.
+  poplar::OptionFlags matMulOptions = {};
+  poplin::PlanningCache *planningCache = nullptr;
 };
 
 struct Product {
@@ -82,6 +90,43 @@ poplar::Tensor softmaxGrad(poplar::Graph &graph, const Layout &layout,
 poplar::Tensor applyMask(poplar::Graph &graph, const Layout &layout, const poplar::Tensor &values,
                          float fill, poplar::program::Sequence &prog, const Options &options = {},
                          const poplar::DebugContext &debug = {});
+
+/// The operands of attention. A mask that is left invalid hides nothing.
+struct Attention {
+  poplar::Tensor q;  ///< [batch, heads, rows, depth], for a layout of 1 or `heads` groups.
+  poplar::Tensor k;  ///< [batch, keyHeads, columns, depth], where keyHeads divides heads.
+  poplar::Tensor v;  ///< [batch, keyHeads, columns, valueDepth]
+  float scale = 1;   ///< Of the products. Most models use 1 / sqrt(depth).
+  float softcap = 0; ///< If not 0, a score s becomes softcap * tanh(s / softcap).
+  /// Bool [batch, columns]. Keys and values where it is false are ignored, even if NaN.
+  poplar::Tensor keyMask = {};
+  /// Int [batch, rows] and [batch, columns]. A query sees only the keys of its own segment.
+  poplar::Tensor querySegments = {}, keySegments = {};
+};
+
+struct Attended {
+  poplar::Tensor out; ///< [batch, heads, rows, valueDepth], zero for a query that sees no key.
+  /// Float [batch, heads, rows, 2]: a row's peak score, and the logarithm of its sum of
+  /// exp(score - peak). They add up to its log-sum-exp, which is minus infinity for an empty row.
+  poplar::Tensor lse;
+};
+
+/// softmax(scores) x v over the kept elements, without ever holding all the scores.
+Attended attention(poplar::Graph &graph, const Layout &layout, const Attention &inputs,
+                   poplar::program::Sequence &prog, const Options &options = {},
+                   const poplar::DebugContext &debug = {});
+
+struct AttentionGradients {
+  poplar::Tensor q, k, v;
+};
+
+/// Computes the probabilities again, from `Attended::lse`. `gradLse` is that of the log-sum-exp, as
+/// float [batch, heads, rows]. It or `gradOut` may be invalid, which means zeros.
+AttentionGradients attentionGrad(poplar::Graph &graph, const Layout &layout,
+                                 const Attention &inputs, const poplar::Tensor &lse,
+                                 const poplar::Tensor &gradOut, const poplar::Tensor &gradLse,
+                                 poplar::program::Sequence &prog, const Options &options = {},
+                                 const poplar::DebugContext &debug = {});
 
 struct MaskTensor {
   /// The storage index of each stored block that touches the diagonal.

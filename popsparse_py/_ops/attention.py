@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _backends
 from .._backends.interface import Attended, AttentionOptions, Rule, Upstream, accumulator
+from .._backends.ipu import Ipu
 from .._index.arithmetic import Pair
 from .._torch import autocast, autograd, tracing
 from .._torch.library import operator
@@ -22,6 +23,7 @@ from . import (
     pattern_text,
     positions,
     routing,
+    scores,
     stepwise,
 )
 from .pattern_text import PatternText
@@ -136,6 +138,9 @@ def _attend(
     if tracing.is_compiling():
         return routing.runner(_Attention, backend, *learnable)(layout, backend, q, k, v, *options)
     kernels = _backends.load(backend)
+    if isinstance(kernels, Ipu) and kernels.fuses(q, v, layout._index, options):
+        out, lse = kernels.attend(q, k, v, layout._index, options)
+        return _returned(scores.finish(out, lse, options, q.dtype))
     if backend not in _backends.NATIVE or not kernels.fuses(q, v, layout._index, options):
         return _returned(stepwise.attention(q, k, v, layout, options, backend))
     if routing.learns(*learnable):

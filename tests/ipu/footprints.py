@@ -9,6 +9,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from ipu.standin import session
+from ipu.standin.tracing import Traced
 from torch import Tensor
 
 import popsparse_py as ps
@@ -38,11 +39,11 @@ def of_training(
         return x.value.untyped_storage().data_ptr()
 
     def watched(*arguments: Tensor, **keywords: Tensor) -> Tensor:
-        def keep(x: Tensor) -> Tensor:
-            kept[address(x)] = x
-            return x
+        def keep(x: Any) -> Tensor:
+            kept[address(x)] = x.value
+            return x.value
 
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        with torch.autograd.graph.saved_tensors_hooks(keep, Traced):
             result = fn(*arguments, **keywords)
         for x in (*arguments, *keywords.values(), result):
             kept.pop(address(x), None)
@@ -52,7 +53,7 @@ def of_training(
     with ps.ipu.limit_temporary_memory(bound), session.building_only():
         targets.load("ipu").run(watched, inputs, upstream, **constants)
     ops = session.footprints()
-    kept_bytes = sum(x.value.untyped_storage().nbytes() for x in kept.values())
+    kept_bytes = sum(x.untyped_storage().nbytes() for x in kept.values())
     peak = max(op.temporaries for op in ops)
     return Figures(peak / KB, kept_bytes / TILES / KB, sum(op.steps for op in ops))
 
@@ -79,3 +80,27 @@ def linear(bound: int | None = None, rows: int = 8192) -> Figures:
         return x @ ps.BlockSparseTensor(weight, layout).mT
 
     return of_training(multiply, [x, weight], x.shape, bound)
+
+
+def main() -> None:
+    def row(work: str, bound: int | None, figures: Figures) -> None:
+        limit = "default" if bound is None else f"{bound // MIB} MiB"
+        temporaries, kept, steps = figures
+        print(f"| {work} | {limit} | {temporaries:.0f} | {kept:.1f} | {steps} |")
+
+    bounds = None, 64 * MIB, 16 * MIB
+    row("Attention, batch 1", None, attention())
+    for length in (4096, 16384):
+        for bound in bounds:
+            row(f"Attention, batch 3, length {length}", bound, attention(3, length, bound))
+    bias = torch.zeros(1)
+    row("With a `bias`, batch 1", None, attention(bias=bias))
+    for length in (4096, 16384):
+        figures = attention(3, length, 16 * MIB, bias=bias)
+        row(f"With a `bias`, batch 3, length {length}", 16 * MIB, figures)
+    for bound in bounds:
+        row("Linear", bound, linear(bound))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,7 @@
 // A plain Poplar program on the public header, with no PopART and no Python.
 //
 // For each block mask on its input, it prints a line of JSON: the error, or createMaskTensor's
-// result and the row sums of a softmax.
+// result, and some sums that a softmax, attention and its gradient give.
 #include <iostream>
 #include <set>
 
@@ -49,6 +49,10 @@ void report(const ps::BlockMask &mask) {
   const Tensor weights = ps::softmax(graph, layout, scores, prog);
   const Tensor kept = ps::sparseMatMul(graph, layout, scores, keys, {}, prog);
   const Tensor sums = ps::sparseMatMul(graph, layout, weights, keys, {}, prog);
+  const ps::Attention inputs{ones(graph, {1, groups, rows, 1}), keys, keys};
+  const ps::Attended attended = ps::attention(graph, layout, inputs, prog);
+  const ps::AttentionGradients grads =
+      ps::attentionGrad(graph, layout, inputs, attended.lse, inputs.q, {}, prog);
   graph.requireMapped();
   prog.run();
 
@@ -59,7 +63,7 @@ void report(const ps::BlockMask &mask) {
   std::cout << ",";
   print(made.emptyRows, printNumber);
   std::cout << ",";
-  print(std::vector<Tensor>{kept, sums}, printTensor);
+  print(std::vector<Tensor>{kept, sums, attended.out, grads.v}, printTensor);
   std::cout << "]\n";
 }
 

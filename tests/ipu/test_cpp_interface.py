@@ -1,12 +1,13 @@
 """The op library as C++ and PopART programs meet it, without the checks of our Python."""
 
 import json
+import math
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
-from ipu.standin import poptorch, sdk
+from ipu.standin import poptorch, sdk, session
 from ipu.standin.session import Error
 
 import popsparse_py as ps
@@ -41,7 +42,7 @@ def test_a_plain_poplar_program_matches_the_poplibs_vectors(standin):
                 "block {index} at {block}, which is wholly {side}".format(**case["error"]) in result
             )
             continue
-        constants, diag_blocks, mask_blocks, empty_rows, (kept, sums) = result
+        constants, diag_blocks, mask_blocks, empty_rows, (kept, sums, attended, grad_v) = result
         tiles = [[5 if bit == "1" else -3 for bit in tile] for tile in case["tiles"]]
         assert (constants, diag_blocks) == (len(tiles), case["diag_blocks"])
         assert mask_blocks == [tiles[n] for n in case["tile_index"]]
@@ -52,6 +53,10 @@ def test_a_plain_poplar_program_matches_the_poplibs_vectors(standin):
         layout = ps.Layout.from_block_mask(stored, case["block"], triangle_of(case))
         assert kept == layout.to_dense_mask().sum(-1).flatten().tolist()
         assert sums == pytest.approx([min(count, 1) for count in kept], abs=1e-4)
+        assert attended == pytest.approx(sums, abs=1e-4)
+        mask = layout.to_dense_mask()
+        weights = mask / mask.sum(-1, keepdim=True).clamp_min(1)
+        assert grad_v == pytest.approx(weights.sum(-2).flatten().tolist(), abs=1e-4)
 
 
 def test_a_bad_block_mask_throws(standin):
@@ -113,3 +118,43 @@ def test_a_corrupt_layout_attribute_throws(standin, position, value, words):
 def test_setup_refuses_operands_that_do_not_fit(standin, values, dense, words):
     with pytest.raises(Error, match=words):
         multiply(standin, values, dense)
+
+
+def attend(standin, *inputs, **attributes):
+    def call(*inputs):
+        ps.ipu.load()
+        examples = [inputs[0], inputs[0].new_zeros(*inputs[0].shape[:3], 2)]
+        identity = "PopsparsePyAttention", "ai.graphcore", 1
+        given = {"layout": WORDS, "digest": "any", **attributes}
+        return torch.cat(poptorch.custom_op(inputs, *identity, examples, given), 3)
+
+    return standin.run(call, inputs)[0]
+
+
+X = torch.ones(1, 2, 4, 1)
+KEPT, IDS = torch.ones(1, 4).bool(), torch.ones(1, 4).int()
+
+
+def test_attention_gives_each_rows_peak_and_the_logarithm_of_its_sum(standin):
+    out = attend(standin, X, 3 * X, 5 * X, __available_memory=0.5, __partials_type="Half")
+    expected = [[5, 3, math.log(keys)] for keys in (1, 2, 3, 4)]
+    torch.testing.assert_close(out[0, 1], torch.tensor(expected))
+    assert {"availableMemoryProportion=0.500000", "partialsType=half"} <= set(session.counters())
+
+
+@pytest.mark.parametrize(
+    "inputs, attributes, words",
+    [
+        ((X[:, :1], X, X), {}, "the heads of k must divide"),
+        ((X, X, X[:, :, :3]), {}, r"v must have shape \[1, 2, 4, 1\]"),
+        ((X, X, X.half()), {}, "all FLOAT16 or all FLOAT"),
+        ((X, X, X, IDS), {}, "keyMask must be bool"),
+        ((X, X, X, KEPT[:, :3]), {}, r"keyMask must have shape \[1, 4\]"),
+        ((X, X, X, KEPT, IDS), {}, "querySegments must be int"),
+        ((X, X, X, KEPT, IDS, IDS, IDS), {}, "at most six inputs"),
+        ((X, X, X), {"softcap": -1.0}, "softcap must be 0, or positive"),
+    ],
+)
+def test_attention_refuses_what_does_not_fit(standin, inputs, attributes, words):
+    with pytest.raises(Error, match=words):
+        attend(standin, *inputs, **attributes)

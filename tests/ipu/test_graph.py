@@ -24,10 +24,13 @@ def layout_of(name, block_rows):
     return ps.Layout.from_pattern(PATTERNS[name](length), (length, length), BLOCK)
 
 
-def train_attention(standin, layout, batch=1, depth=1):
+def train_attention(standin, layout, batch=1, depth=1, fused=False):
     torch.manual_seed(0)
     *qkv, upstream = torch.randn(4, batch, 1, layout.shape[0], depth)
-    out, grads = standin.run(lambda *qkv: ps.attention(*qkv, layout), qkv, upstream)
+    bias = None if fused else torch.zeros(1)
+    out, grads = standin.run(
+        lambda *qkv, bias: ps.attention(*qkv, layout, bias=bias), qkv, upstream, bias=bias
+    )
     return [out, *grads], session.counters()
 
 
@@ -37,6 +40,15 @@ def test_calls_do_not_grow_with_the_length(standin, name):
     # Six products, and three reductions, of at most four buckets each.
     assert 6 <= long["matMulGrouped"] <= short["matMulGrouped"] <= 24
     assert 3 <= long["reduce"] <= short["reduce"] <= 12
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_calls_of_the_fused_op_do_not_grow_with_the_length(standin, name):
+    short, long = (
+        train_attention(standin, layout_of(name, rows), fused=True)[1] for rows in (32, 256)
+    )
+    # Two products forward, three for the rows' gradients and four for the columns'.
+    assert 9 <= long["matMulGrouped"] <= short["matMulGrouped"] <= 36
 
 
 @pytest.mark.parametrize("name", PATTERNS)
@@ -66,16 +78,24 @@ def test_rows_of_every_length_still_take_four_products(standin):
     assert session.counters()["matMulGrouped"] == 4
 
 
-@pytest.mark.parametrize("max_bytes", [3000, 30_000])
-def test_the_memory_bound_holds_in_both_directions(standin, max_bytes):
-    layout = layout_of("causal", 24)
-    whole, unbounded = train_attention(standin, layout, batch=3, depth=8)
+@pytest.mark.parametrize("max_bytes, fused", [(3000, False), (30_000, False), (10_000, True)])
+def test_the_memory_bound_holds_in_both_directions(standin, monkeypatch, max_bytes, fused):
+    monkeypatch.setenv("POPTORCH_SMALL_IPU_MODEL", "1")
+
+    def train():
+        results = train_attention(standin, layout_of("causal", 24), 3, 8, fused)
+        return *results, session.footprints()
+
+    whole, unbounded, large = train()
     with ps.ipu.limit_temporary_memory(max_bytes):
-        split, bounded = train_attention(standin, layout, batch=3, depth=8)
+        split, bounded, small = train()
         with ps.ipu.limit_temporary_memory(None):
-            assert train_attention(standin, layout, batch=3, depth=8)[1] == unbounded
-    assert bounded["matMulGrouped"] > unbounded["matMulGrouped"]
-    assert bounded["multiply-adds"] == unbounded["multiply-adds"]
+            assert train()[1:] == (unbounded, large)
+    for before, after in zip(large, small):
+        assert after.temporaries <= min(before.temporaries, 2 * max_bytes / 4)
+    # Passes share their code, and so their shape: the last one may be padded.
+    assert bounded["matMulGrouped"] <= unbounded["matMulGrouped"]
+    assert bounded["multiply-adds"] <= 9 / 8 * unbounded["multiply-adds"]
     assert all(map(torch.equal, split, whole))
 
 
@@ -83,6 +103,37 @@ def test_the_memory_bound_holds_in_both_directions(standin, max_bytes):
 def test_a_bad_memory_bound_is_refused(max_bytes, error):
     with pytest.raises(error, match="max_bytes"), ps.ipu.limit_temporary_memory(max_bytes):
         pass
+
+
+def options_of_products(standin, session_options, bound=None):
+    layout = layout_of("causal", 4)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return ps.attention(x, x, x, layout) + ps.masked_matmul(x, x.mT, layout) @ x
+
+    with standin.poptorch() as poptorch, ps.ipu.limit_temporary_memory(bound):
+        options = poptorch.Options()
+        for key, value in session_options.items():
+            options._Popart.set(key, value)
+        poptorch.inferenceModel(Model(), options)(torch.ones(1, 1, 8, 3))
+    counts = session.counters()
+    flags = {key: count for key, count in counts.items() if "=" in key}
+    assert set(flags.values()) == {counts["matMulGrouped"]}
+    return dict(key.split("=") for key in flags)
+
+
+def test_products_get_poparts_options_and_planning_cache(standin):
+    own = {"availableMemoryProportion": "0.4", "enableFastReduce": "true"}
+    found = options_of_products(standin, {"matmulOptions": own, "partialsTypeMatMuls": "HALF"})
+    assert found == {**own, "partialsType": "half", "cache": "PopART"}
+
+
+@pytest.mark.parametrize("tenths, proportion", [(None, 0.25), (1, 0.1), (9, 0.6)])
+def test_the_planner_is_held_to_the_bound(standin, tenths, proportion):
+    found = options_of_products(standin, {}, tenths and tenths * 1472 * 624 * 1024 // 10)
+    assert float(found["availableMemoryProportion"]) == proportion
+    assert found["partialsType"] == "float"
 
 
 def test_results_written_in_pieces_are_not_always_live(standin):

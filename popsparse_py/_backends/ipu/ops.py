@@ -13,14 +13,12 @@ from ..._index import storage
 from ..._index.arithmetic import Pair
 from ..._index.index import BlockIndex
 from ..._torch.tracing import running_on_ipu
+from ..interface import AttentionOptions
 from ..portable import blocks
 from . import build, memory
 
 
-def _custom_op(
-    name: str, inputs: list[Tensor], index: BlockIndex, shape: Sequence[int], **numbers: int
-) -> Tensor:
-    like = inputs[0]
+def _require_trace(like: Tensor) -> None:
     if not running_on_ipu():  # poptorch.custom_op would give zeros
         raise RuntimeError(
             "the ipu back end runs only inside a model that poptorch.inferenceModel or "
@@ -28,15 +26,29 @@ def _custom_op(
         )
     if like.dtype not in (torch.float16, torch.float32):
         raise TypeError(f"operands on an IPU must be float16 or float32, got {like.dtype}")
+
+
+def _custom_op(
+    name: str, inputs: list[Tensor], index: BlockIndex, shape: Sequence[int], **numbers: int
+) -> Tensor:
+    """An op of one result, whose operands may be empty."""
+    like = inputs[0]
+    _require_trace(like)
     if 0 in shape:
         return like.new_zeros(shape)
     if any(0 in x.shape for x in inputs):
         return zeros(shape, inputs)
+    return _add_op(name, inputs, index, [like.new_zeros(shape)], **numbers)[0]
+
+
+def _add_op(
+    name: str, inputs: list[Tensor], index: BlockIndex, examples: list[Tensor], **numbers: float
+) -> list[Tensor]:
     build.load()
     if not any(x.requires_grad for x in inputs):
         # They may all be constants. PopTorch would then fold the op on the CPU, into zeros. It
         # never folds feature_dropout, which it lowers to an identity when that is off.
-        inputs = [torch.feature_dropout(like, 0.0, False), *inputs[1:]]
+        inputs = [torch.feature_dropout(inputs[0], 0.0, False), *inputs[1:]]
     attributes = {
         # PopTorch keeps every distinct dictionary, so they all share one list.
         "layout": index.derived("words", lambda index: storage.encode(index).tolist()),
@@ -44,10 +56,9 @@ def _custom_op(
         "max_temporary_bytes": memory.bound.get(),
         **numbers,
     }
-    (out,) = sys.modules["poptorch"].custom_op(
-        inputs, f"PopsparsePy{name}", "ai.graphcore", 1, [like.new_zeros(shape)], attributes
+    return sys.modules["poptorch"].custom_op(
+        inputs, f"PopsparsePy{name}", "ai.graphcore", 1, examples, attributes
     )
-    return out
 
 
 def require_elements(shape: Sequence[int]) -> None:
@@ -97,6 +108,31 @@ class Ipu:
 
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
         return _custom_op("Softmax", [values], index, values.shape)
+
+    def fuses(self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions) -> bool:
+        """Whether `attend` covers this call. The steps know what to do with sizes of zero."""
+        uncovered = options.bias, options.relative_bias, options.indices
+        is_empty = 0 in (index.num_blocks, *q.shape, v.shape[3])
+        return not (is_empty or options.dropout_p) and all(x is None for x in uncovered)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
+    ) -> tuple[Tensor, Tensor]:
+        """The result before any sinks, and `lse` as `[B, H, Lq, 1]`."""
+        _require_trace(q)
+        scale = float(options.scale)
+        if options.scale_tensor is not None:
+            # In float32, as its gradient is a long sum of terms that cancel.
+            q, scale = (q.float() * options.scale_tensor).to(q.dtype), 1.0
+        if len(k) != len(q):
+            k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
+        masks = options.key_mask, options.q_segments, options.k_segments
+        inputs, rows = [q, k, v, *[x for x in masks if x is not None]], q.shape[:3]
+        examples = [q.new_zeros((*rows, v.shape[3])), q.new_zeros((*rows, 2), dtype=torch.float32)]
+        out, parts = _add_op(
+            "Attention", inputs, index, examples, scale=scale, softcap=float(options.softcap)
+        )
+        return out, parts.sum(3, keepdim=True)
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
         # Smaller blocks would copy the keys more often, and make more views to compile.

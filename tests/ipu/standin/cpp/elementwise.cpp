@@ -63,8 +63,6 @@ double apply(Expr::Kind kind, double a, double b, double c) {
   case Expr::Mul:
   case Expr::And:
     return a * b;
-  case Expr::Divide:
-    return a / b;
   case Expr::Max:
     return std::fmax(a, b);
   case Expr::Equal:

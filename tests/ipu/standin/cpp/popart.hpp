@@ -51,7 +51,6 @@ public:
   using Float = float;
   using String = std::string;
 
-  bool hasAttribute(const std::string &key) const { return stored.count(key); }
   template <class T> T getAttribute(const std::string &key) const {
     const auto found = stored.find(key);
     standin::require(found != stored.end(), "no attribute key " + key);

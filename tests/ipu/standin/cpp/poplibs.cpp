@@ -68,6 +68,17 @@ void poputil::mapTensorLinearly(Graph &graph, const Tensor &tensor) {
   tensor.whole()->mapping = inPieces(size, std::max<size_t>(8 * grains, 128) / bytes);
 }
 
+unsigned poputil::detectInnermostGrouping(const Graph &, const Tensor &tensor) {
+  if (tensor.shape().back() < 2 || !tensor.numElements())
+    return 1;
+  std::vector<std::pair<Variable *, size_t>> places;
+  for (const size_t n : {0, 1})
+    tensor.visit({n, n + 1}, [&](Variable &variable, Range at) {
+      places.push_back({&variable, at.begin - n});
+    });
+  return places[0] == places[1] ? 2 : 1;
+}
+
 Tensor poplin::matMulGrouped(Graph &graph, const Tensor &a, const Tensor &b, Sequence &prog,
                              const Type &outputType, const DebugContext &,
                              const poplar::OptionFlags &options, PlanningCache *cache) {

@@ -6,6 +6,9 @@
 namespace poputil {
 /// Stricter than PopLibs: it takes only a whole variable.
 void mapTensorLinearly(poplar::Graph &graph, const poplar::Tensor &tensor);
+/// Coarser than PopLibs: 2 if the first two elements of the last dimension are neighbours, or
+/// else 1.
+unsigned detectInnermostGrouping(const poplar::Graph &graph, const poplar::Tensor &tensor);
 } // namespace poputil
 
 namespace poplin {
@@ -37,7 +40,6 @@ struct Expr {
     Sub,
     Mul,
     Max,
-    Divide,
     And,
     Equal,
     Gt,
@@ -60,7 +62,6 @@ inline Expr Add(const Expr &a, const Expr &b) { return {Expr::Add, {a, b}}; }
 inline Expr Sub(const Expr &a, const Expr &b) { return {Expr::Sub, {a, b}}; }
 inline Expr Mul(const Expr &a, const Expr &b) { return {Expr::Mul, {a, b}}; }
 inline Expr Max(const Expr &a, const Expr &b) { return {Expr::Max, {a, b}}; }
-inline Expr Divide(const Expr &a, const Expr &b) { return {Expr::Divide, {a, b}}; }
 inline Expr And(const Expr &a, const Expr &b) { return {Expr::And, {a, b}}; }
 inline Expr Equal(const Expr &a, const Expr &b) { return {Expr::Equal, {a, b}}; }
 inline Expr Gt(const Expr &a, const Expr &b) { return {Expr::Gt, {a, b}}; }

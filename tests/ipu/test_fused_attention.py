@@ -1,0 +1,110 @@
+"""Which calls the fused op takes, and what it gives where half precision is at its limits."""
+
+import pytest
+import torch
+from ipu.standin import session
+
+import popsparse_py as ps
+from popsparse_py import patterns as P
+
+from support import dense
+
+FUSED = ["PopsparsePyAttention", "PopsparsePyAttentionGrad"]
+LAYOUT = ps.Layout.from_pattern(P.sliding_window(5), (13, 13), 4)
+
+
+def ops():
+    return sorted(found.op for found in session.footprints())
+
+
+def operands(dtype=torch.float32):
+    return [torch.randn(2, heads, 13, depth).to(dtype) for heads, depth in [(4, 6), (2, 6), (2, 3)]]
+
+
+def check(target, inputs, layout=LAYOUT, **options):
+    def with_mask(attend, mask):
+        return lambda *qkv, **rest: dense.joined(attend(*qkv, mask, **rest))
+
+    attends = with_mask(ps.attention, layout), with_mask(dense.attention, layout.to_dense_mask())
+    return dense.assert_matches(target, *attends, inputs, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    "names",
+    [
+        "",
+        "key_mask",
+        "segment_ids",
+        "softcap return_lse",
+        "sinks scale",
+        "key_mask segment_ids softcap return_lse",
+    ],
+)
+def test_one_op_and_its_gradient_cover_these_options(standin, dtype, names):
+    options = {
+        "key_mask": torch.rand(2, 13) < 0.5,
+        "segment_ids": (torch.randint(2, (2, 13)), torch.randint(2, (2, 13))),
+        "softcap": 1.5,
+        "return_lse": True,
+        "sinks": torch.randn(4),
+        "scale": torch.tensor(0.25),
+    }
+    check(standin, operands(dtype), **{name: options[name] for name in names.split()})
+    assert ops() == FUSED
+    assert not session.counters()["infinities in half"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"bias": torch.ones(13)}, {"relative_bias": torch.ones(1, 3)}, {"dropout_p": 0.5}],
+    ids=lambda options: next(iter(options)),
+)
+def test_the_other_options_are_composed(standin, options):
+    standin.run(lambda *qkv, **rest: ps.attention(*qkv, LAYOUT, **rest), operands(), **options)
+    assert ops() == ["PopsparsePyMatMul", "PopsparsePySampled", "PopsparsePySoftmax"]
+
+
+def test_rows_that_see_nothing_give_zeros_in_half(target):
+    mask = LAYOUT.to_dense_mask().clone()
+    mask[4:9] = False  # a block row with no block, and a row within a block
+    key_mask = torch.tensor([[False], [True]]).repeat(1, 13)
+    key_mask[1, :2] = False
+    q, k, v = operands(torch.float16)
+    k, v = (x.masked_fill(~key_mask[:, None, :, None], float("nan")) for x in (k, v))
+    layout = ps.Layout.from_dense_mask(mask, 4)
+    both, (grad_q, *_) = check(target, [q, k, v], layout, key_mask=key_mask, return_lse=True)
+    empty = ~(mask & key_mask[:, None]).any(-1)[:, None].expand(2, 4, 13)
+    assert empty[0].all() and empty[1, 0].sum() == 7
+    assert both[empty].float().unique(dim=0).tolist() == [[0, 0, 0, -1]]  # `joined` has -1 for -inf
+    assert not grad_q[empty].any()
+
+
+def test_scores_may_be_beyond_the_range_of_half(standin):
+    q, k, v = operands(torch.float16)
+    q, k = q * 400, k * 400
+    assert (q[:, ::2].float() @ k.float().mT).abs().max() * 6**-0.5 > 65504
+    check(standin, [q, k, v])
+    assert not session.counters()["infinities in half"]
+
+
+def test_a_loss_may_use_lse_alone(target):
+    def with_mask(attend, mask):
+        return lambda q, k: attend(q, k, k, mask, return_lse=True)[1]
+
+    attends = with_mask(ps.attention, LAYOUT), with_mask(dense.attention, LAYOUT.to_dense_mask())
+    dense.assert_matches(target, *attends, operands()[:2])
+
+
+@pytest.mark.parametrize("name", ["scale", "softcap"])
+def test_numbers_that_print_alike_share_no_body(standin, name):
+    def with_mask(attend, mask):
+        def call(q, k, v):
+            first, second = (attend(q, k, v, mask, **{name: x}) for x in (1e-7, 2e-7))
+            return first + second
+
+        return call
+
+    attends = with_mask(ps.attention, LAYOUT), with_mask(dense.attention, LAYOUT.to_dense_mask())
+    dense.assert_matches(standin, *attends, operands())
+    assert ops() == sorted(2 * FUSED)
