@@ -93,6 +93,7 @@ CPU_TENSOR = torch.full((3,), 6.0)
         (lambda x: x * scale(CPU_TENSOR.to(x.device) + x.new_zeros(3)), Error, "would fold"),
         (lambda x: x * CPU_TENSOR, Error, "CPU tensor"),
         (lambda x: x * CPU_TENSOR[:, None].mT.to(x.device), Error, "default strides"),
+        (lambda x: x * x.new_ones(3).gather(0, torch.arange(3)), Error, "fails to fold gather"),
         (lambda x: x.tril(), Error, "does not lower aten.tril"),
         (lambda x: x * x.sum().item(), Error, "does not lower"),
         (lambda x: x * torch.arange(3).cpu().sum().item(), Error, "cannot move to the CPU"),

@@ -184,9 +184,19 @@ def _forced(visible: Tensor, own: slice, options: AttentionOptions, rule: Rule) 
     mirror = centre + centre - key
     mirror = mirror.masked_fill(mirror < 0, 0).masked_fill(mirror > keys, keys)
     shape = max(visible.shape[0], mirror.shape[0]), *visible.shape[1:]
-    at_mirror = before.expand(*shape[:3], -1).gather(3, mirror.expand(shape))
+    at_mirror = _along_rows(before.expand(*shape[:3], -1), mirror)
     as_near = torch.where(key < centre, at_mirror - before[..., :-1], through - at_mirror)
     return visible & ((through <= min(rule.first, keys)) | (as_near <= min(rule.local, keys)))
+
+
+def _along_rows(x: Tensor, places: Tensor) -> Tensor:
+    """`x.gather(3, places)`, for `places` that broadcast. On an IPU they are `[1, 1, rows, n]`."""
+    shape = *x.shape[:3], places.shape[3]
+    if not tracing.running_on_ipu():
+        return x.gather(3, places.expand(shape))
+    # If `x` is a constant, PopTorch would compute a gather with int32 indices, which torch refuses.
+    starts = blocks.constant(np.arange(x.shape[2])[:, None] * x.shape[3], x)
+    return x.flatten(2).index_select(2, (starts + places).flatten()).reshape(shape)
 
 
 def _running_sum(x: Tensor) -> Tensor:

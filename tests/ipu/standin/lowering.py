@@ -63,6 +63,12 @@ def check_empty_result(op, shape):
         raise Error(f"PopTorch may refuse the strides of an empty {name}")
 
 
+def check_folding(op):
+    """PopTorch computes an op of constants with torch, after it has made their integers int32."""
+    if name_of(op) == "gather":
+        raise Error("PopTorch fails to fold gather, which needs int64 indices")
+
+
 def check_type(op, args, result):
     """For an op that runs on the device. PopTorch casts its operands to one type first."""
     name = name_of(op)

@@ -194,6 +194,8 @@ class Tracer(TorchDispatchMode):
         )
         if self.strict and values and not values[0].numel():
             lowering.check_empty_result(op, values[0].shape)
+        if self.strict and constant:
+            lowering.check_folding(op)
         if self.strict and values and not constant:
             lowering.check_type(op, host_args, values[0])
         if op._schema.is_mutable:
