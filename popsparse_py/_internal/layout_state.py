@@ -216,7 +216,9 @@ class LayoutState:
     def place(self, device: torch.device, same_tensor: bool = False) -> None:
         """Gives `buffer` new memory. For `meta` it stays on the CPU, where it keeps its values."""
         words = self._fresh_words(_CPU if device.type == "meta" else device)
-        if same_tensor and type(self.buffer) is Tensor:
+        # A call of a retired trainer gives its old buffer a class that the next trainer refuses.
+        may_stay = same_tensor and not executors.has_retired_trainer(self._executors)
+        if may_stay and type(self.buffer) is Tensor:
             with tracing.unwatched():
                 self.buffer.data = words
         else:

@@ -41,6 +41,10 @@ def is_copying(executors: Collection[Any]) -> bool:
     return bool(executors) and any(caller in executors for caller in calling(_COPYING_METHODS))
 
 
+def has_retired_trainer(executors: Iterable[Any]) -> bool:
+    return any(executor in _retired_trainers for executor in executors)
+
+
 def hide_empty_tensors(layer: nn.Module) -> None:
     """Lets a layer with no blocks get as far as `check_trace`, when an executor moves it.
 
@@ -65,7 +69,7 @@ def check_trace(executors: Iterable[Any], num_blocks: int) -> None:
             "a BlockSparseLinear with no blocks cannot run under PopTorch, which takes no empty "
             "parameter: keep a block, or replace the layer with its to_dense()"
         )
-    if any(executor in _retired_trainers for executor in executors):
+    if has_retired_trainer(executors):
         raise RuntimeError(
             "a layout has changed since this training model was compiled: "
             "wrap the model again, with a new optimizer"

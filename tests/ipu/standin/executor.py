@@ -27,9 +27,12 @@ class PoplarExecutor:
         self._training = optimizer is not None
         self._user_model = model if self._training else self._model
         self._program, self._popart_options = None, options and options.popart
+        self._unwrapped_buffers = []
         if self._training:
             if model in _wrapped:
                 raise Error("Model has already been wrapped in 'poptorch.trainingModel'")
+            if any(type(buffer) is not torch.Tensor for buffer in model.buffers()):
+                raise Error("All buffers must be an instance of torch.Tensor")
             _wrapped.add(model)
             _set_class_of_buffers(model, PoptorchBuffer)
         if options is not None and options.seed is not None:
@@ -74,6 +77,7 @@ class PoplarExecutor:
             if self._user_model not in _wrapped:
                 raise Error("model was never wrapped")
             _wrapped.remove(self._user_model)
+            self._unwrapped_buffers = list(self._model.buffers())
             _set_class_of_buffers(self._model, torch.Tensor)
 
     def _pairs(self):
@@ -132,6 +136,8 @@ class PoplarExecutor:
                 setattr(owner, name, x)
             if self._user_model in _wrapped:
                 _set_class_of_buffers(model, PoptorchBuffer)
+            for buffer in self._unwrapped_buffers:  # even a trace that fails wraps these again
+                buffer.__class__ = PoptorchBuffer
 
     def _step(self, weights, losses):
         if len(losses) != 1:
