@@ -93,6 +93,7 @@ CPU_TENSOR = torch.full((3,), 6.0)
         (lambda x: x * scale(CPU_TENSOR.to(x.device) + x.new_zeros(3)), Error, "would fold"),
         (lambda x: x * CPU_TENSOR, Error, "CPU tensor"),
         (lambda x: x * CPU_TENSOR[:, None].mT.to(x.device), Error, "default strides"),
+        (lambda x: x * x.new_ones(3).gather(0, torch.arange(3)), Error, "fails to fold gather"),
         (lambda x: x.tril(), Error, "does not lower aten.tril"),
         (lambda x: x * x.sum().item(), Error, "does not lower"),
         (lambda x: x * torch.arange(3).cpu().sum().item(), Error, "cannot move to the CPU"),
@@ -172,6 +173,24 @@ def test_ops_with_equal_outline_attributes_share_one_body(standin):
     # PopART prints a float with six decimals, so it cannot tell these factors apart.
     out, _ = standin.run(lambda x: scale(x, 1e-7) - scale(x, 2e-7), [torch.ones(1, 2, 3)])
     assert len(session.bodies()) == 1 and not out.any()
+
+
+@pytest.mark.parametrize(
+    "fault, kilobytes, steps",
+    [
+        ("none", 0.5, 2),  # the op's unused copy in half
+        ("a quarter where it lies", 1, 3),
+        ("a quarter on all tiles", 0.5, 3),
+        ("three in turn", 2, 5),
+        ("three at once", 3, 5),
+        ("one that a loop reads", 3, 5),
+    ],
+)
+def test_the_model_of_memory_follows_mappings_and_lifetimes(standin, fault, kilobytes, steps):
+    with session.building_only():
+        standin.run(lambda x: scale(x, fault=fault), [torch.ones(1472, 256)])  # 1 KB a tile
+    factor_bytes = 4
+    assert session.footprints() == [("TestScale", 1024 * kilobytes + factor_bytes, steps)]
 
 
 def test_rounding_to_half_is_that_of_ieee(standin):
