@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 from matplotlib import pyplot
@@ -48,23 +49,40 @@ def draw_patterns() -> None:
 
 
 def draw_density(results: Path) -> None:
-    lines: dict[str, dict[int, float]] = {}
+    """One panel for each precision, with a line for each block size."""
+    lines: dict[str, dict[str, dict[int, float]]] = {}
+    peers: dict[str, list[str]] = {}
     for row in json.loads(results.read_text())["rows"]:
-        found = re.fullmatch(r"density: block (\d+), (\d+)% kept", row["name"])
+        found = re.fullmatch(r"density: block (\d+), (\d+)% kept(?:, (\w+))?", row["name"])
         if found:
-            lines.setdefault(found[1], {})[int(found[2])] = row["peers"]["dense"]["speedup"]
-    figure, panel = pyplot.subplots(figsize=(7, 4.4), constrained_layout=True)
-    panel.loglog([1, 100], [100, 1], ":", color="grey", label="cost in proportion to blocks kept")
-    for block, line in lines.items():
-        panel.loglog(list(line), list(line.values()), "o-", label=f"{block} x {block} blocks")
-    panel.axhline(1, color="black", linewidth=0.8)
+            precision, peer = found[3] or "float32", row["best_dense"]
+            line = lines.setdefault(precision, {}).setdefault(found[1], {})
+            line[int(found[2])] = row["peers"][peer]["speedup"]
+            peers.setdefault(precision, []).append("torch float32" if peer == "dense" else peer)
+    if not lines:
+        raise SystemExit(f"{results} has no row of `popsparse bench density: --json`")
+    size = 0.6 + 3.6 * len(lines), 4.2
+    figure, (panels,) = pyplot.subplots(
+        1, len(lines), figsize=size, sharey=True, squeeze=False, constrained_layout=True
+    )
     ticks = [1, 2, 5, 10, 20, 50, 100]
-    panel.set_xticks(ticks, [f"{tick}%" for tick in ticks])
-    panel.set_yticks([0.5, *ticks], [f"{tick}x" for tick in [0.5, *ticks]])
-    panel.set(xlabel="Blocks kept", ylabel="Speed-up over dense")
-    panel.minorticks_off()
-    panel.grid(alpha=0.3)
-    panel.legend()
+    for panel, (precision, blocks) in zip(panels, lines.items()):
+        panel.loglog([1, 100], [100, 1], ":", color="grey", label="cost in proportion to blocks")
+        for block, line in blocks.items():
+            panel.loglog(list(line), list(line.values()), "o-", label=f"{block} x {block} blocks")
+        panel.axhline(1, color="black", linewidth=0.8)
+        names = "\nor ".join(name for name, _ in Counter(peers[precision]).most_common())
+        panel.set_title(f"{precision}, against {names}", fontsize=10)
+        panel.set_xticks(ticks, [f"{tick}%" for tick in ticks])
+        panel.set_xlabel("Blocks kept")
+        panel.grid(alpha=0.3)
+    lowest = panels[0].get_ylim()[0]
+    speedups = [tick for tick in (0.02, 0.05, 0.1, 0.2, 0.5, *ticks) if tick >= lowest]
+    panels[0].set_yticks(speedups, [f"{tick}x" for tick in speedups])
+    panels[0].set_ylabel("Speed-up over the best dense form")
+    panels[0].legend(fontsize=8)
+    for panel in panels:
+        panel.minorticks_off()
     figure.savefig(FOLDER / "density.png", dpi=90)
 
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from .. import BlockSparseTensor, Layout, Pattern, attention, masked_matmul, patterns
 from .._internal import checks, versions
+from . import dense, heats, memory
 from .timing import Contest, Peer, Run
 
 sdpa = functional.scaled_dot_product_attention
@@ -55,6 +56,19 @@ def on_one_thread(run: Run) -> Run:
     return alone
 
 
+def against_dense(sparse: BlockSparseTensor, x: Tensor, others: Sequence[Peer] = ()) -> Contest:
+    """`sparse @ x` against torch's dense product and the best dense form."""
+    matrix, layout = sparse.to_dense(), sparse.layout
+    size = matrix.numel() * matrix.element_size()
+    return Contest(
+        lambda: sparse @ x,
+        [Peer("dense", lambda: matrix @ x, is_dense=True, weight_bytes=size), *others],
+        2 * kept_elements(layout) * x.shape[1],
+        dense=dense.sparse_times_dense(matrix, x),
+        weight_bytes=memory.sparse_bytes(sparse),
+    )
+
+
 def product(
     shape: Sequence[int] = (4096, 4096),
     block: checks.Block = 32,
@@ -65,14 +79,13 @@ def product(
 ) -> Contest:
     layout = random_layout(shape, block, density)
     sparse = BlockSparseTensor.from_dense(torch.randn(*shape), layout)
-    matrix, x = sparse.to_dense(), arrange(torch.randn(shape[1], columns))
-    peers = [Peer("dense", lambda: matrix @ x)]
+    x, peers = arrange(torch.randn(shape[1], columns)), []
     if bsr:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that its support is in beta
-            blocked = matrix.to_sparse_bsr(layout.block)
+            blocked = sparse.to_dense().to_sparse_bsr(layout.block)
         peers.append(Peer("torch BSR", lambda: blocked @ x))
-    return Contest(lambda: sparse @ x, peers, 2 * kept_elements(layout) * columns)
+    return against_dense(sparse, x, peers)
 
 
 def sampled_product(side: int = 4096, block: int = 32, inner: int = 512) -> Contest:
@@ -84,9 +97,13 @@ def sampled_product(side: int = 4096, block: int = 32, inner: int = 512) -> Cont
             result = BlockSparseTensor.from_dense(result, layout)
         return result.values
 
-    peers = [Peer("dense", lambda: a @ b)]
-    flops = 2 * kept_elements(layout) * inner
-    return Contest(lambda: masked_matmul(a, b, layout), peers, flops, comparable=values)
+    return Contest(
+        lambda: masked_matmul(a, b, layout),
+        [Peer("dense", lambda: a @ b, is_dense=True)],
+        2 * kept_elements(layout) * inner,
+        comparable=values,
+        dense=dense.product_of_inputs(a, b),
+    )
 
 
 def _flex(inputs: Sequence[Tensor], keeps: Callable[[Tensor, Tensor], Tensor]) -> list[Run]:
@@ -130,6 +147,39 @@ def self_attention(
         peers,
         (14 if backward else 4) * heads * depth * kept_elements(layout),
         expected=timed(lambda q, k, v: sdpa(q, k, v, attn_mask=layout.to_dense_mask())),
+    )
+
+
+def bfloat16_attention(pattern: Pattern, length: int = 4096, backward: bool = False) -> Contest:
+    """Eight heads against our float32, and against causal SDPA in the faster of the two dtypes."""
+    heads, depth = 8, 64
+    tensors = torch.randn(4, 1, heads, length, depth).bfloat16()
+    layout = Layout.from_pattern(pattern, (length, length), 64)
+
+    def timed(forward: Callable[..., Tensor], dtype: str, tokens: int = length) -> Run:
+        *inputs, upstream = tensors[..., :tokens, :].to(getattr(torch, dtype))
+        if backward:
+            return with_backward(forward, inputs, upstream)
+        return functools.partial(forward, *inputs)
+
+    ours, causal = (
+        functools.partial(attention, mask=pattern),
+        functools.partial(sdpa, is_causal=True),
+    )
+    forms = [
+        heats.Form(
+            f"causal SDPA {dtype}",
+            functools.partial(timed, causal, dtype),
+            functools.partial(timed, causal, dtype, int(length / heats.SAMPLE**0.5)),
+        )
+        for dtype in ("float32", "bfloat16")
+    ]
+    return Contest(
+        timed(ours, "bfloat16"),
+        [Peer("our float32", timed(ours, "float32"))],
+        (14 if backward else 4) * heads * depth * kept_elements(layout),
+        expected=timed(functools.partial(sdpa, attn_mask=layout.to_dense_mask()), "float32"),
+        dense=heats.Field(("causal SDPA", length, backward), forms, pattern == patterns.causal()),
     )
 
 

@@ -27,7 +27,7 @@ from .._ops.attention_checks import without_positions as check_attention
 from .._ops.band_part import band_part
 from .._ops.broadcasting import matmul
 from .._ops.merging import merge_attention
-from .._torch import autocast, autograd, modules, versions
+from .._torch import autocast, autograd, dense_ops, modules, versions
 from .._torch.closures import captured
 from .._torch.library import operator
 from .._torch.tensors import raw_coo_indices
@@ -56,6 +56,7 @@ __all__ = [
     "columns_in_use",
     "compressed",
     "cpu_kernels",
+    "dense_ops",
     "files",
     "fill_masked",
     "fingerprint",

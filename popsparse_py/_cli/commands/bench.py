@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
-from typing import Any
+from typing import Any, Hashable
 
 import torch
 
-from .. import machine, modules_of, positive, suites, timing
+from .. import dense, heats, machine, modules_of, positive, suites, timing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -45,19 +45,38 @@ def _row(name: str, result: timing.Result, peak: float | None) -> dict[str, Any]
         "share_of_peak": result.flops / result.seconds / peak if peak and result.flops else None,
         "difference": result.difference,
         "peers": {
-            peer: {"seconds": seconds, "speedup": seconds / result.seconds}
+            peer: {
+                "seconds": seconds,
+                "speedup": seconds / result.seconds,
+                **result.peer_memory[peer]._asdict(),
+            }
             for peer, seconds in result.peer_seconds.items()
         },
+        **result.memory._asdict(),
+        "best_dense": result.best_dense,
+        "dense_forms": result.dense_forms,
     }
+
+
+def _megabytes(contender: dict[str, Any]) -> str:
+    peak, weights = contender["peak_bytes"], contender["weight_bytes"]
+    if peak is None and weights is None:
+        return ""
+    call = "?" if peak is None else f"{peak / 1e6:.1f}"
+    return f"{call} MB" if weights is None else f"{call} + {weights / 1e6:.1f} MB"
+
+
+def _against(name: str, peer: dict[str, Any]) -> str:
+    costs = [f"{peer['seconds'] * 1e3:.3g} ms", _megabytes(peer)]
+    return f"{peer['speedup']:.2f}x {name} ({', '.join(filter(None, costs))})"
 
 
 def _line(row: dict[str, Any], width: int) -> str:
     share = "" if row["share_of_peak"] is None else f"{row['share_of_peak']:.0%}"
-    peers = ", ".join(
-        f"{peer['speedup']:.2f}x {name} ({peer['seconds'] * 1e3:.3g} ms)"
-        for name, peer in row["peers"].items()
-    )
-    return f"{row['name']:{width}}  {row['seconds'] * 1e3:8.3f} ms  {share:>4}  {peers}"
+    names = sorted(row["peers"], key=lambda name: name != row["best_dense"])
+    peers = ", ".join(_against(name, row["peers"][name]) for name in names)
+    ours = f"{row['seconds'] * 1e3:8.3f} ms  {share:>12}  {_megabytes(row):>16}"
+    return f"{row['name']:{width}}  {ours}  {peers}"
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -76,14 +95,19 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         peak = machine.peak_flops()
         facts["peak"] = f"{peak / 1e9:.0f} GFLOP/s"
+        facts.update(dense.describe())
     width = max(len(case.name) for case in cases)
     if not arguments.json:
         print("; ".join(f"{name} {value}" for name, value in facts.items() if value))
-        print(f"{'':{width}}  {'ours':>11}  peak  speed-up over each peer")
-    rows = []
+        print(
+            f"{'':{width}}  {'ours':>11}  float32 peak  {'call + weights':>16}  "
+            "speed-up over each peer, the best dense form first"
+        )
+    rows, on_cpu = [], arguments.device == "cpu"
+    past_heats: dict[Hashable, heats.Heat] = {}
     for case in cases:
         torch.manual_seed(0)
-        result = timing.hold(case.prepare(), arguments.rounds, arguments.device)
+        result = timing.hold(case.prepare(), arguments.rounds, arguments.device, past_heats, on_cpu)
         rows.append(_row(case.name, result, peak))
         if not arguments.json:
             print(_line(rows[-1], width), flush=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import Layout, attention
 from ... import patterns as P
 from ..timing import Case, Contest, Peer
-from ..workloads import decoding, sdpa, self_attention, with_backward
+from ..workloads import bfloat16_attention, decoding, sdpa, self_attention, with_backward
 
 WINDOW = P.sliding_window(256)
 _DOCUMENTS = [700, 130, 1100, 333, 64, 900, 469, 400]
@@ -71,6 +71,12 @@ CASES = [
         ]
         for depth in (64, 128)
     ),
+    Case("bfloat16, window 256, D 64", partial(bfloat16_attention, WINDOW)),
+    Case(
+        "bfloat16, window 256, D 64, with backward",
+        partial(bfloat16_attention, WINDOW, backward=True),
+    ),
+    Case("bfloat16, causal, D 64", partial(bfloat16_attention, P.causal())),
     Case("decoding, window 512 of 8192 keys", partial(decoding, P.sliding_window(512))),
     Case("decoding, causal, 8192 keys", partial(decoding, P.causal())),
     Case("tiny inputs", _tiny),

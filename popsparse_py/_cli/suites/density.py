@@ -1,16 +1,21 @@
-"""Sparse x dense against the share of blocks kept, for the chart in docs/benchmarks.md."""
+"""`BlockSparseLinear` against the share of blocks kept, for the chart in docs/benchmarks.md."""
 
 from __future__ import annotations
 
 from functools import partial
 
+from ..dense import PRECISIONS
+from ..layers import linear
 from ..timing import Case
-from ..workloads import product
 
 OPTIONAL = True
 
 CASES = [
-    Case(f"block {block}, {percent}% kept", partial(product, block=block, density=percent / 100))
+    Case(
+        f"block {block}, {percent}% kept" + ("" if precision == "float32" else f", {precision}"),
+        partial(linear, block, percent / 100, precision=precision, default="dense"),
+    )
+    for precision in PRECISIONS
     for block in (1, 4, 32)
     for percent in (1, 2, 5, 10, 20, 50, 100)
 ]

@@ -12,6 +12,7 @@ from ..._internal import band_part
 from ...layout import Layout
 from ...tensor import BlockSparseTensor, masked_matmul
 from ..timing import Case, Contest, Peer
+from ..workloads import against_dense
 
 _SIDE, _DENSITY = 4096, 0.1
 
@@ -37,12 +38,8 @@ def _stored_values(result: BlockSparseTensor | Tensor) -> Tensor:
 
 def _product() -> Contest:
     sparse, x = _matrix(), torch.randn(_SIDE, 512)
-    dense, narrow, wide = sparse.to_dense(), _csr(sparse, torch.int32), _csr(sparse, torch.int64)
-    peers = [
-        Peer("torch CSR", [lambda: narrow @ x, lambda: wide @ x]),
-        Peer("dense", lambda: dense @ x),
-    ]
-    return Contest(lambda: sparse @ x, peers, 2 * sparse.layout.num_blocks * 512)
+    narrow, wide = _csr(sparse, torch.int32), _csr(sparse, torch.int64)
+    return against_dense(sparse, x, [Peer("torch CSR", [lambda: narrow @ x, lambda: wide @ x])])
 
 
 def _sampled() -> Contest:

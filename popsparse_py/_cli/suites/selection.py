@@ -98,6 +98,20 @@ def _given(block: Pair, among: int | None = None, **settings: Any) -> Callable[[
     return partial(_contest, partial(random_selection, groups, _LENGTH, block, among), **settings)
 
 
+def _bfloat16(block: Pair, length: int = _LENGTH) -> Contest:
+    narrow = torch.randn(3, 1, 4, length, _DEPTH).bfloat16()
+    q, k, v = narrow.float()
+    selection = random_selection(4, length, block)
+    attend = partial(attention, mask=_CAUSAL, select=selection)
+    return Contest(
+        partial(attend, *narrow),
+        [Peer("our float32", partial(attend, q, k, v))],
+        4 * 4 * length * _KEYS * _DEPTH,
+        partial(_last_rows, q, k, v, selection, length),
+        _last_of,
+    )
+
+
 def _ten_times_the_length() -> Contest:
     def prepare(length: int) -> tuple[Run, Run]:
         q, k, v = torch.randn(3, 1, 4, length, _DEPTH)
@@ -143,6 +157,8 @@ CASES = [
     Case("given, block (1, 8)", _given((1, 8))),
     Case("given, block (1, 1), 16 heads on one key head", _given((1, 1), heads=(16, 1))),
     Case("given, block (1, 32), 327,680 tokens", _ten_times_the_length),
+    Case("bfloat16, given, block (64, 64)", partial(_bfloat16, (64, 64))),
+    Case("bfloat16, given, block (1, 32)", partial(_bfloat16, (1, 32))),
     Case("TopK, block (1, 32)", partial(_contest, lambda: _RULE)),
     Case("TopK, block (1, 32), with backward", partial(_contest, lambda: _RULE, True)),
     Case("TopK, one decoding step", _decoding),

@@ -1,0 +1,68 @@
+"""Times calls in turn in one process, so that noise falls on all alike."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from pathlib import Path
+from typing import Any, Callable, Collection, Sequence
+
+import torch
+
+Run = Callable[[], Any]
+
+_BURST_SECONDS = 0.02
+_LONGEST_SPIN = 0.5  # threads that were told never to sleep are not waited for beyond this
+
+
+def _others_are_running() -> bool:
+    for task in Path("/proc/self/task").glob("*"):
+        if task.name != str(threading.get_native_id()):
+            with contextlib.suppress(OSError):  # the thread has ended
+                if (task / "stat").read_bytes().rpartition(b")")[2].split()[0] == b"R":
+                    return True
+    return False
+
+
+def settle() -> None:
+    """Waits for the other threads to sleep. After a call they spin, and so hold on to the cores."""
+    deadline = time.perf_counter() + _LONGEST_SPIN
+    while _others_are_running() and time.perf_counter() < deadline:
+        time.sleep(0.001)
+
+
+def seconds(run: Run, calls: int = 1, device: str = "cpu") -> float:
+    """For one call."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def in_turn(
+    runs: Sequence[Run], rounds: int, device: str = "cpu", apart: Collection[Run] = ()
+) -> list[list[float]]:
+    """The times of each run, which has been called before.
+
+    Quick runs are timed in bursts, after a call that warms the caches. Those in `apart` have
+    threads other than torch's, so their turns start and end with all threads asleep.
+    """
+    calls = [0] * len(runs)
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(rounds):
+        for n, run in enumerate(runs):
+            if run in apart:
+                settle()
+            if not calls[n]:
+                calls[n] = max(1, int(_BURST_SECONDS / seconds(run, 1, device)))
+            elif calls[n] > 1:
+                run()
+            times[n].append(seconds(run, calls[n], device))
+            calls[n] = max(1, int(_BURST_SECONDS / min(times[n])))
+            if run in apart:
+                settle()
+    return times

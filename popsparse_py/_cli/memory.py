@@ -1,0 +1,92 @@
+"""The memory that a call needs, whichever library allocates it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Iterator
+
+import torch
+from torch import nn
+
+from .. import BlockSparseTensor
+from .._internal import index_of
+from . import clock
+
+_PROCESS = Path("/proc/self")
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # of `mallopt`
+
+
+def weight_bytes(module: nn.Module) -> int:
+    """The size of its state, which for a sparse layer includes the layout."""
+    return sum(x.numel() * x.element_size() for x in module.state_dict().values())
+
+
+def sparse_bytes(sparse: BlockSparseTensor) -> int:
+    values = sparse.values
+    return values.numel() * values.element_size() + index_of(sparse.layout).nbytes
+
+
+def _status(name: str) -> int:
+    return 1024 * int(re.findall(rf"{name}:\s*(\d+)", (_PROCESS / "status").read_text())[0])
+
+
+def _reset_high_water_mark() -> None:
+    (_PROCESS / "clear_refs").write_text("5")
+
+
+@contextlib.contextmanager
+def _keeping_nothing(libc: ctypes.CDLL) -> Iterator[None]:
+    """Makes `free` hand memory back at once."""
+    libc.mallopt(_MMAP_THRESHOLD, 64 << 10)
+    libc.mallopt(_TRIM_THRESHOLD, 0)
+    try:
+        yield
+    finally:
+        # glibc now no longer raises them by itself, so they go to where it would have ended.
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
+
+
+def peak_bytes(run: clock.Run) -> int | None:
+    """How far one call raises the process's resident memory, to within about half a megabyte.
+
+    That is its results and all its scratch, but not the inputs and weights, which exist already.
+    Nothing can hide in memory kept from earlier calls: `malloc` first returns what is free, and
+    the call is made on a new thread, which gets new workers, so every per-thread pool is empty.
+    A pool that belongs to the callee, such as onnxruntime's arena, shows only in its first call.
+    None where Linux's high-water mark or glibc is missing.
+    """
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim"):
+        return None
+    try:
+        _reset_high_water_mark()
+    except OSError:
+        return None
+
+    def measure() -> int:
+        torch.ones(torch.get_num_threads() << 16)  # starts the workers, and trims this heap
+        libc.malloc_trim(0)
+        _reset_high_water_mark()
+        before = _status("VmRSS")
+        result = run()
+        peak = _status("VmHWM")
+        del result
+        return max(0, peak - before)
+
+    collects = gc.isenabled()
+    gc.disable()  # garbage that was freed during the call would cancel what the call takes
+    try:
+        with _keeping_nothing(libc):
+            with ThreadPoolExecutor(1) as thread:
+                peak = thread.submit(measure).result()
+            clock.settle()  # the workers free their pools as they end
+    finally:
+        if collects:
+            gc.enable()
+    return peak

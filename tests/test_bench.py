@@ -1,0 +1,270 @@
+"""The benchmark's machinery, on tiny problems and a clock that only the contenders move."""
+
+import json
+import runpy
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+
+import popsparse_py as ps
+from popsparse_py import patterns as P
+from popsparse_py._cli import clock, dense, heats, layers, main, memory, timing, workloads
+from popsparse_py._cli.suites import density, linear, selection
+from popsparse_py._torch import versions
+
+MB = 1 << 20
+
+
+class FakeTime:
+    """Stands in for the `time` module. Each reading takes 20 ms, so that there are no bursts."""
+
+    def __init__(self):
+        self.now, self.events = 0.0, []
+
+    def perf_counter(self):
+        self.now += 0.02
+        return self.now
+
+    def run(self, name, seconds, result=1.0):
+        def call():
+            self.now += seconds - 0.02
+            self.events.append(name)
+            return torch.tensor(result)
+
+        return call
+
+    def form(self, name, seconds, result=1.0, **options):
+        return heats.Form(
+            name,
+            lambda: self.run(name, seconds, result),
+            lambda: self.run(f"sample of {name}", seconds / heats.SAMPLE),
+            **options,
+        )
+
+
+@pytest.fixture(autouse=True)
+def fake(monkeypatch):
+    time = FakeTime()
+    monkeypatch.setattr(clock, "time", time)
+    monkeypatch.setattr(clock, "settle", lambda: time.events.append("settle"))
+    return time
+
+
+def test_slow_forms_are_dropped_early(fake):
+    times = {"close": 0.11, "best": 0.1, "slow": 0.2, "very slow": 0.8, "hopeless": 60}
+    heat = heats.run(heats.Field("work", [fake.form(*x) for x in times.items()]), 11)
+    assert heat.winner == "best"
+    assert heat.seconds == pytest.approx({**times, "hopeless": None})
+    calls = Counter(fake.events)
+    assert calls["best"] == calls["close"] > 11 > calls["slow"] > calls["very slow"] == 1
+    assert calls["hopeless"] == 0
+
+
+def test_a_slow_first_call_does_not_lose_a_heat(fake):
+    times = iter([0.3, *[0.05] * 99])
+    warming = fake.form("warming", 0.05)._replace(
+        build=lambda: lambda: fake.run("warming", next(times))()
+    )
+    assert heats.run(heats.Field("", [fake.form("steady", 0.06), warming]), 3).winner == "warming"
+
+
+@pytest.mark.parametrize("default, best", [(0.3, "b"), (0.05, "default")])
+def test_the_best_dense_form_may_be_the_default_but_no_other_peer(fake, default, best):
+    peers = [
+        timing.Peer("default", fake.run("default", default), is_dense=True),
+        timing.Peer("sparse", fake.run("sparse", 0.03)),
+    ]
+    field = heats.Field("work", [fake.form("a", 0.2), fake.form("b", 0.1)])
+    result = timing.hold(timing.Contest(fake.run("ours", 0.04), peers, dense=field), 3)
+    assert result.best_dense == best
+    assert result.peer_seconds == pytest.approx({"default": default, "sparse": 0.03, "b": 0.1})
+
+
+def test_rows_of_the_same_work_share_a_heat(fake):
+    past = {}
+
+    def losers_calls(work):
+        field = heats.Field(work, [fake.form("loser", 0.2), fake.form("winner", 0.1)])
+        fake.events.clear()
+        timing.hold(timing.Contest(fake.run("ours", 0.04), [], dense=field), 1, "cpu", past)
+        return fake.events.count("loser")
+
+    assert [losers_calls(work) > 0 for work in "aab"] == [True, False, True]
+
+
+def test_other_sizes_and_precisions_are_other_work():
+    weight, bias, x = torch.ones(8, 4), torch.ones(8), torch.ones(2, 4)
+    fields = [
+        dense.linear(weight, bias, x),
+        dense.linear(weight, bias, x[:1]),
+        dense.linear(weight, None, x),
+        dense.linear(weight, bias, x, "bfloat16"),
+        dense.linear(weight, bias, x, upstream=torch.ones(2, 8)),
+        dense.product_of_inputs(x, weight.T),
+    ]
+    assert len({field.work for field in fields}) == len(fields)
+    assert dense.linear(-weight, bias, x).work == fields[0].work
+
+
+def test_threads_sleep_around_the_turns_of_a_peer_with_its_own(fake):
+    field = heats.Field("work", [fake.form("apart", 0.1, own_threads=True)])
+    timing.hold(timing.Contest(fake.run("ours", 0.04), [], dense=field), 3)
+    assert fake.events[-8:] == ["ours", "settle", "apart", "settle"] * 2
+
+
+def test_a_wrong_dense_form_is_refused(fake):
+    field = heats.Field("work", [fake.form("wrong", 0.1, result=1.1)])
+    with pytest.raises(RuntimeError, match="differs from that of wrong"):
+        timing.hold(timing.Contest(fake.run("ours", 0.04), [], dense=field, tolerance=0.06), 1)
+
+
+def error(result, expected):
+    return float((result.detach().float() - expected).abs().max() / expected.abs().max())
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(
+    "precision, bound", [("float32", 1e-5), ("bfloat16", 1e-2), ("int8", 4e-2)]
+)
+def test_every_dense_form_computes_the_layer(precision, bound, has_bias):
+    weight, x = torch.rand(72, 200) * 2 - 1, torch.randn(5, 200)
+    weight[0], x[0] = 1, 3  # whose products would saturate 16 bits
+    weight[0, 100:] = -0.9
+    bias = 8 * torch.randn(72) if has_bias else None
+    forms = dense.linear(weight, bias, x, precision).forms
+    assert any(form.name.endswith(precision) for form in forms)
+    for form in forms:
+        assert error(form.build()(), functional.linear(x, weight, bias)) < bound, form.name
+        assert form.build_sample()().shape == (5, 3)
+
+
+def test_every_dense_form_of_training_finds_all_three_gradients():
+    weight, bias, x, upstream = map(torch.randn, [(40, 24), (40,), (5, 24), (5, 40)])
+    expected = x @ weight.T + bias, upstream @ weight, upstream.T @ x, upstream.sum(0)
+    for form in dense.linear(weight, bias, x, "bfloat16", upstream).forms:
+        results = form.build()()
+        assert len(results) == 4 and max(map(error, results, expected)) < 2e-2, form.name
+        assert form.build_sample()()[0].shape == (5, 2)
+
+
+def test_every_dense_form_of_a_product():
+    a, b = torch.randn(40, 24), torch.randn(24, 7)
+    for form in [*dense.sparse_times_dense(a, b).forms, *dense.product_of_inputs(a, b).forms]:
+        assert error(form.build()(), a @ b) < 1e-5, form.name
+
+
+def test_torch_s_private_operators_are_still_there():
+    """A form that fails is left out, which would otherwise flatter us unnoticed."""
+    engines = set(torch.backends.quantized.supported_engines) - {"none"}
+    expected = {"torch float32", "torch bfloat16", *(f"torch {x} int8" for x in engines)}
+    if torch.backends.mkldnn.is_available() and versions.TORCH_VERSION >= (2, 13):
+        expected |= {"oneDNN float32", "oneDNN qlinear int8", "torch int_mm int8"}
+        assert all("oneDNN float32" in [x.name for x in dense.available(y)] for y in dense.METHODS)
+        if torch.backends.mkl.is_available():
+            expected.add("packed MKL float32")
+    assert expected <= {method.name for method in dense.available("inference")}
+
+
+def test_onnxruntime_competes_if_it_is_installed():
+    version = pytest.importorskip("onnxruntime").__version__
+    facts = dense.describe()
+    assert facts["onnxruntime"] == version and facts["dense forms"].count("onnxruntime") == 2
+    assert "onnxruntime float32" in [x.name for x in dense.available("changing weights")]
+
+
+def test_onnxruntime_is_skipped_if_it_is_not(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.setattr(dense, "available", dense.available.__wrapped__)
+    facts = dense.describe()
+    assert facts["onnxruntime"] == "not installed" and "onnxruntime" not in facts["dense forms"]
+    assert "onnxruntime int8" in facts["missing dense forms"]
+
+
+@pytest.mark.parametrize(
+    "precision, backward, size",
+    [("float32", False, 4), ("float32", True, 4), ("bfloat16", True, 2), ("int8", False, 1)],
+)
+def test_a_layer_s_contest(precision, backward, size):
+    result = timing.hold(layers.linear(32, 0.5, 3, 256, 64, precision, backward), 1)
+    assert ("nn.Linear" if precision == "float32" else "our float32") in result.peer_seconds
+    assert result.best_dense in result.peer_seconds and len(result.peer_seconds) == 2
+    assert 1 < result.memory.weight_bytes / (256 * 64 * size / 2) < 1.2
+    expected = {"float32", "bfloat16"} if precision == "bfloat16" else {precision}
+    assert {name.split()[-1] for name in result.dense_forms} == expected
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_bfloat16_attention_meets_sdpa_in_both_dtypes(backward):
+    result = timing.hold(workloads.bfloat16_attention(P.causal(), 48, backward), 1)
+    assert set(result.dense_forms) == {"causal SDPA float32", "causal SDPA bfloat16"}
+    assert set(result.peer_seconds) == {"our float32", result.best_dense}
+
+
+def test_bfloat16_selection():
+    assert 1e-4 < timing.hold(selection._bfloat16((64, 64), 1088), 1).difference < 2e-2
+
+
+needs_memory = pytest.mark.skipif(
+    memory.peak_bytes(int) is None, reason="needs glibc and a high-water mark that can be reset"
+)
+
+
+@needs_memory
+def test_peak_memory_counts_what_is_freed_and_what_malloc_had_kept():
+    def run():
+        return torch.ones(2 * MB).neg()[:1].clone()
+
+    for _ in range(3):
+        run()
+    assert 15 * MB < memory.peak_bytes(run) < 18 * MB
+    assert memory.peak_bytes(lambda: torch.ones(1)) < MB
+
+
+@needs_memory
+def test_peak_memory_counts_the_kernels_kept_scratch():
+    layout = ps.Layout.from_block_mask(torch.ones(1, 2048, dtype=torch.bool), 16)
+    sparse, x = ps.BlockSparseTensor(torch.ones(2048, 16, 16), layout), torch.ones(64, 32768)
+    assert (x @ sparse.mT).numel() == 1024  # all else is the packed input, which the pool now has
+    assert memory.peak_bytes(lambda: x @ sparse.mT) > 2 * MB
+
+
+def test_the_text_and_the_json_name_the_winner(fake, monkeypatch, capsys):
+    field = heats.Field("", [fake.form("a", 0.2), fake.form("b", 0.1, weight_bytes=8_000_000)])
+    peers = [timing.Peer("nn.Linear", fake.run("nn.Linear", 0.3), is_dense=True)]
+    contest = timing.Contest(fake.run("ours", 0.05), peers, dense=field, weight_bytes=1_000_000)
+    monkeypatch.setattr(linear, "CASES", [timing.Case("made up", lambda: contest)])
+    monkeypatch.setattr("popsparse_py._cli.machine.peak_flops", lambda: 1e9)
+    monkeypatch.setattr(memory, "peak_bytes", lambda run: 2_500_000)
+    assert main(["bench", "made up"]) == 0
+    header, _, line = capsys.readouterr().out.splitlines()
+    assert "dense forms torch float32" in header
+    assert line.endswith(
+        "2.5 + 1.0 MB  2.00x b (100 ms, 2.5 + 8.0 MB), 6.00x nn.Linear (300 ms, 2.5 MB)"
+    )
+    assert main(["bench", "made up", "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert (row["best_dense"], row["peak_bytes"], row["weight_bytes"]) == ("b", 2.5e6, 1e6)
+    assert row["peers"]["nn.Linear"]["speedup"] == pytest.approx(6)
+    assert row["dense_forms"] == pytest.approx({"a": 0.2, "b": 0.1})
+
+
+def test_the_chart_has_a_panel_for_each_precision(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib").use("agg")
+    figures = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "figures.py"))
+    peers = {"dense": {"speedup": 9}, "best": {"speedup": 4}}
+    rows = [
+        {"name": f"density: {x.name}", "best_dense": "best", "peers": peers} for x in density.CASES
+    ]
+    (tmp_path / "rows.json").write_text(json.dumps({"rows": rows}))
+    saved = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda x, *_, **__: saved.append(x))
+    figures["draw_density"](tmp_path / "rows.json")
+    panels = saved[0].axes
+    assert [x.get_title() for x in panels] == [f"{x}, against best" for x in dense.PRECISIONS]
+    for panel in panels:
+        assert [list(x.get_ydata()) for x in panel.lines if x.get_marker() == "o"] == [[4] * 7] * 3
+    figures["pyplot"].close(saved[0])
