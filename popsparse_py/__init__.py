@@ -21,7 +21,7 @@ from .tensor import BlockSparseTensor, masked_matmul
 
 if TYPE_CHECKING:
     from . import csr, distributed, hf, interop, io, ipu, nn, pruning
-    from ._convert import densify, load_sparse, sparsify
+    from ._convert import densify, load_sparse, quantize, sparsify
 
 __version__ = "0.1.0"
 
@@ -51,13 +51,14 @@ __all__ = [
     "nn",
     "patterns",
     "pruning",
+    "quantize",
     "sparsify",
     "use_backend",
 ]
 
 # These are loaded on first use.
 _MODULES = ("csr", "distributed", "hf", "interop", "io", "ipu", "nn", "pruning")
-_CONVERSIONS = ("densify", "load_sparse", "sparsify")
+_CONVERSIONS = ("densify", "load_sparse", "quantize", "sparsify")
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ import os
 from typing import Any, Collection
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .. import _native
@@ -85,6 +86,16 @@ class CpuKernels:
         return self._native.matmul(
             index.derived(view, view), values, dense, by_columns, dense_first
         )
+
+    def quantized_linear(
+        self, weight: Tensor, scale: Tensor, bias: Tensor | None, index: BlockIndex, input: Tensor
+    ) -> Tensor:
+        if input.dtype is torch.float64:
+            return self.quantized_linear(weight, scale, bias, index, input.float()).double()
+        if bias is not None and bias.dtype is torch.float64:
+            bias = bias.float()
+        layout = index.derived(_by_rows, _by_rows)
+        return self._native.quantized_linear(layout, weight.contiguous(), scale, bias, input)
 
     def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
         return self._native.sampled(index.derived(_for_sampling, _for_sampling), a, b)

@@ -15,6 +15,9 @@ from torch import Tensor
 from .._index.arithmetic import Pair
 from .._index.index import BlockIndex
 
+INT8_LARGEST = 127  # in magnitude, of a rounded weight or input
+INT8_LONGEST_SUM = 2**17  # int32 holds the sum of so many of their products
+
 
 class AttentionOptions(NamedTuple):
     """All that attention needs beside `q`, `k`, `v` and the layout, checked.
@@ -110,6 +113,22 @@ class Steps(Protocol):
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
         """The block size at which to lower a pattern for attention on these operands."""
+
+
+class Int8Steps(Protocol):
+    """What `cpu` and `portable` have for int8 layers. Both give the same bits."""
+
+    def quantized_linear(
+        self, weight: Tensor, scale: Tensor, bias: Tensor | None, index: BlockIndex, input: Tensor
+    ) -> Tensor:
+        """`[rows, inputs]` to `[rows, outputs]`, in the input's dtype, with no derivative.
+
+        `weight` is int8 `[blocks, height, width]`, and must be zero outside the mask. `scale` is
+        float32 `[outputs]`, and `bias` has any float dtype. In float32, from left to right:
+
+            s = max(amax(abs(row)) / 127, tiny), or NaN unless the whole row is finite
+            out = exact_sum(round(row * (1 / s)) * weight) * scale * s + bias
+        """
 
 
 class Kernels(Steps, Protocol):

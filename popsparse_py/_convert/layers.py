@@ -13,13 +13,14 @@ from torch.nn.utils import parametrize, prune
 
 from .._internal import checks, imports, layers, layout_module, modules, naming, ranking
 from ..layout import Layout
-from ..nn import BlockSparseLinear
+from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear
 from . import harm
 from .readers import weight_readers
 from .report import LayerReport, Report
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_SPARSE = BlockSparseLinear, QuantizedBlockSparseLinear
 # Past this share of stored weights, the dense product is as fast as ours.
 _DENSEST_USEFUL = 0.75
 
@@ -48,7 +49,7 @@ def sparsify(
     block = checks.block(block)
     density = None if density is None else checks.share("density", density)
     names = naming.names_of(model)
-    linear = {layer: own for layer, own in names.items() if is_dense(layer) or _is_sparse(layer)}
+    linear = {layer: own for layer, own in names.items() if is_dense(layer) or is_sparse(layer)}
     obstacles = {
         layer: f"its parent {parent} reads .weight directly"
         for layer, parent in weight_readers(model).items()
@@ -67,9 +68,9 @@ def sparsify(
                 replacements[layer] = sparse_like(layer, ranking.stored(matrix, layout), layout)
                 lost_outputs[name] = harm.lost_outputs(matrix, replacements[layer])
         after = replacements.get(layer, layer)
-        kept = after.layout.density if isinstance(after, BlockSparseLinear) else 1.0
-        report[name] = LayerReport(kept, _bytes(layer), _bytes(after), reason)
-    report.model_bytes = _model_bytes(model)
+        kept = after.layout.density if isinstance(after, _SPARSE) else 1.0
+        report[name] = LayerReport(kept, bytes_of(layer), bytes_of(after), reason)
+    report.model_bytes = model_bytes(model)
     report.unconvertible = _other_weights(model, linear)
     harm.warn(model, report, replacements, lost_outputs)  # first, since a warning can be an error
     replace(model, replacements)
@@ -77,16 +78,18 @@ def sparsify(
 
 
 def densify(model: Model) -> Model:
-    """Replace every `BlockSparseLinear` with the dense layer that computes the same, in place.
+    """Replace every block-sparse layer with the dense layer that computes the same, in place.
 
-    Hooks on the replaced layers are not carried over.
+    An int8 layer leaves its rounded weights, as floats. Hooks on the replaced layers are not
+    carried over.
     """
     naming.check_model(model)
-    sparse = [layer for layer in model.modules() if isinstance(layer, BlockSparseLinear)]
+    sparse = [layer for layer in model.modules() if isinstance(layer, _SPARSE)]
     replacements = {layer: _dense_like(layer) for layer in sparse}
     weights: dict[Any, Any] = {}  # tied weights stay tied
     for layer, dense in replacements.items():
-        dense.weight = weights.setdefault((layer.weight, layer.layout, type(dense)), dense.weight)
+        source = layer.weight, _scale_of(layer), layer.layout, type(dense)
+        dense.weight = weights.setdefault(source, dense.weight)
     replace(model, replacements)
     return model
 
@@ -102,19 +105,27 @@ def matrix_of(layer: nn.Module) -> Tensor:
 
 
 def sparse_like(layer: Any, blocks: Tensor, layout: Layout) -> BlockSparseLinear:
-    """A sparse layer with the weight `blocks`, `[blocks, height, width]`, for this dense one.
-
-    The bias stays the same parameter, since other modules may share it.
-    """
-    bias = layer.bias
-    if bias is not None and not isinstance(bias, nn.Parameter):  # masked, and so computed
-        bias = nn.Parameter(bias.detach(), layers.trains(layer, "bias"))
-    weight = nn.Parameter(blocks, layers.trains(layer, "weight"))
-    sparse = layout_module.holding(BlockSparseLinear, layout, weight, bias, naming.is_conv1d(layer))
+    """A sparse layer with the weight `blocks`, `[blocks, height, width]`, in place of this one."""
+    weight = nn.Parameter(blocks, layers.trains(layer, _trained_part(layer)))
+    bias, conv1d = layers.lasting_bias(layer), _stands_for_conv1d(layer)
+    sparse = layout_module.holding(BlockSparseLinear, layout, weight, bias, conv1d)
     return sparse.train(layer.training)
 
 
-def replace(model: nn.Module, replacements: Mapping[Any, nn.Module]) -> None:
+def quantized_like(
+    layer: nn.Module, weight: nn.Parameter, scale: nn.Parameter, layout: Layout, dtype: torch.dtype
+) -> QuantizedBlockSparseLinear:
+    """An int8 layer with these parameters, in place of this one, whose weight has `dtype`."""
+    bias, conv1d = layers.lasting_bias(layer), _stands_for_conv1d(layer)
+    sparse = layout_module.holding(QuantizedBlockSparseLinear, layout, weight, bias, conv1d, dtype)
+    sparse.scale = scale
+    return sparse.train(layer.training)
+
+
+def replace(model: nn.Module, replacements: Mapping[Any, Any]) -> None:
+    if isinstance(model, _SPARSE) and isinstance(replacements.get(model), _SPARSE):
+        layout_module.become(model, replacements[model])
+        return
     if model in replacements:
         raise TypeError(
             f"model must contain the layers to replace, but is itself a {type(model).__name__}: "
@@ -132,18 +143,41 @@ def replace(model: nn.Module, replacements: Mapping[Any, nn.Module]) -> None:
                 setattr(parent, name, replacements[child])
 
 
-def _is_sparse(layer: nn.Module) -> bool:
-    return isinstance(layer, BlockSparseLinear)
+def is_sparse(layer: nn.Module) -> bool:
+    return isinstance(layer, _SPARSE)
+
+
+def has_own_forward(layer: nn.Module, stock: Any) -> bool:
+    return getattr(layer.forward, "__func__", None) is not stock.forward
+
+
+def has_own_hooks(layer: nn.Module) -> bool:
+    """Other than those that apply a pruning mask."""
+    return not all(isinstance(hook, prune.BasePruningMethod) for hook in modules.hooks_of(layer))
+
+
+def _stands_for_conv1d(layer: nn.Module) -> bool:
+    if isinstance(layer, _SPARSE):
+        return layout_module.replaces_conv1d(layer)
+    return naming.is_conv1d(layer)
+
+
+def _scale_of(layer: nn.Module) -> Tensor | None:
+    return layer.scale if isinstance(layer, QuantizedBlockSparseLinear) else None
+
+
+def _trained_part(layer: nn.Module) -> str:
+    """Integers cannot require a gradient, so an int8 layer's scale says whether it is frozen."""
+    return "weight" if _scale_of(layer) is None else "scale"
 
 
 def _own_obstacle(layer: Any) -> str | None:
     """What this layer does that a `BlockSparseLinear` in its place would not."""
-    if _is_sparse(layer):
+    if is_sparse(layer):
         return "it is already block-sparse"
-    stock = naming.conv1d_class() if naming.is_conv1d(layer) else nn.Linear
-    if getattr(layer.forward, "__func__", None) is not stock.forward:
+    if has_own_forward(layer, naming.conv1d_class() if naming.is_conv1d(layer) else nn.Linear):
         return f"this {type(layer).__name__} has a forward of its own"
-    if not all(isinstance(hook, prune.BasePruningMethod) for hook in modules.hooks_of(layer)):
+    if has_own_hooks(layer):
         return "it has hooks"
     chains = layer.parametrizations.values() if parametrize.is_parametrized(layer) else []
     if not all(isinstance(step, FakeSparsity) for chain in chains for step in chain):
@@ -166,14 +200,15 @@ def _size(tensor: Tensor) -> int:
 
 
 def _layout_bytes(layer: Any) -> int:
-    return _size(layer.layout.to_tensor()) if _is_sparse(layer) else 0
+    return _size(layer.get_buffer("layout")) if is_sparse(layer) else 0
 
 
-def _bytes(layer: Any) -> int:
-    return _size(layer.weight) + _layout_bytes(layer)
+def bytes_of(layer: Any) -> int:
+    scale = _scale_of(layer)
+    return _size(layer.weight) + _layout_bytes(layer) + (0 if scale is None else _size(scale))
 
 
-def _model_bytes(model: nn.Module) -> int:
+def model_bytes(model: nn.Module) -> int:
     return sum(map(_size, model.parameters())) + sum(map(_layout_bytes, model.modules()))
 
 
@@ -189,15 +224,15 @@ def _other_weights(model: nn.Module, linear: Iterable[nn.Module]) -> dict[str, i
     return {names[weight]: _size(weight) for weight in sorted(names, key=_size, reverse=True)}
 
 
-def _dense_like(layer: BlockSparseLinear) -> nn.Module:
-    if type(layer).forward is not BlockSparseLinear.forward:
+def _dense_like(layer: BlockSparseLinear | QuantizedBlockSparseLinear) -> nn.Module:
+    if type(layer).forward not in [kind.forward for kind in _SPARSE]:
         raise TypeError(f"model has a {type(layer).__name__}, whose forward no dense layer has")
     dense: nn.Module = layer.to_dense()
     if layout_module.replaces_conv1d(layer):
         conv1d = imports.require("transformers.pytorch_utils", "hf").Conv1D
-        matrix = matrix_of(dense).detach()
+        matrix = matrix_of(dense)
         with torch.device("meta"):
             dense = conv1d(layer.out_features, layer.in_features)
-        dense.weight = nn.Parameter(matrix.mT.contiguous(), layer.weight.requires_grad)
+        dense.weight = nn.Parameter(matrix.detach().mT.contiguous(), matrix.requires_grad)
     dense.register_parameter("bias", layer.bias)
     return dense.train(layer.training)

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .._internal import layers, modules, naming
+from .._internal import int8, layers, modules, naming
 from ..layout import Layout
-from ..nn import BlockSparseLinear
+from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear
 from . import pretrained
-from .layers import Model, is_dense, matrix_of, replace, sparse_like
+from .layers import (
+    Model,
+    has_own_forward,
+    is_dense,
+    is_sparse,
+    matrix_of,
+    quantized_like,
+    replace,
+    sparse_like,
+)
 
 
 def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     """Load a sparse model's `state_dict`, converting each layer that has a layout in it.
 
+    Such a layer becomes float or int8, as it was saved, whatever it is now.
     Every layout, key and value is checked first: after a `ValueError`, the model is as it was.
     Of tied tensors, one is enough, as safetensors and `save_pretrained` store them.
     """
@@ -31,12 +42,12 @@ def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     replacements = {}
     for layer, names in naming.names_of(model).items():
         prefixes = [name + "." if name else "" for name in names]
-        layout = _layout_for(layer, prefixes, saved)
-        if layout is None:
+        found = _saved_form(layer, prefixes, saved)
+        if found is None:
             continue
-        if not isinstance(layer, BlockSparseLinear):
-            blocks = matrix_of(layer).new_empty(layout.num_blocks, *layout.block)
-            replacements[layer] = sparse_like(layer, blocks, layout)
+        layout, is_int8 = found
+        if not isinstance(layer, QuantizedBlockSparseLinear if is_int8 else BlockSparseLinear):
+            replacements[layer] = _empty_like(names[0], layer, layout, is_int8)
         for prefix in prefixes:
             if layer in replacements:
                 for key in layer.state_dict(prefix=prefix):
@@ -52,25 +63,57 @@ def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
 
 def _with_tied_entries(state_dict: Mapping[str, Tensor], own: Mapping[str, Any]) -> dict[str, Any]:
     saved = modules.copy_of_state_dict(state_dict)
-    stored = {id(value): saved[key] for key, value in own.items() if key in saved}
+    stored = {id(value): key for key, value in own.items() if key in saved}
     for key, value in own.items():
         if id(value) in stored:
-            saved.setdefault(key, stored[id(value)])
+            source = stored[id(value)]
+            saved.setdefault(key, saved[source])
+            if _beside(key, "weight") == key and int8.is_marked(saved.get(_beside(key, "layout"))):
+                # Scales are tied wherever weights are, though a float model has none to show it.
+                with contextlib.suppress(KeyError):
+                    saved.setdefault(_beside(key, "scale"), saved[_beside(source, "scale")])
     return saved
 
 
-def _layout_for(layer: Any, prefixes: list[str], saved: Mapping[str, Any]) -> Layout | None:
-    """The saved layout of a linear layer, if it has one."""
+def _beside(key: str, name: str) -> str:
+    """The key of another tensor of the same module."""
+    path, dot, _ = key.rpartition(".")
+    return path + dot + name
+
+
+def _saved_form(
+    layer: Any, prefixes: list[str], saved: Mapping[str, Any]
+) -> tuple[Layout, bool] | None:
+    """The saved layout of a linear layer, if it has one, and whether its weight is int8."""
     prefixes = [prefix for prefix in prefixes if prefix + "layout" in saved]
-    if not prefixes or not (is_dense(layer) or isinstance(layer, BlockSparseLinear)):
+    if not prefixes or not (is_dense(layer) or is_sparse(layer)):
         return None
-    shape = layer.layout.shape if isinstance(layer, BlockSparseLinear) else matrix_of(layer).shape
-    layout, *others = {
-        layers.saved_layout(saved, prefix, (shape[0], shape[1])) for prefix in prefixes
-    }
-    if others:
+    rows, cols = layer.layout.shape if is_sparse(layer) else matrix_of(layer).shape
+    is_int8 = int8.is_marked(saved[prefixes[0] + "layout"])
+    layouts = [layers.saved_layout(saved, prefix, (rows, cols), is_int8) for prefix in prefixes]
+    for prefix, layout in zip(prefixes, layouts):
+        layers.check_saved_values(saved, prefix, layout, is_int8)
+    if len(set(layouts)) > 1:
         raise ValueError(f"{prefixes} are one shared layer, but their saved layouts differ")
-    return layout
+    return layouts[0], is_int8
+
+
+def _empty_like(name: str, layer: Any, layout: Layout, is_int8: bool) -> nn.Module:
+    """A sparse layer of the saved kind, to load into in place of one of another kind."""
+    stock = BlockSparseLinear if is_int8 else QuantizedBlockSparseLinear
+    if is_sparse(layer) and has_own_forward(layer, stock):
+        raise ValueError(
+            f"layer {name!r} was saved with {'int8' if is_int8 else 'float'} weights, but cannot "
+            f"be replaced: this {type(layer).__name__} has a forward of its own"
+        )
+    like, shape = layers.current_weight(layer), (layout.num_blocks, *layout.block)
+    if not is_int8:
+        dtype = layer.dtype if is_sparse(layer) else like.dtype
+        return sparse_like(layer, like.new_empty(shape, dtype=dtype), layout)
+    weight = nn.Parameter(like.new_empty(shape, dtype=torch.int8), False)
+    scale = like.new_empty(layout.shape[0], dtype=torch.float32)
+    trains = layers.trains(layer, "weight")
+    return quantized_like(layer, weight, nn.Parameter(scale, trains), layout, like.dtype)
 
 
 def _resized(
@@ -82,7 +125,8 @@ def _resized(
     parts = layers.parts_of_weight(layer)
     shapes = layers.saved_shapes(parts, layer.layout, saved, prefix, layout)
     resized = {prefix + name: parts[name].new_empty(()).expand(shapes[name]) for name in parts}
-    return {**resized, prefix + "layout": layout.to_tensor()}
+    words = int8.encode(layout, isinstance(layer, QuantizedBlockSparseLinear))
+    return {**resized, prefix + "layout": torch.from_numpy(words)}
 
 
 def _check_entries(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> None:

@@ -32,7 +32,8 @@ def restore(
     """Undoes what `save_pretrained` did to `state_dict`, to match `own`, the model's."""
     if not _is_pretrained(model):
         return state_dict
-    known = {*own, *(key[: -len("weight")] + "layout" for key in own if key.endswith("weight"))}
+    prefixes = [key[: -len("weight")] for key in own if key.endswith("weight")]
+    known = {*own, *(prefix + name for prefix in prefixes for name in ("layout", "scale"))}
     if not known.issuperset(state_dict):
         state_dict = _from_original_format(model, state_dict, known)
     # Tensors that the model computes when it is built, such as Marian's position tables.

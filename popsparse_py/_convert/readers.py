@@ -17,11 +17,15 @@ from torch import nn
 _Function = Callable[..., Any]
 
 _HARMLESS = ("dtype", "device", "is_cuda", "requires_grad")  # the same for blocks as for a matrix
+_EXPECTS_INTEGERS = ("int8", "is_floating_point")  # in a function that reads the dtype, as T5's
 
 
-def weight_readers(model: nn.Module) -> dict[nn.Module, str]:
-    """Each such layer, and the class of its reader."""
-    globs = _layers_read_by({type(module) for module in model.modules()})
+def weight_readers(model: nn.Module, dtype_changes: bool = False) -> dict[nn.Module, str]:
+    """Each such layer, and the class of its reader.
+
+    If the weight's `dtype_changes` to int8, reading that counts too: parents cast inputs to it.
+    """
+    globs = _layers_read_by({type(module) for module in model.modules()}, dtype_changes)
     return {
         layer: type(parent).__name__
         for parent in model.modules()
@@ -31,7 +35,7 @@ def weight_readers(model: nn.Module) -> dict[nn.Module, str]:
     }
 
 
-def _layers_read_by(kinds: set[type]) -> dict[type, set[str]]:
+def _layers_read_by(kinds: set[type], dtype_changes: bool) -> dict[type, set[str]]:
     """Globs over the names of submodules, from every method that some `forward` may reach."""
     globs: dict[type, set[str]] = {kind: set() for kind in kinds}
     pending, seen = ["forward"], {"forward"}
@@ -39,7 +43,7 @@ def _layers_read_by(kinds: set[type]) -> dict[type, set[str]]:
         name = pending.pop()
         for kind in kinds:
             for method in _methods(kind, name):
-                for layer in _layers_read_in(method, kind):
+                for layer in _layers_read_in(method, kind, dtype_changes):
                     globs[kind].update(_globs_for(layer))
                 reached = {node.attr for node in _nodes(method) if isinstance(node, ast.Attribute)}
                 pending += reached - seen
@@ -66,12 +70,13 @@ def _nodes(function: _Function) -> list[ast.AST]:
         return []
 
 
-def _layers_read_in(method: _Function, kind: type) -> Iterator[ast.AST]:
+def _layers_read_in(method: _Function, kind: type, dtype_changes: bool) -> Iterator[ast.AST]:
     """Expressions whose weight is read, here or by a helper to which they are passed."""
-    yield from _weight_owners(method)
+    yield from _weight_owners(method, dtype_changes)
     for call in _nodes(method):
         if isinstance(call, ast.Call):
-            owners = (x for helper in _callees(call, method, kind) for x in _weight_owners(helper))
+            helpers = _callees(call, method, kind)
+            owners = (x for helper in helpers for x in _weight_owners(helper, dtype_changes))
             if any(isinstance(owner, ast.Name) and not _is_self(owner) for owner in owners):
                 yield from (*call.args, *(keyword.value for keyword in call.keywords))
 
@@ -84,9 +89,11 @@ def _callees(call: ast.Call, caller: _Function, kind: type) -> Iterable[_Functio
     return [function] if inspect.isfunction(function) else []
 
 
-def _weight_owners(function: _Function) -> Iterator[ast.AST]:
-    for user in _nodes(function):
-        if not _only_inspects(user):
+def _weight_owners(function: _Function, dtype_changes: bool) -> Iterator[ast.AST]:
+    nodes = _nodes(function)
+    minds_dtype = dtype_changes and not any(_is_attribute(x, _EXPECTS_INTEGERS) for x in nodes)
+    for user in nodes:
+        if not _only_inspects(user) or (minds_dtype and _is_attribute(user, ("dtype",))):
             for node in ast.iter_child_nodes(user):
                 if isinstance(node, ast.Attribute) and node.attr == "weight":
                     yield node.value
@@ -95,7 +102,11 @@ def _weight_owners(function: _Function) -> Iterator[ast.AST]:
 def _only_inspects(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
         return isinstance(node.func, ast.Name) and node.func.id == "isinstance"
-    return isinstance(node, ast.Attribute) and node.attr in _HARMLESS
+    return _is_attribute(node, _HARMLESS)
+
+
+def _is_attribute(node: ast.AST, names: tuple[str, ...]) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr in names
 
 
 def _is_self(node: ast.AST) -> bool:

@@ -1,4 +1,4 @@
-"""What `sparsify` did to each layer."""
+"""What `sparsify` or `quantize` did to each layer."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LARGE = 0.001
 
 @dataclass(frozen=True)
 class LayerReport:
-    """Bytes are those of the weight and its layout. A layer left alone has a `reason`."""
+    """Bytes are those of the weight, its layout and any scales. A layer left alone has a `reason`."""
 
     density: float
     bytes_before: int

@@ -27,6 +27,7 @@ from .._ops.attention_checks import without_positions as check_attention
 from .._ops.band_part import band_part
 from .._ops.broadcasting import matmul
 from .._ops.merging import merge_attention
+from .._ops.quantized import quantized_linear
 from .._torch import autocast, autograd, modules, versions
 from .._torch.closures import captured
 from .._torch.library import operator
@@ -73,6 +74,7 @@ __all__ = [
     "operator",
     "packing",
     "printing",
+    "quantized_linear",
     "raw_coo_indices",
     "reblocking",
     "running_on_ipu",

@@ -14,7 +14,7 @@ from .._common import checks
 from .._index.arithmetic import Pair
 from .._torch import modules
 from ..layout import Layout
-from . import layout_state, ranking
+from . import int8, layout_state, ranking
 
 _wrapper_of: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
@@ -23,6 +23,14 @@ def copy_of(parameter: Tensor | None) -> nn.Parameter | None:
     if parameter is None:
         return None
     return nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+
+
+def lasting_bias(layer: Any) -> nn.Parameter | None:
+    """For the layer that replaces this one: the same parameter, which other modules may share."""
+    bias = layer.bias
+    if bias is None or isinstance(bias, nn.Parameter):
+        return bias
+    return nn.Parameter(bias.detach(), trains(layer, "bias"))  # it was masked, and so computed
 
 
 def current_weight(layer: Any) -> Tensor:
@@ -67,18 +75,35 @@ def sum_over_ranks(layer: nn.Module, tensor: Tensor) -> None:
         distributed.all_reduce(tensor, group=wrapper.process_group)
 
 
-def saved_layout(state_dict: Mapping[str, Any], prefix: str, shape: Pair) -> Layout:
-    """The layout of one saved layer, once it is known to fit the layer and the saved values."""
+def saved_layout(state_dict: Mapping[str, Any], prefix: str, shape: Pair, is_int8: bool) -> Layout:
+    """The layout of one saved layer, once it is known to fit the layer."""
     try:
         layout_state.update_if_buffer(state_dict[prefix + "layout"])
-        layout = Layout.from_tensor(state_dict[prefix + "layout"])
+        layout = Layout.from_tensor(int8.without_mark(state_dict[prefix + "layout"], is_int8))
         layout_state.require_fit(layout, shape)
     except (RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"cannot load {prefix}layout: {error}") from None
-    for name, wanted in ("weight", (layout.num_blocks, *layout.block)), ("bias", shape[:1]):
+    return layout
+
+
+def check_saved_kind(state_dict: Mapping[str, Any], prefix: str, is_int8: bool) -> None:
+    """What holds for a saved layer even if its layout is missing."""
+    (int8.check_complete if is_int8 else int8.check_float_weight)(state_dict, prefix)
+
+
+def check_saved_values(
+    state_dict: Mapping[str, Any], prefix: str, layout: Layout, is_int8: bool
+) -> None:
+    """That the other tensors of one saved layer go with its layout."""
+    check_saved_kind(state_dict, prefix, is_int8)
+    shapes = {"weight": (layout.num_blocks, *layout.block), "bias": layout.shape[:1]}
+    if is_int8:
+        shapes["scale"] = layout.shape[:1]
+    for name, wanted in shapes.items():
         if prefix + name in state_dict:
             check_saved(prefix + name, state_dict[prefix + name], wanted)
-    return layout
+    if is_int8:
+        int8.check_values(state_dict, prefix, layout)
 
 
 def saved_shapes(

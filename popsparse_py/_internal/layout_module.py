@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from types import FrameType
-from typing import Any, Iterator, Mapping, TypeVar
+from typing import Any, ContextManager, Iterator, Mapping, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 from .._backends.ipu import executors
 from .._torch import autograd, modules, tracing
 from ..layout import Layout
-from . import layers
+from . import int8, layers
 from .layout_state import CHANGED_MID_STEP, LayoutState, Weight
 
 _Layer = TypeVar("_Layer", bound="LayoutModule")
@@ -23,15 +23,18 @@ _Layer = TypeVar("_Layer", bound="LayoutModule")
 class LayoutModule(modules.StatefulModule):
     """A module whose `weight`, `[blocks, height, width]`, lies on the layout in its buffer."""
 
+    in_features: int
+    out_features: int
     weight: Tensor
     bias: nn.Parameter | None
+    _is_int8: bool = False
     # While RigL records, a zero matrix that is added to the layer's to collect its dense gradient.
     _probe: Tensor | None = None
     # Set by `sparsify`, so that `densify` can restore the kind of layer that was there.
     _replaces_conv1d: bool = False
 
     def _register_layout(self, layout: Layout, device: torch.device) -> None:
-        self._state = LayoutState(layout, device)
+        self._state = LayoutState(layout, self._is_int8, device)
         modules.buffers_of(self)["layout"] = self._state.buffer
 
     @property
@@ -48,6 +51,13 @@ class LayoutModule(modules.StatefulModule):
         with contextlib.suppress(RuntimeError, ValueError):
             return self._current_layout()
         return self._state.layout
+
+    def extra_repr(self) -> str:
+        layout = self._last_good_layout()
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, block={layout.block}, density={layout.density:.3g}"
+        )
 
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, Any]]:
         # Any parent's `buffers()` comes by here first, and so does an export.
@@ -84,7 +94,7 @@ class LayoutModule(modules.StatefulModule):
             if getattr(each, "offload", False) and not each.offload_buffers:
                 with contextlib.suppress(KeyError):  # a state of parameters alone
                     saved, shape = {"layout": each.weights_map["layout"]}, self._state.layout.shape
-                    layout = layers.saved_layout(saved, "", shape)
+                    layout = layers.saved_layout(saved, "", shape, self._is_int8)
                     self._place_layout(layout, modules.buffers_of(self)["layout"].device)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -98,7 +108,7 @@ class LayoutModule(modules.StatefulModule):
         """`_state` is a `Layout` in a pickle, and the first release called it `_layout`."""
         held = state.pop("_layout") if "_layout" in state else state["_state"]
         super().__setstate__(state)
-        self._state = LayoutState(held) if isinstance(held, Layout) else held
+        self._state = LayoutState(held, self._is_int8) if isinstance(held, Layout) else held
         modules.buffers_of(self).setdefault("layout", self._state.buffer)
         self._adopt_buffer()
 
@@ -127,6 +137,10 @@ class LayoutModule(modules.StatefulModule):
         """The first of `parts_of_weight`. A wrapper may have taken them all away."""
         return next(iter(layers.parts_of_weight(self).values()), None)
 
+    def _casting(self) -> ContextManager[None]:
+        """Around torch's own part of a move, which may also change dtypes."""
+        return contextlib.nullcontext()
+
     @contextlib.contextmanager
     def _moving(self) -> Iterator[None]:
         if executors.calling():  # PopTorch has just read the state, and puts the buffer back itself
@@ -134,7 +148,8 @@ class LayoutModule(modules.StatefulModule):
             yield
             return
         layout, weight = self._adopt_buffer(), self._stored_weight()
-        yield
+        with self._casting():
+            yield
         moved = modules.buffers_of(self)["layout"]  # it may have been emptied or cast
         same_weight = weight is not None and weight is self._stored_weight()
         if moved is not self._state.buffer:
@@ -156,20 +171,21 @@ class LayoutModule(modules.StatefulModule):
         elif parts:
             destination[key] = self._state.entry(destination, key, Weight(self, parts))
         else:
-            destination[key] = layout.to_tensor()
+            destination[key] = torch.from_numpy(int8.encode(layout, self._is_int8))
 
     def _load(self, load: modules.Load) -> None:
         key, buffers = load.prefix + "layout", modules.buffers_of(self)
         saved = load.state_dict.get(key)
-        if key not in load.state_dict:
-            load.missing_keys.append(key)
-        else:
-            try:
+        try:
+            if key in load.state_dict:
                 self._take_layout(load)
-            except ValueError as error:
-                load.errors.append(str(error))
-                return
-            del load.state_dict[key]  # or it would count as unexpected
+                del load.state_dict[key]  # or it would count as unexpected
+            else:
+                layers.check_saved_kind(load.state_dict, load.prefix, self._is_int8)
+                load.missing_keys.append(key)
+        except ValueError as error:
+            load.errors.append(str(error))
+            return
         buffer = buffers.pop("layout")  # or torch would load it too
         try:
             load.run()
@@ -191,7 +207,8 @@ class LayoutModule(modules.StatefulModule):
         with contextlib.suppress(RuntimeError, ValueError):
             own = self._current_layout()
         saved, prefix = load.state_dict, load.prefix
-        layout = layers.saved_layout(saved, prefix, self._state.layout.shape)
+        layout = layers.saved_layout(saved, prefix, self._state.layout.shape, self._is_int8)
+        layers.check_saved_values(saved, prefix, layout, self._is_int8)
         if layout != own:
             parts = layers.parts_of_weight(self)
             shapes = layers.saved_shapes(parts, own or self._state.layout, saved, prefix, layout)
@@ -258,10 +275,11 @@ def holding(
     weight: nn.Parameter,
     bias: nn.Parameter | None,
     replaces_conv1d: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> _Layer:
-    """A `BlockSparseLinear` of this class, with these very parameters."""
+    """A linear layer of this class, with these very parameters."""
     outputs, inputs = layout.shape
-    layer = kind(inputs, outputs, layout, bias=False, device="meta")
+    layer = kind(inputs, outputs, layout, bias=False, device="meta", dtype=dtype)
     layer.weight, layer.bias, layer._replaces_conv1d = weight, bias, replaces_conv1d
     layer._place_layout(layout, weight.device)
     return layer
@@ -280,6 +298,13 @@ def replace_blocks(layer: LayoutModule, layout: Layout, parts: Mapping[str, Tens
         tensor.grad = None
         tensor.set_(parts[name])  # type: ignore[call-overload]
     layer._place_layout(layout, modules.buffers_of(layer)["layout"].device, same_weight=True)
+
+
+def become(layer: LayoutModule, other: LayoutModule) -> None:
+    """For a layer with no parent in which to replace it. `other` must not be used afterwards."""
+    vars(layer).clear()
+    vars(layer).update(vars(other))
+    layer.__class__ = type(other)
 
 
 def replaces_conv1d(layer: LayoutModule) -> bool:

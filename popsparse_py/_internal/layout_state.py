@@ -32,7 +32,7 @@ from .._torch import handles, tracing
 from .._torch.library import operator
 from .._torch.tensors import write_count
 from ..layout import Layout
-from . import index_of
+from . import index_of, int8
 
 _CPU = torch.device("cpu")
 _MIXED = (
@@ -113,8 +113,9 @@ class _Decoded(NamedTuple):
 class LayoutState:
     """A layer's layout, and its buffer: int32 `[words]`. Shallow copies of a layer share one."""
 
-    def __init__(self, layout: Layout, device: torch.device = _CPU) -> None:
-        self.layout, self._words = layout, _words_of(layout)
+    def __init__(self, layout: Layout, is_int8: bool, device: torch.device = _CPU) -> None:
+        self._is_int8 = is_int8  # its words then start with a mark
+        self.layout, self._words = layout, _words_of(layout, is_int8)
         self._entries: list[_Entry] = []  # one, unless a model has the layer under several names
         self._weight: Any = None  # the `Weight` whose memory those `state_dict`s share
         self._overwrites = 0  # how many layouts were written into them
@@ -206,7 +207,7 @@ class LayoutState:
     def change(self, layout: Layout) -> None:
         """Takes a new layout. The caller then brings `buffer` up to date."""
         self.retire_executors()
-        self.layout, self._words = layout, _words_of(layout)
+        self.layout, self._words = layout, _words_of(layout, self._is_int8)
         self._lent = _Decoded(self._words, layout)
         self._watch_layout()
         self._writes_when_original_changed = None
@@ -230,7 +231,7 @@ class LayoutState:
         return copy.deepcopy, (self.layout,)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LayoutState:
-        twin = LayoutState(self.layout)
+        twin = LayoutState(self.layout, self._is_int8)
         if type(self.buffer) is not Tensor:  # a training model's, which torch cannot copy
             memo[id(self.buffer)] = twin.buffer
         self._copies.add(twin)
@@ -329,7 +330,7 @@ class LayoutState:
     def _layout_meant_by(self, found: bytes) -> Layout:
         """The layer's own, if a moving average has only rounded its words."""
         if not self._is_rounded(found):
-            return _decode(found)
+            return _decode(found, self._is_int8)
         is_copy = any(self in state._copies for state in list(_living))  # as an average is
         if not is_copy and _is_layout(found):
             warnings.warn(
@@ -344,6 +345,8 @@ class LayoutState:
 
     def _may_be_rounded(self, found: bytes) -> bool:
         """Words that some living layer has were copied from it, however near they are to ours."""
+        if self._is_int8:  # its weights cannot be averaged
+            return False
         return rounding.is_near(self._words, found) and not any(
             state._words == found for state in list(_living)
         )
@@ -364,7 +367,7 @@ class LayoutState:
                 executors.check_trace(callers, self.layout.num_blocks)
                 self._executors.update(callers)
             else:
-                _require_in_graph(buffer, self())
+                _require_in_graph(buffer, self(), self._is_int8)
             return self.layout
         update_if_buffer(values)
         # Under `vmap`, the values are the words of each mapped model in turn.
@@ -390,7 +393,7 @@ class LayoutState:
         if not tracing.is_exporting():
             return tracing.uncompiled(self.current)(buffer, watched)
         layout = Layout._in_graph(None, self.layout, _token=self._token)
-        routing.detour(_require_in_graph, buffer, layout)
+        routing.detour(_require_in_graph, buffer, layout, self._is_int8)
         return layout
 
 
@@ -418,17 +421,18 @@ def require_fit(layout: Layout, shape: tuple[int, int]) -> None:
         )
 
 
-def _words_of(layout: Layout) -> bytes:
-    return index_of(layout).derived("bytes", lambda index: storage.encode(index).tobytes())
+def _words_of(layout: Layout, is_int8: bool) -> bytes:
+    key = "bytes", is_int8
+    return index_of(layout).derived(key, lambda _: int8.encode(layout, is_int8).tobytes())
 
 
-def _decode(words: bytes) -> Layout:
-    return Layout(storage.decode(np.frombuffer(words, np.int32)))
+def _decode(words: bytes, is_int8: bool) -> Layout:
+    return Layout(storage.decode(int8.without_mark(np.frombuffer(words, np.int32), is_int8)))
 
 
 def _is_layout(words: bytes) -> bool:
     try:
-        _decode(words)
+        _decode(words, is_int8=False)
     except ValueError:
         return False
     return True
@@ -448,10 +452,10 @@ def _sizes(layout: Layout) -> tuple[int, ...]:
     return (*layout.shape, layout.num_blocks, *layout.block, int(layout.grouped))
 
 
-def _require_in_graph(buffer: Tensor, layout: Layout) -> Tensor:
+def _require_in_graph(buffer: Tensor, layout: Layout, is_int8: bool) -> Tensor:
     """Adds a check to a traced program, since a state with another layout can be loaded into it."""
     if not buffer.is_meta:
-        words = torch.from_numpy(storage.encode(index_of(layout))).to(buffer.device)
+        words = torch.from_numpy(int8.encode(layout, is_int8)).to(buffer.device)
         same = (buffer == words).all() if buffer.shape == words.shape else words.new_zeros(())
         tracing.assert_in_graph(same, "this program was exported with another layout")
     return buffer

@@ -3,7 +3,8 @@
 from . import _distributed
 from .attention import BlockSparseAttention
 from .linear import BlockSparseLinear
+from .quantized import QuantizedBlockSparseLinear
 
-__all__ = ["BlockSparseAttention", "BlockSparseLinear"]
+__all__ = ["BlockSparseAttention", "BlockSparseLinear", "QuantizedBlockSparseLinear"]
 
 _distributed.watch_wrappers()

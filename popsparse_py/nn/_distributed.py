@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._internal import modules
 from .._internal.layers import note_wrapper
-from .linear import BlockSparseLinear
+from .._internal.layout_module import LayoutModule
 
 
 def watch_wrappers() -> None:
@@ -33,13 +33,13 @@ def _on_registration(parent: nn.Module, name: str, model: nn.Module | None) -> N
         [
             f"{path}.layout".lstrip(".")
             for path, layer in model.named_modules(remove_duplicate=False)
-            if isinstance(layer, BlockSparseLinear)
+            if isinstance(layer, LayoutModule)
         ],
     )
     layers = {
         path: layer
         for path, layer in model.named_modules()
-        if isinstance(layer, BlockSparseLinear) and not modules.is_ignored_by_ddp(layer.weight)
+        if isinstance(layer, LayoutModule) and not modules.is_ignored_by_ddp(layer.weight)
     }
     if layers:
         _require_agreement(layers, parent.process_group)
@@ -48,7 +48,7 @@ def _on_registration(parent: nn.Module, name: str, model: nn.Module | None) -> N
             note_wrapper(layer, parent)
 
 
-def _require_agreement(layers: dict[str, BlockSparseLinear], group: Any) -> None:
+def _require_agreement(layers: dict[str, LayoutModule], group: Any) -> None:
     """Every rank raises, or none does."""
     own = {
         path: hashlib.sha256(layer.layout.to_tensor().numpy().data).digest()
@@ -68,7 +68,7 @@ def _require_agreement(layers: dict[str, BlockSparseLinear], group: Any) -> None
 
 
 class _RequireSameLayouts:
-    def __init__(self, layers: dict[str, BlockSparseLinear]) -> None:
+    def __init__(self, layers: dict[str, LayoutModule]) -> None:
         self._wrapped = [(path, layer, layer.layout) for path, layer in layers.items()]
 
     def __call__(self, wrapper: nn.Module, arguments: Any) -> None:

@@ -104,10 +104,3 @@ class BlockSparseLinear(LayoutModule):
         linear.weight = nn.Parameter(matrix, layers.trains(self, "weight"))
         linear.register_parameter("bias", layers.copy_of(self.bias))
         return linear.train(self.training)
-
-    def extra_repr(self) -> str:
-        layout = self._last_good_layout()
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, block={layout.block}, density={layout.density:.3g}"
-        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Mapping
+from typing import Any, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from .._internal import IndexBuilder, checks, index_of, naming, ranking
 from .._internal.layout_module import replace_blocks
 from ..layout import Layout
-from ..nn import BlockSparseLinear
+from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear
 from ..tensor import BlockSparseTensor
 from . import _optimizer_state
 
@@ -40,10 +40,10 @@ def find_layers(model: nn.Module, optimizer: Optimizer | None, include: naming.I
     naming.check_model(model)
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
-    sparse = {
+    sparse: dict[Any, list[str]] = {
         layer: names
         for layer, names in naming.names_of(model).items()
-        if isinstance(layer, BlockSparseLinear)
+        if isinstance(layer, (BlockSparseLinear, QuantizedBlockSparseLinear))
     }
     layers = naming.select(sparse, include, "BlockSparseLinear")
     if not layers:
@@ -55,6 +55,7 @@ def find_layers(model: nn.Module, optimizer: Optimizer | None, include: naming.I
     groups = [] if optimizer is None else optimizer.param_groups
     optimized = {parameter for group in groups for parameter in group["params"]}
     for name, layer in layers.items():
+        _require_floats(name, layer)
         if not isinstance(layer.weight, nn.Parameter):
             raise ValueError(f"layer {name!r} cannot be pruned: its weight is computed")
         if layer in ties:
@@ -67,6 +68,14 @@ def find_layers(model: nn.Module, optimizer: Optimizer | None, include: naming.I
                 "sparsify, or leave the layer out with include"
             )
     return layers
+
+
+def _require_floats(name: str, layer: nn.Module) -> None:
+    if isinstance(layer, QuantizedBlockSparseLinear):
+        raise ValueError(
+            f"layer {name!r} cannot be pruned: it is int8. Prune before quantize, or leave the "
+            "layer out with include"
+        )
 
 
 def block_count(layer: BlockSparseLinear) -> int:
@@ -111,6 +120,7 @@ def regrow(
 def check_state(layers: Layers, optimizer: Optimizer | None) -> None:
     """Refuses, before any layer changes, state that cannot follow its blocks."""
     for name, layer in layers.items():
+        _require_floats(name, layer)  # it may have been quantised since it was found
         _optimizer_state.check(optimizer, layer.weight, name)
 
 

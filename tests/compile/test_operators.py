@@ -86,6 +86,14 @@ def test_opcheck_of_attention(backend, learns_bias):
     check(ops.attention_backward, HANDLE, backend, wanted, *operands, *results, *options)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_opcheck_of_the_int8_product(backend):
+    layer = ps.nn.BlockSparseLinear(7, 5, ps.Layout.from_pattern(P.band(1, 2), (5, 7), (2, 3)))
+    ps.quantize(layer.requires_grad_(False))
+    operands = layer.weight, layer.scale, layer.bias, torch.randn(7, 4).mT
+    check(ops.quantized_linear, *operands, layer.layout._handle, 5, backend)
+
+
 def test_a_handle_from_elsewhere_is_refused():
     with pytest.raises(RuntimeError, match="no longer exists"):
         ops.softmax(values(), torch.tensor([-1]), "cpu")

@@ -474,3 +474,14 @@ def test_a_layer_with_no_blocks_is_refused_and_left_whole(poptorch, make, trains
         run(wrap(poptorch, model, trains))
     after = dict([*model.named_parameters(), *model.named_buffers()])
     assert all(after[name] is x and x.dtype == dtype for name, (x, dtype) in before.items())
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("stored", [DIAGONAL, DIAGONAL & ~DIAGONAL], ids=["blocks", "no blocks"])
+def test_an_int8_layer_is_refused_and_left_whole(poptorch, stored, trains):
+    model = nested(stored)
+    ps.quantize(model)
+    expected = on_cpu(model)
+    with pytest.raises(ValueError, match="cannot run under PopTorch"):
+        run(wrap(poptorch, model, trains))
+    assert model[1].weight.dtype is torch.int8 and torch.equal(on_cpu(model), expected)

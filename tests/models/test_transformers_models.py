@@ -115,6 +115,22 @@ def test_the_old_names_of_layer_norm_load(tmp_path):
     assert torch.equal(run(ps.load_sparse(small("bert"), state)).logits, run(model).logits)
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "t5", "gpt_neox"])
+def test_an_int8_model_is_saved_loaded_and_densified(kind, tmp_path):
+    model = small(kind)
+    converted = ps.sparsify(model, 8, 0.5).converted
+    before = run(model).logits
+    assert ps.quantize(model).converted == converted
+    after = run(model).logits
+    assert 0 < (after - before).norm() < 0.05 * before.norm()
+    restored = ps.load_sparse(small(kind), saved(model, tmp_path))
+    assert torch.equal(run(restored).logits, after)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
+    assert repr(ps.densify(restored)) == repr(small(kind))
+    assert (run(restored).logits - before).norm() < 0.05 * before.norm()
+
+
 def test_merged_linear_layers_are_refused_with_the_remedy(tmp_path):
     model = small("nomic_bert")
     ps.sparsify(model, 8, 0.5)

@@ -13,11 +13,12 @@ from ..._index.index import BlockIndex
 from ..._torch import autocast
 from ..._torch.tensors import copied_if_free
 from ..interface import accumulator
-from . import blocks
+from . import blocks, int8
 from .blocks import COLUMNS, ROWS
 
 _GATHERED_AT_ONCE = 2**25  # elements; each block takes its own copy of a dense operand
 _ASSUMED_VECTORS = 2**10
+_EXACT_WIDTH = 2**10  # float32 holds the sum of so many products of int8 exactly
 
 
 def _passes(index: BlockIndex, vectors: int) -> list[slice]:
@@ -83,6 +84,26 @@ class Portable:
                 total = blocks.sum_into(total, target[part], products)
         out = blocks.join_rows(total, groups, index.shape[outer]).to(dense.dtype)
         return copied_if_free(out.transpose(2, 3) if dense_first else out).contiguous()
+
+    def quantized_linear(
+        self, weight: Tensor, scale: Tensor, bias: Tensor | None, index: BlockIndex, input: Tensor
+    ) -> Tensor:
+        # Not every device multiplies integer matrices, so a block's own sums are taken in floats.
+        exact = torch.float32 if index.block[COLUMNS] <= _EXACT_WIDTH else torch.float64
+        steps, row_scales = int8.quantized_rows(input.detach())
+        columns = copied_if_free(steps.to(exact).transpose(0, 1))[None, None]
+        columns, n = blocks.split_rows(columns, index.block[COLUMNS]), input.shape[0]
+        source, target = blocks.lines(index, COLUMNS, input), blocks.lines(index, ROWS, input)
+        total = columns.new_zeros(1, index.grid[ROWS], index.block[ROWS], n, dtype=torch.int32)
+        with autocast.off(input):
+            for part in _passes(index, n):
+                products = weight[None, part].to(exact) @ columns.index_select(1, source[part])
+                total = blocks.sum_into(total, target[part], products.int())
+        sums = blocks.join_rows(total, 1, index.shape[ROWS])[0, 0]
+        out = copied_if_free(sums.transpose(0, 1)).float() * scale.detach() * row_scales
+        if bias is not None:
+            out = out + bias.detach().float()
+        return out.to(input.dtype).contiguous()
 
     def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
         if a.dim() == 2:

@@ -1,0 +1,84 @@
+"""`quantize`: gives the block-sparse layers of a model int8 weights."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from torch import nn
+
+from .._internal import int8, layers, naming
+from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear
+from .layers import (
+    bytes_of,
+    has_own_forward,
+    has_own_hooks,
+    is_sparse,
+    model_bytes,
+    quantized_like,
+    replace,
+)
+from .readers import weight_readers
+from .report import LayerReport, Report
+
+_ALREADY = "it is already int8"
+_NAMED = 3  # layers in the warning
+
+
+def quantize(model: nn.Module, *, include: naming.Include = None) -> Report:
+    """Replace each `BlockSparseLinear` with a `QuantizedBlockSparseLinear`, in place.
+
+    Those are for inference. They have int8 weights with a scale for each output, and round each
+    row of their input as it comes; inputs and outputs stay floats. Dense layers are left alone.
+    The report is like that of `sparsify`. After an error, the model is as it was.
+
+    Args:
+        include: globs over whole layer names, or a function of `(name, module)`.
+    """
+    naming.check_model(model)
+    sparse = {layer: names for layer, names in naming.names_of(model).items() if is_sparse(layer)}
+    included: dict[str, Any] = naming.select(sparse, include, "block-sparse layer")
+    readers = weight_readers(model, dtype_changes=True)
+    report, replacements = Report(), {}
+    rounded: dict[Any, tuple[nn.Parameter, nn.Parameter]] = {}  # tied weights stay tied
+    for name, layer in included.items():
+        reason = _obstacle(layer, readers.get(layer))
+        if reason is None:
+            weight, layout = layers.current_weight(layer), layer.layout
+            key = weight if isinstance(weight, nn.Parameter) else layer, layout
+            if key not in rounded:
+                steps, scale = int8.quantized(f"layer {name!r}", weight, layout)
+                trains = layers.trains(layer, "weight")
+                rounded[key] = nn.Parameter(steps, False), nn.Parameter(scale, trains)
+            replacements[layer] = quantized_like(layer, *rounded[key], layout, weight.dtype)
+        sizes = bytes_of(layer), bytes_of(replacements.get(layer, layer))
+        report[name] = LayerReport(layer.layout.density, *sizes, reason)
+    report.model_bytes = model_bytes(model)
+    _warn(report)  # first, since a warning can be an error
+    replace(model, replacements)
+    return report
+
+
+def _obstacle(layer: nn.Module, reader: str | None) -> str | None:
+    if isinstance(layer, QuantizedBlockSparseLinear):
+        return _ALREADY
+    if has_own_forward(layer, BlockSparseLinear):
+        return f"this {type(layer).__name__} has a forward of its own"
+    if has_own_hooks(layer):
+        return "it has hooks"
+    return None if reader is None else f"its parent {reader} reads .weight or its dtype"
+
+
+def _warn(report: Report) -> None:
+    left = [
+        f"{name!r}, since {layer.reason}"
+        for name, layer in report.items()
+        if layer.reason not in (None, _ALREADY)
+    ]
+    if not report:
+        message = "found no block-sparse layer, and leaves dense ones alone: call sparsify first"
+    elif left:
+        message = f"left {len(left)} of {len(report)} layers in floats: {'; '.join(left[:_NAMED])}"
+    else:
+        return
+    warnings.warn(f"quantize {message}", stacklevel=3)

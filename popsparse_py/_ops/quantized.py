@@ -1,0 +1,154 @@
+"""The product of an int8 layer. It has no derivative, and says so to whatever asks for one."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .. import _backends
+from .._common import checks
+from .._torch import autocast, handles, tracing
+from .._torch.library import operator
+from ..layout import Layout
+from . import routing
+
+
+def quantized_linear(
+    weight: Tensor, scale: Tensor, bias: Tensor | None, input: Tensor, layout: Layout
+) -> Tensor:
+    """`[..., inputs]` to `[..., outputs]`, as `Int8Steps` defines it."""
+    if routing.needs_detour():
+        return routing.detour(quantized_linear, weight, scale, bias, input, layout)
+    checks.tensor("input", input)
+    backend = _backends.name_for(input)
+    if backend != "cpu":
+        if backend == "ipu" or tracing.running_on_ipu():
+            raise ValueError(
+                "an int8 layer cannot run under PopTorch: wrap the model as it was before "
+                "quantize, or densify it"
+            )
+        backend = "portable"
+        _check_state(weight, scale, bias, input, layout)  # the C++ kernel does this itself
+    checks.floating("input", input)
+    if autocast.is_on_anywhere():
+        (input,) = autocast.cast(input)
+    (outputs, inputs), shape = layout.shape, tuple(input.shape)
+    if not shape or shape[-1] != inputs:
+        raise ValueError(f"input must be [..., {inputs}] for this layer, got shape {shape}")
+
+    rows = input if len(shape) == 2 else input.reshape(math.prod(shape[:-1]), inputs)
+    if backend == "portable" and tracing.under_transform():
+        out = _Transformed.apply(weight, scale, bias, rows, layout)
+    elif routing.learns(rows, scale, bias):
+        out = _Linear.apply(weight, scale, bias, rows, layout, backend)
+    else:
+        out = _Linear.forward(None, weight, scale, bias, rows, layout, backend)
+    return out if len(shape) == 2 else out.view(*shape[:-1], outputs)
+
+
+def _check_state(
+    weight: Tensor, scale: Tensor, bias: Tensor | None, input: Tensor, layout: Layout
+) -> None:
+    """A caller can set a layer's tensors to anything, and torch's ops would cast or broadcast."""
+    if weight.dtype is not torch.int8 or scale.dtype is not torch.float32:
+        raise TypeError(
+            f"weight must be int8 and scale float32, got {weight.dtype} and {scale.dtype}"
+        )
+    for name, tensor, shape in (
+        ("weight", weight, (layout.num_blocks, *layout.block)),
+        ("scale", scale, layout.shape[:1]),
+        ("bias", bias, layout.shape[:1]),
+    ):
+        if tensor is not None:
+            checks.same_device("input", input, name, tensor)
+            if tuple(tensor.shape) != shape:
+                raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
+
+
+def _refuse_gradient() -> NoReturn:
+    raise RuntimeError(
+        "an int8 layer is for inference, and has no gradient: train the model before quantize, "
+        "or densify it. To train only later layers, run this one under torch.no_grad()"
+    )
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        weight: Tensor,
+        scale: Tensor,
+        bias: Tensor | None,
+        input: Tensor,
+        layout: Layout,
+        backend: str,
+    ) -> Tensor:
+        if not tracing.is_compiling():
+            kernels = _backends.load(backend)
+            return kernels.quantized_linear(weight, scale, bias, layout._index, input)
+        if ctx is not None:
+            ctx.save_for_backward(scale, bias)
+            ctx.inputs = input.shape[1]
+        return _quantized_linear_operator(
+            weight, scale, bias, input, layout._handle, layout.shape[0], backend
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not tracing.is_compiling():
+            _refuse_gradient()
+        # The compiler traces this with the forward pass, so the error must wait in the graph.
+        never, (scale, bias) = _no_gradient_operator(grad), ctx.saved_tensors
+        grad_scale = never.to(scale.dtype).expand(scale.shape)
+        grad_bias = None if bias is None else never.to(bias.dtype).expand(bias.shape)
+        return None, grad_scale, grad_bias, never.expand(grad.shape[0], ctx.inputs), None, None
+
+
+class _Transformed(torch.autograd.Function):
+    """The form that `torch.func` needs. Its `apply` is too slow for ordinary calls."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        weight: Tensor, scale: Tensor, bias: Tensor | None, input: Tensor, layout: Layout
+    ) -> Tensor:
+        return _Linear.forward(None, weight, scale, bias, input, layout, "portable")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> NoReturn:
+        _refuse_gradient()
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        _refuse_gradient()
+
+
+@operator(
+    lambda weight, scale, bias, input, layout, outputs, backend: input.new_empty(
+        (input.shape[0], outputs)
+    )
+)
+def _quantized_linear_operator(
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    input: Tensor,
+    layout: Tensor,
+    outputs: int,
+    backend: str,
+) -> Tensor:
+    index = handles.resolve(layout)
+    return _backends.load(backend).quantized_linear(weight, scale, bias, index, input)
+
+
+@operator(lambda grad: grad.new_empty(()))
+def _no_gradient_operator(grad: Tensor) -> Tensor:
+    _refuse_gradient()
