@@ -66,10 +66,14 @@ def draw_density(results: Path) -> None:
         1, len(lines), figsize=size, sharey=True, squeeze=False, constrained_layout=True
     )
     ticks = [1, 2, 5, 10, 20, 50, 100]
+    colours: dict[str, str] = {}
     for panel, (precision, blocks) in zip(panels, lines.items()):
         panel.loglog([1, 100], [100, 1], ":", color="grey", label="cost in proportion to blocks")
         for block, line in blocks.items():
-            panel.loglog(list(line), list(line.values()), "o-", label=f"{block} x {block} blocks")
+            style = {"color": colours.setdefault(block, f"C{len(colours)}"), "marker": "o"}
+            panel.loglog(
+                list(line), list(line.values()), label=f"{block} x {block} blocks", **style
+            )
         panel.axhline(1, color="black", linewidth=0.8)
         names = "\nor ".join(name for name, _ in Counter(peers[precision]).most_common())
         panel.set_title(f"{precision}, against {names}", fontsize=10)

@@ -56,11 +56,11 @@ def fake(monkeypatch):
 
 def test_slow_forms_are_dropped_early(fake):
     times = {"close": 0.11, "best": 0.1, "slow": 0.2, "very slow": 0.8, "hopeless": 60}
-    heat = heats.run(heats.Field("work", [fake.form(*x) for x in times.items()]), 11)
+    heat = heats.run(heats.Field("work", [fake.form(*x) for x in times.items()]))
     assert heat.winner == "best"
     assert heat.seconds == pytest.approx({**times, "hopeless": None})
     calls = Counter(fake.events)
-    assert calls["best"] == calls["close"] > 11 > calls["slow"] > calls["very slow"] == 1
+    assert calls["best"] == calls["close"] > calls["slow"] > calls["very slow"] == 1
     assert calls["hopeless"] == 0
 
 
@@ -69,7 +69,7 @@ def test_a_slow_first_call_does_not_lose_a_heat(fake):
     warming = fake.form("warming", 0.05)._replace(
         build=lambda: lambda: fake.run("warming", next(times))()
     )
-    assert heats.run(heats.Field("", [fake.form("steady", 0.06), warming]), 3).winner == "warming"
+    assert heats.run(heats.Field("", [fake.form("steady", 0.06), warming])).winner == "warming"
 
 
 @pytest.mark.parametrize("default, best", [(0.3, "b"), (0.05, "default")])
@@ -265,6 +265,8 @@ def test_the_chart_has_a_panel_for_each_precision(tmp_path, monkeypatch):
     figures["draw_density"](tmp_path / "rows.json")
     panels = saved[0].axes
     assert [x.get_title() for x in panels] == [f"{x}, against best" for x in dense.PRECISIONS]
-    for panel in panels:
-        assert [list(x.get_ydata()) for x in panel.lines if x.get_marker() == "o"] == [[4] * 7] * 3
+    drawn = [
+        y for x in panels for line in x.lines if line.get_marker() == "o" for y in line.get_ydata()
+    ]
+    assert drawn == [4] * len(rows)
     figures["pyplot"].close(saved[0])

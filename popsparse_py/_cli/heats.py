@@ -10,6 +10,7 @@ from . import clock
 from .clock import Run
 
 SAMPLE = 32  # a form's sample is about this many times less work
+_DECIDING_ROUNDS = 5
 _FIRST_CALL_SECONDS = 0.25  # allowed for what only a first call does, such as generating code
 
 
@@ -39,7 +40,7 @@ def _fails_on_sample(form: Form, best: float) -> bool:
     return all(clock.seconds(sample) > limit for _ in range(2))
 
 
-def run(field: Field, rounds: int) -> Heat:
+def run(field: Field) -> Heat:
     """Drops the hopeless forms at a first trial and the slow ones after two rounds."""
     seconds: dict[str, float | None] = {form.name: None for form in field.forms}
     standing: dict[str, Run] = {}
@@ -54,15 +55,12 @@ def run(field: Field, rounds: int) -> Heat:
             standing[form.name], best = call, min(best, first)
     clock.settle()
     apart = [standing[x.name] for x in field.forms if x.own_threads and x.name in standing]
-
-    def timed(rounds: int, summary: Callable[[list[float]], float]) -> dict[str, float]:
-        times = clock.in_turn(list(standing.values()), rounds, apart=apart)
-        found = dict(zip(standing, map(summary, times)))
-        seconds.update(found)
-        return found
-
-    found = timed(2, min)
-    standing = {name: standing[name] for name in found if found[name] < 1.5 * min(found.values())}
-    if len(standing) > 1:
-        found = timed(rounds, statistics.median)
-    return Heat(min(found, key=found.__getitem__), seconds)
+    times = dict(zip(standing, clock.in_turn(list(standing.values()), 2, apart=apart)))
+    best = min(map(min, times.values()))
+    close = [name for name in standing if min(times[name]) < 1.5 * best]
+    if len(close) > 1:
+        later = clock.in_turn([standing[name] for name in close], _DECIDING_ROUNDS, apart=apart)
+        for name, more in zip(close, later):
+            times[name] += more
+    medians = {name: statistics.median(own) for name, own in times.items()}
+    return Heat(min(close, key=medians.__getitem__), {**seconds, **medians})

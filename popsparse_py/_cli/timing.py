@@ -37,6 +37,7 @@ class Contest(NamedTuple):
 class Case(NamedTuple):
     name: str
     prepare: Callable[[], Contest]
+    rounds: int = 11  # unless the user asks for another number
 
 
 class Memory(NamedTuple):
@@ -93,7 +94,7 @@ def hold(
     if contest.dense is not None:
         field, past_heats = contest.dense, {} if past_heats is None else past_heats
         if field.work not in past_heats:
-            past_heats[field.work] = heats.run(field, rounds)
+            past_heats[field.work] = heats.run(field)
         winner, dense_forms = past_heats[field.work]
         form = next(form for form in field.forms if form.name == winner)
         call = form.build()

@@ -20,12 +20,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=positive, help="default: torch's")
-    parser.add_argument("--rounds", type=positive, default=11, help="timings of each contender")
+    parser.add_argument(
+        "--rounds", type=positive, help="timings of each contender; default: 11, or 5 for density"
+    )
 
 
 def _cases(arguments: argparse.Namespace) -> list[timing.Case]:
     cases = [
-        timing.Case(f"{suite}: {case.name}", case.prepare)
+        case._replace(name=f"{suite}: {case.name}")
         for suite, module in modules_of(suites).items()
         if getattr(module, "DEVICE", "cpu") == arguments.device
         and (arguments.all or arguments.words or not getattr(module, "OPTIONAL", False))
@@ -107,7 +109,8 @@ def run(arguments: argparse.Namespace) -> None:
     past_heats: dict[Hashable, heats.Heat] = {}
     for case in cases:
         torch.manual_seed(0)
-        result = timing.hold(case.prepare(), arguments.rounds, arguments.device, past_heats, on_cpu)
+        rounds = arguments.rounds or case.rounds
+        result = timing.hold(case.prepare(), rounds, arguments.device, past_heats, on_cpu)
         rows.append(_row(case.name, result, peak))
         if not arguments.json:
             print(_line(rows[-1], width), flush=True)

@@ -69,6 +69,8 @@ def _call(
     model = _message((1, 7), (7, graph), *((8, x) for x in operator_sets))
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    # Or the weights, once packed, would leave room in its arena that hides a call's memory.
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     run = runtime.InferenceSession(model, options, ["CPUExecutionProvider"]).run
     feed = {name: operands[name].contiguous().numpy() for name in fed}
     return lambda: torch.from_numpy(run(["y"], feed)[0])

@@ -14,8 +14,9 @@ CASES = [
     Case(
         f"block {block}, {percent}% kept" + ("" if precision == "float32" else f", {precision}"),
         partial(linear, block, percent / 100, precision=precision, default="dense"),
+        rounds=5,
     )
     for precision in PRECISIONS
-    for block in (1, 4, 32)
+    for block in ((1, 4, 32) if precision == "float32" else (4, 32))
     for percent in (1, 2, 5, 10, 20, 50, 100)
 ]
