@@ -13,7 +13,7 @@ _LARGE = 0.001
 
 @dataclass(frozen=True)
 class LayerReport:
-    """Bytes are those of the weight, its layout and any scales. A layer left alone has a `reason`."""
+    """Bytes count the weight, its layout and any scales. A layer left alone has a `reason`."""
 
     density: float
     bytes_before: int

@@ -103,7 +103,7 @@ def check_complete(state_dict: Mapping[str, Any], prefix: str) -> None:
     missing = [key for key in keys if key not in state_dict]
     if 0 < len(missing) < len(keys):
         raise ValueError(
-            f"cannot load an int8 layer from only some of {', '.join(keys)}: {missing[0]} is missing"
+            f"an int8 layer loads {', '.join(keys)} together, but {missing[0]} is missing"
         )
 
 
