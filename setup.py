@@ -1,4 +1,4 @@
-"""Builds the CPU kernels: one source, compiled once for each instruction set.
+"""Builds the CPU kernels: the same sources, compiled once for each instruction set.
 
 POPSPARSE_DEVELOP=1 makes warnings errors, and adds the `wide` kernels that the tests use.
 POPSPARSE_SANITIZE=1 builds with AddressSanitizer and UndefinedBehaviorSanitizer.
@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import os
 import platform
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from pathlib import Path
+from typing import NamedTuple
 
 import pybind11
 from setuptools import Extension, setup
@@ -23,42 +25,79 @@ SANITIZE = (
     if os.environ.get("POPSPARSE_SANITIZE") == "1"
     else []
 )
-KERNELS = "custom_ops/cpu/kernels.cpp"
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-fvisibility=hidden", "-Wall", "-Wextra"]
-# The kernels rely on fused multiply-adds, and pass vectors only between their own functions.
-KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-trapping-math", "-Wno-psabi"]
+# The kernels pass vectors only between their own functions.
+KERNEL_FLAGS = ["-fno-trapping-math", "-Wno-psabi"]
+# The float kernels rely on fused multiply-adds. The int8 ones round alike everywhere without them.
+CONTRACTION = {"kernels": "fast", "bfloat16": "fast", "int8": "off"}
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 
-def instruction_sets() -> dict[str, tuple[int, list[str]]]:
-    """Name: the vector width in bytes, and the compiler's flags."""
+class InstructionSet(NamedTuple):
+    name: str
+    vector_bytes: int
+    flags: list[str]
+    sources: tuple[str, ...] = ("kernels", "int8")
+    is_optional: bool = False  # left out if the compiler does not know its flags
+
+
+def instruction_sets() -> list[InstructionSet]:
+    """The baseline comes first, so the linker takes any shared inline function from it."""
     machine = platform.machine().lower()
-    sets: dict[str, tuple[int, list[str]]] = {}
-    sets["neon" if machine in ("aarch64", "arm64") else "baseline"] = 16, []
+    is_arm = machine in ("aarch64", "arm64")
+    sets = [InstructionSet("neon" if is_arm else "baseline", 16, [])]
     if DEVELOP:
-        sets["wide"] = 64, ["-O1"]
+        sets.append(InstructionSet("wide", 64, ["-O1"], ("kernels", "int8", "bfloat16")))
+    if is_arm:
+        sets += [
+            InstructionSet("neondot", 16, ["-march=armv8.2-a+dotprod"], ("int8",), True),
+            InstructionSet("neonbf16", 16, ["-march=armv8.2-a+bf16"], ("bfloat16",), True),
+        ]
     if machine in ("x86_64", "amd64"):
-        sets.update(avx2=(32, AVX2), avx512=(64, AVX512))
+        sets += [
+            InstructionSet("avx2", 32, AVX2),
+            InstructionSet("avxvnni", 32, [*AVX2, "-mavxvnni"], ("int8",), True),
+            InstructionSet("avx512", 64, AVX512),
+            InstructionSet("avx512vnni", 64, [*AVX512, "-mavx512vnni"], ("int8",), True),
+            InstructionSet("avx512bf16", 64, [*AVX512, "-mavx512bf16"], ("bfloat16",), True),
+        ]
     return sets
 
 
 class BuildKernels(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        def compile_kernels(name: str) -> str:
-            width, flags = instruction_sets()[name]
+        def compile_kernels(target: InstructionSet, source: str) -> str:
             (built,) = self.compiler.compile(
-                [KERNELS],
-                output_dir=str(Path(self.build_temp, name)),
-                macros=[("POPSPARSE_ISA", name), ("POPSPARSE_VECTOR_BYTES", str(width))],
-                extra_postargs=[*ext.extra_compile_args, *KERNEL_FLAGS, *flags],
+                [f"custom_ops/cpu/{source}.cpp"],
+                output_dir=str(Path(self.build_temp, target.name)),
+                macros=[
+                    ("POPSPARSE_ISA", target.name),
+                    ("POPSPARSE_VECTOR_BYTES", str(target.vector_bytes)),
+                ],
+                extra_postargs=[
+                    *ext.extra_compile_args,
+                    *KERNEL_FLAGS,
+                    f"-ffp-contract={CONTRACTION[source]}",
+                    *target.flags,
+                ],
             )
             return built
 
-        # The baseline comes first, so the linker takes any shared inline function from it.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            ext.extra_objects = list(pool.map(compile_kernels, instruction_sets()))
+            jobs = [
+                pool.submit(compile_kernels, target, source)
+                for target in instruction_sets()
+                if not target.is_optional or self.knows(target.flags)
+                for source in target.sources
+            ]
+        ext.extra_objects = [job.result() for job in jobs]
         super().build_extension(ext)
+
+    def knows(self, flags: list[str]) -> bool:
+        """Whether the compiler takes these flags."""
+        command = [*self.compiler.compiler_so, *flags, "-c", "-xc++", os.devnull, "-o", os.devnull]
+        return subprocess.run(command, capture_output=True).returncode == 0
 
 
 class ShipIpuSources(build_py):
@@ -77,12 +116,12 @@ native = Extension(
         "custom_ops/cpu/runtime.cpp",
         "custom_ops/core/sub_block_mask.cpp",
     ],
-    depends=[KERNELS, "setup.py", *glob("custom_ops/c*/**/*.hpp", recursive=True)],
+    depends=["setup.py", *glob("custom_ops/c*/**/*.?pp", recursive=True)],
     extra_compile_args=[
         *FLAGS,
         *SANITIZE,
         f"-isystem{pybind11.get_include()}",
-        *(["-Werror", "-DPOPSPARSE_WIDE"] if DEVELOP else []),
+        *(["-Werror"] if DEVELOP else []),
     ],
     extra_link_args=["-fopenmp", *SANITIZE],
     language="c++",

@@ -4,31 +4,86 @@
 #include "problems.hpp"
 
 #include <string>
-#include <utility>
 #include <vector>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
 
 namespace popsparse_py::cpu {
 
+struct InstructionSet {
+  std::string name;
+  const Kernels *general;
+  const Int8Kernels *int8;
+  const BFloat16Kernels *bfloat16 = nullptr;
+
+  void matmul(const Layout &layout, const Matmul &problem, int threads) const {
+    if (!bfloat16 || !bfloat16->matmul(layout, problem, threads))
+      general->matmul(layout, problem, threads);
+  }
+  void sampled(const Layout &layout, const Sampled &problem, int threads) const {
+    if (!bfloat16 || !bfloat16->sampled(layout, problem, threads))
+      general->sampled(layout, problem, threads);
+  }
+  void attentionForward(const Layout &layout, const Attention &problem, int threads) const {
+    if (!bfloat16 || !bfloat16->attentionForward(layout, problem, threads))
+      general->attentionForward(layout, problem, threads);
+  }
+  void attentionBackward(const Layout &layout, const Attention &problem, int threads) const {
+    if (!bfloat16 || !bfloat16->attentionBackward(layout, problem, threads))
+      general->attentionBackward(layout, problem, threads);
+  }
+  void softmax(const Layout &layout, const Softmax &problem, int threads) const {
+    general->softmax(layout, problem, threads);
+  }
+  void choose(const Layout &layout, const Choice &problem, int threads) const {
+    general->choose(layout, problem, threads);
+  }
+  void quantizedLinear(const Layout &layout, const QuantizedLinear &problem, int threads) const {
+    int8->linear(layout, problem, threads);
+  }
+};
+
 /// Fastest first.
-inline std::vector<std::pair<std::string, const Kernels *>> availableKernels() {
-  std::vector<std::pair<std::string, const Kernels *>> found;
+inline std::vector<InstructionSet> availableInstructionSets() {
+  std::vector<InstructionSet> found;
+  const auto add = [&](bool runs, const InstructionSet &set) {
+    if (runs && set.int8)
+      found.push_back(set);
+  };
 #if defined(__x86_64__)
   // Every processor with AVX2 and FMA also has F16C.
   const bool hasAvx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (hasAvx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-    found.emplace_back("avx512", &avx512);
-  if (hasAvx2)
-    found.emplace_back("avx2", &avx2);
+  const bool hasAvx512 = hasAvx2 && __builtin_cpu_supports("avx512f") &&
+                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                         __builtin_cpu_supports("avx512vl");
+  const bool hasVnni = hasAvx512 && __builtin_cpu_supports("avx512vnni");
+  unsigned newer = 0, unused; // features for which GCC 9 has no name
+  __get_cpuid_count(7, 1, &newer, &unused, &unused, &unused);
+  const bool hasAvxVnni = hasAvx2 && newer >> 4 & 1;
+  const bool hasBf16 = hasVnni && newer >> 5 & 1 && &bfloat16::avx512bf16;
+  const InstructionSet withBf16 = {"avx512bf16", &avx512, &int8::avx512vnni, &bfloat16::avx512bf16};
+  // Intel's bfloat16 instruction is slower than the two float32 ones that it replaces.
+  add(hasBf16 && __builtin_cpu_is("amd"), withBf16);
+  add(hasVnni, {"avx512vnni", &avx512, &int8::avx512vnni});
+  add(hasBf16 && !__builtin_cpu_is("amd"), withBf16);
+  add(hasAvx512, {"avx512", &avx512, &int8::avx512});
+  add(hasAvxVnni, {"avxvnni", &avx2, &int8::avxvnni});
+  add(hasAvx2, {"avx2", &avx2, &int8::avx2});
 #endif
 #if defined(__aarch64__)
-  found.emplace_back("neon", &neon); // part of the architecture, so it is also the baseline
+  const bool hasDot = getauxval(AT_HWCAP) >> 20 & 1, hasBf16 = getauxval(AT_HWCAP2) >> 14 & 1;
+  add(hasDot && hasBf16 && &bfloat16::neonbf16,
+      {"neonbf16", &neon, &int8::neondot, &bfloat16::neonbf16});
+  add(hasDot, {"neondot", &neon, &int8::neondot});
+  add(true, {"neon", &neon, &int8::neon}); // part of the architecture, so it is also the baseline
 #else
-  found.emplace_back("baseline", &baseline);
+  add(true, {"baseline", &baseline, &int8::baseline});
 #endif
-#ifdef POPSPARSE_WIDE
-  found.emplace_back("wide", &wide);
-#endif
+  add(true, {"wide", &wide, &int8::wide, &bfloat16::wide});
   return found;
 }
 

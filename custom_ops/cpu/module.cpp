@@ -38,16 +38,17 @@ Sizes valueSizes(const Layout &layout, Index batch) {
   return {batch, layout.numBlocks(), layout.blockHeight, layout.blockWidth};
 }
 
+InstructionSet named(const std::string &name) {
+  for (const InstructionSet &set : availableInstructionSets())
+    if (set.name == name)
+      return set;
+  throw py::value_error("this machine cannot run " + name);
+}
+
 /// The products also take plain matrices, with values that have no batch.
 class Runner {
 public:
-  explicit Runner(const std::string &instructionSet) {
-    for (const auto &entry : availableKernels())
-      if (entry.first == instructionSet)
-        kernels_ = entry.second;
-    if (!kernels_)
-      throw py::value_error("this machine cannot run " + instructionSet);
-  }
+  explicit Runner(const std::string &instructionSet) : kernels_(named(instructionSet)) {}
 
   py::object matmul(const OwnedLayout &layout, py::handle sparse, py::handle other, bool byColumns,
                     bool denseFirst) const {
@@ -62,9 +63,32 @@ public:
     sizes[summed] = byColumns ? layout.cols : layout.rows;
     const Operand out = read_.result(dense, dtype, sizes, std::max(dense.rank, 2));
     if (!isEmpty(out))
-      run(kernels_->matmul, layout,
+      run(&InstructionSet::matmul, layout,
           denseFirst ? Matmul{values, transposed(dense), transposed(out), byColumns}
                      : Matmul{values, dense, out, byColumns});
+    return out.source;
+  }
+
+  py::object quantizedLinear(const OwnedLayout &layout, py::handle weights, py::handle scales,
+                             py::handle biases, py::handle rows) const {
+    OwnedLayout::require(layout.groups == 1, "it has groups");
+    for (Index row = 0;
+         layout.gridCols() * layout.blockWidth > kMostQuantizedInputs && row < layout.gridRows();
+         ++row)
+      OwnedLayout::require((layout.rowOffsets[row + 1] - layout.rowOffsets[row]) *
+                                   layout.blockWidth <=
+                               kMostQuantizedInputs,
+                           "an output has too many inputs for an int32 sum");
+    const Operand weight = read_("weight", weights), scale = read_("scale", scales);
+    const Operand bias = read_.optional("bias", biases), input = read_("the input", rows);
+    weight.require(DType::Int8, valueSizes(layout, 1)).requireContiguous();
+    scale.require(DType::Float32, {1, 1, 1, layout.rows});
+    bias.require(std::min(bias.dtype, DType::BFloat16), {1, 1, 1, layout.rows});
+    input.require(std::min(input.dtype, DType::BFloat16), {1, 1, kAnySize, layout.cols});
+    const Operand out = read_.result(input, input.dtype, {1, 1, input.size[2], layout.rows}, 2);
+    if (!isEmpty(out))
+      run(&InstructionSet::quantizedLinear, layout,
+          QuantizedLinear{weight, scale, bias, input, out});
     return out.source;
   }
 
@@ -75,7 +99,7 @@ public:
     b.require(dtype, {a.size[0], layout.groups, a.size[3], layout.cols});
     const Operand out = read_.result(a, dtype, valueSizes(layout, a.size[0]), a.rank == 4 ? 4 : 3);
     if (!isEmpty(out))
-      run(kernels_->sampled, layout, Sampled{a, b, out});
+      run(&InstructionSet::sampled, layout, Sampled{a, b, out});
     return out.source;
   }
 
@@ -86,7 +110,7 @@ public:
     grad.require(values.dtype, sizes);
     const Operand out = read_.result(values, values.dtype, sizes);
     if (!isEmpty(out))
-      run(kernels_->softmax, layout, Softmax{values, grad, out});
+      run(&InstructionSet::softmax, layout, Softmax{values, grad, out});
     return out.source;
   }
 
@@ -101,7 +125,7 @@ public:
                             : Operand{};
     in.problem.out = out, in.problem.statistics = statistics, in.problem.lse = lse;
     if (!isEmpty(statistics))
-      run(kernels_->attentionForward, layout, in.problem);
+      run(&InstructionSet::attentionForward, layout, in.problem);
     return py::make_tuple(out.source, statistics.source, lse.source ? lse.source : py::none());
   }
 
@@ -136,7 +160,7 @@ public:
           gradient("relative_bias", DType::Float64, sizesOf(in.relativeBias));
     if (wanted.contains("bias") && in.bias.source)
       problem.gradBias = gradient("bias", DType::Float64, sizesOf(in.bias));
-    run(kernels_->attentionBackward, layout, problem);
+    run(&InstructionSet::attentionBackward, layout, problem);
     return grads;
   }
 
@@ -155,7 +179,7 @@ public:
     if (!isEmpty(counts)) {
       const int count = threads();
       const py::gil_scoped_release released;
-      kernels_->summarise(problem, count);
+      kernels_.general->summarise(problem, count);
     }
     return py::make_tuple(values.source, counts.source);
   }
@@ -178,7 +202,7 @@ public:
         in.q, DType::Int64, {in.batch, number("shared") ? in.k.size[1] : in.heads, rows, length});
     in.problem.indices = indices;
     if (!isEmpty(indices))
-      run(kernels_->choose, layout,
+      run(&InstructionSet::choose, layout,
           Choice{in.problem,
                  {values, counts, width, bounds},
                  number("first"),
@@ -187,20 +211,20 @@ public:
     return indices.source;
   }
 
-  double peakLoop(Index steps) const { return kernels_->peakLoop(steps, threads()); }
+  double peakLoop(Index steps) const { return kernels_.general->peakLoop(steps, threads()); }
 
 private:
   int threads() const { return torch_.threads().cast<int>(); }
 
   template <class Problem>
-  void run(void (*kernel)(const Layout &, const Problem &, int), const Layout &layout,
-           const Problem &problem) const {
+  void run(void (InstructionSet::*kernel)(const Layout &, const Problem &, int) const,
+           const Layout &layout, const Problem &problem) const {
     const int count = threads();
     const py::gil_scoped_release released;
-    kernel(layout, problem, count);
+    (kernels_.*kernel)(layout, problem, count);
   }
 
-  const Kernels *kernels_ = nullptr;
+  const InstructionSet kernels_;
   const Torch torch_;
   const TensorReader read_{torch_};
   const OptionNames names_;
@@ -212,8 +236,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("create_mask_tiles", maskTiles);
   module.def("instruction_sets", [] {
     py::list names;
-    for (const auto &entry : availableKernels())
-      names.append(entry.first);
+    for (const InstructionSet &set : availableInstructionSets())
+      names.append(set.name);
     return names;
   });
   py::class_<OwnedLayout>(module, "Layout", py::module_local())
@@ -224,6 +248,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Runner>(module, "Kernels", py::module_local())
       .def(py::init<std::string>())
       .def("matmul", &Runner::matmul)
+      .def("quantized_linear", &Runner::quantizedLinear)
       .def("sampled", &Runner::sampled)
       .def("softmax", &Runner::softmax)
       .def("attention", &Runner::attention)

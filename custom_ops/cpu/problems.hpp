@@ -11,7 +11,7 @@ namespace popsparse_py::cpu {
 using Index = std::int64_t;
 
 /// The kernels compute in double for Float64 and in float for the other floats.
-enum class DType { Float32, Float16, BFloat16, Float64, Bool, Int64, Int32 };
+enum class DType { Float32, Float16, BFloat16, Float64, Bool, Int64, Int32, Int8 };
 
 /// Strides count elements. A dimension of size 1 has stride 0, so it broadcasts.
 struct Tensor {
@@ -36,6 +36,15 @@ struct Layout : LayoutView {
 struct Matmul {
   Tensor values, dense, out;
   bool byColumns = false;
+};
+
+/// The most stored inputs of one output, whose products then fit in an int32.
+constexpr Index kMostQuantizedInputs = 1 << 17;
+
+/// out = input @ (scale * weight).T + bias, with each row of the input quantised. `weight` is
+/// contiguous int8, and whole blocks count. `scale` is float32, and `bias` is optional.
+struct QuantizedLinear {
+  Tensor weight, scale, bias, input, out;
 };
 
 /// out = a @ b at the kept elements.
@@ -115,8 +124,28 @@ struct Kernels {
   double (*peakLoop)(Index steps, int threads);
 };
 
-// kernels.cpp, once for each instruction set. `wide` has the tile shapes of avx512 and the
-// instructions of baseline, so that those shapes can be tested on any machine.
-extern const Kernels baseline, wide, avx2, avx512, neon;
+struct Int8Kernels {
+  void (*linear)(const Layout &, const QuantizedLinear &, int threads);
+};
+
+/// Each returns false if it leaves the problem to `Kernels`.
+struct BFloat16Kernels {
+  bool (*matmul)(const Layout &, const Matmul &, int threads);
+  bool (*sampled)(const Layout &, const Sampled &, int threads);
+  bool (*attentionForward)(const Layout &, const Attention &, int threads);
+  bool (*attentionBackward)(const Layout &, const Attention &, int threads);
+};
+
+// kernels.cpp, int8.cpp and bfloat16.cpp, once for each instruction set. One that was not built has
+// a null address. `wide` has the tile shapes of avx512bf16 and emulates its dot products with the
+// instructions of baseline, so that those kernels can be tested on any machine.
+[[gnu::weak]] extern const Kernels baseline, wide, avx2, avx512, neon;
+namespace int8 {
+[[gnu::weak]] extern const Int8Kernels baseline, wide, avx2, avxvnni, avx512, avx512vnni, neon,
+    neondot;
+}
+namespace bfloat16 {
+[[gnu::weak]] extern const BFloat16Kernels wide, avx512bf16, neonbf16;
+}
 
 } // namespace popsparse_py::cpu

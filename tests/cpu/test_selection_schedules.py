@@ -89,3 +89,12 @@ def test_choosing_on_several_threads(kernels, set_threads, rule):
     selection.assert_best(
         indices, selection.scores(q[:, :, -300:], k, P.causal(), rule, q_offset=400), rule
     )
+
+
+@pytest.mark.parametrize("width", [4, 8, 16])
+def test_an_odd_depth_reads_nothing_that_an_earlier_call_left(kernels, set_threads, width):
+    set_threads(1)
+    select = problem((1, width), 1)[1]
+    ps.attention(*torch.full((3, 1, 1, LENGTH, 8), float("nan")), P.full(), select=select)
+    out = ps.attention(*torch.randn(3, 1, 1, LENGTH, 7), P.full(), select=select)
+    assert out.isfinite().all()

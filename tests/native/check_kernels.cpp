@@ -135,7 +135,7 @@ Formula product(Index rows, Index inner, Index cols, const Formula &a, const For
 
 int failures = 0;
 
-void checkOne(const Kernels &kernels, DType dtype, double tolerance) {
+void checkOne(const InstructionSet &kernels, DType dtype, double tolerance) {
   const Index sides[] = {1, 2, 4, 7, 16, 32, 70};
   const Index m = draw(0, 3) ? draw(1, 100) : draw(1, 8), n = draw(1, 100),
               d = draw(0, 3) ? draw(1, 60) : draw(1, 4);
@@ -197,17 +197,53 @@ void checkOne(const Kernels &kernels, DType dtype, double tolerance) {
          product(n, m, d, flip(weights), std::cref(gradOut)));
 }
 
+/// The inputs are integers up to 127, so that nothing is rounded but the last product.
+void checkInt8(const InstructionSet &kernels) {
+  const Index sides[] = {1, 3, 4, 8, 16, 32};
+  const Index m = draw(1, 100), n = draw(1, 200), rows = draw(0, 1) ? draw(1, 2) : draw(3, 70);
+  const Mask mask(m, n, sides[draw(0, 5)], sides[draw(0, 5)]);
+  const Index height = mask.blockHeight, width = mask.blockWidth;
+  std::vector<std::int8_t> weights(mask.numBlocks() * height * width + 1);
+  const auto weight = [&](Index i, Index j) -> std::int8_t & {
+    return mask.slot(i, j) < 0 ? weights.back() : weights[mask.slot(i, j) * width + j % width];
+  };
+  for (Index e = 0; e < m * n; ++e)
+    weight(e / n, e % n) = std::int8_t(draw(-128, 127));
+  weights.back() = 0;
+  const Array scale(DType::Float32, 1, m), input(DType::Float32, rows, n);
+  const Array out(DType::Float32, rows, m);
+  for (Index e = 0; e < rows * n; ++e)
+    static_cast<float *>(input.data)[e] = float(e % n ? draw(-127, 127) : -127);
+  kernels.quantizedLinear(mask, {{weights.data(), DType::Int8}, scale, {}, input, out}, 2);
+  const Formula sums = product(rows, n, m, std::cref(input), flip(weight));
+  for (Index e = 0; e < rows * m; ++e)
+    if (out(e / m, e % m) != float(sums(e / m, e % m) * scale(0, e % m))) {
+      std::printf("wrong int8 layer: sizes %ld %ld %ld\n", m, n, rows);
+      ++failures;
+      return;
+    }
+}
+
 } // namespace
 
-int main() {
-  const auto [name, kernels] = availableKernels().front();
+/// The arguments name the instruction sets that the processor must be found to have, in order.
+int main(int count, char **arguments) {
   constexpr int rounds = 25;
-  for (int round = 0; round < rounds; ++round) {
-    checkOne(*kernels, DType::Float64, 1e-12);
-    checkOne(*kernels, DType::Float32, 5e-6);
-    checkOne(*kernels, DType::Float16, 2e-3);
-    checkOne(*kernels, DType::BFloat16, 1.6e-2);
+  std::vector<std::string> found;
+  const Kernels *checked = nullptr;
+  for (const InstructionSet &kernels : availableInstructionSets()) {
+    for (int round = 0; round < rounds; ++round) {
+      if (kernels.general != checked) {
+        checkOne(kernels, DType::Float64, 1e-12);
+        checkOne(kernels, DType::Float32, 5e-6);
+        checkOne(kernels, DType::Float16, 2e-3);
+      }
+      checkOne(kernels, DType::BFloat16, 1.6e-2);
+      checkInt8(kernels);
+    }
+    checked = kernels.general;
+    found.push_back(kernels.name);
+    std::printf("%s: %d wrong results so far\n", kernels.name.c_str(), failures);
   }
-  std::printf("%s: %d wrong results in %d problems\n", name.c_str(), failures, 4 * rounds);
-  return failures != 0;
+  return failures != 0 || found != std::vector<std::string>(arguments + 1, arguments + count);
 }

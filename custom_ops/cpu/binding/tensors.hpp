@@ -19,7 +19,7 @@ using Sizes = std::array<Index, 4>;
 constexpr Index kAnySize = -1;
 
 constexpr Index bytesOf(DType dtype) {
-  constexpr Index bytes[] = {4, 2, 2, 8, 1, 8, 4};
+  constexpr Index bytes[] = {4, 2, 2, 8, 1, 8, 4, 1};
   return bytes[int(dtype)];
 }
 
@@ -38,11 +38,11 @@ inline py::object interned(const char *text) {
 struct Torch {
   const py::module_ module = py::module_::import("torch");
   const py::object tensorType = module.attr("Tensor"), threads = module.attr("get_num_threads");
-  const std::array<py::object, 7> dtypes = {// in the order of DType
+  const std::array<py::object, 8> dtypes = {// in the order of DType
                                             module.attr("float32"),  module.attr("float16"),
                                             module.attr("bfloat16"), module.attr("float64"),
                                             module.attr("bool"),     module.attr("int64"),
-                                            module.attr("int32")};
+                                            module.attr("int32"),    module.attr("int8")};
   const py::object isCpu = interned("is_cpu"), dtype = interned("dtype"), shape = interned("shape"),
                    stride = interned("stride"), isNeg = interned("is_neg"),
                    dataPtr = interned("data_ptr"), storage = interned("untyped_storage"),
@@ -72,6 +72,14 @@ struct Operand : Tensor {
   /// Its own dtype, which must be one of the floats.
   DType floatType() const {
     return require(std::min(dtype, DType::Float64), {kAnySize, kAnySize, kAnySize, kAnySize}).dtype;
+  }
+
+  const Operand &requireContiguous() const {
+    Index elements = 1;
+    for (int axis = 3; axis >= 0 && !isEmpty(*this); elements *= size[axis--])
+      if (size[axis] > 1 && stride[axis] != elements)
+        throw py::value_error(std::string(name) + " must be contiguous");
+    return *this;
   }
 
 private:

@@ -36,18 +36,23 @@ POPSPARSE_INLINE Words widen(HalfWords bits) {
 #endif
 }
 
-POPSPARSE_INLINE void storeNarrowed(void *to, Words words) {
-  const HalfWords bits = __builtin_convertvector(words, HalfWords);
-  std::memcpy(to, &bits, sizeof bits);
-}
-
 POPSPARSE_INLINE Vec<float> load(const BFloat16 *from) {
   return bitCast<Vec<float>>(widen(loadHalfWords(from)) << 16);
 }
 
-POPSPARSE_INLINE void store(BFloat16 *to, Vec<float> x) {
+/// In the low half of each word.
+POPSPARSE_INLINE Words roundToBFloat16(Vec<float> x) {
   const Words bits = bitCast<Words>(x);
-  storeNarrowed(to, x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fc0);
+  return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fc0;
+}
+
+POPSPARSE_INLINE void store(BFloat16 *to, Vec<float> x) {
+#if defined(__AVX512BF16__)
+  const auto half = _mm512_cvtneps_pbh(x);
+#else
+  const auto half = __builtin_convertvector(roundToBFloat16(x), HalfWords);
+#endif
+  std::memcpy(to, &half, sizeof half);
 }
 
 POPSPARSE_INLINE Vec<float> load(const Float16 *from) {

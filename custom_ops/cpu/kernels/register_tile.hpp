@@ -1,7 +1,7 @@
-// The two inner loops that do nearly all the arithmetic.
+// The two inner loops that do nearly all the arithmetic, on words `W` with sums `T`.
 #pragma once
 
-#include "vec.hpp"
+#include "pairs.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -55,8 +55,8 @@ POPSPARSE_INLINE void multiplyTile(Left a, RightRows b, Index depth, ResultRows 
   Vec<T> sums[Rows][Vectors] = {};
 #pragma GCC unroll 4
   for (Index k = 0; k < depth; ++k) {
-    const T *row = b(k);
-    Vec<T> right[Vectors];
+    const auto *row = b(k);
+    decltype(load(row)) right[Vectors];
     POPSPARSE_UNROLL
     for (int v = 0; v < Vectors; ++v)
       right[v] = load(row + v * kLanes<T>);
@@ -65,7 +65,7 @@ POPSPARSE_INLINE void multiplyTile(Left a, RightRows b, Index depth, ResultRows 
       const auto left = a(r, k);
       POPSPARSE_UNROLL
       for (int v = 0; v < Vectors; ++v)
-        sums[r][v] += left * right[v];
+        sums[r][v] = madd(sums[r][v], left, right[v]);
     }
   }
   POPSPARSE_UNROLL
@@ -78,20 +78,25 @@ POPSPARSE_INLINE void multiplyTile(Left a, RightRows b, Index depth, ResultRows 
   }
 }
 
-template <int Rows, int Vectors, class T, class RightRows>
-POPSPARSE_INLINE void multiplyTile(Scalars<T> a, RightRows b, Index depth, T *c, Index cStride,
-                                   bool accumulate) {
+template <int Rows, int Vectors, class W, class RightRows>
+POPSPARSE_INLINE void multiplyTile(Scalars<W> a, RightRows b, Index depth, SumOf<W> *c,
+                                   Index cStride, bool accumulate) {
   const auto results = [=](Index row) __attribute__((always_inline)) { return c + row * cStride; };
-  multiplyTile<Rows, Vectors, T>(a, b, depth, results, accumulate);
+  multiplyTile<Rows, Vectors, SumOf<W>>(a, b, depth, results, accumulate);
 }
 
-/// The same for any number of rows, with the last two tiles sharing what is left, so that neither
-/// is thin.
-template <class Shape, class T, class RightRows>
-__attribute__((noinline)) void multiplyRows(Index rows, Scalars<T> a, RightRows b, Index depth,
-                                            T *c, Index cStride, bool accumulate) {
-  for (Index tiles = ceilDiv(rows, Shape::kRows); tiles > 0; --tiles) {
-    const Index height = tiles == 2 ? (rows + 1) / 2 : lesser(rows, Shape::kRows);
+/// The last two tiles share what is left, so that neither is thin.
+template <class Shape> constexpr Index firstTileRows(Index rows) {
+  return rows > Shape::kRows && rows < 2 * Shape::kRows ? (rows + 1) / 2
+                                                        : lesser(rows, Shape::kRows);
+}
+
+/// The same for any number of rows.
+template <class Shape, class W, class RightRows>
+__attribute__((noinline)) void multiplyRows(Index rows, Scalars<W> a, RightRows b, Index depth,
+                                            SumOf<W> *c, Index cStride, bool accumulate) {
+  while (rows > 0) {
+    const Index height = firstTileRows<Shape>(rows);
     withConstant<Shape::kRows>(height, [&](auto constant) __attribute__((always_inline)) {
       multiplyTile<decltype(constant)::value, Shape::kVectors>(a, b, depth, c, cStride, accumulate);
     });
@@ -103,17 +108,17 @@ __attribute__((noinline)) void multiplyRows(Index rows, Scalars<T> a, RightRows 
 
 /// The same for `width` columns, where the rows of both `a` and `c` are listed. It calls
 /// `before(rows)` for the rows of each tile, which is the moment to prefetch for later ones.
-template <class Shape, class T, class Before>
-__attribute__((noinline)) void multiplyListed(Index rows, ListedRows<T> a, StridedRows<T> b,
+template <class Shape, class W, class Before, class T = SumOf<W>>
+__attribute__((noinline)) void multiplyListed(Index rows, ListedRows<W> a, StridedRows<W> b,
                                               Index depth, ListedRows<T, T> c, Index width,
                                               bool accumulate, Before before) {
-  for (Index done = 0, tiles = ceilDiv(rows, Shape::kRows); tiles > 0; --tiles) {
-    const Index height = tiles == 2 ? (rows - done + 1) / 2 : lesser(rows - done, Shape::kRows);
+  for (Index done = 0; done < rows;) {
+    const Index height = firstTileRows<Shape>(rows - done);
     before(Range{done, done + height});
     withConstant<Shape::kRows>(height, [&](auto constant) __attribute__((always_inline)) {
       for (Index n = 0; n < width; n += Shape::template kWidth<T>)
         multiplyTile<decltype(constant)::value, Shape::kVectors, T>(
-            ListedRows<T>{a.rows + done, a.column}, StridedRows<T>{b.data + n, b.stride}, depth,
+            ListedRows<W>{a.rows + done, a.column}, StridedRows<W>{b.data + n, b.stride}, depth,
             ListedRows<T, T>{c.rows + done, c.column + n}, accumulate);
     });
     done += height;
@@ -121,9 +126,10 @@ __attribute__((noinline)) void multiplyListed(Index rows, ListedRows<T> a, Strid
 }
 
 /// The dot products of `x` with one row for each lane; `depth` is a multiple of the lanes.
-template <class T, class Rows> POPSPARSE_INLINE Vec<T> dotEach(const T *x, Rows row, Index depth) {
+template <class W, class Rows, class T = SumOf<W>>
+POPSPARSE_INLINE Vec<T> dotEach(const W *x, Rows row, Index depth) {
   constexpr int lanes = kLanes<T>;
-  const T *rows[lanes];
+  const W *rows[lanes];
   POPSPARSE_UNROLL
   for (int n = 0; n < lanes; ++n)
     rows[n] = row(n);
@@ -131,10 +137,10 @@ template <class T, class Rows> POPSPARSE_INLINE Vec<T> dotEach(const T *x, Rows 
   for (Index start = 0; start < depth; start += kLongestSum * lanes) {
     Vec<T> sums[lanes] = {};
     for (Index k = start, end = lesser(depth, k + kLongestSum * lanes); k < end; k += lanes) {
-      const Vec<T> shared = load(x + k);
+      const auto shared = load(x + k);
       POPSPARSE_UNROLL
       for (int n = 0; n < lanes; ++n)
-        sums[n] += shared * load(rows[n] + k);
+        sums[n] = madd(sums[n], shared, load(rows[n] + k));
     }
     total += sumEach<T>(sums);
   }

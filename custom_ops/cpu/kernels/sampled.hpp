@@ -9,36 +9,39 @@ namespace {
 
 /// For blocks at least a vector wide: each block column of b is packed as panels, and each block
 /// is a small dense product.
-template <class T, class Shape> class PanelsOfB {
+template <class W, class Shape> class PanelsOfB {
 public:
-  static constexpr Index kWidth = Shape::template kWidth<T>;
+  static constexpr Index kWidth = Shape::template kWidth<W>;
 
-  static Index packedPerBlock(Index width, Index depth) { return roundUp(width, kWidth) * depth; }
+  static Index packedPerBlock(Index width, Index depth) {
+    return roundUp(width, kWidth) * wordsFor<W>(depth);
+  }
 
   PanelsOfB(const SparseRows &sparse, const Matrix &b, Index depth, Range columns, int threads)
-      : sparse_(sparse), depth_(depth), firstColumn_(columns.begin),
+      : sparse_(sparse), depth_(wordsFor<W>(depth)), firstColumn_(columns.begin),
         perBlock_(ceilDiv(sparse.width, kWidth)),
         count_(ceilDiv(columns.size(), sparse.width) * perBlock_),
-        panels_(count_ * kWidth * depth) {
-    packPanels<T>(
-        b, depth, depth, count_, kWidth, panels_, threads, [&](Index panel, Range rows, T *to) {
+        panels_(count_ * kWidth * depth_) {
+    packPanels<W>(
+        b, depth_, depth_, count_, kWidth, panels_, threads, [&](Index panel, Range words, W *to) {
+          const Range rows = elementsOf<W>(words, depth);
           const Index block = columns.begin + panel / perBlock_ * sparse.width;
           const Range inside = piece(panel % perBlock_, kWidth, sparse.width);
           const Index count = clamped(columns.end - block - inside.begin, 0, inside.size());
-          pack(b.at(rows.begin, sparse.source(block) + (count ? inside.begin : 0)), rows.size(),
-               count, to, kWidth, kWidth);
+          packRight(b.at(rows.begin, sparse.source(block) + (count ? inside.begin : 0)),
+                    rows.size(), count, to, kWidth, kWidth);
         });
   }
 
   /// Writes the band's blocks side by side, and may overrun each row by a tile's width.
-  void multiply(const T *a, Index aStride, const Band &band, T *out, Index outStride) const {
+  void multiply(const W *a, Index aStride, const Band &band, SumOf<W> *out, Index outStride) const {
     for (Index block = band.blocks.begin; block < band.blocks.end; ++block, out += sparse_.width) {
       const Index first = (sparse_.firstColumn(block) - firstColumn_) / sparse_.width * perBlock_;
       for (Index n = 0; n < perBlock_; ++n) {
-        const T *panel = panels_ + (first + n) * depth_ * kWidth;
+        const W *panel = panels_ + (first + n) * depth_ * kWidth;
         for (Index k = 0; k == 0 || k < depth_; k += kLongestSum)
-          multiplyRows<Shape>(band.rows, Scalars<T>{a + k, aStride, 1},
-                              StridedRows<T>{panel + k * kWidth, kWidth},
+          multiplyRows<Shape>(band.rows, Scalars<W>{a + k, aStride, 1},
+                              StridedRows<W>{panel + k * kWidth, kWidth},
                               lesser(kLongestSum, depth_ - k), out + n * kWidth, outStride, k > 0);
       }
     }
@@ -47,40 +50,40 @@ public:
 private:
   const SparseRows &sparse_;
   const Index depth_, firstColumn_, perBlock_, count_;
-  const Buffer<T> panels_;
+  const Buffer<W> panels_;
 };
 
 /// For narrower blocks: the columns of b are packed as rows, and each element is a dot product.
-template <class T> class ColumnsOfB {
+template <class W> class ColumnsOfB {
 public:
   static Index packedPerBlock(Index width, Index depth) {
-    return width * roundUp(depth, kLanes<T>);
+    return width * roundUp(wordsFor<W>(depth), kLanes<W>);
   }
 
   ColumnsOfB(const SparseRows &sparse, const Matrix &b, Index depth, Range columns, int threads)
-      : sparse_(sparse), depth_(roundUp(depth, kLanes<T>)), columns_(columns),
+      : sparse_(sparse), depth_(packedPerBlock(1, depth)), columns_(columns),
         rows_(columns.size() * depth_) {
     constexpr Index step = 64;
     parallelFor(ceilDiv(columns.size(), step), threads, [&](Index n) {
       const Range part = piece(n, step, columns.size());
       sparse.forEachRun({columns.begin + part.begin, columns.begin + part.end},
                         [&](Range run, Index source) {
-                          pack(b.transposed().at(source, 0), run.size(), depth,
-                               rows_ + (run.begin - columns.begin) * depth_, depth_, depth_);
+                          packLeft(b.transposed().at(source, 0), run.size(), depth,
+                                   rows_ + (run.begin - columns.begin) * depth_, depth_, depth_);
                         });
     });
   }
 
   /// Writes the band's blocks side by side, and may overrun each row by a vector.
-  void multiply(const T *a, Index aStride, const Band &band, T *out, Index outStride) const {
+  void multiply(const W *a, Index aStride, const Band &band, SumOf<W> *out, Index outStride) const {
     const Index length = band.blocks.size() * sparse_.width;
-    const Buffer<std::uint32_t> columns(length + kLanes<T>);
-    sparse_.listColumns(band.blocks, columns);
+    const Buffer<std::uint32_t> columns(length + kLanes<W>);
+    sparse_.listColumns(band.blocks, sparse_.width, columns);
     // Only the last block can reach past the matrix.
-    for (Index n = length - sparse_.width; n < length + kLanes<T>; ++n)
+    for (Index n = length - sparse_.width; n < length + kLanes<W>; ++n)
       columns[n] =
           n < length && columns[n] < columns_.end ? columns[n] : std::uint32_t(columns_.begin);
-    for (Index n = 0; n < length; n += kLanes<T>) {
+    for (Index n = 0; n < length; n += kLanes<W>) {
       const auto row = [&](int lane) {
         return rows_ + (columns[n + lane] - columns_.begin) * depth_;
       };
@@ -93,18 +96,21 @@ private:
   const SparseRows &sparse_;
   const Index depth_;
   const Range columns_;
-  const Buffer<T> rows_;
+  const Buffer<W> rows_;
 };
 
-template <class T, class PackedB>
+template <class W, class PackedB>
 void sampleBands(const SparseRows &sparse, const Matrix &a, Index depth, const PackedB &b,
                  Range columns, Range bands, const Tensor &out, Index batch) {
+  using T = SumOf<W>;
+  const Index words = wordsFor<W>(depth);
   // Several thin bands are packed together, as a transposing copy needs a vector's worth of rows.
   const Index bandRows = lesser(sparse.height, SparseRows::kBandRows);
-  const Index bandsAtOnce = greater(1, 32 / sparse.height), aStride = paddedStride<T>(depth);
+  const Index bandsAtOnce = greater(1, 32 / sparse.height), aStride = paddedStride<W>(words);
   const Index blocksAtOnce = greater(1, 4096 / bandRows / sparse.width);
   const Index stride = paddedStride<T>(blocksAtOnce * sparse.width + DenseTile::kWidth<T>);
-  const Buffer<T> rows(bandsAtOnce * bandRows * aStride), results(bandRows * stride);
+  const Buffer<W> rows(bandsAtOnce * bandRows * aStride);
+  const Buffer<T> results(bandRows * stride);
   Range packed = {0, 0};
   for (Index n = bands.begin; n < bands.end; ++n) {
     Band band = sparse.band(n, true);
@@ -117,7 +123,8 @@ void sampleBands(const SparseRows &sparse, const Matrix &a, Index depth, const P
       while (sparse.band(last).blocks.size() == 0)
         --last;
       packed = sparse.rowsOf({n, last + 1});
-      pack<T>(a.at(band.row, 0), packed.size(), depth, rows, aStride, roundUp(depth, kLanes<T>));
+      packLeft(a.at(band.row, 0), packed.size(), depth, &rows[0], aStride,
+               roundUp(words, kLanes<W>));
     }
     for (; block < end; block += blocksAtOnce) {
       band.blocks = {block, lesser(block + blocksAtOnce, end)};
@@ -130,24 +137,25 @@ void sampleBands(const SparseRows &sparse, const Matrix &a, Index depth, const P
   }
 }
 
-template <class T, class PackedB>
+template <class W, class PackedB>
 void sampleMatrix(const SparseRows &sparse, const Sampled &problem, Index batch, Index group,
                   int threads) {
   const Matrix a = matrixOf(problem.a, batch, group), b = matrixOf(problem.b, batch, group);
   const Index depth = problem.a.size[3], parts = threads == 1 ? 1 : 8 * threads;
-  const Index blockBytes = greater(1, PackedB::packedPerBlock(sparse.width, depth) * sizeof(T));
+  const Index blockBytes = greater(1, PackedB::packedPerBlock(sparse.width, depth) * sizeof(W));
   const Index step = greater(1, 2 * kPackedDenseBytes / blockBytes) * sparse.width;
   for (Index round = 0; round * step < sparse.cols && sparse.blockCount() > 0; ++round) {
     const Range columns = piece(round, step, sparse.cols);
     const PackedB packed(sparse, b, depth, columns, threads);
     parallelFor(parts, threads, [&](Index part) {
-      sampleBands<T>(sparse, a, depth, packed, columns, sparse.share(part, parts), problem.out,
+      sampleBands<W>(sparse, a, depth, packed, columns, sparse.share(part, parts), problem.out,
                      batch);
     });
   }
 }
 
-template <class T> void sampled(const Layout &layout, const Sampled &problem, int threads) {
+template <class W> void sampled(const Layout &layout, const Sampled &problem, int threads) {
+  using T = SumOf<W>;
   const Index *size = problem.out.size, width = layout.blockWidth;
   threads = threadsFor((problem.a.size[3] + 8.0) * size[0] * size[1] * size[2] * size[3], threads);
   const Index depth = problem.a.size[3];
@@ -166,11 +174,11 @@ template <class T> void sampled(const Layout &layout, const Sampled &problem, in
     withoutEmptyColumns(whole, depth, [&](const SparseRows &sparse) {
       const auto fills = [&](Index tile) { return 4 * width >= 3 * roundUp(width, tile); };
       if (layout.blockHeight >= 4 && fills(DenseTile::kWidth<T>))
-        sampleMatrix<T, PanelsOfB<T, DenseTile>>(sparse, problem, batch, group, team);
+        sampleMatrix<W, PanelsOfB<W, DenseTile>>(sparse, problem, batch, group, team);
       else if (layout.blockHeight >= 4 && fills(kLanes<T>))
-        sampleMatrix<T, PanelsOfB<T, NarrowTile>>(sparse, problem, batch, group, team);
+        sampleMatrix<W, PanelsOfB<W, NarrowTile>>(sparse, problem, batch, group, team);
       else
-        sampleMatrix<T, ColumnsOfB<T>>(sparse, problem, batch, group, team);
+        sampleMatrix<W, ColumnsOfB<W>>(sparse, problem, batch, group, team);
     });
   });
 }

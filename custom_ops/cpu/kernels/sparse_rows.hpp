@@ -118,14 +118,14 @@ public:
     return {blocks.begin, low};
   }
 
-  /// Writes the column of each element along `blocks`.
-  void listColumns(Range blocks, std::uint32_t *columns) const {
-    if (width == 1) {
+  /// Writes the column of each word along `blocks`, where a block is `words` wide.
+  void listColumns(Range blocks, Index words, std::uint32_t *columns) const {
+    if (words == 1) {
       std::memcpy(columns, lines_ + (blocks.begin - offsets_[0]), blocks.size() * sizeof *columns);
       return;
     }
     for (Index block = blocks.begin; block < blocks.end; ++block)
-      for (Index c = 0, first = firstColumn(block), count = width; c < count; ++c)
+      for (Index c = 0, first = blockColumn(block) * words; c < words; ++c)
         *columns++ = std::uint32_t(first + c);
   }
 

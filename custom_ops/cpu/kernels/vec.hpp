@@ -25,7 +25,9 @@ template <class T, int Count> struct VectorOf {
 
 template <class T> constexpr int kLanes = kVectorBytes / sizeof(T);
 template <class T> using Vec = typename VectorOf<T, kLanes<T>>::type;
-template <class T> using IntOf = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+template <class T>
+using IntOf = std::conditional_t<sizeof(T) == 8, std::int64_t,
+                                 std::conditional_t<sizeof(T) == 4, std::int32_t, std::int16_t>>;
 template <class T> using IntVec = Vec<IntOf<T>>;
 
 template <class T> constexpr T kInfinity = __builtin_inf();
@@ -124,6 +126,16 @@ template <class T, std::size_t... Source> POPSPARSE_INLINE Vec<T> shuffle(Vec<T>
 #else
   return __builtin_shuffle(a, b, IntVec<T>{IntOf<T>(Source)...});
 #endif
+}
+
+template <class T, int First, std::size_t... Lane>
+POPSPARSE_INLINE Vec<T> everySecond(Vec<T> a, Vec<T> b, std::index_sequence<Lane...>) {
+  return shuffle<T, (2 * Lane + First)...>(a, b);
+}
+
+/// The even lanes of `a` and then of `b`, or the odd ones if `First` is 1.
+template <class T, int First> POPSPARSE_INLINE Vec<T> everySecond(Vec<T> a, Vec<T> b) {
+  return everySecond<T, First>(a, b, std::make_index_sequence<kLanes<T>>{});
 }
 
 /// Interleaves runs of `Run` lanes from `a` and `b`, taken from the low or the high half of each

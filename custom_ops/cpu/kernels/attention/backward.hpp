@@ -13,7 +13,9 @@ namespace {
 /// A unit is one head of keys in memory. Its members are the query heads that read it: those of one
 /// sample, or of all if the keys have a batch of 1. When there are too few units to occupy the
 /// threads, each is cut into parts with sums of their own.
-template <class T> class BackwardSchedule {
+template <class W> class BackwardSchedule {
+  using T = SumOf<W>;
+
 public:
   BackwardSchedule(const Layout &layout, const Attention &problem, int threads)
       : layout_(layout), problem_(problem), threads_(threads), keyHeads_(problem.k.size[1]),
@@ -126,17 +128,18 @@ private:
   }
 
   void walk(const Head &head, Index part, Index parts, const HeadSums<T> &sums) const {
-    switch (scheduleOf(layout_, problem_)) {
-    case Schedule::Panels:
-      return walkPanels(layout_, head, part, parts, PanelBackward<T>(head, sums));
-    case Schedule::FewQueries:
-      return walkPanels(layout_, head, part, parts,
-                        QueryBackward<T>(head, together_, layout_.rows, sums));
-    case Schedule::Scattered:
-      return walkQueries(layout_, head, part, parts, QueryBackward<T>(head, together_, 1, sums));
-    case Schedule::KeyBlocks:
+    const Schedule schedule = scheduleOf(layout_, problem_);
+    if (schedule == Schedule::Panels)
+      return walkPanels(layout_, head, part, parts, PanelBackward<W>(head, sums));
+    if (schedule == Schedule::KeyBlocks)
       return walkTiles(layout_, head, part, parts,
-                       [&](Index rows) { return BlockBackward<T>(layout_, head, rows, sums); });
+                       [&](Index rows) { return BlockBackward<W>(layout_, head, rows, sums); });
+    if constexpr (kIsPlain<W>) { // no other word is given these
+      if (schedule == Schedule::FewQueries)
+        walkPanels(layout_, head, part, parts,
+                   QueryBackward<W>(head, together_, layout_.rows, sums));
+      else
+        walkQueries(layout_, head, part, parts, QueryBackward<W>(head, together_, 1, sums));
     }
   }
 
@@ -177,7 +180,7 @@ private:
 };
 
 /// The gradients of the keys, the values and the two biases must be contiguous.
-template <class T>
+template <class W>
 void attentionBackward(const Layout &layout, const Attention &problem, int threads) {
   if (const Tensor &bias = problem.gradBias; bias.data) {
     const Index *size = bias.size, *keySize = problem.k.size;
@@ -185,7 +188,7 @@ void attentionBackward(const Layout &layout, const Attention &problem, int threa
     if (size[0] < keySize[0] || size[1] < keySize[1]) // then several units add to each element
       threads = 1;
   }
-  BackwardSchedule<T>(layout, problem, attentionThreads(layout, problem, threads)).run();
+  BackwardSchedule<W>(layout, problem, attentionThreads(layout, problem, threads)).run();
 }
 
 } // namespace

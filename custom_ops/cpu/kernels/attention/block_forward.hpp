@@ -7,7 +7,9 @@
 namespace popsparse_py::cpu {
 namespace {
 
-template <class T> class BlockForward {
+template <class W> class BlockForward {
+  using T = SumOf<W>;
+
 public:
   BlockForward(const Layout &layout, const Head &head, Index tileRows)
       : head_(head), block_(layout, head, tileRows), valueDepth_(block_.valueDepth),
@@ -16,8 +18,8 @@ public:
 
   void run(const InvertedLists &lists) {
     const Range queries = lists.queries;
-    pack<T>(head_.rows(head_.problem.q, queries.begin), queries.size(), head_.depth, block_.q,
-            block_.depth);
+    packLeft(head_.rows(head_.problem.q, queries.begin), queries.size(), head_.depth,
+             block_.q.words(), block_.q.stride, block_.q.stride);
     zero<T>(state_, queries.size() * stride_);
     // Starting from the lowest finite value spares an empty row the NaN of inf - inf.
     std::fill_n(&peaks_[0], queries.size(), kLowest<T>);
@@ -46,7 +48,7 @@ private:
   }
 
   void add(const Batch &batch, Index firstQuery) {
-    block_.compute(batch, {state_, stride_, batch.rows});
+    block_.compute(batch, {&state_[0], stride_, batch.rows});
     rows_.pointInto(state_, stride_, batch);
     const KeyChunk chunk = block_.chunk;
     withConstant<kQueryKeys / kLanes<T>>(ceilDiv(chunk.count, kLanes<T>), [&](auto vectors) {
@@ -58,7 +60,7 @@ private:
     });
     for (Index m = 0; m < batch.count && head_.problem.dropout > 0; ++m)
       block_.scoring.drop(chunk, head_, firstQuery + batch.rows[m], block_.scores.elements[m]);
-    addWeightedToBatch<T>(block_.scores, batch.count, values_, chunk.count, valueDepth_, rows_,
+    addWeightedToBatch<W>(block_.scores, batch.count, values_, chunk.count, valueDepth_, rows_,
                           block_.nextQueries(batch));
   }
 
@@ -85,9 +87,10 @@ private:
   }
 
   const Head &head_;
-  BlockScores<T> block_;
+  BlockScores<W> block_;
   const Index valueDepth_, stride_;
-  const Buffer<T> state_, peaks_, values_;
+  const Buffer<T> state_, peaks_;
+  const Buffer<W> values_;
   BatchRows<T> rows_;
 };
 

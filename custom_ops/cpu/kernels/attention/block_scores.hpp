@@ -41,57 +41,102 @@ template <class T> struct BatchMatrix : BatchRows<T> {
   alignas(64) T elements[kBatchRows][kQueryKeys];
 };
 
+/// A row for each query of the tile, as floats and as words, which may be the same.
+template <class W> class TileRows {
+public:
+  TileRows(Index rows, Index depth)
+      : stride(wordsFor<W>(depth)), floats(rows * depth),
+        pairs_(kIsPlain<W> ? 0 : rows * stride + kLanes<W>) {}
+
+  const Index stride; ///< Of the words.
+  const Buffer<SumOf<W>> floats;
+
+  W *words() const {
+    if constexpr (kIsPlain<W>)
+      return floats;
+    else
+      return pairs_;
+  }
+
+  void makeWords([[maybe_unused]] Index rows) const {
+    if constexpr (!kIsPlain<W>)
+      pairUp(&floats[0], 0, 1, 1, 2 * rows * stride, pairs_, 0, 1);
+  }
+
+private:
+  const Buffer<W> pairs_;
+};
+
 /// Prefetches rows of a matrix of the tile, one for each row of a batch, from within a product.
-template <class T> struct RowFetcher {
-  const T *matrix;
-  Index stride;
-  const std::int32_t *rows;
+class RowFetcher {
+public:
+  template <class W>
+  RowFetcher(const W *matrix, Index stride, const std::int32_t *rows)
+      : matrix_(reinterpret_cast<const char *>(matrix)), bytes_(stride * sizeof(W)), rows_(rows) {}
 
   POPSPARSE_INLINE void operator()(Range own) const {
     for (Index m = own.begin; m < own.end; ++m)
-      prefetchRow(matrix + rows[m] * stride, stride);
+      prefetchRow(matrix_ + rows_[m] * bytes_, bytes_);
   }
+
+private:
+  const char *matrix_;
+  Index bytes_;
+  const std::int32_t *rows_;
 };
 
 /// out[m][key] = rows[m] . columns[key], where `columns` is [depth][kQueryKeys].
-template <class T>
-void dotBatch(const BatchRows<T> &rows, Index count, const T *columns, Index keys, Index depth,
-              const BatchMatrix<T> &out, const RowFetcher<T> &fetcher) {
+template <class W, class T = SumOf<W>>
+void dotBatch(const BatchRows<W> &rows, Index count, const W *columns, Index keys, Index depth,
+              const BatchMatrix<T> &out, const RowFetcher &fetcher) {
   constexpr Index width = DenseTile::kWidth<T>;
   const Index padded = roundUp(keys, kLanes<T>), wide = padded / width * width;
-  for (Index k = 0; k == 0 || k < depth; k += kLongestSum) {
-    const T *const right = columns + k * kQueryKeys;
-    const Index length = lesser(kLongestSum, depth - k);
+  const Index words = wordsFor<W>(depth);
+  for (Index k = 0; k == 0 || k < words; k += kLongestSum) {
+    const W *const right = columns + k * kQueryKeys;
+    const Index length = lesser(kLongestSum, words - k);
     if (wide > 0)
-      multiplyListed<DenseTile, T>(count, {rows.rows, k}, {right, kQueryKeys}, length, {out.rows},
+      multiplyListed<DenseTile, W>(count, {rows.rows, k}, {right, kQueryKeys}, length, {out.rows},
                                    wide, k > 0, fetcher);
     if (padded > wide)
-      multiplyListed<NarrowTile, T>(count, {rows.rows, k}, {right + wide, kQueryKeys}, length,
+      multiplyListed<NarrowTile, W>(count, {rows.rows, k}, {right + wide, kQueryKeys}, length,
                                     {out.rows, wide}, padded - wide, k > 0, fetcher);
   }
 }
 
 /// out[m] += the sum of weights[m][key] * rows[key], where `rows` is [keys][depth].
-template <class T>
-void addWeightedToBatch(const BatchMatrix<T> &weights, Index count, const T *rows, Index keys,
-                        Index depth, const BatchRows<T> &out, const RowFetcher<T> &fetcher) {
-  multiplyListed<DenseTile, T>(count, {weights.rows}, {rows, depth}, keys, {out.rows}, depth, true,
-                               fetcher);
+template <class W, class T = SumOf<W>>
+void addWeightedToBatch(const BatchMatrix<T> &weights, Index count, const W *rows, Index keys,
+                        Index depth, const BatchRows<T> &out, const RowFetcher &fetcher) {
+  const auto multiply = [&](const BatchMatrix<W> &left) {
+    multiplyListed<DenseTile, W>(count, {left.rows}, {rows, depth}, wordsFor<W>(keys), {out.rows},
+                                 depth, true, fetcher);
+  };
+  if constexpr (kIsPlain<W>) {
+    multiply(weights);
+  } else {
+    BatchMatrix<W> pairs;
+    for (Index m = 0; m < count; ++m)
+      narrowRun(weights.elements[m], keys, pairs.elements[m]);
+    multiply(pairs);
+  }
 }
 
-template <class T> class BlockScores {
+template <class W> class BlockScores {
+  using T = SumOf<W>;
+
 public:
   BlockScores(const Layout &layout, const Head &head, Index tileRows)
       : depth(roundUp(head.depth, DenseTile::kWidth<T>)),
-        valueDepth(roundUp(head.valueDepth, DenseTile::kWidth<T>)), q(tileRows * depth),
+        valueDepth(roundUp(head.valueDepth, DenseTile::kWidth<T>)), q(tileRows, depth),
         scoring(head.problem), head_(head), mask_(layout, head), keys_(depth * kQueryKeys),
-        pairedKeys_(head.depth) {}
+        unhidden_(greater(depth, valueDepth) * kQueryKeys), pairedKeys_(head.depth) {}
 
   const Index depth, valueDepth; ///< Padded with zeros.
-  const Buffer<T> q;             ///< The tile's, which the pass fills.
+  const TileRows<W> q;           ///< The pass fills it.
   RowScoring<T> scoring;
   KeyChunk chunk = {};
-  BatchRows<T> qRows;
+  BatchRows<W> qRows;
   BatchMatrix<T> scores, slopes;
 
   /// Calls `start()`, `add(batch)` for each batch, and `finish()`, for each chunk of listed keys.
@@ -120,24 +165,19 @@ public:
   }
 
   /// The chunk's rows of keys or values as [key][paddedCols], with zeros for hidden ones.
-  void packRows(const Matrix &from, Index cols, Index paddedCols, T *to) const {
-    pack(from.at(chunk.keys[0], 0), chunk.count, cols, to, paddedCols, paddedCols);
-    forEachHidden([&](Index n) { zero(to + n * paddedCols, cols); });
+  void packRows(const Matrix &from, Index cols, Index paddedCols, W *to) const {
+    packRight(unhiddenRows(from, cols), chunk.count, cols, to, paddedCols, paddedCols);
   }
 
   /// The same as [cols][kQueryKeys].
-  void packColumns(const Matrix &from, Index cols, T *to) const {
-    pack(from.at(chunk.keys[0], 0).transposed(), cols, chunk.count, to, kQueryKeys,
-         roundUp(chunk.count, kLanes<T>));
-    forEachHidden([&](Index n) {
-      for (Index d = 0; d < cols; ++d)
-        to[d * kQueryKeys + n] = 0;
-    });
+  void packColumns(const Matrix &from, Index cols, W *to) const {
+    packRight(unhiddenRows(from, cols).transposed(), cols, chunk.count, to, kQueryKeys,
+              roundUp(chunk.count, kLanes<T>));
   }
 
   /// Fills `qRows`, `scores` and `slopes`. Not inlined, as `Scoring` asks.
-  __attribute__((noinline)) void compute(const Batch &batch, const RowFetcher<T> &fetcher) {
-    qRows.pointInto(q, depth, batch);
+  __attribute__((noinline)) void compute(const Batch &batch, const RowFetcher &fetcher) {
+    qRows.pointInto(q.words(), q.stride, batch);
     multiply(batch.count, fetcher);
     if (mask_.isAlikeForAll() && scoring.isPlain())
       return scoring.applyPlainly(chunk, mask_.unhidden(), scores.elements, batch.count);
@@ -152,8 +192,8 @@ public:
   POPSPARSE_INLINE void fetchAhead() { prefetcher_.step(linesPerRow_); }
 
   /// For the rows of `q` that follow this batch's.
-  RowFetcher<T> nextQueries(const Batch &batch) const {
-    return {q, depth, batch.rows + batch.count};
+  RowFetcher nextQueries(const Batch &batch) const {
+    return {q.words(), q.stride, batch.rows + batch.count};
   }
 
 private:
@@ -171,7 +211,7 @@ private:
   bool isPaired() const { return chunk.count <= PairedKeys::kMost && depth <= 2 * kLongestSum; }
 
   void packKeys() {
-    if constexpr (std::is_same_v<T, float>)
+    if constexpr (std::is_same_v<W, float>)
       if (isPaired()) {
         packRows(head_.keys(), head_.depth, depth, keys_);
         zero<T>(keys_ + chunk.count * depth,
@@ -181,11 +221,11 @@ private:
     packColumns(head_.keys(), head_.depth, keys_);
   }
 
-  POPSPARSE_INLINE void multiply(Index rows, const RowFetcher<T> &fetcher) {
-    if constexpr (std::is_same_v<T, float>)
+  POPSPARSE_INLINE void multiply(Index rows, const RowFetcher &fetcher) {
+    if constexpr (std::is_same_v<W, float>)
       if (isPaired())
         return pairedKeys_.dot(qRows.rows, rows, scores.rows, fetcher);
-    dotBatch<T>(qRows, rows, keys_, chunk.count, head_.depth, scores, fetcher);
+    dotBatch<W>(qRows, rows, keys_, chunk.count, head_.depth, scores, fetcher);
   }
 
   void lookAhead(Range keys, Index rows) {
@@ -196,15 +236,21 @@ private:
     linesPerRow_ = ceilDiv(prefetcher_.left(), rows);
   }
 
-  template <class F> void forEachHidden(const F &f) const {
-    for (std::uint64_t bits = lowBits(chunk.count) & ~mask_.unhidden(); bits; bits &= bits - 1)
-      f(__builtin_ctzll(bits));
+  Matrix unhiddenRows(const Matrix &from, Index cols) const {
+    std::uint64_t hidden = lowBits(chunk.count) & ~mask_.unhidden();
+    if (!hidden)
+      return from.at(chunk.keys[0], 0);
+    pack<T>(from.at(chunk.keys[0], 0), chunk.count, cols, unhidden_, cols);
+    for (; hidden; hidden &= hidden - 1)
+      zero(unhidden_ + __builtin_ctzll(hidden) * cols, cols);
+    return inScratch<T>(unhidden_, cols);
   }
 
   const Head &head_;
   const InvertedLists *lists_ = nullptr;
   BlockMask mask_;
-  const Buffer<T> keys_;
+  const Buffer<W> keys_;
+  const Buffer<T> unhidden_;
   PairedKeys pairedKeys_;
   std::int32_t positions_[kQueryKeys];
   Prefetcher prefetcher_;

@@ -25,7 +25,7 @@ inline Index forwardParts(const Layout &layout, const Attention &problem, Index 
 }
 
 /// A team is the heads that a pass can take together. It is split if threads would be left idle.
-template <class T>
+template <class W>
 void attentionForward(const Layout &layout, const Attention &problem, int threads) {
   threads = attentionThreads(layout, problem, threads);
   const Index heads = problem.q.size[1], together = headsTogether(layout, problem);
@@ -37,16 +37,17 @@ void attentionForward(const Layout &layout, const Attention &problem, int thread
     const Range own = piece(task / parts % splits, step, together);
     const Index first = task / parts / splits * together + own.begin, part = task % parts;
     const Head head(problem, first / heads, first % heads);
-    switch (scheduleOf(layout, problem)) {
-    case Schedule::Panels:
-      return walkPanels(layout, head, part, parts, PanelForward<T>(head));
-    case Schedule::FewQueries:
-      return walkPanels(layout, head, part, parts, QueryForward<T>(head, own.size(), layout.rows));
-    case Schedule::Scattered:
-      return walkQueries(layout, head, part, parts, QueryForward<T>(head, own.size(), 1));
-    case Schedule::KeyBlocks:
+    const Schedule schedule = scheduleOf(layout, problem);
+    if (schedule == Schedule::Panels)
+      return walkPanels(layout, head, part, parts, PanelForward<W>(head));
+    if (schedule == Schedule::KeyBlocks)
       return walkTiles(layout, head, part, parts,
-                       [&](Index rows) { return BlockForward<T>(layout, head, rows); });
+                       [&](Index rows) { return BlockForward<W>(layout, head, rows); });
+    if constexpr (kIsPlain<W>) { // no other word is given these
+      if (schedule == Schedule::FewQueries)
+        walkPanels(layout, head, part, parts, QueryForward<W>(head, own.size(), layout.rows));
+      else
+        walkQueries(layout, head, part, parts, QueryForward<W>(head, own.size(), 1));
     }
   });
 }

@@ -67,17 +67,10 @@ private:
             ListedRows<float, float>{out + done}, false);
       });
     }
-    constexpr auto lanes = std::make_index_sequence<kMost>{};
     for (Index m = 0; m < count; ++m) {
       const Vec<float> low = load(out[m]), high = load(out[m] + width - kMost);
-      store(out[m], everySecond<0>(low, high, lanes) + everySecond<1>(low, high, lanes));
+      store(out[m], everySecond<float, 0>(low, high) + everySecond<float, 1>(low, high));
     }
-  }
-
-  template <int First, std::size_t... Lane>
-  static POPSPARSE_INLINE Vec<float> everySecond(Vec<float> a, Vec<float> b,
-                                                 std::index_sequence<Lane...>) {
-    return shuffle<float, (2 * Lane + First)...>(a, b);
   }
 
   const Index pairs_;

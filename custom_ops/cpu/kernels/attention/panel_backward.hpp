@@ -8,7 +8,9 @@
 namespace popsparse_py::cpu {
 namespace {
 
-template <class T> class PanelBackward {
+template <class W> class PanelBackward {
+  using T = SumOf<W>;
+
 public:
   PanelBackward(const Head &head, const HeadSums<T> &sums)
       : head_(head), sums_(sums), totals_(head), panel_(head),
@@ -16,16 +18,19 @@ public:
         gradOut_(head.valueDepth * kPanelStride<T>),
         gradQ_(greater(head.depth, head.valueDepth) * kPanelStride<T>),
         gradScores_(kChunkKeys * kPanelStride<T>), qRows_(kPanelQueries * rowStride_),
-        gradOutRows_(kPanelQueries * rowStride_), keySums_(kKeysAtOnce * rowStride_) {}
+        gradOutRows_(kPanelQueries * rowStride_), keySums_(kKeysAtOnce * rowStride_),
+        gradOutWords_(head.valueDepth * kPanelStride<T>), qRowWords_(kPanelQueries * rowStride_),
+        gradOutRowWords_(kPanelQueries * rowStride_), weightWords_(kKeysAtOnce * kPanelStride<T>) {}
 
   void run(Range queries, const KeyList &list) {
     startPanel(queries);
     list.forEachChunk(kChunkKeys, [&](const KeyChunk &chunk) {
       panel_.startChunk(chunk);
       for (Index lane = 0; lane < queries.size(); lane += kStrip<T>)
-        add(chunk, Strip::find<T>(chunk, lane));
-      addToKeys(chunk, panel_.scores, gradOutRows_, 1, head_.valueDepth, sums_.values);
-      addToKeys(chunk, gradScores_, qRows_, T(head_.problem.scale), head_.depth, sums_.keys);
+        add(chunk, Strip::find<W>(chunk, lane));
+      addToKeys(chunk, panel_.scores, gradOutRowWords_.latest(), 1, head_.valueDepth, sums_.values);
+      addToKeys(chunk, gradScores_, qRowWords_.latest(), T(head_.problem.scale), head_.depth,
+                sums_.keys);
       if (sums_.relative.sums)
         panel_.diagonals.addGradsTo(sums_.relative);
     });
@@ -46,8 +51,10 @@ private:
             roundUp(depth, kStrip<T>));
     pack<T>(head_.rows(problem.gradOut, first), count, valueDepth, gradOutRows_, rowStride_,
             roundUp(valueDepth, kStrip<T>));
-    packTransposed<T>(Matrix{gradOutRows_, kDType<T>, 0, rowStride_, 1}, count, valueDepth,
-                      gradOut_);
+    packTransposed<T>(inScratch<T>(gradOutRows_, rowStride_), count, valueDepth, gradOut_);
+    gradOutWords_.right(gradOut_, valueDepth, roundUp(count, kStrip<T>), kPanelStride<T>);
+    qRowWords_.right(qRows_, count, roundUp(depth, kStrip<T>), rowStride_);
+    gradOutRowWords_.right(gradOutRows_, count, roundUp(valueDepth, kStrip<T>), rowStride_);
 
     T *const out = gradQ_;
     packTransposed<T>(head_.rows(problem.out, first), count, valueDepth, out);
@@ -86,7 +93,7 @@ private:
   void add(const KeyChunk &chunk, const Strip &strip) {
     Vec<T> unused[DenseTile::kVectors] = {};
     panel_.compute(chunk, strip, unused);
-    dotKeys<T>(strip, panel_.values, head_.valueDepth, gradOut_, gradScores_);
+    panel_.values.dot(strip, gradOutWords_.latest(), gradScores_);
     if (panel_.dropout.active)
       differentiate<true>(strip);
     else
@@ -94,7 +101,7 @@ private:
     if (head_.problem.gradBias.data)
       addBiasGrads(chunk, strip);
     undoScoring(strip);
-    addWeightedRows<T>(strip, panel_.keys, head_.depth, gradScores_, gradQ_);
+    panel_.keys.addWeighted(strip, gradScores_, gradQ_);
 
     Index n = 0;
     const auto zeroUpTo = [&](Index end) {
@@ -152,20 +159,21 @@ private:
   }
 
   /// totals[key] += factor * the sum of weights[key][query] * rows[query] over its queries.
-  void addToKeys(const KeyChunk &chunk, const T *weights, const T *rows, T factor, Index depth,
-                 T *totals) const {
+  void addToKeys(const KeyChunk &chunk, const T *weights, const W *rows, T factor, Index depth,
+                 T *totals) {
     for (Index first = 0; first < chunk.count; first += kKeysAtOnce) {
       const Index count = lesser(kKeysAtOnce, chunk.count - first);
       QueryBits seenBy = 0;
       for (Index n = first; n < first + count; ++n)
         seenBy |= chunk.seenBy[n];
-      const Range queries = {__builtin_ctzll(seenBy), 64 - __builtin_clzll(seenBy)};
+      const Range words = {__builtin_ctzll(seenBy) / kElementsOf<W>,
+                           wordsFor<W>(64 - __builtin_clzll(seenBy))};
+      const W *const left = weightWords_.left(weights + first * kPanelStride<T>, count,
+                                              kPanelQueries, kPanelStride<T>);
       for (Index d = 0; d < depth; d += kStrip<T>)
-        multiplyRows<DenseTile>(
-            count,
-            Scalars<T>{weights + first * kPanelStride<T> + queries.begin, kPanelStride<T>, 1},
-            StridedRows<T>{rows + queries.begin * rowStride_ + d, rowStride_}, queries.size(),
-            keySums_ + d, rowStride_, false);
+        multiplyRows<DenseTile>(count, Scalars<W>{left + words.begin, kPanelStride<T>, 1},
+                                StridedRows<W>{rows + words.begin * rowStride_ + d, rowStride_},
+                                words.size(), keySums_ + d, rowStride_, false);
       for (Index n = 0; n < count; ++n)
         addRun(keySums_ + n * rowStride_, factor, totals + chunk.keys[first + n] * depth, depth);
     }
@@ -174,10 +182,11 @@ private:
   const Head &head_;
   const HeadSums<T> sums_;
   const RowTotals<T> totals_;
-  PanelScores<T> panel_;
+  PanelScores<W> panel_;
   const Index rowStride_;
   const Buffer<T> gradOut_, gradQ_, gradScores_;  // queries in the lanes
   const Buffer<T> qRows_, gradOutRows_, keySums_; // depth in the lanes
+  AsWords<W> gradOutWords_, qRowWords_, gradOutRowWords_, weightWords_;
   Index firstQuery_ = 0;
   Terms terms_[kPanelQueries / kLanes<T>];
 };

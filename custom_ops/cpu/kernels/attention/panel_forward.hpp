@@ -8,7 +8,9 @@
 namespace popsparse_py::cpu {
 namespace {
 
-template <class T> class PanelForward {
+template <class W> class PanelForward {
+  using T = SumOf<W>;
+
 public:
   explicit PanelForward(const Head &head)
       : head_(head), selects_(head.problem.indices.data), panel_(head),
@@ -30,7 +32,7 @@ public:
             ceilDiv(prefetcher_.left(), chunk.count * ceilDiv(queries.size(), kStrip<T>));
       }
       for (Index lane = 0; lane < queries.size(); lane += kStrip<T>) {
-        const Strip strip = Strip::find<T>(chunk, lane);
+        const Strip strip = Strip::find<W>(chunk, lane);
         if (strip.count > 0)
           add(chunk, strip);
       }
@@ -92,12 +94,12 @@ private:
         forEachVector<T>(
             [&](int, Index lane) { store(row + lane, load(row + lane) * load(factors + lane)); });
       });
-    addWeightedRows<T>(strip, panel_.values, head_.valueDepth, panel_.scores, out_);
+    panel_.values.addWeighted(strip, panel_.scores, out_);
   }
 
   const Head &head_;
   const bool selects_;
-  PanelScores<T> panel_;
+  PanelScores<W> panel_;
   const Buffer<T> out_;
   Prefetcher prefetcher_;
   Index linesPerKey_ = 1;

@@ -1,0 +1,77 @@
+// From a row of floats to integers, and from the integer sums back to floats.
+#pragma once
+
+#include "../matmul_panels.hpp"
+#include "words.hpp"
+
+namespace popsparse_py::cpu {
+namespace {
+
+/// Quantises rows of the input, so that each block column starts at a word.
+class RowQuantizer {
+public:
+  RowQuantizer(const SparseRows &sparse, const Tensor &input)
+      : sparse_(sparse), input_(matrixOf(input, 0, 0)), length_(sparse.paddedCols()),
+        floats_(length_), isSpread_(sparse.width % kElementsOf<IntWord>),
+        together_(isSpread_ ? length_ : 0) {}
+
+  /// Writes `panelWords` words, and returns their scale: NaN unless the whole row is finite.
+  float run(Index row, IntWord *words) const {
+    Integer *const to = reinterpret_cast<Integer *>(words);
+    pack<float>(input_.at(row, 0), 1, sparse_.cols, floats_, 0, length_);
+    const float scale = scaleOf(floats_, length_);
+    round(floats_, length_, 1 / scale, isSpread_ ? together_ : to);
+    const Index width = sparse_.width, padded = roundUp(width, kElementsOf<IntWord>);
+    for (Index block = 0; isSpread_ && block < sparse_.gridCols(); ++block)
+      for (Index c = 0; c < padded; ++c)
+        to[block * padded + c] = c < width ? together_[block * width + c] : 0;
+    return scale;
+  }
+
+private:
+  static float scaleOf(const float *x, Index count) {
+    // As integers, magnitudes keep their order, and NaN comes after infinity.
+    std::int32_t largest = 0;
+    for (Index n = 0; n < count; ++n)
+      largest = larger(bitCast<std::int32_t>(x[n]) & 0x7fffffff, largest);
+    const float magnitude = bitCast<float>(largest);
+    // A smaller scale would have no finite inverse.
+    return magnitude < kInfinity<float> ? larger(magnitude / 127, __FLT_MIN__) : __builtin_nanf("");
+  }
+
+  static void round(const float *__restrict x, Index count, float factor, Integer *__restrict to) {
+    // Adding this leaves the nearest integer, or the even one, in the lowest bits.
+    constexpr float shifter = (3 << 22) + kInputOffset;
+    for (Index n = 0; n < count; ++n)
+      to[n] = Integer(bitCast<std::uint32_t>(x[n] * factor + shifter));
+  }
+
+  const SparseRows &sparse_;
+  const Matrix input_;
+  const Index length_;
+  const Buffer<float> floats_;
+  const bool isSpread_;
+  const Buffer<Integer> together_;
+};
+
+/// Each output's scale and bias.
+struct OutputScaling {
+  OutputScaling(const QuantizedLinear &problem, Index outputs) : scales(outputs), biases(outputs) {
+    pack<float>(matrixOf(problem.scale, 0, 0), 1, outputs, scales, 0);
+    if (problem.bias.data)
+      pack<float>(matrixOf(problem.bias, 0, 0), 1, outputs, biases, 0);
+    else
+      zero<float>(biases, outputs);
+  }
+
+  const Buffer<float> scales, biases;
+};
+
+/// For floats or vectors of them. Every method rounds in this order.
+template <class Sum, class Output, class Input>
+POPSPARSE_INLINE Sum rescale(Sum sum, Output outputScale, Input inputScale, Output bias) {
+  return sum * outputScale * inputScale + bias;
+}
+
+} // namespace
+} // namespace popsparse_py::cpu
