@@ -53,18 +53,24 @@ void copyTransposed(const From *from, Index fromStride, To *to, Index toStride, 
                     Index cols) {
   constexpr int lanes = kLanes<T>;
   const Index wholeRows = rows / lanes * lanes, wholeCols = cols / lanes * lanes;
-  for (Index r = 0; r < wholeRows; r += lanes) {
-    for (Index c = 0; c < wholeCols; c += lanes) {
-      Vec<T> square[lanes];
-      POPSPARSE_UNROLL
-      for (int n = 0; n < lanes; ++n)
-        square[n] = load(from + (r + n) * fromStride + c);
-      transpose<T>(square);
-      POPSPARSE_UNROLL
-      for (int n = 0; n < lanes; ++n)
-        store(to + (c + n) * toStride + r, square[n]);
-    }
-  }
+  const auto copySquare = [=](Index r, Index c) __attribute__((always_inline)) {
+    Vec<T> square[lanes];
+    POPSPARSE_UNROLL
+    for (int n = 0; n < lanes; ++n)
+      square[n] = load(from + (r + n) * fromStride + c);
+    transpose<T>(square);
+    POPSPARSE_UNROLL
+    for (int n = 0; n < lanes; ++n)
+      store(to + (c + n) * toStride + r, square[n]);
+  };
+  // The side whose rows lie farther apart is taken along its rows. Many such rows at once would
+  // evict each other from the cache.
+  const bool alongSource = fromStride >= toStride;
+  const Index outer = alongSource ? wholeRows : wholeCols;
+  const Index inner = alongSource ? wholeCols : wholeRows;
+  for (Index m = 0; m < outer; m += lanes)
+    for (Index n = 0; n < inner; n += lanes)
+      copySquare(alongSource ? m : n, alongSource ? n : m);
   for (Index r = wholeCols == cols ? wholeRows : 0; r < rows; ++r)
     for (Index c = r < wholeRows ? wholeCols : 0; c < cols; ++c)
       copyOne(from + r * fromStride + c, to + c * toStride + r);
