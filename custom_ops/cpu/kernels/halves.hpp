@@ -105,5 +105,23 @@ template <class From, class To> POPSPARSE_INLINE void copyOne(const From *from, 
   }
 }
 
+/// A row of a narrow block is less than a vector.
+template <class From, class To> POPSPARSE_INLINE void copyFour(const From *from, To *to) {
+  if constexpr (std::is_same_v<From, To>) {
+    std::memcpy(to, from, 4 * sizeof *to);
+  } else if constexpr (std::is_same_v<From, BFloat16>) {
+    VectorOf<std::uint16_t, 4>::type bits;
+    std::memcpy(&bits, from, sizeof bits);
+    const auto wide = __builtin_convertvector(bits, VectorOf<std::uint32_t, 4>::type) << 16;
+    std::memcpy(to, &wide, sizeof wide);
+  } else {
+    From source[kLanes<float>] = {};
+    To target[kLanes<float>];
+    std::memcpy(source, from, 4 * sizeof *from);
+    store(target, load(source));
+    std::memcpy(to, target, 4 * sizeof *to);
+  }
+}
+
 } // namespace
 } // namespace popsparse_py::cpu

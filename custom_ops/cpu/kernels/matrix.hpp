@@ -41,6 +41,10 @@ POPSPARSE_INLINE void copyRun(const From *from, To *to, Index count) {
   Index n = 0;
   for (; n + kLanes<T> <= count; n += kLanes<T>)
     store(to + n, load(from + n));
+  for (; kLanes<T> > 4 && n + 4 <= count; n += 4) {
+    copyFour(from + n, to + n);
+    asm("");
+  }
   for (; n < count; ++n) {
     copyOne(from + n, to + n);
     asm(""); // a short tail is not worth the compiler's own vector loop, or a call of memcpy

@@ -147,6 +147,12 @@ public:
       } else if (height * width == 1) {
         for (Index n = 0; n < count; ++n)
           copyOne(source + stored(band.blocks.begin + n) * step, to + n);
+      } else if (across == 4 && from.colStride == 1) {
+        for (Index n = 0, rows = band.rows; n < count; ++n) {
+          const auto *row = source + stored(band.blocks.begin + n) * step;
+          for (Index r = 0; r < rows; ++r, row += from.rowStride)
+            copyFour(row, to + n * 4 + r * stride);
+        }
       } else {
         for (Index n = 0; n < count; ++n)
           copyMatrix<T>(source + stored(band.blocks.begin + n) * step, from.rowStride,
