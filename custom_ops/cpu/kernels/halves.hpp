@@ -36,18 +36,23 @@ POPSPARSE_INLINE Words widen(HalfWords bits) {
 #endif
 }
 
-POPSPARSE_INLINE void storeNarrowed(void *to, Words words) {
-  const HalfWords bits = __builtin_convertvector(words, HalfWords);
-  std::memcpy(to, &bits, sizeof bits);
-}
-
 POPSPARSE_INLINE Vec<float> load(const BFloat16 *from) {
   return bitCast<Vec<float>>(widen(loadHalfWords(from)) << 16);
 }
 
-POPSPARSE_INLINE void store(BFloat16 *to, Vec<float> x) {
+/// In the low half of each word.
+POPSPARSE_INLINE Words roundToBFloat16(Vec<float> x) {
   const Words bits = bitCast<Words>(x);
-  storeNarrowed(to, x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fc0);
+  return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fc0;
+}
+
+POPSPARSE_INLINE void store(BFloat16 *to, Vec<float> x) {
+#if defined(__AVX512BF16__)
+  const auto half = _mm512_cvtneps_pbh(x);
+#else
+  const auto half = __builtin_convertvector(roundToBFloat16(x), HalfWords);
+#endif
+  std::memcpy(to, &half, sizeof half);
 }
 
 POPSPARSE_INLINE Vec<float> load(const Float16 *from) {
@@ -97,6 +102,24 @@ template <class From, class To> POPSPARSE_INLINE void copyOne(const From *from, 
     To target[kLanes<float>];
     store(target, load(source));
     *to = target[0];
+  }
+}
+
+/// A row of a narrow block is less than a vector.
+template <class From, class To> POPSPARSE_INLINE void copyFour(const From *from, To *to) {
+  if constexpr (std::is_same_v<From, To>) {
+    std::memcpy(to, from, 4 * sizeof *to);
+  } else if constexpr (std::is_same_v<From, BFloat16>) {
+    VectorOf<std::uint16_t, 4>::type bits;
+    std::memcpy(&bits, from, sizeof bits);
+    const auto wide = __builtin_convertvector(bits, VectorOf<std::uint32_t, 4>::type) << 16;
+    std::memcpy(to, &wide, sizeof wide);
+  } else {
+    From source[kLanes<float>] = {};
+    To target[kLanes<float>];
+    std::memcpy(source, from, 4 * sizeof *from);
+    store(target, load(source));
+    std::memcpy(to, target, 4 * sizeof *to);
   }
 }
 

@@ -118,14 +118,14 @@ public:
     return {blocks.begin, low};
   }
 
-  /// Writes the column of each element along `blocks`.
-  void listColumns(Range blocks, std::uint32_t *columns) const {
-    if (width == 1) {
+  /// Writes the column of each word along `blocks`, where a block is `words` wide.
+  void listColumns(Range blocks, Index words, std::uint32_t *columns) const {
+    if (words == 1) {
       std::memcpy(columns, lines_ + (blocks.begin - offsets_[0]), blocks.size() * sizeof *columns);
       return;
     }
     for (Index block = blocks.begin; block < blocks.end; ++block)
-      for (Index c = 0, first = firstColumn(block), count = width; c < count; ++c)
+      for (Index c = 0, first = blockColumn(block) * words; c < words; ++c)
         *columns++ = std::uint32_t(first + c);
   }
 
@@ -147,6 +147,12 @@ public:
       } else if (height * width == 1) {
         for (Index n = 0; n < count; ++n)
           copyOne(source + stored(band.blocks.begin + n) * step, to + n);
+      } else if (across == 4 && from.colStride == 1) {
+        for (Index n = 0, rows = band.rows; n < count; ++n) {
+          const auto *row = source + stored(band.blocks.begin + n) * step;
+          for (Index r = 0; r < rows; ++r, row += from.rowStride)
+            copyFour(row, to + n * 4 + r * stride);
+        }
       } else {
         for (Index n = 0; n < count; ++n)
           copyMatrix<T>(source + stored(band.blocks.begin + n) * step, from.rowStride,
