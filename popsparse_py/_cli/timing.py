@@ -90,7 +90,8 @@ def hold(
 ) -> Result:
     """`past_heats` is filled as it goes, so that rows of the same dense work share one heat."""
     peak_bytes = memory.peak_bytes if with_memory else lambda run: None
-    peers, apart, peaks, dense_forms = list(contest.peers), [], {}, {}
+    peers, apart, peaks = list(contest.peers), [], {}
+    dense_forms: dict[str, float | None] = {}
     if contest.dense is not None:
         field, past_heats = contest.dense, {} if past_heats is None else past_heats
         if field.work not in past_heats:

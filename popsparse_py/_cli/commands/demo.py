@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from ... import Layout, _demo
 from ..._internal import printing
-from .. import positive, timing
+from .. import clock, positive
 
 _LONGEST_CONTEXT = 16384  # the dense comparison needs memory for its square
 
@@ -71,7 +71,7 @@ def _compare(model: _demo.ByteTransformer, sample: Tensor, mask: Tensor) -> None
 
     runs = [lambda: step(_demo.sparse_attention), lambda: step(dense_attention)]
     difference = max(float((a - b).abs().max()) for a, b in zip(runs[0](), runs[1]()))
-    sparse, dense = timing.medians(runs, rounds=3)
+    sparse, dense = map(statistics.median, clock.in_turn(runs, rounds=3))
     print("One step of the whole model, forward and backward:")
     print(f"  block-sparse attention  {sparse * 1e3:7.0f} ms")
     print(f"  dense masked attention  {dense * 1e3:7.0f} ms  ({dense / sparse:.1f} times as long)")
