@@ -54,6 +54,12 @@ def fake(monkeypatch):
     return time
 
 
+def test_only_quick_calls_are_timed_in_bursts(fake, monkeypatch):
+    monkeypatch.setattr(clock, "_BURST_SECONDS", 0.45)
+    clock.in_turn([fake.run("quick", 0.1), fake.run("slow", 0.3)], 1)
+    assert fake.events == [*["quick"] * (1 + 4), "slow"]
+
+
 def test_slow_forms_are_dropped_early(fake):
     times = {"close": 0.11, "best": 0.1, "slow": 0.2, "very slow": 0.8, "hopeless": 60}
     heat = heats.run(heats.Field("work", [fake.form(*x) for x in times.items()]))
@@ -195,6 +201,12 @@ def test_a_layer_s_contest(precision, backward, size):
     assert 1 < result.memory.weight_bytes / (256 * 64 * size / 2) < 1.2
     expected = {"float32", "bfloat16"} if precision == "bfloat16" else {precision}
     assert {name.split()[-1] for name in result.dense_forms} == expected
+
+
+def test_the_products_keep_torch_s_default_beside_the_best_form():
+    for contest in workloads.product((64, 96), 4, columns=5), workloads.sampled_product(64, 4, 8):
+        result = timing.hold(contest, 1)
+        assert "dense" in result.peer_seconds and result.peer_seconds.keys() & result.dense_forms
 
 
 @pytest.mark.parametrize("backward", [False, True])

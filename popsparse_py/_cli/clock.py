@@ -51,18 +51,14 @@ def in_turn(
     Quick runs are timed in bursts, after a call that warms the caches. Those in `apart` have
     threads other than torch's, so their turns start and end with all threads asleep.
     """
-    calls = [0] * len(runs)
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(rounds):
-        for n, run in enumerate(runs):
+        for run, own in zip(runs, times):
             if run in apart:
                 settle()
-            if not calls[n]:
-                calls[n] = max(1, int(_BURST_SECONDS / seconds(run, 1, device)))
-            elif calls[n] > 1:
-                run()
-            times[n].append(seconds(run, calls[n], device))
-            calls[n] = max(1, int(_BURST_SECONDS / min(times[n])))
+            taken = seconds(run, 1, device)
+            calls = int(_BURST_SECONDS / min([taken, *own]))
+            own.append(seconds(run, calls, device) if calls > 1 else taken)
             if run in apart:
                 settle()
     return times

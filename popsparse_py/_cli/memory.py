@@ -53,7 +53,7 @@ def _keeping_nothing(libc: ctypes.CDLL) -> Iterator[None]:
 
 
 def peak_bytes(run: clock.Run) -> int | None:
-    """How far one call raises the process's resident memory, to within about half a megabyte.
+    """How far one call raises the process's resident memory, to within about a megabyte.
 
     That is its results and all its scratch, but not the inputs and weights, which exist already.
     Nothing can hide in memory kept from earlier calls: `malloc` first returns what is free, and

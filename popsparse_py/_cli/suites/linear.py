@@ -28,10 +28,7 @@ CASES = [
     *(Case(f"block {block}", partial(linear, block)) for block in (64, 32, 16, 8, 4, (1, 4))),
     Case("block 32, 50% kept", partial(linear, density=0.5)),
     Case("block 32, 100% kept", partial(linear, density=1)),
-    *(
-        Case(f"block {block}, forward and backward", partial(linear, block, backward=True))
-        for block in (32, 16)
-    ),
+    Case("block 32, forward and backward", partial(linear, backward=True)),
     Case("block 32, 1 row", partial(linear, rows=1)),
     Case("768 to 3072, block 32, 1 row", partial(linear, rows=1, inputs=768, outputs=3072)),
     Case("768 to 3072, block 32, 512 rows", partial(linear, inputs=768, outputs=3072)),
