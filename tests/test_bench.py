@@ -167,8 +167,10 @@ def test_torch_s_private_operators_are_still_there():
     """A form that fails is left out, which would otherwise flatter us unnoticed."""
     engines = set(torch.backends.quantized.supported_engines) - {"none"}
     expected = {"torch float32", "torch bfloat16", *(f"torch {x} int8" for x in engines)}
+    if torch.backends.mkldnn.is_available():
+        expected.add("oneDNN float32")
     if torch.backends.mkldnn.is_available() and versions.TORCH_VERSION >= (2, 13):
-        expected |= {"oneDNN float32", "oneDNN qlinear int8", "torch int_mm int8"}
+        expected |= {"oneDNN qlinear int8", "torch int_mm int8"}
         assert all("oneDNN float32" in [x.name for x in dense.available(y)] for y in dense.METHODS)
         if torch.backends.mkl.is_available():
             expected.add("packed MKL float32")

@@ -21,7 +21,10 @@ def onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Call:
 
 
 def onednn_packed(weight: Tensor, bias: Tensor | None, x: Tensor) -> Call:
-    return onednn(torch.ops.mkldnn._reorder_linear_weight(weight, len(x)), bias, x)
+    if hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
+        return onednn(torch.ops.mkldnn._reorder_linear_weight(weight, len(x)), bias, x)
+    layer = weight.to_mkldnn(), bias if bias is None else bias.to_mkldnn()  # all that 2.0 offers
+    return lambda: torch.nn.functional.linear(x.to_mkldnn(), *layer).to_dense()
 
 
 def mkl_packed(weight: Tensor, bias: Tensor | None, x: Tensor) -> Call:
