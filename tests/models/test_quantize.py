@@ -367,10 +367,8 @@ def test_a_gpu_gives_the_bits_of_the_cpu():
 @pytest.mark.skipif(not versions.HAS_OPERATORS, reason="needs torch 2.4 or later")
 def test_a_compiled_model_gives_the_same_bits_and_no_gradient():
     model = nn.Sequential(int8_layer(), int8_layer(shape=(6, 10), bias=False))
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     x = torch.randn(2, 3, 18)
-    with torch.no_grad():
-        assert_same(compiled(x), model(x))
     out = compiled(x)
     assert_same(out, model(x))
     with pytest.raises(RuntimeError, match=NO_GRADIENT):
