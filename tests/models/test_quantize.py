@@ -127,7 +127,7 @@ def test_the_longest_sum_is_exact_and_a_longer_one_is_refused(backend, width):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_each_weight_is_within_half_a_step_of_its_own_output(dtype):
     layer = float_layer().to(dtype)
-    matrix = layer.to_dense().weight.detach() * torch.logspace(-2, 3, 10, dtype=dtype)[:, None]
+    matrix = layer.to_dense().weight.detach() * torch.logspace(-2, 3, 10).to(dtype)[:, None]
     matrix[3] = 0
     kept = ps.BlockSparseTensor.from_dense(torch.ones(10, 18), layer.layout).values == 1
     blocks = ps.BlockSparseTensor.from_dense(matrix, layer.layout).values
