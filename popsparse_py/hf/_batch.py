@@ -9,12 +9,13 @@ from torch import Tensor
 
 from .._internal import attention, is_diagonal
 from ..selection import Selection
+from . import _hiding
 from ._call import Call, Operands
 from ._settings import DENSE, Sparsity
 
 
 def attend(call: Call, sparsity: Sparsity) -> Tensor:
-    """`[B, Lq, H, Dv]`. The compiler can trace it, since it reads no tensor's values."""
+    """`[B, Lq, H, Dv]`. The compiler can trace it, unless `_pieces.may_cut` the call."""
     queries, tail = call.operands.query.shape[2], sparsity.dense_tail
     if tail == 0 or sparsity.is_dense():
         return _attend(call, sparsity)
@@ -56,11 +57,16 @@ def _attention(call: Call, sparsity: Sparsity, return_lse: bool) -> Any:
         q_offset, k_offset = q_offset - starts, k_offset - starts
     if select is not None and (starts is not None or k_slot % select.block[1]):
         x, k_offset = _on_block_borders(x, k_offset, select.block[1])
+    mask: Any = patterns[0] if len(patterns) == 1 else patterns
+    if _hiding.misleads_rule(x, sparsity):  # so the batch was cut into samples
+        q_offset, k_offset = int(q_offset), int(k_offset)
+        layout = _hiding.narrowed(patterns, x, q_offset, k_offset)
+        mask = mask if layout is None else layout
     return attention(
         x.query,
         x.key,
         x.value,
-        patterns[0] if len(patterns) == 1 else patterns,
+        mask,
         key_mask=x.key_mask,
         segment_ids=documents,
         bias=x.bias,

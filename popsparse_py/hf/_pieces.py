@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._internal import calls_function, is_diagonal
-from . import _batch
+from . import _batch, _hiding
 from ._call import Call, Places
 from ._settings import DENSE, Sparsity
 
@@ -17,6 +17,8 @@ from ._settings import DENSE, Sparsity
 def may_cut(call: Call, sparsity: Sparsity) -> bool:
     """Told without reading any tensor's values."""
     if call.places.documents is not None and _minds_documents(call, sparsity):
+        return True
+    if _hiding.may_mislead_rule(call.operands, sparsity):
         return True
     is_padded = call.operands.key_mask is not None
     return is_padded and (_minds_left_padding(call, sparsity) or _minds_right_padding(sparsity))
@@ -30,7 +32,8 @@ def attend(call: Call, sparsity: Sparsity) -> Tensor:
     if x.query.shape[2] <= sparsity.dense_tail:
         sparsity = DENSE
     minds_left = places.starts is not None and _minds_left_padding(call, sparsity)
-    if minds_left or (_minds_right_padding(sparsity) and _ends_in_padding(call)):
+    minds_right = _minds_right_padding(sparsity) and _ends_in_padding(call)
+    if minds_left or minds_right or _hiding.misleads_rule(x, sparsity):
         return torch.cat([_attend_unpadded(sample, sparsity) for sample in _samples(call)])
     return _batch.attend(call, sparsity)
 
