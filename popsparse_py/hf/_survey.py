@@ -26,6 +26,8 @@ _CROSS = re.compile(
 )
 # An attention residual attends over the outputs of earlier layers, and not over tokens.
 _CROSS_CLASS = re.compile(r"CrossAttention|AttentionResidual")
+# Their modules for checkpointing, compiling, sharding and adapting take over a layer's name.
+_WRAPPERS = "torch.", "peft."
 
 
 class Role(NamedTuple):
@@ -63,11 +65,12 @@ def _note_roles(module: nn.Module, caller: nn.Module, name: str, outer: Role) ->
         # A plain tuple, so that a pickled model names nothing of ours.
         role = is_cross or (is_marked and not _SELF.search(name)), outer.number, may_omit_mask
         module.popsparse_role = role  # type: ignore[assignment]
-    wraps_cross = is_cross and bool(_ATTENTION.search(kind))
+    is_wrapper = isinstance(module, nn.ModuleList) or type(module).__module__.startswith(_WRAPPERS)
+    wraps_cross = is_cross and (is_wrapper or bool(_ATTENTION.search(kind)))
     for child_name, child in module.named_children():
-        is_listed = child_name.isdigit()
-        own_name = name if is_listed and isinstance(module, nn.ModuleList) else child_name
-        number = int(child_name) if is_listed else outer.number
+        is_telling = _SELF.search(child_name) or _CROSS.search(child_name)
+        own_name = name if is_wrapper and not is_telling else child_name
+        number = int(child_name) if child_name.isdigit() else outer.number
         inner = Role(wraps_cross and "self_att" not in own_name, number, may_omit_mask)
         _note_roles(child, caller, own_name, inner)
 
