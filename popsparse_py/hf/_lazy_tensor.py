@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Callable
 
+import torch
 from torch import Tensor
 
 from . import _warnings
@@ -24,11 +26,23 @@ class LazyTensor:
 
     def as_tensor(self) -> Tensor:
         if self._tensor is None:
-            self._tensor = self._build()
+            self._tensor = self._build().to(self.device)
         return self._tensor
 
     def dim(self) -> int:
         return self.ndim
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Stays lazy, since a `device_map` sends every argument of a layer to its device."""
+        old = torch.empty(0, dtype=self.dtype, device=self.device)
+        new = old.to(*args, **kwargs)
+        if new.dtype != old.dtype or self.is_edited or kwargs.get("copy"):
+            return self._used().to(*args, **kwargs)
+        if new.device == old.device:
+            return self
+        moved = copy.copy(self)
+        moved.device, moved._tensor = new.device, None
+        return moved
 
     def _used(self) -> Tensor:
         _warnings.of_dense_mask(self.registered_name)
