@@ -144,7 +144,12 @@ def with_places_of_lists(call: Call, extras: Mapping[str, Any]) -> Call:
     x = call.operands
     assert x.indices is not None
     q_slot = _tensor_masks.first_query_slot(x.query, x.key, extras)
-    real = _tensor_masks.real_keys(x.query, x.key, q_slot, x.indices, extras)
+    # The layer's own argument, since checkpointing runs it again without its callers.
+    source = next(_callers.arguments("attention_mask", Mask), None)
+    if source is not None and source.key_mask is not None and source.shape[3] == x.key.shape[2]:
+        real = source.key_mask.to(x.key.device)
+    else:
+        real = _tensor_masks.real_keys(x.query, x.key, q_slot, x.indices, extras)
     starts = real.byte().argmax(1)
     places = Places(q_slot, 0, starts if starts.any() else None, None)
     return call._replace(operands=x._replace(key_mask=None if real.all() else real), places=places)

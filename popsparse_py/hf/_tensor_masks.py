@@ -36,7 +36,7 @@ def first_query_slot(query: Tensor, key: Tensor, extras: Mapping[str, Any]) -> i
     if key[:, :, -1].any():
         return keys - queries
     filled = int(key.ne(0).any(3).flatten(0, 1).any(0).flip(0).cumsum(0).count_nonzero())
-    positions = _positions(query, extras.get("position_ids"))
+    positions = positions_of(query, extras.get("position_ids"))
     least = queries if positions is None else max(queries, int(positions.max()) + 1)
     return min(max(filled, least), keys) - queries
 
@@ -62,8 +62,8 @@ class Kept:
 
 def places(query: Tensor, q_slot: int, kept: Kept, extras: Mapping[str, Any]) -> Places:
     """Left padding is what no query sees. Documents are where positions restart, if kept apart."""
-    starts, positions = kept.keys().byte().argmax(1), _positions(query, extras.get("position_ids"))
-    documents = None
+    starts, documents = kept.keys().byte().argmax(1), None
+    positions = positions_of(query, extras.get("position_ids"))
     if positions is not None and q_slot > 0 and extras.get("sliding_window") is not None:
         starts = _by_position(starts, positions, q_slot)
     elif positions is not None and kept.keys().shape[1] == query.shape[2]:
@@ -80,13 +80,16 @@ def real_keys(
     """Bool `[B, Lk]`, for a model that chooses its own keys and passes no padding on."""
     batch, keys, length = len(query), key.shape[2], q_slot + query.shape[2]
     for padding in _callers.arguments("attention_mask"):
+        # A layer gets running counts of the real tokens, and checkpointing reruns it alone.
+        if padding.shape == (batch, length + 1):
+            padding = padding.diff()
         if padding.shape == (batch, length) and ((padding == 0) | (padding == 1)).all():
             return functional.pad(padding.to(key.device) != 0, (0, keys - length))
     # It lists nothing for a query in the left padding.
     is_real = (indices >= 0).any(3).any(1).expand(batch, -1)
     starts, known = q_slot + (is_real.cumsum(1) == 0).sum(1), 0
     for given in (extras.get("position_ids"), *_callers.arguments("position_ids")):
-        positions = _positions(query, given)
+        positions = positions_of(query, given)
         if positions is not None and q_slot > 0:
             known = _by_position(starts, positions, q_slot)  # type: ignore[assignment]
             break
@@ -98,7 +101,7 @@ def _by_position(starts: Tensor, positions: Tensor, q_slot: int) -> Tensor:
     return starts.where(positions[:, 0] == 0, q_slot - positions[:, 0])
 
 
-def _positions(query: Tensor, given: Any) -> Tensor | None:
+def positions_of(query: Tensor, given: Any) -> Tensor | None:
     shape = len(query), query.shape[2]
     if isinstance(given, Tensor) and given.shape in (shape, (1, shape[1])):
         return given.expand(shape)
