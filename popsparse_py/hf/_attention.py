@@ -8,7 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from .._internal import is_compiling, looks_back, untraced
-from . import _batch, _compiled, _documents, _eviction, _pieces, _reading, _survey, _warnings
+from . import (
+    _batch,
+    _callers,
+    _compiled,
+    _documents,
+    _eviction,
+    _pieces,
+    _reading,
+    _survey,
+    _tensor_masks,
+    _warnings,
+)
 from ._call import Call, Reach
 from ._lazy_tensor import LazyTensor
 from ._mask import Joined, Mask
@@ -44,7 +55,8 @@ def forward(
     causal = _reading.is_causal(module, role, mask, extras)
     if isinstance(mask, Mask) and _misfits_harmlessly(mask, key):
         mask = None
-    is_cross = role.is_cross and not (causal and isinstance(mask, Mask))
+    may_be_cross = not (causal and isinstance(mask, Mask))
+    is_cross = may_be_cross and (role.is_cross or _was_given_other_tokens(module))
     if not is_cross and not causal and not _shares_positions(query, key, mask):
         _warnings.of_other_keys(settings.name, kind)
         is_cross = True
@@ -110,6 +122,13 @@ def _dropped_document_ends(layer: nn.Module, query: Tensor, mask: Any, causal: b
     return ends
 
 
+def _was_given_other_tokens(layer: nn.Module) -> bool:
+    """As BART's kind of layer is, whatever its owner calls it."""
+    given = {} if is_compiling() else _callers.arguments_of(layer)
+    others = given.get("key_value_states")
+    return others is not None and others is not given.get("hidden_states")
+
+
 def _shares_positions(query: Tensor, key: Tensor, mask: Any) -> bool:
     """For a bidirectional layer: whether its keys are its queries, after those of any cache."""
     cached = mask.places.q_slot - mask.places.k_slot if isinstance(mask, Mask) else 0
@@ -150,7 +169,23 @@ def _read(
         elif not has_lists and not (sparsity.is_dense() and is_compiling()):
             call = _reading.with_places_of_bias(call, mask, extras)
     ends = extras.get("cu_seq_lens_q")
-    return call if ends is None else _with_documents(call, ends, mask is not None, kind)
+    call = call if ends is None else _with_documents(call, ends, mask is not None, kind)
+    # A mask that came as a tensor is the user's own word on which tokens belong together.
+    if (isinstance(mask, Mask) or has_lists) and extras["is_causal"] and not is_compiling():
+        _warn_of_layout(call, sparsity, extras)
+    return call
+
+
+def _warn_of_layout(call: Call, sparsity: Sparsity, extras: Mapping[str, Any]) -> None:
+    query, real = call.operands.query, call.operands.key_mask
+    if query.shape[2] == 1:  # decoding steps stay quick
+        return
+    if _documents.are_unmarked(call, _tensor_masks.positions_of(query, extras.get("position_ids"))):
+        _warnings.of_unmarked_documents()
+    if real is not None and not sparsity.is_dense() and call.places.documents is None:
+        runs = real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(1)
+        if (runs > 1).any():
+            _warnings.of_gaps()
 
 
 def _with_documents(call: Call, ends: Tensor, has_mask: bool, kind: str) -> Call:

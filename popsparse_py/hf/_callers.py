@@ -28,6 +28,12 @@ def arguments(name: str, kind: type = Tensor) -> Iterator[Any]:
             yield frame.f_locals[name]
 
 
+def arguments_of(layer: nn.Module) -> dict[str, Any]:
+    """Those of its `forward`, if that is the innermost one under way."""
+    frame = next((x for x in _methods() if x.f_code.co_name == "forward"), None)
+    return frame.f_locals if frame is not None and frame.f_locals.get("self") is layer else {}
+
+
 def document_ends() -> Tensor | None:
     """`cu_seq_lens_q`, which some models take among their keywords and do not pass on."""
     for frame in _methods():

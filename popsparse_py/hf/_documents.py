@@ -17,9 +17,12 @@ def numbered(ends: Tensor, batch: int, length: int, device: torch.device) -> Ten
 
 
 def of_callers(tokens: int) -> Tensor | None:
-    """Those of another number of tokens are meant for another part of the model."""
+    """None for a part of the model whose tokens are neither those counted nor the whole input."""
     ends = _callers.document_ends()
-    return ends if ends is not None and ends[-1] == tokens else None
+    if ends is None or ends[-1] == tokens:
+        return ends
+    inputs = [*_callers.arguments("inputs_embeds")][-1:] + [*_callers.arguments("input_ids")][-1:]
+    return ends if inputs and inputs[-1].shape[:2].numel() == tokens else None
 
 
 def are_out_of_reach() -> bool:
@@ -30,6 +33,17 @@ def are_out_of_reach() -> bool:
 @at_trace_time
 def _are_given() -> bool:
     return _callers.document_ends() is not None
+
+
+def are_unmarked(call: Call, positions: Tensor | None) -> bool:
+    """Whether positions restart among a prompt's real tokens, and nothing keeps them apart."""
+    if positions is None or call.places.documents is not None or call.places.q_slot != 0:
+        return False
+    restarts, real = (positions[:, 1:] == 0) & (positions[:, :-1] > 0), call.operands.key_mask
+    if real is not None:
+        real = real[:, : positions.shape[1]].to(restarts.device)
+        restarts = restarts & real[:, 1:] & real[:, :-1]
+    return bool(restarts.any())
 
 
 def are_mixed(call: Call, appended: Call | None) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._internal import columns_in_use
 from ..layout import Layout
-from . import _pieces
+from . import _pieces, _warnings
 from ._call import Call
 from ._settings import DENSE, Sparsity
 
@@ -32,7 +32,24 @@ def attend_checked(call: Call, sparsity: Sparsity) -> Tensor:
             f"the cache has dropped its first {call.places.k_slot} keys, and the pattern sees some "
             "of them: use ps.hf.EvictingCache(model), which keeps those"
         )
+    if _scores_cut_block(call, sparsity):
+        _warnings.of_cut_block()
     return _pieces.attend(call, sparsity)
+
+
+def _scores_cut_block(call: Call, sparsity: Sparsity) -> bool:
+    """With `first`, the earliest block in sight is kept whatever its score."""
+    rule, k_slot = sparsity.select, call.places.k_slot
+    if rule is None or rule.first > 0 or k_slot == 0:
+        return False
+    (queries, keys), width = (x.shape[2] for x in call.operands[:2]), rule.block[1]
+    if queries <= sparsity.dense_tail or keys + width - 1 <= rule.keys // width * width:
+        return False
+    for start in _starts(call):
+        rest = np.arange(k_slot - start, -((start - k_slot) // width) * width)
+        if _in_use(call, sparsity, int(call.places.q_slot) - start, rest).any():
+            return True
+    return False
 
 
 class Loan:
@@ -64,9 +81,10 @@ class Loan:
 
     def checked(self, call: Call, sparsity: Sparsity, memo: dict[Any, Any]) -> Call:
         """A call on the keys from `spread`, with the gaps hidden."""
-        x, topic = call.operands, ("held", sparsity, self._slots.tobytes())
         if len(self._slots) == self._length:
             return call
+        x = call.operands
+        topic = "held", sparsity, self._slots.tobytes(), x.key.device
         if topic not in memo:
             held = np.zeros(self._length, bool)
             held[self._slots] = True

@@ -53,3 +53,27 @@ def of_mixed_documents(kind: str) -> None:
         "depend on its neighbours: pad the documents instead",
         stacklevel=2,
     )
+
+
+def of_unmarked_documents() -> None:
+    warnings.warn(
+        "position_ids restart, but the documents see each other: mark them with cu_seq_lens_q. "
+        "Most models also keep them apart with use_cache=False and no attention_mask",
+        stacklevel=2,
+    )
+
+
+def of_gaps() -> None:
+    warnings.warn(
+        "attention_mask has padding between real tokens, as when a learnt prefix precedes left "
+        "padding. The pattern counts it as positions, so the sample differs from its unpadded run",
+        stacklevel=2,
+    )
+
+
+def of_cut_block() -> None:
+    warnings.warn(
+        "a TopK with first=0 scores a block whose earlier keys a sliding cache has dropped, so "
+        "decoding differs from a whole pass: use ps.hf.EvictingCache(model), or first=1",
+        stacklevel=2,
+    )
