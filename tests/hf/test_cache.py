@@ -133,3 +133,26 @@ def test_a_sliding_cache_that_lacks_keys_names_the_cure(pattern, tail):
 def test_a_sliding_cache_serves_a_pattern_within_it(pattern):
     model, ids = build("llama", pattern)[0], torch.randint(1, 50, (1, 12))
     assert_close(generate(model, ids, past_key_values=sliding_cache()), generate(model, ids))
+
+
+def test_a_rule_that_scores_keys_which_a_sliding_cache_lacks_names_the_cure(recwarn):
+    ids = torch.randint(1, 50, (3, 40))
+    model, _ = build("mistral", P.full(), select=ps.TopK(12, (1, 4), 2, 0), sliding_window=22)
+    actual = generate(model, ids, past_key_values=ps.hf.EvictingCache(model))
+    assert_close(actual, generate(model, ids, use_cache=False))
+    assert not [x for x in recwarn if "first=0" in str(x.message)]
+    with pytest.warns(UserWarning, match="first=0.*EvictingCache"):
+        generate(model, ids)
+
+
+@pytest.mark.filterwarnings("error:.*computes with its attention mask")
+def test_a_model_with_a_device_map_builds_no_mask_and_evicts():
+    accelerate = pytest.importorskip("accelerate")
+    model, batch = build("llama", SINKS)[0], padded((0, 4))
+    given = batch["input_ids"], batch["attention_mask"]
+    expected, cache = generate(model, *given), ps.hf.EvictingCache(model)
+    places = {name: "cpu" for name, _ in model.model.named_children() if name != "layers"}
+    places.update({f"layers.{n}": "cpu" for n in range(2)})
+    accelerate.dispatch_model(model.model, places, force_hooks=True)
+    assert_close(generate(model, *given, past_key_values=cache), expected)
+    assert held(cache) == [2 + 2 + 2] * 2

@@ -64,12 +64,22 @@ def test_cu_seq_lens_in_an_encoder():
     assert_close(ours(**batch)[0], torch.cat([ours(ids)[0] for ids in documents], 1))
 
 
-def test_cu_seq_lens_that_do_not_fit_raise():
-    ours, _ = build("llama", SINKS)
+@pytest.mark.parametrize("kind", ["llama", "stablelm"])
+def test_cu_seq_lens_may_leave_out_the_padding_at_the_end(kind):
+    ours, _ = build(kind, SINKS)
+    _, documents = packed([[3, 9, 4]])
+    batch = flattened(documents)
+    batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = batch["cu_seq_lens_q"][:-1]
+    assert_close(ours(**batch).logits[0, :12], each_alone(ours, documents[:2]))
+
+
+@pytest.mark.parametrize("kind", ["llama", "stablelm"])
+def test_cu_seq_lens_that_do_not_fit_raise(kind):
+    ours, _ = build(kind, SINKS)
     batch = flattened(packed([[3, 4]])[1])
     with pytest.raises(ValueError, match="need an empty cache"):
         ours(**batch, past_key_values=ours(batch["input_ids"]).past_key_values)
-    with pytest.raises(ValueError, match="counts 14 tokens, but LlamaAttention has 7"):
+    with pytest.raises(ValueError, match=f"(?i)counts 14 tokens, but {kind}Attention has 7"):
         ours(**{**batch, "cu_seq_lens_q": batch["cu_seq_lens_q"] * 2})
 
 
@@ -118,12 +128,50 @@ def test_a_learnt_prefix_in_the_cache():
     assert_close(*results)
 
 
-@pytest.mark.parametrize("images", [0, 1])
-def test_gemma_3_sees_a_whole_image(images):
+def test_padding_between_real_tokens_warns_where_it_moves_a_pattern(recwarn):
+    batch = padded((0, 4))
+    build("llama", SINKS)[0](**batch)
+    batch["attention_mask"][:, :2] = 1
+    build("llama", P.full())[0](**batch)
+    assert not [x for x in recwarn if "between real tokens" in str(x.message)]
+    with pytest.warns(UserWarning, match="padding between real tokens"):
+        build("llama", SINKS)[0](**batch)
+
+
+def test_positions_that_restart_warn_where_they_keep_nothing_apart(recwarn):
+    ours, _ = build("llama", P.full())
+    (batch, documents), left_padded = packed([[3, 9]]), padded()
+    left_padded["position_ids"].masked_fill_(left_padded["attention_mask"] == 0, 1)
+    for given in ({**batch, "use_cache": False}, flattened(documents), left_padded):
+        ours(**given)
+    assert not [x for x in recwarn if "position_ids restart" in str(x.message)]
+    for given in ({"use_cache": True}, {"use_cache": False, "attention_mask": torch.ones(1, 12)}):
+        with pytest.warns(UserWarning, match="position_ids restart.*cu_seq_lens_q"):
+            ours(**batch, **given)
+
+
+def gemma_3(**options):
     config = transformers.Gemma3Config(
         text_config=configure("gemma3_text").to_dict(), vision_config=VISION, mm_tokens_per_image=4
     )
-    ours, eager = build(config, P.full(), "AutoModelForImageTextToText")
+    return build(config, P.full(), "AutoModelForImageTextToText", **options)
+
+
+def test_a_rule_spends_nothing_on_later_keys_beside_an_image():
+    ours, _ = gemma_3(select=ps.TopK(16, (1, 4), 2, 1))
+    ids, types = torch.randint(1, 50, (2, 60)), torch.zeros(2, 60, dtype=torch.int64)
+    types[0, 4:8] = 1
+    logits = ours(ids, token_type_ids=types).logits
+    assert_close(logits[1:], ours(ids[1:]).logits)
+    assert_close(logits[:, :40], ours(ids[:, :40], token_type_ids=types[:, :40]).logits)
+    whole = gemma_3()[1]
+    whole.load_state_dict(ours.state_dict())
+    assert_close(logits[:, :16], whole(ids, token_type_ids=types).logits[:, :16])
+
+
+@pytest.mark.parametrize("images", [0, 1])
+def test_gemma_3_sees_a_whole_image(images):
+    ours, eager = gemma_3()
     batch = padded((0, 2), 14)
     real = batch["attention_mask"] == 1
     batch["token_type_ids"] = images * (torch.arange(14) // 4 == 1).expand(2, -1)
@@ -151,16 +199,29 @@ def test_a_causal_pattern_on_a_vision_tower_warns_and_the_cure_works():
         assert_close(cured(ids).logits, ours(ids).logits)
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
-def test_unmarked_cross_attention_is_left_whole_at_equal_lengths(is_compiled):
+@pytest.mark.parametrize("compiled", ["nothing", "decoder", "layer"])
+def test_unmarked_cross_attention_is_left_whole_at_equal_lengths(compiled):
     sizes = {"decoder_num_hidden_layers": 2, "decoder_num_attention_heads": 4}
     _, eager = build("moonshine", SINKS, "AutoModel", encoder_num_hidden_layers=1, **sizes)
     ours = copy.deepcopy(eager)
     ours.set_attn_implementation("tested")
-    decoder = torch.compile(ours.decoder, backend="eager") if is_compiled else ours.decoder
+    torch._dynamo.reset()
+    if compiled == "layer":  # whose wrapper then bears the name
+        layer = ours.decoder.layers[0]
+        layer.encoder_attn = torch.compile(layer.encoder_attn, backend="eager")
+    decoder = (
+        torch.compile(ours.decoder, backend="eager") if compiled == "decoder" else ours.decoder
+    )
     ids, heard = torch.randint(1, 50, (2, 9)), {"encoder_hidden_states": torch.randn(2, 9, 32)}
     expected = eager.decoder(ids, additive(P.causal() & SINKS, 9), **heard)[0]
     assert_close(decoder(ids, **heard, use_cache=False)[0], expected)
+
+
+def test_a_layer_that_is_given_other_tokens_is_left_whole_under_any_name():
+    ours, eager = (x.encoder.layers[0].self_attn for x in build("bart", P.band(1, 1), "AutoModel"))
+    own, other = torch.randn(2, 2, 9, 32)
+    assert_close(ours(own, key_value_states=other)[0], eager(own, key_value_states=other)[0])
+    assert_close(ours(own)[0], eager(own, attention_mask=additive(P.band(1, 1), 9))[0])
 
 
 @pytest.mark.parametrize("kind", ["deberta-v2", "bloom", "mpt", "xglm", "longformer", "fnet"])

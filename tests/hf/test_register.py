@@ -96,3 +96,14 @@ def test_positions_are_never_guessed(hooks):
     mask = create(batch_size=1, q_length=4, kv_length=4, mask_function=causal_mask_function)
     with pytest.raises(ValueError, match="its mask was made for 4 and 4"):
         attend(layer, x, x, x, mask)
+
+
+def test_a_mask_moves_as_a_tensor_would(hooks):
+    from transformers.masking_utils import causal_mask_function
+
+    mask = hooks[0](batch_size=1, q_length=2, kv_length=2, mask_function=causal_mask_function)
+    moved = mask.to("meta", non_blocking=True)
+    assert mask.to("cpu") is mask and not isinstance(moved, torch.Tensor)
+    with pytest.warns(UserWarning, match="computes with its attention mask"):
+        assert (moved + 0).is_meta
+        assert mask.to(torch.bool).tolist() == [[[[False, True], [False, False]]]]

@@ -209,3 +209,29 @@ def test_a_pattern_narrows_a_model_s_own_choice_from_each_sample_s_start(cache):
     tokens, logits = generate(ours, ids, mask, cache_implementation=cache)
     assert_close(logits[1], ours(tokens[1:, 4:-1]).logits[0, -7:])
     assert (ours(ids[:1]).logits - eager(ids[:1]).logits).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_rule_chooses_among_the_keys_that_a_mask_of_four_dimensions_keeps(is_compiled):
+    ours, reference = models((P.full(), RULE, 0), num_hidden_layers=1)
+    if is_compiled:
+        torch._dynamo.reset()
+        ours.model.layers[0].self_attn.compile(backend="eager")
+    ids, halves = torch.randint(1, 50, (2, 48)), P.documents([24, 24]) & P.causal()
+    mask = torch.cat([additive(halves, 48), additive(P.causal(), 48)])
+    actual = ours(ids, attention_mask=mask, use_cache=False).logits.flatten(0, 1)
+    expected = each_alone(reference, [ids[:1, :24], ids[:1, 24:], ids[1:]])
+    assert_close(actual, expected)
+    assert_close(gradients(ours, actual), gradients(reference, expected))
+
+
+@pytest.mark.parametrize("kind", CHOOSERS)
+def test_a_checkpointed_layer_that_chooses_its_keys_knows_the_padding(kind):
+    ours, _ = chooser(kind, SINKS, dense_tail=3)
+    batch = padded((0, 3), 17)
+    batch["attention_mask"][0, -5:] = 0
+    embedding = ours.get_input_embeddings()  # the indexer's weights get no gradient
+    expected = gradients(embedding, each_alone(ours, samples(batch)))
+    ours.train().gradient_checkpointing_enable()
+    actual = ours(**batch).logits[batch["attention_mask"] == 1]
+    assert_close(gradients(embedding, actual), expected)
