@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import warnings
+from typing import Any, Iterator
 
 import numpy as np
 import torch
@@ -39,6 +40,15 @@ class EvictingCache(DynamicCache):
     def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self._require_our_attention()
         return super().update(*args, **kwargs)
+
+    def __iter__(self) -> Iterator[Any]:
+        if any(isinstance(layer, _EvictingLayer) and layer.has_dropped() for layer in self.layers):
+            warnings.warn(
+                "An EvictingCache yields only the keys that it holds, without their positions, so "
+                "a cache that is built from them gives wrong results. Use copy.deepcopy.",
+                stacklevel=2,
+            )
+        return super().__iter__()
 
     def _require_our_attention(self) -> None:
         if _settings.of_config(self._config) is None:
@@ -77,6 +87,9 @@ class _EvictingLayer(DynamicLayer):
             chosen = torch.from_numpy(np.flatnonzero(kept)).to(keys.device)
             keys, values = keys.index_select(-2, chosen), values.index_select(-2, chosen)
         self.keys, self.values, self._slots = keys, values, slots[kept]
+
+    def has_dropped(self) -> bool:
+        return len(self._slots) < self._length
 
     def get_seq_length(self) -> int:
         return self._length

@@ -156,3 +156,10 @@ def test_a_model_with_a_device_map_builds_no_mask_and_evicts():
     accelerate.dispatch_model(model.model, places, force_hooks=True)
     assert_close(generate(model, *given, past_key_values=cache), expected)
     assert held(cache) == [2 + 2 + 2] * 2
+
+
+def test_listing_its_keys_warns_once_some_are_dropped():
+    model = build("llama", SINKS)[0]
+    cache = compare(model, torch.randint(1, 50, (1, 30)))
+    with pytest.warns(UserWarning, match="only the keys that it holds"):
+        transformers.DynamicCache(cache)

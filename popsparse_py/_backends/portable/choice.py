@@ -106,7 +106,7 @@ class _Scorer:
             (has_segments or unhidden is not None) and not tracing.may_branch_on(k)
         ):
             given = None
-        if given is not None and options.q_segments is not None:
+        if given is not None and options.q_segments is not None and options.k_segments is not None:
             if options.q_segments.shape[1] == 1:  # to a single query, segments are a key mask
                 own = options.k_segments == options.q_segments
                 unhidden, has_segments = own if unhidden is None else own & unhidden, False
