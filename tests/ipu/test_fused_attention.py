@@ -6,6 +6,8 @@ from ipu.standin import session
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
+from popsparse_py._backends.interface import AttentionOptions
+from popsparse_py._backends.ipu import Ipu
 
 from support import dense
 
@@ -94,6 +96,43 @@ def test_a_loss_may_use_lse_alone(target):
 
     attends = with_mask(ps.attention, LAYOUT), with_mask(dense.attention, LAYOUT.to_dense_mask())
     dense.assert_matches(target, *attends, operands()[:2])
+
+
+USES = {
+    "lse in a comparison": lambda out, lse: out.masked_fill(lse[..., None] < 1, 0),
+    "lse detached": lambda out, lse: out * lse.detach()[..., None],
+    "out detached": lambda out, lse: out.detach() * lse[..., None],
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_one_result_may_reach_the_loss_without_a_gradient(target, use):
+    def with_mask(attend, mask):
+        return lambda q, k: USES[use](*attend(q, k, k, mask, return_lse=True))
+
+    attends = with_mask(ps.attention, LAYOUT), with_mask(dense.attention, LAYOUT.to_dense_mask())
+    dense.assert_matches(target, *attends, operands()[:2])
+
+
+def bare_op(q, k, v):
+    """Its results are not tied to each other."""
+    out, lse = Ipu().attend(q, k, v, LAYOUT._index, AttentionOptions(scale=6**-0.5))
+    return out, lse[..., 0]
+
+
+@pytest.mark.parametrize("use", USES)
+def test_the_bare_op_would_then_lose_its_gradients(standin, use):
+    with pytest.raises(session.Error, match="PopART drops an op's gradients"):
+        standin.run(lambda *qkv: USES[use](*bare_op(*qkv)), operands(), torch.ones(2, 4, 13, 3))
+
+
+def test_the_gradient_op_can_do_without_the_gradient_of_out(target):
+    dense.assert_matches(
+        target,
+        lambda q, k: bare_op(q, k, k)[1],
+        lambda q, k: dense.attention(q, k, k, LAYOUT.to_dense_mask(), return_lse=True)[1],
+        operands()[:2],
+    )
 
 
 @pytest.mark.parametrize("name", ["scale", "softcap"])

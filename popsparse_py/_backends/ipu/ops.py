@@ -84,6 +84,12 @@ def zeros(shape: Sequence[int], operands: Sequence[Tensor]) -> Tensor:
     return zero.expand(*shape)
 
 
+def _tied(x: Tensor, other: Tensor) -> Tensor:
+    """`x`, whose gradient now gives `other` one too: exact zeros, even if its own is NaN."""
+    link = zeros((1,), [other]).to(x.dtype)
+    return torch.cat([x.reshape(-1), link])[: x.numel()].reshape(x.shape)
+
+
 class Ipu:
     def fill_masked(self, values: Tensor, index: BlockIndex, fill: float = 0) -> Tensor:
         """`[..., blocks, height, width]` with `fill` in the slots outside the mask."""
@@ -132,7 +138,12 @@ class Ipu:
         out, parts = _add_op(
             "Attention", inputs, index, examples, scale=scale, softcap=float(options.softcap)
         )
-        return out, parts.sum(3, keepdim=True)
+        lse = parts.sum(3, keepdim=True)
+        if not options.returns_lse:
+            return out, lse
+        # PopART silently drops all the gradients of an op if one of its outputs reaches the loss
+        # only through `detach` or a comparison.
+        return _tied(out, lse), _tied(lse, out)
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
         # Smaller blocks would copy the keys more often, and make more views to compile.

@@ -97,6 +97,7 @@ class Program:
 
     def __init__(self, arguments):
         self.arguments, self.steps, self.losses = arguments, [], []
+        self._custom_results = []  # the ids of each custom op's outputs
 
     def record(self, function, args, kwargs, result):
         def frozen(x):
@@ -111,12 +112,25 @@ class Program:
         for output in outputs:
             output.reads_empty = any(x.reads_empty for x in inputs)
         self.record(function, inputs, {}, outputs)
+        self._custom_results.append(set(map(id, outputs)))
         return outputs
 
     def finish(self, outputs):
         self.outputs = outputs
         if any(x.reads_empty for x in _traced_in((outputs, self.losses))):
             raise Error("PopART would misread a size of zero (op/expand.cpp, op/reshape.cpp)")
+        used, served = self._behind_losses(lambda x: not x.constant), self._behind_losses(_learns)
+        for results in self._custom_results:
+            if results & served and results & used - served:  # autodiff/opgradregistry.cpp
+                raise Error("PopART drops an op's gradients if an output that is used gets none")
+
+    def _behind_losses(self, follows):
+        """The ids of the tensors that lead to a loss through those that it `follows`."""
+        found = {id(x) for x in self.losses if follows(x)}
+        for step in reversed(self.steps):
+            if not found.isdisjoint(map(id, _traced_in(step.result))):
+                found.update(id(x) for x in _traced_in((step.args, step.kwargs)) if follows(x))
+        return found
 
     def repeat(self, arguments, replaced):
         """The outputs and losses. `replaced` pairs each traced variable with its present value."""
@@ -134,6 +148,10 @@ class Program:
                     result = step.function(*present(step.args), **present(step.kwargs))
                 now.update(zip(map(id, _traced_in(step.result)), _traced_in(result)))
         return present((self.outputs, self.losses))
+
+
+def _learns(x):
+    return x.requires_grad
 
 
 def _description(x):
