@@ -36,7 +36,7 @@ def test_a_bound_holds_for_the_composed_ops_too():
 
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("bound", [64 * MIB, 16 * MIB])
-def test_four_times_the_length_adds_at_most_half_to_the_program(batch, bound):
+def test_from_4096_to_16384_tokens_the_steps_grow_by_at_most_half(batch, bound):
     short, long = (attention(batch, length, bound) for length in (4096, 16384))
     assert long.steps <= 1.5 * short.steps
     assert long.temporaries <= 2 * share_of_a_tile(bound)
