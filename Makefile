@@ -106,22 +106,30 @@ sanitize: build/sanitize/built
 		"$(CURDIR)/$(BIN)/python" $(PYTEST) --capture=sys --targets cpu tests/cpu tests/ops tests/selection \
 		tests/layouts/test_sub_block_mask.py tests/test_torch_features.py
 
-# The kernels on processors that this x86-64 machine emulates: Arm, and one without AVX
+# The kernels on processors that this x86-64 machine emulates: Arm, with and without its dot
+# products, and one without AVX
 
-CHECK_FLAGS := -std=c++17 -O2 -fopenmp -ffp-contract=fast -Wall -Wextra -Werror -Wno-psabi
+CHECK_FLAGS := -std=c++17 -O2 -fopenmp -Wall -Wextra -Werror -Wno-psabi
 CHECK_SOURCES := tests/native/check_kernels.cpp custom_ops/cpu/runtime.cpp
+ARM_OBJECTS := $(addprefix build/aarch64/,neon/kernels.o neon/int8.o neondot/int8.o neonbf16/bfloat16.o)
+ARM_neondot := -march=armv8.2-a+dotprod
+ARM_neonbf16 := -march=armv8.2-a+bf16
 
-build/check-aarch64: $(NATIVE) $(CHECK_SOURCES)
+build/aarch64/%.o: $(NATIVE)
 	mkdir -p $(@D)
-	aarch64-linux-gnu-g++ $(CHECK_FLAGS) -DPOPSPARSE_ISA=neon -DPOPSPARSE_VECTOR_BYTES=16 \
-		custom_ops/cpu/kernels.cpp $(CHECK_SOURCES) -o $@
+	aarch64-linux-gnu-g++ $(CHECK_FLAGS) -ffp-contract=$(if $(filter int8,$(*F)),off,fast) $(ARM_$(*D)) \
+		-DPOPSPARSE_ISA=$(*D) -DPOPSPARSE_VECTOR_BYTES=16 -c custom_ops/cpu/$(*F).cpp -o $@
+
+build/check-aarch64: $(ARM_OBJECTS) $(CHECK_SOURCES)
+	aarch64-linux-gnu-g++ $(CHECK_FLAGS) $^ -o $@
 
 # Linked from the package's own objects, to show that no AVX code leaks into the baseline.
 build/check-x86_64: $(NATIVE) $(CHECK_SOURCES) .venv/base
 	$(BIN)/python setup.py -q build_ext -f -b build/x86_64 -t build/x86_64
-	$(CXX) $(CHECK_FLAGS) $(CHECK_SOURCES) \
-		$(foreach set,baseline avx2 avx512,build/x86_64/$(set)/custom_ops/cpu/kernels.o) -o $@
+	$(CXX) $(CHECK_FLAGS) $(CHECK_SOURCES) build/x86_64/baseline/custom_ops/cpu/*.o \
+		build/x86_64/avx*/custom_ops/cpu/*.o -o $@
 
 test-emulated: build/check-aarch64 build/check-x86_64
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/check-aarch64
-	qemu-x86_64 -cpu Nehalem build/check-x86_64
+	qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu build/check-aarch64 neonbf16 neondot neon
+	qemu-aarch64 -cpu cortex-a53 -L /usr/aarch64-linux-gnu build/check-aarch64 neon
+	qemu-x86_64 -cpu Nehalem build/check-x86_64 baseline

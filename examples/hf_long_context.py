@@ -2,7 +2,7 @@
 
 It prints perplexity, planted codes found, and the time to the first token, for dense attention, for
 a window and for keys chosen from the data. It needs the `hf` extra, and downloads the model. The
-default run takes about a quarter of an hour on 2 cores; a shorter one:
+default run takes about half an hour on 2 cores; a shorter one:
 
     python examples/hf_long_context.py --tokens 2048 --rounds 1
 """
@@ -41,7 +41,7 @@ def read_arguments():
     add("--keys", "--window", type=int, help="for each query; by default tokens / 8, at least 256")
     add("--global-tokens", type=int, default=4, help="first tokens that the window keeps too")
     add("--dense-tail", type=int, default=64)
-    add("--rounds", type=int, default=4, help=f"each plants {len(OWNERS)} codes, and is timed")
+    add("--rounds", type=int, default=6, help=f"each plants {len(OWNERS)} codes, and is timed")
     add("--threads", type=int, default=2)
     return parser.parse_args()
 
