@@ -128,7 +128,9 @@ def test_the_outer_parts_touch_no_private_attribute_of_another_module():
 def test_private_torch_names_and_versions_are_in_one_package():
     of_layouts = {"_index", "_handle", "_token", "_check", "_in_graph", "_of_handle", "_of_token"}
     of_tensors, of_poptorch = {"_values", "_layout", "_transposed"}, {"_training"}
-    not_of_torch = of_layouts | of_tensors | of_poptorch | {"_spec", "_functions", "_rule", "_getframe"}
+    not_of_torch = (
+        of_layouts | of_tensors | of_poptorch | {"_spec", "_functions", "_rule", "_getframe"}
+    )
     for module in PATHS:
         if part_of(module) == "_torch":
             continue
