@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._internal import int8, layers, naming
@@ -18,7 +19,7 @@ from .layers import (
     quantized_like,
     replace,
 )
-from .readers import weight_readers
+from .readers import DtypeReads, weight_readers
 from .report import LayerReport, Report
 
 _ALREADY = "it is already int8"
@@ -38,7 +39,7 @@ def quantize(model: nn.Module, *, include: naming.Include = None) -> Report:
     naming.check_model(model)
     sparse = {layer: names for layer, names in naming.names_of(model).items() if is_sparse(layer)}
     included: dict[str, Any] = naming.select(sparse, include, "block-sparse layer")
-    readers = weight_readers(model, dtype_changes=True)
+    readers = _readers(model)
     report, replacements = Report(), {}
     rounded: dict[Any, tuple[nn.Parameter, nn.Parameter]] = {}  # tied weights stay tied
     for name, layer in included.items():
@@ -57,6 +58,29 @@ def quantize(model: nn.Module, *, include: naming.Include = None) -> Report:
     _warn(report)  # first, since a warning can be an error
     replace(model, replacements)
     return report
+
+
+def _readers(model: nn.Module) -> dict[nn.Module, str]:
+    """A parent that tests for integers skips its cast, which matters if that would widen the input.
+
+    In float16, T5 keeps a layer in float32 whose outputs would overflow, and clamps infinities.
+    """
+    dtypes = {module: _float_dtypes(module) for module in model.modules()}
+    in_model = set().union(*dtypes.values())
+    readers = weight_readers(model, DtypeReads.UNGUARDED)
+    if len(in_model) > 1:
+        least_range = min(torch.finfo(dtype).max for dtype in in_model)
+        for layer, parent in weight_readers(model, DtypeReads.ALL).items():
+            own = (dtype for module in layer.modules() for dtype in dtypes[module])
+            if any(torch.finfo(dtype).max > least_range for dtype in own):
+                readers[layer] = parent
+    return readers
+
+
+def _float_dtypes(module: nn.Module) -> set[torch.dtype]:
+    if isinstance(module, QuantizedBlockSparseLinear):
+        return {module.dtype}
+    return {x.dtype for x in module.parameters(recurse=False) if x.is_floating_point()}
 
 
 def _obstacle(layer: nn.Module, reader: str | None) -> str | None:

@@ -7,6 +7,7 @@ found from the source of `forward` and not from a list.
 from __future__ import annotations
 
 import ast
+import enum
 import functools
 import inspect
 from fnmatch import fnmatchcase
@@ -20,12 +21,17 @@ _HARMLESS = ("dtype", "device", "is_cuda", "requires_grad")  # the same for bloc
 _EXPECTS_INTEGERS = ("int8", "is_floating_point")  # in a function that reads the dtype, as T5's
 
 
-def weight_readers(model: nn.Module, dtype_changes: bool = False) -> dict[nn.Module, str]:
-    """Each such layer, and the class of its reader.
+class DtypeReads(enum.Enum):
+    """Which reads of the weight's dtype count too. Parents cast their inputs to it."""
 
-    If the weight's `dtype_changes` to int8, reading that counts too: parents cast inputs to it.
-    """
-    globs = _layers_read_by({type(module) for module in model.modules()}, dtype_changes)
+    NONE = enum.auto()
+    UNGUARDED = enum.auto()  # by a test for integers
+    ALL = enum.auto()
+
+
+def weight_readers(model: nn.Module, reads: DtypeReads = DtypeReads.NONE) -> dict[nn.Module, str]:
+    """Each such layer, and the class of its reader."""
+    globs = _layers_read_by({type(module) for module in model.modules()}, reads)
     return {
         layer: type(parent).__name__
         for parent in model.modules()
@@ -35,7 +41,7 @@ def weight_readers(model: nn.Module, dtype_changes: bool = False) -> dict[nn.Mod
     }
 
 
-def _layers_read_by(kinds: set[type], dtype_changes: bool) -> dict[type, set[str]]:
+def _layers_read_by(kinds: set[type], reads: DtypeReads) -> dict[type, set[str]]:
     """Globs over the names of submodules, from every method that some `forward` may reach."""
     globs: dict[type, set[str]] = {kind: set() for kind in kinds}
     pending, seen = ["forward"], {"forward"}
@@ -43,7 +49,7 @@ def _layers_read_by(kinds: set[type], dtype_changes: bool) -> dict[type, set[str
         name = pending.pop()
         for kind in kinds:
             for method in _methods(kind, name):
-                for layer in _layers_read_in(method, kind, dtype_changes):
+                for layer in _layers_read_in(method, kind, reads):
                     globs[kind].update(_globs_for(layer))
                 reached = {node.attr for node in _nodes(method) if isinstance(node, ast.Attribute)}
                 pending += reached - seen
@@ -70,13 +76,13 @@ def _nodes(function: _Function) -> list[ast.AST]:
         return []
 
 
-def _layers_read_in(method: _Function, kind: type, dtype_changes: bool) -> Iterator[ast.AST]:
+def _layers_read_in(method: _Function, kind: type, reads: DtypeReads) -> Iterator[ast.AST]:
     """Expressions whose weight is read, here or by a helper to which they are passed."""
-    yield from _weight_owners(method, dtype_changes)
+    yield from _weight_owners(method, reads)
     for call in _nodes(method):
         if isinstance(call, ast.Call):
             helpers = _callees(call, method, kind)
-            owners = (x for helper in helpers for x in _weight_owners(helper, dtype_changes))
+            owners = (x for helper in helpers for x in _weight_owners(helper, reads))
             if any(isinstance(owner, ast.Name) and not _is_self(owner) for owner in owners):
                 yield from (*call.args, *(keyword.value for keyword in call.keywords))
 
@@ -89,9 +95,12 @@ def _callees(call: ast.Call, caller: _Function, kind: type) -> Iterable[_Functio
     return [function] if inspect.isfunction(function) else []
 
 
-def _weight_owners(function: _Function, dtype_changes: bool) -> Iterator[ast.AST]:
+def _weight_owners(function: _Function, reads: DtypeReads) -> Iterator[ast.AST]:
     nodes = _nodes(function)
-    minds_dtype = dtype_changes and not any(_is_attribute(x, _EXPECTS_INTEGERS) for x in nodes)
+    minds_dtype = reads is DtypeReads.ALL or (
+        reads is DtypeReads.UNGUARDED
+        and not any(_is_attribute(node, _EXPECTS_INTEGERS) for node in nodes)
+    )
     for user in nodes:
         if not _only_inspects(user) or (minds_dtype and _is_attribute(user, ("dtype",))):
             for node in ast.iter_child_nodes(user):

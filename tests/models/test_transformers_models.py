@@ -131,6 +131,23 @@ def test_an_int8_model_is_saved_loaded_and_densified(kind, tmp_path):
     assert (run(restored).logits - before).norm() < 0.05 * before.norm()
 
 
+@pytest.mark.parametrize("first", [None, "*.wi"])
+def test_a_layer_that_t5_keeps_from_overflowing_stays_in_floats(first, tmp_path):
+    model = small("t5")
+    model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 3e5
+    model.save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path, dtype=torch.float16)
+    converted = ps.sparsify(model, 8, 0.75).converted
+    before = run(model).encoder_last_hidden_state.float()
+    if first is not None:
+        ps.quantize(model, include=first)
+    with pytest.warns(UserWarning, match="T5DenseActDense reads .weight or its dtype"):
+        ps.quantize(model)
+    left = [name for name in converted if model.get_submodule(name).weight.is_floating_point()]
+    assert left == [name for name in converted if name.endswith(".wo")]
+    assert (run(model).encoder_last_hidden_state - before).norm() < 0.05 * before.norm()
+
+
 def test_merged_linear_layers_are_refused_with_the_remedy(tmp_path):
     model = small("nomic_bert")
     ps.sparsify(model, 8, 0.5)
