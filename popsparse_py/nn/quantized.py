@@ -45,11 +45,12 @@ class QuantizedBlockSparseLinear(LayoutModule):
         zeros = torch.zeros(self.out_features, device=device, dtype=dtype)
         checks.floating("dtype", zeros)
         self._dtype = zeros.dtype
-        weight = zeros.new_zeros(layout.num_blocks, *layout.block, dtype=torch.int8)
-        self.weight = nn.Parameter(weight, requires_grad=False)
         self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
         # It requires a gradient in the weight's stead, so that training fails and is not skipped.
         self.scale = nn.Parameter(torch.ones_like(zeros, dtype=torch.float32))
+        # Last, since models cast their activations to `next(self.parameters()).dtype`.
+        weight = zeros.new_zeros(layout.num_blocks, *layout.block, dtype=torch.int8)
+        self.weight = nn.Parameter(weight, requires_grad=False)
         self._register_layout(layout, weight.device)
 
     @property

@@ -291,6 +291,11 @@ def test_a_cast_spares_the_weight_and_the_scales(cast, dtype):
     assert_same(cast(model, dtype).state_dict(), before)
 
 
+@pytest.mark.parametrize("bias, dtype", [(True, torch.float16), (False, torch.float32)])
+def test_the_first_parameter_has_a_dtype_to_which_activations_can_be_cast(bias, dtype):
+    assert next(int8_layer(bias=bias).half().parameters()).dtype is dtype
+
+
 def test_a_layer_moves_to_meta_and_back():
     layer, x = int8_layer(), torch.randn(3, 18)
     moved = copy.deepcopy(layer).to("meta", torch.float16)
