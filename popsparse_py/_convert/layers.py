@@ -98,6 +98,11 @@ def is_dense(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Linear) or naming.is_conv1d(layer)
 
 
+def dense_kind(layer: nn.Module) -> Any:
+    """The stock class of a dense layer."""
+    return naming.conv1d_class() if naming.is_conv1d(layer) else nn.Linear
+
+
 def matrix_of(layer: nn.Module) -> Tensor:
     """The `[out, in]` weight of a dense layer."""
     weight = layers.current_weight(layer)
@@ -175,7 +180,7 @@ def _own_obstacle(layer: Any) -> str | None:
     """What this layer does that a `BlockSparseLinear` in its place would not."""
     if is_sparse(layer):
         return "it is already block-sparse"
-    if has_own_forward(layer, naming.conv1d_class() if naming.is_conv1d(layer) else nn.Linear):
+    if has_own_forward(layer, dense_kind(layer)):
         return f"this {type(layer).__name__} has a forward of its own"
     if has_own_hooks(layer):
         return "it has hooks"

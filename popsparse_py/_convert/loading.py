@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from typing import Any, Mapping
 
 import torch
@@ -15,7 +16,9 @@ from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear
 from . import pretrained
 from .layers import (
     Model,
+    dense_kind,
     has_own_forward,
+    has_own_hooks,
     is_dense,
     is_sparse,
     matrix_of,
@@ -39,7 +42,7 @@ def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
         raise ValueError("model must have memory to load into, but it is on 'meta': see to_empty")
     expected: dict[str, Any] = model.state_dict(keep_vars=True)
     saved = _with_tied_entries(pretrained.restore(model, state_dict, expected), expected)
-    replacements = {}
+    replacements, paths = {}, {}
     for layer, names in naming.names_of(model).items():
         prefixes = [name + "." if name else "" for name in names]
         found = _saved_form(layer, prefixes, saved)
@@ -48,6 +51,7 @@ def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
         layout, is_int8 = found
         if not isinstance(layer, QuantizedBlockSparseLinear if is_int8 else BlockSparseLinear):
             replacements[layer] = _empty_like(names[0], layer, layout, is_int8)
+            paths[layer] = prefixes[0]
         for prefix in prefixes:
             if layer in replacements:
                 for key in layer.state_dict(prefix=prefix):
@@ -56,6 +60,8 @@ def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
             else:
                 expected.update(_resized(layer, saved, prefix, layout))
     _check_entries(saved, expected)
+    _keep_ties(replacements, paths, saved)
+    _warn_of_lost_code(paths)  # first, since a warning can be an error
     replace(model, replacements)
     model.load_state_dict(saved)
     return model
@@ -114,6 +120,36 @@ def _empty_like(name: str, layer: Any, layout: Layout, is_int8: bool) -> nn.Modu
     scale = like.new_empty(layout.shape[0], dtype=torch.float32)
     trains = layers.trains(layer, "weight")
     return quantized_like(layer, weight, nn.Parameter(scale, trains), layout, like.dtype)
+
+
+def _keep_ties(
+    replacements: Mapping[Any, Any], prefixes: Mapping[Any, str], saved: Mapping[str, Tensor]
+) -> None:
+    """Layers that shared a weight go on sharing one, unless they were saved with different ones."""
+    first: dict[Any, Any] = {}
+    for layer, new in replacements.items():
+        key = layer.weight if isinstance(layer.weight, nn.Parameter) else layer
+        other = first.setdefault((key, type(new), new.layout), layer)
+        names = ["weight", "scale"] if isinstance(new, QuantizedBlockSparseLinear) else ["weight"]
+        pairs = ((saved[prefixes[layer] + name], saved[prefixes[other] + name]) for name in names)
+        if other is not layer and all(a.dtype is b.dtype and a.equal(b.to(a)) for a, b in pairs):
+            for name in names:
+                setattr(new, name, getattr(replacements[other], name))
+
+
+def _warn_of_lost_code(prefixes: Mapping[Any, str]) -> None:
+    """Of the layers to replace. A sparse one with its own forward has been refused."""
+    lost = [
+        prefix.rstrip(".")
+        for layer, prefix in prefixes.items()
+        if has_own_hooks(layer) or (is_dense(layer) and has_own_forward(layer, dense_kind(layer)))
+    ]
+    if lost:
+        warnings.warn(
+            f"load_sparse drops the hooks or the own forward of {len(lost)} layers that it "
+            f"replaces, starting with {lost[:4]}: add them after loading",
+            stacklevel=3,
+        )
 
 
 def _resized(

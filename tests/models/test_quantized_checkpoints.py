@@ -81,6 +81,37 @@ def test_load_sparse_does_not_drop_a_layer_s_own_forward():
         ps.load_sparse(model, int8().state_dict())
 
 
+@pytest.mark.parametrize(
+    "build, make, has_hook",
+    [(floats, int8, True), (int8, floats, True), (dense, floats, True), (dense, int8, False)],
+)
+def test_load_sparse_warns_of_the_code_that_it_drops(build, make, has_hook):
+    model, state = build(), make().state_dict()
+    if has_hook:
+        model[2].register_forward_hook(lambda module, inputs, out: -out)
+    else:
+        model[2].forward = lambda x: x
+    with pytest.warns(UserWarning, match=r"drops the hooks .* 1 layers .*\['2'\]"):
+        ps.load_sparse(model, state)
+
+
+@pytest.mark.parametrize("into_int8", [False, True])
+@pytest.mark.parametrize("saved_tied", [False, True])
+def test_load_sparse_keeps_the_ties_that_the_state_allows(saved_tied, into_int8):
+    layout = floats()[0].layout
+
+    def pair(is_tied, is_int8):
+        model = nn.ModuleList(ps.nn.BlockSparseLinear(18, 32, layout) for _ in range(2))
+        if is_tied:
+            model[1].weight = model[0].weight
+        return quantized(model) if is_int8 else model
+
+    source = pair(saved_tied, into_int8)
+    model = ps.load_sparse(pair(True, not into_int8), source.state_dict())
+    assert snapshot(model) == snapshot(source)
+    assert len(list(model.parameters())) == len(list(source.parameters()))
+
+
 def test_a_shared_layer_is_saved_once(tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
     source, model = (nn.Sequential(*[nn.Linear(18, 18)] * 2) for _ in range(2))
