@@ -32,6 +32,12 @@ KERNEL_FLAGS = ["-fno-trapping-math", "-Wno-psabi"]
 CONTRACTION = {"kernels": "fast", "bfloat16": "fast", "int8": "off"}
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+# A compiler can be newer than its assembler: RHEL 9's takes -mavxvnni, but cannot assemble it.
+NEW_INSTRUCTIONS = {
+    "-mavxvnni": "{vex} vpdpbusd %ymm0, %ymm0, %ymm0",
+    "-mavx512vnni": "vpdpbusd %zmm0, %zmm0, %zmm0",
+    "-mavx512bf16": "vdpbf16ps %zmm0, %zmm0, %zmm0",
+}
 
 
 class InstructionSet(NamedTuple):
@@ -95,9 +101,10 @@ class BuildKernels(build_ext):
         super().build_extension(ext)
 
     def knows(self, flags: list[str]) -> bool:
-        """Whether the compiler takes these flags."""
-        command = [*self.compiler.compiler_so, *flags, "-c", "-xc++", os.devnull, "-o", os.devnull]
-        return subprocess.run(command, capture_output=True).returncode == 0
+        """Whether the compiler takes these flags, and the assembler their instructions."""
+        source = "".join(f'asm("{NEW_INSTRUCTIONS.get(flag, "")}");' for flag in flags)
+        command = [*self.compiler.compiler_so, *flags, "-c", "-xc++", "-", "-o", os.devnull]
+        return subprocess.run(command, input=source.encode(), capture_output=True).returncode == 0
 
 
 class ShipIpuSources(build_py):

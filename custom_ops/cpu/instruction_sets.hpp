@@ -19,6 +19,7 @@ struct InstructionSet {
   const Kernels *general;
   const Int8Kernels *int8;
   const BFloat16Kernels *bfloat16 = nullptr;
+  const Int8Kernels *narrowInt8 = nullptr; ///< With 16 weights to a vector.
 
   void matmul(const Layout &layout, const Matmul &problem, int threads) const {
     if (!bfloat16 || !bfloat16->matmul(layout, problem, threads))
@@ -43,7 +44,11 @@ struct InstructionSet {
     general->choose(layout, problem, threads);
   }
   void quantizedLinear(const Layout &layout, const QuantizedLinear &problem, int threads) const {
-    int8->linear(layout, problem, threads);
+    // A few rows are quick only if a block fills whole vectors. All sets give the same bits.
+    const Index width = layout.blockWidth, weights = layout.blockElements();
+    const bool suitsNarrow = problem.input.size[2] <= 4 && width >= 4 && !(width & (width - 1)) &&
+                             weights % 16 == 0 && weights % 64 != 0;
+    (narrowInt8 && suitsNarrow ? narrowInt8 : int8)->linear(layout, problem, threads);
   }
 };
 
@@ -73,6 +78,8 @@ inline std::vector<InstructionSet> availableInstructionSets() {
   add(hasAvx512, {"avx512", &avx512, &int8::avx512});
   add(hasAvxVnni, {"avxvnni", &avx2, &int8::avxvnni});
   add(hasAvx2, {"avx2", &avx2, &int8::avx2});
+  for (InstructionSet &set : found)
+    set.narrowInt8 = &int8::avx2;
 #endif
 #if defined(__aarch64__)
   const bool hasDot = getauxval(AT_HWCAP) >> 20 & 1, hasBf16 = getauxval(AT_HWCAP2) >> 14 & 1;

@@ -87,6 +87,12 @@ POPSPARSE_INLINE Words addOffsets(Words sum, Words weights) {
 
 /// Copies so many stored weights into words.
 template <int Count> POPSPARSE_INLINE void copyWeights(const std::int8_t *from, void *to) {
+#if defined(POPSPARSE_INT8_BY_SHORTS) && defined(__AVX512BW__)
+  if constexpr (Count == 32) {
+    const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i *>(from));
+    return _mm512_storeu_si512(to, _mm512_cvtepi8_epi16(bytes));
+  }
+#endif
 #if defined(POPSPARSE_INT8_BY_SHORTS) && defined(__AVX2__)
   if constexpr (Count >= 4 && Count <= 16) { // GCC would take several instructions
     __m128i bytes = {};
