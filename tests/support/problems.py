@@ -1,10 +1,8 @@
-"""Seeded random problems. Hypothesis draws the seed, and a failure prints it."""
+"""Seeded random problems."""
 
 import random
 
-import hypothesis
 import torch
-from hypothesis import strategies
 
 import popsparse_py as ps
 
@@ -69,9 +67,7 @@ class Problem(random.Random):
 
 
 def for_random_problems(target, check):
-    @hypothesis.settings(max_examples=target.examples, phases=[hypothesis.Phase.generate])
-    @hypothesis.given(strategies.integers(0, 2**31))
-    def run(seed):
+    """Not through Hypothesis, whose draws depend on the constants of the modules now imported."""
+    for seed in range(target.examples):
+        print("seed", seed)  # which pytest shows on a failure
         check(Problem(target, seed))
-
-    run()
