@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 
 import hypothesis
@@ -9,6 +10,9 @@ from support import targets
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
+# Inductor then skips its trial builds and its vector headers, which take most of a minute.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+gc.set_threshold(50_000)  # torch and transformers hold millions of objects, each visited often
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -170,14 +170,16 @@ public:
   explicit AsWords(Index capacity) : copy_(kIsPlain<W> ? 0 : capacity) {}
 
   /// `depth` is a whole number of vectors of words.
-  const W *left(const SumOf<W> *from, Index rows, Index depth, Index stride) {
+  const W *left(const SumOf<W> *from, [[maybe_unused]] Index rows, [[maybe_unused]] Index depth,
+                [[maybe_unused]] Index stride) {
     if constexpr (!kIsPlain<W>)
       for (Index r = 0; r < rows; ++r)
         narrowRun(from + r * stride, depth, copy_ + r * stride);
     return note(from);
   }
 
-  const W *right(const SumOf<W> *from, Index depth, Index cols, Index stride) {
+  const W *right(const SumOf<W> *from, [[maybe_unused]] Index depth, [[maybe_unused]] Index cols,
+                 [[maybe_unused]] Index stride) {
     if constexpr (!kIsPlain<W>)
       pairUp(from, 1, stride, cols, depth, copy_, 1, stride);
     return note(from);

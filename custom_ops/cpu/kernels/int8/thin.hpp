@@ -65,7 +65,7 @@ private:
   /// Fills a vector with each block column's words.
   template <Index Count = 1, std::size_t... Lane>
   void repeat(const IntWord *from, Index blocks, IntWord *to,
-              std::index_sequence<Lane...> lanes) const {
+              [[maybe_unused]] std::index_sequence<Lane...> lanes) const {
     if constexpr (2 * Count < kLanes<IntWord>)
       if (Count < blockWords_)
         return repeat<2 * Count>(from, blocks, to, lanes);
