@@ -91,8 +91,9 @@ struct Mask : Layout {
 
 private:
   void addBlock(Index row, Index col) {
-    const bool full =
-        draw(0, 1) && (row + 1) * blockHeight <= rows && (col + 1) * blockWidth <= cols;
+    // No layout stores an empty block, so a single element never has a tile.
+    const bool full = (draw(0, 1) || blockElements() == 1) && (row + 1) * blockHeight <= rows &&
+                      (col + 1) * blockWidth <= cols;
     const Index start = numTiles * tileBytes() * 8;
     ids.push_back(full ? kFullTile : numTiles++);
     pool.resize(numTiles * tileBytes()), flipped.resize(pool.size());

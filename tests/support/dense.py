@@ -124,8 +124,12 @@ def assert_close(actual, expected, slack=1, what="result"):
         assert error <= allowed, f"{what}: error {error}, allowed {allowed}"
 
 
-def assert_matches(target, fn, reference, inputs, slack=1, **constants):
-    """`fn` on the target equals `reference` in float64: values, and gradients of a random sum."""
+def assert_matches(target, fn, reference, inputs, slack=1, summed=(), **constants):
+    """`fn` on the target equals `reference` in float64: values, and gradients of a random sum.
+
+    The gradients numbered in `summed` add up every score's, so their errors do not shrink with
+    their size. In bfloat16 they may be twice as far off as `reference` is in that type.
+    """
     exact = [x.detach().double().requires_grad_() for x in inputs]
     expected = reference(*exact, **constants)
     upstream = torch.randn(expected.shape).to(inputs[0].dtype)
@@ -136,5 +140,10 @@ def assert_matches(target, fn, reference, inputs, slack=1, **constants):
     assert len(grads) == len(inputs)
     for n, (grad, expected_grad) in enumerate(zip(grads, expected_grads)):
         assert grad.dtype == inputs[n].dtype
+        if n in summed and grad.dtype == torch.bfloat16:
+            narrow = [x.detach().requires_grad_() for x in inputs]
+            (torchs,) = torch.autograd.grad(reference(*narrow, **constants), narrow[n], upstream)
+            if (grad - expected_grad).abs().max() <= 2 * (torchs - expected_grad).abs().max():
+                continue
         assert_close(grad, expected_grad, slack, f"gradient {n}")
     return out, grads

@@ -183,6 +183,7 @@ def attention_options(problem, selects=False):
         with_mask(dense.attention, kept),
         list(learnt.values()),
         slack=4 if problem.target.rounds_steps else 2,  # an option's gradient sums every score's
+        summed=[n for n, name in enumerate(learnt) if name in ("scale", "relative_bias", "sinks")],
         **options,
         **offsets,
     )
