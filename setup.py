@@ -1,7 +1,8 @@
 """Builds the CPU kernels: the same sources, compiled once for each instruction set.
 
 POPSPARSE_DEVELOP=1 makes warnings errors, and adds the `wide` kernels that the tests use.
-POPSPARSE_SANITIZE=1 builds with AddressSanitizer and UndefinedBehaviorSanitizer.
+POPSPARSE_SANITIZE=1 builds with AddressSanitizer and UndefinedBehaviorSanitizer. That is slow, so
+on x86-64 it builds only `avx2` and `wide`, which has the shapes of the AVX-512 sets.
 """
 
 from __future__ import annotations
@@ -68,6 +69,8 @@ def instruction_sets() -> list[InstructionSet]:
             InstructionSet("avx512vnni", 64, [*AVX512, "-mavx512vnni"], ("int8",), True),
             InstructionSet("avx512bf16", 64, [*AVX512, "-mavx512bf16"], ("bfloat16",), True),
         ]
+        if SANITIZE:
+            return [target for target in sets if target.name in ("avx2", "wide")]
     return sets
 
 
