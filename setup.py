@@ -130,7 +130,8 @@ native = Extension(
     extra_compile_args=[
         *FLAGS,
         *SANITIZE,
-        f"-isystem{pybind11.get_include()}",
+        "-isystem",
+        pybind11.get_include(),
         *(["-Werror"] if DEVELOP else []),
     ],
     extra_link_args=["-fopenmp", *SANITIZE],
