@@ -9,3 +9,4 @@ TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 HAS_OPERATORS = TORCH_VERSION >= (2, 4)  # that the compiler can trace through autograd
 HAS_GROUPED_SDPA = TORCH_VERSION >= (2, 5)
 HAS_FLEX = TORCH_VERSION >= (2, 6)  # on the CPU, and with a BlockMask that knows its lengths
+HAS_FUSED_ADAM = TORCH_VERSION >= (2, 4)  # on every device

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Mapping
 
 import torch
@@ -13,10 +12,8 @@ from .._internal import IndexBuilder, checks, index_of, naming, ranking
 from .._internal.layout_module import replace_blocks
 from ..layout import Layout
 from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear
-from ..tensor import BlockSparseTensor
-from . import _optimizer_state
-
-Layers = Mapping[str, BlockSparseLinear]
+from . import _budgets, _optimizer_state
+from ._budgets import Layers
 
 
 def prune(
@@ -33,7 +30,8 @@ def prune(
     """
     density = checks.share("density", density)
     layers = find_layers(model, optimizer, include)
-    return prune_layers(layers, optimizer, dict.fromkeys(layers, density))
+    check_state(layers, optimizer)
+    return keep_blocks(layers, optimizer, _budgets.by_layer(layers, dict.fromkeys(layers, density)))
 
 
 def find_layers(model: nn.Module, optimizer: Optimizer | None, include: naming.Include) -> Layers:
@@ -78,24 +76,11 @@ def _require_floats(name: str, layer: nn.Module) -> None:
         )
 
 
-def block_count(layer: BlockSparseLinear) -> int:
-    """All the blocks of the layer's matrix, stored or not."""
-    return math.prod(ranking.grid(layer.layout.shape, layer.layout.block))
-
-
-def prune_layers(
-    layers: Layers, optimizer: Optimizer | None, densities: Mapping[str, float]
-) -> bool:
-    check_state(layers, optimizer)
-    changed = False
-    for name, layer in layers.items():
-        keep = ranking.count(densities[name], block_count(layer))
-        if keep < layer.layout.num_blocks:
-            _rearrange(
-                layer, optimizer, keep, grown=torch.empty(0, dtype=torch.int64, device="cpu")
-            )
-            changed = True
-    return changed
+def keep_blocks(layers: Layers, optimizer: Optimizer | None, kept: Mapping[str, Tensor]) -> bool:
+    """`kept` is bool `[blocks]` for each layer that changes. Returns whether any does."""
+    for name, own in kept.items():
+        _rearrange(layers[name], optimizer, own, torch.empty(0, dtype=torch.int64, device="cpu"))
+    return bool(kept)
 
 
 def regrow(
@@ -113,7 +98,8 @@ def regrow(
     swaps = min(round(fraction * layout.num_blocks), int(scores.count_nonzero()))
     if swaps:
         grown = ranking.largest(scores, swaps).flatten().nonzero()[:, 0]
-        _rearrange(layer, optimizer, layout.num_blocks - swaps, grown)
+        kept = ranking.largest(_budgets.magnitudes(layer), layout.num_blocks - swaps)
+        _rearrange(layer, optimizer, kept, grown)
     return swaps > 0
 
 
@@ -126,15 +112,13 @@ def check_state(layers: Layers, optimizer: Optimizer | None) -> None:
 
 @torch.no_grad()
 def _rearrange(
-    layer: BlockSparseLinear, optimizer: Optimizer | None, keep: int, grown: Tensor
+    layer: BlockSparseLinear, optimizer: Optimizer | None, kept: Tensor, grown: Tensor
 ) -> None:
-    """Keep the `keep` strongest blocks, and add the `grown` ones as zeros.
+    """Keep the blocks where `kept`, bool `[blocks]`, is True, and add the `grown` ones as zeros.
 
     `grown` is int64 `[new blocks]`: places in the grid of blocks, counted row by row.
     """
     old, weight = layer.layout, layer.weight
-    masked = BlockSparseTensor(weight, old) * 1  # slots outside the mask must not count
-    kept = ranking.largest(ranking.norms(masked.values), keep).cpu()
     layout = _with_blocks(old, kept, grown)
     _, rows, cols = layout.block_indices()
     is_old = ~torch.isin(rows * ranking.grid(old.shape, old.block)[1] + cols, grown)
@@ -153,7 +137,7 @@ def _rearrange(
 
 
 def _with_blocks(layout: Layout, kept: Tensor, grown: Tensor) -> Layout:
-    """The blocks where `kept`, bool `[blocks]`, is True, with their tiles, and the `grown` ones.
+    """The `kept` blocks with their tiles, and the `grown` ones.
 
     Going through a dense mask would cost the whole matrix.
     """

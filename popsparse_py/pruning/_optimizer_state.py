@@ -23,7 +23,7 @@ def check(optimizer: Optimizer | None, weight: Tensor, layer_name: str) -> None:
             )
         return tensor
 
-    for each in _with_inner_optimizers(optimizer):
+    for each in with_inner_optimizers(optimizer):
         if isinstance(each, torch.optim.LBFGS):
             raise TypeError("optimizer must keep its state for each parameter, as LBFGS does not")
     for state in _states(optimizer, weight):
@@ -42,7 +42,7 @@ def follow(optimizer: Optimizer | None, weight: Tensor, blocks: int, rearrange: 
         _replace_tensors(state, follow_tensor)
 
 
-def _with_inner_optimizers(optimizer: Optimizer | None) -> Iterator[Optimizer]:
+def with_inner_optimizers(optimizer: Optimizer | None) -> Iterator[Optimizer]:
     """A wrapper, such as Lookahead or `ZeroRedundancyOptimizer`, holds another as an attribute."""
     pending, seen = [] if optimizer is None else [optimizer], set()
     while pending:
@@ -55,7 +55,7 @@ def _with_inner_optimizers(optimizer: Optimizer | None) -> Iterator[Optimizer]:
 
 def _states(optimizer: Optimizer | None, weight: Tensor) -> list[Any]:
     """Each once, though a wrapper may share its inner optimizer's."""
-    states = [each.state.get(weight) for each in _with_inner_optimizers(optimizer)]
+    states = [each.state.get(weight) for each in with_inner_optimizers(optimizer)]
     return list({id(state): state for state in states}.values())
 
 
@@ -84,7 +84,7 @@ def _serves_all_blocks(tensor: Tensor, blocks: int) -> bool:
 
 def _initial_value(optimizer: Optimizer | None, weight: Tensor, key: Any) -> float:
     """What the optimizer itself would start with: zero, but for Rprop and Adagrad."""
-    for each in _with_inner_optimizers(optimizer):
+    for each in with_inner_optimizers(optimizer):
         if isinstance(each, torch.optim.Rprop) and key == "step_size":
             return _option(each, weight, "lr")
         if isinstance(each, torch.optim.Adagrad) and key == "sum":

@@ -7,14 +7,18 @@ import math
 from typing import Any, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._internal import checks, layers, naming
 from .._internal.layout_module import probe_of, set_probe
-from . import _live
+from . import _budgets, _live, _scores
+from ._scores import GradientScores, Score
 
 __all__ = ["GradualPruner", "RigL"]
+
+# A loss scale can overflow for so many steps at the start, while it finds its level.
+_OVERFLOWS = 32
 
 
 class _Schedule(abc.ABC):
@@ -40,7 +44,7 @@ class _Schedule(abc.ABC):
         """Call after each step of the optimizer. Returns whether any layout changed."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs, as plain numbers."""
+        """What a resumed run needs, as plain numbers and tensors."""
         return {"steps": self._steps}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -59,11 +63,21 @@ class _Schedule(abc.ABC):
 
 
 class GradualPruner(_Schedule):
-    """Magnitude pruning on the cubic schedule of Zhu and Gupta (2017).
+    """Pruning on the cubic schedule of Zhu and Gupta (2017).
 
-    From step `start` to step `end`, each layer's share of stored blocks falls from what it is now
-    to `density`, fast at first. Blocks are dropped every `every` steps, and at `end`.
+    From step `start` to step `end`, the share of stored blocks falls from what it is now to
+    `density`, fast at first. Blocks are dropped every `every` steps, and at `end`.
+
+    Args:
+        score: what ranks a block. "magnitude" is its norm, and "gradient" a running mean of its
+            sum of `(weight * grad) ** 2`. A function of the layer gives a tensor `[num_blocks]`.
+        budget: with "layer", each layer reaches `density`. With "model" they reach it together,
+            and all their blocks compete, though each layer keeps at least one.
     """
+
+    # What the pickles of the first release, which lack these, did.
+    _score: Score | None = None
+    _budget = "layer"
 
     def __init__(
         self,
@@ -75,27 +89,42 @@ class GradualPruner(_Schedule):
         start: int = 0,
         every: int = 1,
         include: naming.Include = None,
+        score: str | Score = "magnitude",
+        budget: str = "layer",
     ) -> None:
         self._density = checks.share("density", density)
+        if not callable(score) and score not in ("magnitude", "gradient"):
+            raise ValueError(
+                f"score must be 'magnitude', 'gradient' or a function of the layer, got {score!r}"
+            )
+        if budget not in ("layer", "model"):
+            raise ValueError(f"budget must be 'layer' or 'model', got {budget!r}")
         super().__init__(model, optimizer, start, end, every, include)
         self._initial = {
-            name: layer.layout.num_blocks / max(_live.block_count(layer), 1)
+            name: layer.layout.num_blocks / max(_budgets.block_count(layer), 1)
             for name, layer in self._layers.items()
         }
+        self._budget = budget
+        if callable(score):
+            self._score = score
+        elif score == "gradient":
+            self._score = GradientScores(self._layers, optimizer)
 
     def step(self) -> bool:
         self._steps += 1
-        if not self._is_periodic(self._steps) and self._steps != self._end:
+        if isinstance(self._score, GradientScores):
+            self._score.end_step(needs_more=self._steps < self._end)
+        is_due = self._is_periodic(self._steps) or self._steps == self._end
+        if not is_due or self._awaits_gradients():
             return False
-        remaining = (1 - self._progress(self._steps)) ** 3
-        densities = {
-            name: self._density + (initial - self._density) * remaining
-            for name, initial in self._initial.items()
-        }
-        return _live.prune_layers(self._layers, self._optimizer, densities)
+        _live.check_state(self._layers, self._optimizer)
+        return _live.keep_blocks(self._layers, self._optimizer, self._kept())
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "initial_densities": list(self._initial.values())}
+        state = {**super().state_dict(), "initial_densities": list(self._initial.values())}
+        if isinstance(self._score, GradientScores):
+            state["scores"] = self._score.state_dict()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         initial = [checks.share("density", d) for d in state.get("initial_densities", ())]
@@ -104,8 +133,35 @@ class GradualPruner(_Schedule):
                 f"state must come from a GradualPruner of {len(self._layers)} layers, "
                 f"got the initial densities of {len(initial)}"
             )
+        if ("scores" in state) != isinstance(self._score, GradientScores):
+            which = "with" if "scores" in state else "without"
+            raise ValueError(f"state comes from a GradualPruner {which} score='gradient'")
         super().load_state_dict(state)
         self._initial = dict(zip(self._layers, initial))
+        if isinstance(self._score, GradientScores):
+            self._score.load_state_dict(state["scores"], needs_more=self._steps < self._end)
+
+    def _awaits_gradients(self) -> bool:
+        if not isinstance(self._score, GradientScores) or not self._score.is_empty():
+            return False
+        if self._steps >= min(self._end, _OVERFLOWS):
+            raise RuntimeError(
+                f"score='gradient' has seen no finite gradient in {self._steps} steps: "
+                "call step() once after each backward pass and step of the optimizer"
+            )
+        return True
+
+    def _kept(self) -> dict[str, Tensor]:
+        remaining = (1 - self._progress(self._steps)) ** 3
+        densities = {
+            name: self._density + (initial - self._density) * remaining
+            for name, initial in self._initial.items()
+        }
+        scores = None if self._score is None else _scores.agreed(self._layers, self._score)
+        if self._budget == "model":
+            return _budgets.by_model(self._layers, densities, scores)
+        # With the default arguments, a density of 0 has always emptied a layer.
+        return _budgets.by_layer(self._layers, densities, scores, fewest=int(scores is not None))
 
 
 class RigL(_Schedule):

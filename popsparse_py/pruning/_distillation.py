@@ -1,0 +1,201 @@
+"""`distill`: the whole recipe, from a dense model to a pruned one that still works."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from typing import Any, Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from .._convert.layers import bytes_of, is_dense, is_sparse, matrix_of, sparsify
+from .._convert.report import Report
+from .._internal import Pair, checks, naming, versions
+from ._teacher import Batch, Teacher
+from .schedules import GradualPruner
+
+# As shares of all steps: the learning rate rises, then blocks go, and then the rate falls to zero.
+_WARMING, _PRUNING = 0.03, 0.65
+_CUTS = 100  # at most; each rebuilds the layouts
+
+
+def distill(
+    model: nn.Module,
+    batches: Iterable[Any],
+    density: float,
+    *,
+    block: checks.Block = 16,
+    steps: int = 2000,
+    lr: float = 1.5e-4,
+    include: naming.Include = None,
+    progress: bool = True,
+) -> Report:
+    """Prune a model in place, while it learns to imitate its dense self. No labels are needed.
+
+    Blocks are ranked by `GradualPruner`'s gradient score, across all layers together. The report
+    is like that of `sparsify`.
+
+    Args:
+        batches: inputs like those that the model will see, repeated if they run out. Each is a
+            tensor, a tuple of the model's arguments or a dictionary of its keywords.
+        density: the share of blocks that the pruned layers keep, together.
+        steps: of AdamW, one for each batch.
+        include: the layers to prune, as for `sparsify`. By default they are the linear layers
+            that are at least a block in size, and of a transformers model only those in its stack.
+    """
+    naming.check_model(model)
+    density, block = checks.share("density", density), checks.block(block)
+    steps = checks.integer("steps", steps, 1)
+    if checks.real("lr", lr) <= 0:
+        raise ValueError(f"lr must be positive, got {lr}")
+    _check_parameters(model)
+    layers = _layers_to_prune(model, block, include)
+    stream = _repeated(batches, next(iter(layers.values())).weight.device)
+    first = next(stream)
+    teacher = Teacher(model, layers)
+    teacher.check(first)
+
+    report = sparsify(model, block, 1.0, lambda name, _: name in layers)
+    pruned = {name: x for name, x in model.named_modules() if name in report and is_sparse(x)}
+    if not pruned:
+        raise ValueError(f"model has no layer that can be made block-sparse:\n{report}")
+    with _learning(model, pruned.values()):
+        stream = itertools.chain([first], stream)
+        _train(model, pruned, teacher, stream, density, steps, lr, progress)
+    for name, layer in pruned.items():
+        report[name] = dataclasses.replace(
+            report[name], density=layer.layout.density, bytes_after=bytes_of(layer), reason=None
+        )
+    return report
+
+
+def _train(
+    model: nn.Module,
+    pruned: Mapping[str, Any],
+    teacher: Teacher,
+    batches: Iterator[Batch],
+    density: float,
+    steps: int,
+    lr: float,
+    progress: bool,
+) -> None:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr, weight_decay=0, fused=versions.HAS_FUSED_ADAM)
+    start, end = int(_WARMING * steps), math.ceil(_PRUNING * steps)
+    pruner = GradualPruner(
+        model,
+        optimizer,
+        density,
+        start=start,
+        end=end,
+        every=math.ceil((end - start) / _CUTS),
+        include=lambda name, _: name in pruned,
+        score="gradient",
+        budget="model",
+    )
+    with tqdm(range(steps), "Pruning", unit="step", disable=not progress) as bar:
+        for step, batch in zip(bar, batches):
+            rate = min((step + 1) / (start + 1), 1, (steps - step) / (steps - end + 1))
+            optimizer.param_groups[0]["lr"] = lr * rate
+            optimizer.zero_grad()
+            loss = teacher.loss(model, batch)
+            loss.backward()
+            if not nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
+                raise RuntimeError(
+                    f"batch {step} gave a gradient that is not finite, at a loss of {loss.item()}. "
+                    "The model is as the batch before left it, and only partly pruned"
+                )
+            optimizer.step()
+            pruner.step()
+            bar.set_postfix_str(f"loss {loss.item():.3f}, {_share(pruned):.1%} kept", refresh=False)
+
+
+def _share(layers: Mapping[str, Any]) -> float:
+    sizes = {layer: layer.in_features * layer.out_features for layer in layers.values()}
+    return sum(layer.layout.density * size for layer, size in sizes.items()) / sum(sizes.values())
+
+
+def _check_parameters(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.dtype in (torch.float16, torch.bfloat16):
+            raise TypeError(
+                f"{name} is {parameter.dtype}, in which small updates are lost: "
+                "call model.float() first, and cast it back afterwards"
+            )
+
+
+def _layers_to_prune(model: nn.Module, block: Pair, include: naming.Include) -> dict[str, Any]:
+    names = naming.names_of(model)
+    linear = {layer: own for layer, own in names.items() if is_dense(layer) or is_sparse(layer)}
+    layers = naming.select(linear, include, "linear layer")
+    if include is None:
+        # Heads and poolers are small, or tied to the embeddings, and any error of theirs shows.
+        base = getattr(model, "base_model", None)
+        parts = base.modules() if isinstance(base, nn.Module) else ()
+        stacked = {x for part in parts if isinstance(part, nn.ModuleList) for x in part.modules()}
+        layers = {
+            name: layer
+            for name, layer in layers.items()
+            if (layer in stacked or not stacked) and (is_sparse(layer) or _holds(layer, block))
+        }
+    if not layers:
+        which = f"of at least {block[0]} x {block[1]}" if include is None else "that is included"
+        raise ValueError(f"model must have a linear layer {which}, but has none")
+    return layers
+
+
+def _holds(layer: nn.Module, block: Pair) -> bool:
+    return all(size >= side for size, side in zip(matrix_of(layer).shape, block))
+
+
+def _repeated(batches: Iterable[Any], device: torch.device) -> Iterator[Batch]:
+    """Without end. A loader is read again, and so reshuffles; a generator has to be remembered."""
+    if isinstance(batches, (Tensor, Mapping, str)) or not hasattr(batches, "__iter__"):
+        raise TypeError(
+            f"batches must be a list, loader or generator of batches, got {type(batches).__name__}"
+        )
+    source = itertools.cycle(batches) if isinstance(batches, Iterator) else batches
+    while True:
+        count = 0
+        for count, batch in enumerate(source, 1):  # noqa: B007
+            yield _as_batch(batch, device)
+        if not count:
+            raise ValueError("batches must not be empty")
+
+
+def _as_batch(batch: Any, device: torch.device) -> Batch:
+    def moved(x: Any) -> Any:
+        return x.detach().to(device) if isinstance(x, Tensor) else x
+
+    if isinstance(batch, Mapping):
+        return Batch((), {name: moved(x) for name, x in batch.items()})
+    return Batch([moved(x) for x in (batch if isinstance(batch, (list, tuple)) else [batch])], {})
+
+
+@contextlib.contextmanager
+def _learning(model: nn.Module, pruned: Iterable[nn.Module]) -> Iterator[None]:
+    """With no dropout, whose noise the teacher lacks.
+
+    Embeddings rest: they would cost most of each update, and move only for the tokens that occur.
+    """
+    modes = {module: module.training for module in model.modules()}
+    trains = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    model.eval()
+    for module in model.modules():
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+            module.requires_grad_(False)
+    for layer in pruned:
+        layer.requires_grad_(True)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        model.zero_grad()
+        for module, mode in modes.items():
+            module.training = mode
+        for parameter, flag in trains.items():
+            parameter.requires_grad_(flag)

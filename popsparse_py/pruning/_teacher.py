@@ -1,0 +1,122 @@
+"""Measures how far a model has strayed from a frozen copy of its former self."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_TEMPERATURE = 2.0
+_HIDDEN_WEIGHT = 1.0
+
+
+class Batch(NamedTuple):
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+class Teacher:
+    def __init__(self, model: nn.Module, pruned: Iterable[str]) -> None:
+        self._model = copy.deepcopy(model).eval().requires_grad_(False)
+        self._stages = _stages(model, pruned)
+        problem = getattr(getattr(model, "config", None), "problem_type", None)
+        self._picks_one_class = problem in (None, "single_label_classification")
+
+    def check(self, batch: Batch) -> None:
+        """Finds a bad batch while the model is still as it was."""
+        with torch.no_grad():
+            outputs, _ = self._run(self._model, batch)
+        if not outputs:
+            raise TypeError(
+                "model must return tensors of floats to imitate, alone or in tuples, lists or "
+                "dictionaries, but it returned none of one dimension or more"
+            )
+
+    def loss(self, student: nn.Module, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            wanted_outputs, wanted_states = self._run(self._model, batch)
+        outputs, states = self._run(student, batch)
+        mask = batch.kwargs.get("attention_mask")
+        of_outputs = [
+            (_divergence if self._are_logits(key, x) else _error)(*_rows(x, wanted, mask))
+            for key, x, wanted in _pairs(outputs, wanted_outputs)
+        ]
+        if not of_outputs:
+            raise ValueError("no output of the model depends on the layers that are pruned")
+        of_states = [_error(*_rows(x, wanted, mask)) for _, x, wanted in _pairs(states, wanted_states)]
+        loss = torch.stack(of_outputs).mean()
+        return loss + _HIDDEN_WEIGHT * torch.stack(of_states).mean() if of_states else loss
+
+    def _are_logits(self, key: tuple[Any, ...], x: Tensor) -> bool:
+        """Over the last dimension. A single one is a regression, and an image's lie in the second."""
+        return key == ("logits",) and self._picks_one_class and x.dim() <= 3 and x.shape[-1] > 1
+
+    def _run(self, model: nn.Module, batch: Batch) -> tuple[dict[Any, Tensor], dict[Any, Tensor]]:
+        """The model's outputs and its stages'."""
+        seen: dict[str, list[Any]] = {name: [] for name in self._stages}
+        with contextlib.ExitStack() as hooks:
+            for name, own in seen.items():
+                stage = model.get_submodule(name)
+                hooks.enter_context(
+                    stage.register_forward_hook(lambda _, __, out, own=own: own.append(out))
+                )
+            args, kwargs = copy.deepcopy(batch)  # a model may write into its input
+            result = model(*args, **kwargs)
+        return dict(_floats(result)), dict(_floats(seen))
+
+
+def _stages(model: nn.Module, pruned: Iterable[str]) -> list[str]:
+    """For each pruned layer, the member of the outermost list of modules that holds it."""
+    stages = {}
+    for name in pruned:
+        path = name.split(".")
+        for depth in range(len(path)):
+            parent = model.get_submodule(".".join(path[:depth]))
+            if isinstance(parent, (nn.ModuleList, nn.Sequential)):
+                stages[".".join(path[: depth + 1])] = None
+                break
+    return list(stages)
+
+
+def _floats(value: Any, key: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Tensor]]:
+    """Each with its place in `value`. A scalar is left out: it is a loss, not a prediction."""
+    if isinstance(value, Tensor):
+        if value.is_floating_point() and value.dim() > 0 and value.numel() > 0:
+            yield key, value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for own, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _floats(item, (*key, own))
+
+
+def _pairs(
+    found: Mapping[Any, Tensor], wanted: Mapping[Any, Tensor]
+) -> Iterator[tuple[Any, Tensor, Tensor]]:
+    """Shapes differ where they depend on the data, as the share of an expert does."""
+    for key, x in found.items():
+        if x.requires_grad and key in wanted and x.shape == wanted[key].shape:
+            yield key, x, wanted[key]
+
+
+def _rows(x: Tensor, wanted: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+    """Both as `[rows, features]`, without padding."""
+    if isinstance(mask, Tensor) and mask.dim() == 2 and x.dim() > 2 and x.shape[:2] == mask.shape:
+        x, wanted = x[mask != 0], wanted[mask != 0]
+    return x.reshape(-1, x.shape[-1]).float(), wanted.reshape(-1, x.shape[-1]).float()
+
+
+def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:
+    lowest = torch.finfo(logits.dtype).min  # a model may rule a class out with -inf
+    ours, theirs = ((x.clamp(min=lowest) / _TEMPERATURE).log_softmax(-1) for x in (logits, wanted))
+    return functional.kl_div(ours, theirs, reduction="batchmean", log_target=True) * _TEMPERATURE**2
+
+
+def _error(x: Tensor, wanted: Tensor) -> Tensor:
+    """The squared error of each row over its size, so that a few huge rows do not decide alone."""
+    sizes = wanted.square().sum(-1)
+    floor = torch.maximum(sizes.median(), sizes.mean() / 1000)
+    floor = torch.where(floor > 0, floor, 1)
+    return ((x - wanted).square().sum(-1) / torch.maximum(sizes, floor)).mean()
