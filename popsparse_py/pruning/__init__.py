@@ -5,4 +5,11 @@ from ._live import prune
 from .schedules import GradualPruner, RigL
 from .sparsifiers import BlockMagnitudeSparsifier, NearlyDiagonalSparsifier
 
-__all__ = ["BlockMagnitudeSparsifier", "GradualPruner", "NearlyDiagonalSparsifier", "RigL", "distill", "prune"]
+__all__ = [
+    "BlockMagnitudeSparsifier",
+    "GradualPruner",
+    "NearlyDiagonalSparsifier",
+    "RigL",
+    "distill",
+    "prune",
+]

@@ -48,7 +48,7 @@ def by_model(
 ) -> dict[str, Tensor]:
     """As `by_layer`, but the layers pool their allowances, and each is sure only of its best block.
 
-    Blocks may differ in size, so the pool counts weights, and a block is ranked by score per weight.
+    Blocks may differ in size, so the pool counts weights, and ranks by score per weight.
     """
     areas = {name: math.prod(layer.layout.block) for name, layer in layers.items()}
     pool = sum(densities[name] * block_count(layer) * areas[name] for name, layer in layers.items())

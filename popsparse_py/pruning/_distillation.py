@@ -177,7 +177,7 @@ def _as_batch(batch: Any, device: torch.device) -> Batch:
 
 
 @contextlib.contextmanager
-def _learning(model: nn.Module, pruned: Iterable[nn.Module]) -> Iterator[None]:
+def _learning(model: nn.Module, pruned: Iterable[Any]) -> Iterator[None]:
     """With no dropout, whose noise the teacher lacks.
 
     Embeddings rest: they would cost most of each update, and move only for the tokens that occur.
@@ -189,7 +189,7 @@ def _learning(model: nn.Module, pruned: Iterable[nn.Module]) -> Iterator[None]:
         if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
             module.requires_grad_(False)
     for layer in pruned:
-        layer.requires_grad_(True)
+        layer.weight.requires_grad_(True)
     try:
         with torch.enable_grad():
             yield

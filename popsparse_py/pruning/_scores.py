@@ -91,7 +91,9 @@ class GradientScores:
             if places.dim() != 1 or places.shape != values.shape:
                 raise ValueError(f"state must have a place for each score of layer {name!r}")
             means[layer] = _Mean(places.to("cpu", copy=True), values.clone())
-        self._recorded = torch.tensor(checks.integer("recorded", state["recorded"], 0), device="cpu")
+        self._recorded = torch.tensor(
+            checks.integer("recorded", state["recorded"], 0), device="cpu"
+        )
         self._means, self._is_due = means, needs_more
 
     def _listen(self) -> None:

@@ -47,12 +47,14 @@ class Teacher:
         ]
         if not of_outputs:
             raise ValueError("no output of the model depends on the layers that are pruned")
-        of_states = [_error(*_rows(x, wanted, mask)) for _, x, wanted in _pairs(states, wanted_states)]
+        of_states = [
+            _error(*_rows(x, wanted, mask)) for _, x, wanted in _pairs(states, wanted_states)
+        ]
         loss = torch.stack(of_outputs).mean()
         return loss + _HIDDEN_WEIGHT * torch.stack(of_states).mean() if of_states else loss
 
     def _are_logits(self, key: tuple[Any, ...], x: Tensor) -> bool:
-        """Over the last dimension. A single one is a regression, and an image's lie in the second."""
+        """Over the last dimension. A single one is a regression, and an image's lie elsewhere."""
         return key == ("logits",) and self._picks_one_class and x.dim() <= 3 and x.shape[-1] > 1
 
     def _run(self, model: nn.Module, batch: Batch) -> tuple[dict[Any, Tensor], dict[Any, Tensor]]:

@@ -39,6 +39,9 @@ def train(schedule, samples, wrap, wrap_again=True):
 SCHEDULES = {
     "fixed": None,
     "gradual": lambda *given: ps.pruning.GradualPruner(*given, 0.2, end=4, every=2),
+    "gradient": lambda *given: ps.pruning.GradualPruner(
+        *given, 0.2, end=4, every=2, score="gradient", budget="model"
+    ),
     "rigl": lambda *given: ps.pruning.RigL(*given, 1.0, end=6, every=2),
 }
 
@@ -67,11 +70,23 @@ def prune_differently(rank):
     DistributedDataParallel(model, broadcast_buffers=False)
 
 
+def score_differently(rank):
+    """Each rank values another block, and block 1 comes second on both."""
+    model = build()
+    scores = torch.zeros(model[3].layout.num_blocks)
+    scores[[2 * rank, 1]] = torch.tensor([3.0, 2.0])
+    wanted = model[3].weight[1:2].clone()
+    wrapper = DistributedDataParallel(model)
+    ps.pruning.GradualPruner(wrapper, None, 0, end=1, include="*3", score=lambda _: scores).step()
+    return model[3].weight.detach(), wanted.detach()
+
+
 def scenarios(rank):
     own, wrap = slice(rank, rank + 1), DistributedDataParallel
     return {
         **{name: train(schedule, own, wrap) for name, schedule in SCHEDULES.items()},
         "alone": {name: train(s, slice(None), lambda x: x) for name, s in SCHEDULES.items()},
+        "scored differently": score_differently(rank),
         "stale gradual": error_of(lambda: train(SCHEDULES["gradual"], own, wrap, False)),
         "stale rigl": error_of(lambda: train(SCHEDULES["rigl"], own, wrap, False)),
         "other blocks": error_of(lambda: wrap(build(seed=rank))),

@@ -14,7 +14,9 @@ def ranks(tmp_path_factory):
     return processes.results_of_ranks(script, 2, tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize("schedule, changes", [("fixed", 0), ("gradual", 2), ("rigl", 2)])
+@pytest.mark.parametrize(
+    "schedule, changes", [("fixed", 0), ("gradual", 2), ("gradient", 2), ("rigl", 2)]
+)
 def test_three_steps_after_pruning_the_ranks_equal_each_other_and_one_process(
     ranks, schedule, changes
 ):
@@ -22,6 +24,11 @@ def test_three_steps_after_pruning_the_ranks_equal_each_other_and_one_process(
     assert first[1] == changes
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, ranks[0]["alone"][schedule])
+
+
+def test_scores_are_summed_over_the_ranks(ranks):
+    for results in ranks:
+        assert torch.equal(*results["scored differently"])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,142 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import popsparse_py as ps
+from popsparse_py.pruning import distill
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(16, 32), nn.Dropout(), nn.ReLU(), nn.Linear(32, 8))
+
+
+def quick(model, batches, density=0.5, **options):
+    return distill(
+        model, batches, density, **{"block": 4, "steps": 4, "progress": False, **options}
+    )
+
+
+def sparse_names(model):
+    return [name for name, x in model.named_modules() if isinstance(x, ps.nn.BlockSparseLinear)]
+
+
+def test_it_keeps_the_blocks_that_the_data_needs_and_beats_pruning_at_once():
+    """The large weights meet inputs that are always zero."""
+    model = mlp().eval()
+    model[0].weight.data[:, 8:] *= 10
+    x = torch.randn(1024, 16) * (torch.arange(16) < 8)
+    wanted, at_once = model(x), copy.deepcopy(model)
+    ps.sparsify(at_once, 4, 0.6)
+    report = quick(model, x.split(32), 0.6, steps=100, lr=0.01)
+    assert not model[0].layout.to_block_mask()[:, 2:].any()
+    assert sum(model[n].layout.num_blocks for n in (0, 3)) == 29  # of 32 that are of use
+    assert (model(x) - wanted).norm() < 0.2 * (at_once(x) - wanted).norm()
+    assert report.converted == ["0", "3"]
+    assert report["0"].density == model[0].layout.density < 1
+    assert report.bytes_after < 0.75 * report.bytes_before
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda xs: xs,
+        lambda xs: (x for x in xs),
+        lambda xs: [(x,) for x in xs],
+        lambda xs: [{"input": x} for x in xs],
+        lambda xs: torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.cat(xs)), 5),
+    ],
+)
+def test_each_form_of_batches_is_repeated_to_the_same_result(form):
+    model, xs = mlp(), list(torch.randn(2, 5, 16))
+    twin = copy.deepcopy(model)
+    quick(twin, xs * 2)
+    quick(model, form(xs))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+def test_modes_flags_and_input_are_left_as_they_were(capsys):
+    model, x = nn.Sequential(nn.ReLU(inplace=True), *mlp(), nn.BatchNorm1d(8)), torch.randn(5, 16)
+    model[1].requires_grad_(False)
+    model[3].eval()
+    given, bias = x.clone(), model[1].bias.clone()
+    with torch.no_grad():
+        quick(model, [given], progress=True)
+    assert [part.training for part in model] == [True, True, True, False, True, True]
+    assert [p.requires_grad for p in model.parameters()] == [False] * 2 + [True] * 4
+    assert all(p.grad is None for p in model.parameters())
+    assert torch.equal(given, x) and not model[5].running_mean.any()
+    assert torch.equal(model[1].bias, bias)
+    assert "4/4" in capsys.readouterr().err
+
+
+def test_layers_smaller_than_a_block_stay_dense_and_include_chooses():
+    model, other = mlp(), mlp()
+    quick(model, [torch.randn(5, 16)], block=16)
+    quick(other, [torch.randn(5, 16)], include="3")
+    assert (sparse_names(model), sparse_names(other)) == (["0"], ["3"])
+
+
+def test_a_sparse_model_is_pruned_further():
+    model = mlp()
+    ps.sparsify(model, 4, 0.5)
+    assert quick(model, [torch.randn(5, 16)], 0.25).converted == ["0", "3"]
+    assert sum(model[n].layout.num_blocks for n in (0, 3)) == 12
+
+
+@pytest.mark.parametrize(
+    "kind, auto, stack",
+    [
+        ("bert", "AutoModelForSequenceClassification", "bert.encoder.layer."),
+        ("gpt2", "AutoModelForCausalLM", "transformer.h."),
+    ],
+)
+def test_a_transformer_loses_only_weights_of_its_stack_and_padding_has_no_say(kind, auto, stack):
+    from support import tiny_transformers as tiny
+
+    model = getattr(tiny.transformers, auto).from_config(tiny.configure(kind)).double()
+    twin, embeddings = copy.deepcopy(model), model.get_input_embeddings().weight.clone()
+    mask = (torch.arange(9) < torch.tensor([[9], [4], [6]])).long()
+    tokens = torch.randint(1, 50, mask.shape)
+    for own, ids in (model, tokens), (twin, tokens * mask):
+        quick(own, [{"input_ids": ids, "attention_mask": mask}], block=8)
+    assert len(sparse_names(model)) == {"bert": 12, "gpt2": 8}[kind]
+    assert all(name.startswith(stack) for name in sparse_names(model))
+    assert torch.equal(model.get_input_embeddings().weight, embeddings)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
+
+
+class Chooser(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).argmax(-1)
+
+
+X = [torch.ones(2, 16)]
+
+
+@pytest.mark.parametrize(
+    "model, batches, options, error, words",
+    [
+        (mlp(), [], {}, ValueError, "batches must not be empty"),
+        (mlp(), X[0], {}, TypeError, "batches must be a list, loader or generator"),
+        (mlp(), [torch.ones(2, 3)], {}, RuntimeError, "shapes cannot be multiplied"),
+        (mlp(), X, {"density": 2}, ValueError, "density"),
+        (mlp(), X, {"steps": 0}, ValueError, "steps"),
+        (mlp(), X, {"lr": 0}, ValueError, "lr must be positive"),
+        (mlp(), X, {"block": 64}, ValueError, "linear layer of at least 64 x 64"),
+        (mlp().bfloat16(), X, {}, TypeError, r"call model.float\(\)"),
+        (nn.Sequential(nn.Linear(16, 8), Chooser(8, 2)), X, {}, TypeError, "tensors of floats"),
+    ],
+)
+def test_bad_input_is_named_while_the_model_is_still_dense(model, batches, options, error, words):
+    with pytest.raises(error, match=words):
+        quick(model, batches, **options)
+    assert not sparse_names(model)
+
+
+def test_a_batch_with_no_finite_gradient_stops_before_it_spoils_the_weights():
+    model = mlp()
+    with pytest.raises(RuntimeError, match="batch 1 gave a gradient that is not finite"):
+        quick(model, [X[0], X[0] * torch.nan])
+    assert all(p.isfinite().all() for p in model.parameters()) and model.training
