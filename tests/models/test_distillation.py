@@ -28,14 +28,14 @@ def test_it_keeps_the_blocks_that_the_data_needs_and_beats_pruning_at_once():
     model[0].weight.data[:, 8:] *= 10
     x = torch.randn(1024, 16) * (torch.arange(16) < 8)
     wanted, at_once = model(x), copy.deepcopy(model)
-    ps.sparsify(at_once, 4, 0.6)
-    report = quick(model, x.split(32), 0.6, steps=100, lr=0.01)
+    ps.sparsify(at_once, 4, 2 / 3)
+    report = quick(model, x.split(32), 2 / 3, steps=100, lr=0.01)
     assert not model[0].layout.to_block_mask()[:, 2:].any()
-    assert sum(model[n].layout.num_blocks for n in (0, 3)) == 29  # of 32 that are of use
-    assert (model(x) - wanted).norm() < 0.2 * (at_once(x) - wanted).norm()
+    assert sum(model[n].layout.num_blocks for n in (0, 3)) == 32  # all that are of use
+    assert (model(x) - wanted).norm() < 0.05 * (at_once(x) - wanted).norm()
     assert report.converted == ["0", "3"]
     assert report["0"].density == model[0].layout.density < 1
-    assert report.bytes_after < 0.75 * report.bytes_before
+    assert report.bytes_after < 0.9 * report.bytes_before
 
 
 @pytest.mark.parametrize(
