@@ -9,13 +9,14 @@ import math
 from typing import Any, Iterable, Iterator, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from tqdm.auto import tqdm
 
 from .._convert.layers import bytes_of, is_dense, is_sparse, matrix_of, sparsify
 from .._convert.report import Report
 from .._internal import Pair, checks, naming, versions
-from ._teacher import Batch, Teacher
+from ._batches import Batch, repeated
+from ._teacher import Teacher
 from .schedules import GradualPruner
 
 # As shares of all steps: the learning rate rises, then blocks go, and then the rate falls to zero.
@@ -40,8 +41,9 @@ def distill(
     is like that of `sparsify`.
 
     Args:
-        batches: inputs like those that the model will see, repeated if they run out. Each is a
-            tensor, a tuple of the model's arguments or a dictionary of its keywords.
+        batches: inputs like those that the model will see, repeated if they run out (of a
+            generator, the first GiB). Each is a tensor, a tuple of the model's arguments or a
+            dictionary of its keywords.
         density: the share of blocks that the pruned layers keep, together.
         steps: of AdamW, one for each batch.
         include: the layers to prune, as for `sparsify`. By default they are the linear layers
@@ -54,7 +56,7 @@ def distill(
         raise ValueError(f"lr must be positive, got {lr}")
     _check_parameters(model)
     layers = _layers_to_prune(model, block, include)
-    stream = _repeated(batches, next(iter(layers.values())).weight.device)
+    stream = repeated(batches, next(iter(layers.values())).weight.device)
     first = next(stream)
     teacher = Teacher(model, layers)
     teacher.check(first)
@@ -150,30 +152,6 @@ def _layers_to_prune(model: nn.Module, block: Pair, include: naming.Include) -> 
 
 def _holds(layer: nn.Module, block: Pair) -> bool:
     return all(size >= side for size, side in zip(matrix_of(layer).shape, block))
-
-
-def _repeated(batches: Iterable[Any], device: torch.device) -> Iterator[Batch]:
-    """Without end. A loader is read again, and so reshuffles; a generator has to be remembered."""
-    if isinstance(batches, (Tensor, Mapping, str)) or not hasattr(batches, "__iter__"):
-        raise TypeError(
-            f"batches must be a list, loader or generator of batches, got {type(batches).__name__}"
-        )
-    source = itertools.cycle(batches) if isinstance(batches, Iterator) else batches
-    while True:
-        count = 0
-        for count, batch in enumerate(source, 1):  # noqa: B007
-            yield _as_batch(batch, device)
-        if not count:
-            raise ValueError("batches must not be empty")
-
-
-def _as_batch(batch: Any, device: torch.device) -> Batch:
-    def moved(x: Any) -> Any:
-        return x.detach().to(device) if isinstance(x, Tensor) else x
-
-    if isinstance(batch, Mapping):
-        return Batch((), {name: moved(x) for name, x in batch.items()})
-    return Batch([moved(x) for x in (batch if isinstance(batch, (list, tuple)) else [batch])], {})
 
 
 @contextlib.contextmanager

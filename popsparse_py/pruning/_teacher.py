@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ._batches import Batch
+
 _TEMPERATURE = 2.0
 _HIDDEN_WEIGHT = 1.0
-
-
-class Batch(NamedTuple):
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
 
 
 class Teacher:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import popsparse_py as ps
-from popsparse_py.pruning import distill
+from popsparse_py.pruning import _batches, distill
 
 
 def mlp():
@@ -54,6 +54,12 @@ def test_each_form_of_batches_is_repeated_to_the_same_result(form):
     quick(twin, xs * 2)
     quick(model, form(xs))
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+def test_only_the_start_of_a_long_generator_is_remembered():
+    halves_of_a_gib = (torch.tensor(float(n)).expand(2**27) for n in range(4))
+    stream = _batches.repeated(halves_of_a_gib, torch.device("cpu"))
+    assert [next(stream).args[0][0] for _ in range(7)] == [0, 1, 2, 3, 0, 1, 0]
 
 
 def test_modes_flags_and_input_are_left_as_they_were(capsys):
