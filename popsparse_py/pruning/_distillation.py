@@ -30,7 +30,7 @@ def distill(
     density: float,
     *,
     block: checks.Block = 16,
-    steps: int = 2000,
+    steps: int = 1500,
     lr: float = 1.5e-4,
     include: naming.Include = None,
     progress: bool = True,
@@ -104,7 +104,7 @@ def _train(
             rate = min((step + 1) / (start + 1), 1, (steps - step) / (steps - end + 1))
             optimizer.param_groups[0]["lr"] = lr * rate
             optimizer.zero_grad()
-            loss = teacher.loss(model, batch)
+            loss = teacher.loss(model, batch, is_blurred=step <= start)
             loss.backward()
             if not nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
                 raise RuntimeError(

@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from typing import Any, Iterable, Iterator, Mapping
+import warnings
+from typing import Any, Collection, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._convert.layers import sparsify
 from ._batches import Batch
 
 _TEMPERATURE = 2.0
 _HIDDEN_WEIGHT = 1.0
+_BLUR = 0.1
 
 
 class Teacher:
-    def __init__(self, model: nn.Module, pruned: Iterable[str]) -> None:
+    def __init__(self, model: nn.Module, pruned: Collection[str]) -> None:
         self._model = copy.deepcopy(model).eval().requires_grad_(False)
+        if all(parameter.is_cpu for parameter in model.parameters()):
+            # With every block kept, our kernel is level with torch's, and on a Zen 5 twice as fast.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*Leave such a layer out")
+                sparsify(self._model, 16, 1.0, lambda name, _: name in pruned)
+        self._chance = torch.Generator().manual_seed(0)
         self._stages = _stages(model, pruned)
         problem = getattr(getattr(model, "config", None), "problem_type", None)
         self._picks_one_class = problem in (None, "single_label_classification")
@@ -33,22 +42,29 @@ class Teacher:
                 "dictionaries, but it returned none of one dimension or more"
             )
 
-    def loss(self, student: nn.Module, batch: Batch) -> Tensor:
+    def loss(self, student: nn.Module, batch: Batch, is_blurred: bool) -> Tensor:
+        """An exact copy has no gradient, but against blurred targets it shows what matters."""
         with torch.no_grad():
             wanted_outputs, wanted_states = self._run(self._model, batch)
         outputs, states = self._run(student, batch)
-        mask = batch.kwargs.get("attention_mask")
+
+        def rows(x: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+            x, wanted = _rows(x, wanted, batch.kwargs.get("attention_mask"))
+            return x, self._blurred(wanted) if is_blurred else wanted
+
         of_outputs = [
-            (_divergence if self._are_logits(key, x) else _error)(*_rows(x, wanted, mask))
+            (_divergence if self._are_logits(key, x) else _error)(*rows(x, wanted))
             for key, x, wanted in _pairs(outputs, wanted_outputs)
         ]
         if not of_outputs:
             raise ValueError("no output of the model depends on the layers that are pruned")
-        of_states = [
-            _error(*_rows(x, wanted, mask)) for _, x, wanted in _pairs(states, wanted_states)
-        ]
+        of_states = [_error(*rows(x, wanted)) for _, x, wanted in _pairs(states, wanted_states)]
         loss = torch.stack(of_outputs).mean()
         return loss + _HIDDEN_WEIGHT * torch.stack(of_states).mean() if of_states else loss
+
+    def _blurred(self, x: Tensor) -> Tensor:
+        factors = torch.empty_like(x, device="cpu")
+        return x * factors.uniform_(1 - _BLUR, 1 + _BLUR, generator=self._chance).to(x.device)
 
     def _are_logits(self, key: tuple[Any, ...], x: Tensor) -> bool:
         """Over the last dimension. A single one is a regression, and an image's lie elsewhere."""

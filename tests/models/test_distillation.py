@@ -126,7 +126,7 @@ X = [torch.ones(2, 16)]
     [
         (mlp(), [], {}, ValueError, "batches must not be empty"),
         (mlp(), X[0], {}, TypeError, "batches must be a list, loader or generator"),
-        (mlp(), [torch.ones(2, 3)], {}, RuntimeError, "shapes cannot be multiplied"),
+        (mlp(), [torch.ones(2, 3)], {}, ValueError, "cannot multiply shapes"),
         (mlp(), X, {"density": 2}, ValueError, "density"),
         (mlp(), X, {"steps": 0}, ValueError, "steps"),
         (mlp(), X, {"lr": 0}, ValueError, "lr must be positive"),
