@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Iterable, Mapping, TypeVar
 
 import torch
@@ -12,8 +13,14 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize, prune
 
 from .._internal import checks, imports, layers, layout_module, modules, naming, ranking
+from .._internal import convolutions as conv
 from ..layout import Layout
-from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear
+from ..nn import (
+    BlockSparseConv1x1,
+    BlockSparseLinear,
+    QuantizedBlockSparseConv1x1,
+    QuantizedBlockSparseLinear,
+)
 from . import harm
 from .readers import weight_readers
 from .report import LayerReport, Report
@@ -21,6 +28,7 @@ from .report import LayerReport, Report
 Model = TypeVar("Model", bound=nn.Module)
 
 _SPARSE = BlockSparseLinear, QuantizedBlockSparseLinear
+_SPARSE_CONVOLUTIONS = BlockSparseConv1x1, QuantizedBlockSparseConv1x1  # subclasses of those
 # Past this share of stored weights, the dense product is as fast as ours.
 _DENSEST_USEFUL = 0.75
 
@@ -31,6 +39,8 @@ def sparsify(
     density: float | None = None,
     include: naming.Include = None,
     exact: bool = False,
+    *,
+    convolutions: bool = False,
 ) -> Report:
     """Replace `nn.Linear` and transformers' `Conv1D` layers with `BlockSparseLinear`, in place.
 
@@ -44,12 +54,17 @@ def sparsify(
             default it keeps those that hold a non-zero, and the model computes what it did.
         include: globs over whole layer names, or a function of `(name, module)`.
         exact: also mask the zeros inside kept blocks, so that they stay zero in training.
+        convolutions: also replace 1 x 1 convolutions of one group, with `BlockSparseConv1x1`.
     """
     naming.check_model(model)
     block = checks.block(block)
     density = None if density is None else checks.share("density", density)
     names = naming.names_of(model)
-    linear = {layer: own for layer, own in names.items() if is_dense(layer) or is_sparse(layer)}
+    linear = {
+        layer: own
+        for layer, own in names.items()
+        if _is_linear(layer) or is_sparse(layer) or (convolutions and conv.is_1x1(layer))
+    }
     obstacles = {
         layer: f"its parent {parent} reads .weight directly"
         for layer, parent in weight_readers(model).items()
@@ -58,7 +73,8 @@ def sparsify(
         obstacles[layer] = f"its weight is tied to {other}"
 
     report, replacements, lost_outputs = Report(), {}, {}
-    for name, layer in naming.select(linear, include, "linear layer").items():
+    kind = "linear layer or 1 x 1 convolution" if convolutions else "linear layer"
+    for name, layer in naming.select(linear, include, kind).items():
         reason = _own_obstacle(layer) or obstacles.get(layer)
         if reason is None:
             matrix = matrix_of(layer)
@@ -95,25 +111,22 @@ def densify(model: Model) -> Model:
 
 
 def is_dense(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear) or naming.is_conv1d(layer)
-
-
-def dense_kind(layer: nn.Module) -> Any:
-    """The stock class of a dense layer."""
-    return naming.conv1d_class() if naming.is_conv1d(layer) else nn.Linear
+    """Whether a sparse layer can take its place."""
+    return _is_linear(layer) or (conv.is_1x1(layer) and layer.groups == 1)
 
 
 def matrix_of(layer: nn.Module) -> Tensor:
     """The `[out, in]` weight of a dense layer."""
     weight = layers.current_weight(layer)
-    return weight.mT if naming.is_conv1d(layer) else weight
+    return weight.mT if naming.is_conv1d(layer) else weight.flatten(1)
 
 
 def sparse_like(layer: Any, blocks: Tensor, layout: Layout) -> BlockSparseLinear:
     """A sparse layer with the weight `blocks`, `[blocks, height, width]`, in place of this one."""
     weight = nn.Parameter(blocks, layers.trains(layer, _trained_part(layer)))
     bias, conv1d = layers.lasting_bias(layer), _stands_for_conv1d(layer)
-    sparse = layout_module.holding(BlockSparseLinear, layout, weight, bias, conv1d)
+    kind = _kind_for(layer, BlockSparseLinear, BlockSparseConv1x1)
+    sparse = layout_module.holding(kind, layout, weight, bias, conv1d)
     return sparse.train(layer.training)
 
 
@@ -122,7 +135,8 @@ def quantized_like(
 ) -> QuantizedBlockSparseLinear:
     """An int8 layer with these parameters, in place of this one, whose weight has `dtype`."""
     bias, conv1d = layers.lasting_bias(layer), _stands_for_conv1d(layer)
-    sparse = layout_module.holding(QuantizedBlockSparseLinear, layout, weight, bias, conv1d, dtype)
+    kind = _kind_for(layer, QuantizedBlockSparseLinear, QuantizedBlockSparseConv1x1)
+    sparse = layout_module.holding(kind, layout, weight, bias, conv1d, dtype)
     sparse.scale = scale
     return sparse.train(layer.training)
 
@@ -152,13 +166,35 @@ def is_sparse(layer: nn.Module) -> bool:
     return isinstance(layer, _SPARSE)
 
 
-def has_own_forward(layer: nn.Module, stock: Any) -> bool:
-    return getattr(layer.forward, "__func__", None) is not stock.forward
+def has_own_forward(layer: nn.Module) -> bool:
+    """A convolution's `forward` leaves the work to a second method, whose name ends alike."""
+    stock = _stock_kind(layer)
+    methods = {"forward", *(name for name in vars(stock) if name.endswith("_forward"))}
+    return any(
+        getattr(getattr(layer, name), "__func__", None) is not getattr(stock, name)
+        for name in methods
+    )
 
 
 def has_own_hooks(layer: nn.Module) -> bool:
     """Other than those that apply a pruning mask."""
     return not all(isinstance(hook, prune.BasePruningMethod) for hook in modules.hooks_of(layer))
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) or naming.is_conv1d(layer)
+
+
+def _stock_kind(layer: nn.Module) -> Any:
+    kinds = *_SPARSE_CONVOLUTIONS, *_SPARSE, *conv.KINDS, naming.conv1d_class(), nn.Linear
+    return next(kind for kind in kinds if isinstance(layer, kind))
+
+
+def _kind_for(layer: nn.Module, linear: type, convolution: type) -> Any:
+    """What builds the sparse layer to take this one's place."""
+    if isinstance(layer, (*conv.KINDS, *_SPARSE_CONVOLUTIONS)):
+        return functools.partial(convolution, **conv.geometry(layer))
+    return linear
 
 
 def _stands_for_conv1d(layer: nn.Module) -> bool:
@@ -180,7 +216,9 @@ def _own_obstacle(layer: Any) -> str | None:
     """What this layer does that a `BlockSparseLinear` in its place would not."""
     if is_sparse(layer):
         return "it is already block-sparse"
-    if has_own_forward(layer, dense_kind(layer)):
+    if not is_dense(layer):
+        return f"it is a convolution of {layer.groups} groups"
+    if has_own_forward(layer):
         return f"this {type(layer).__name__} has a forward of its own"
     if has_own_hooks(layer):
         return "it has hooks"
@@ -230,7 +268,7 @@ def _other_weights(model: nn.Module, linear: Iterable[nn.Module]) -> dict[str, i
 
 
 def _dense_like(layer: BlockSparseLinear | QuantizedBlockSparseLinear) -> nn.Module:
-    if type(layer).forward not in [kind.forward for kind in _SPARSE]:
+    if type(layer).forward is not _stock_kind(layer).forward:
         raise TypeError(f"model has a {type(layer).__name__}, whose forward no dense layer has")
     dense: nn.Module = layer.to_dense()
     if layout_module.replaces_conv1d(layer):

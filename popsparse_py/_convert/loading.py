@@ -16,7 +16,6 @@ from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear
 from . import pretrained
 from .layers import (
     Model,
-    dense_kind,
     has_own_forward,
     has_own_hooks,
     is_dense,
@@ -106,8 +105,7 @@ def _saved_form(
 
 def _empty_like(name: str, layer: Any, layout: Layout, is_int8: bool) -> nn.Module:
     """A sparse layer of the saved kind, to load into in place of one of another kind."""
-    stock = BlockSparseLinear if is_int8 else QuantizedBlockSparseLinear
-    if is_sparse(layer) and has_own_forward(layer, stock):
+    if is_sparse(layer) and has_own_forward(layer):
         raise ValueError(
             f"layer {name!r} was saved with {'int8' if is_int8 else 'float'} weights, but cannot "
             f"be replaced: this {type(layer).__name__} has a forward of its own"
@@ -142,7 +140,7 @@ def _warn_of_lost_code(prefixes: Mapping[Any, str]) -> None:
     lost = [
         prefix.rstrip(".")
         for layer, prefix in prefixes.items()
-        if has_own_hooks(layer) or (is_dense(layer) and has_own_forward(layer, dense_kind(layer)))
+        if has_own_hooks(layer) or has_own_forward(layer)
     ]
     if lost:
         warnings.warn(

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .._internal import int8, layers, naming
-from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear
+from ..nn import QuantizedBlockSparseLinear
 from .layers import (
     bytes_of,
     has_own_forward,
@@ -86,7 +86,7 @@ def _float_dtypes(module: nn.Module) -> set[torch.dtype]:
 def _obstacle(layer: nn.Module, reader: str | None) -> str | None:
     if isinstance(layer, QuantizedBlockSparseLinear):
         return _ALREADY
-    if has_own_forward(layer, BlockSparseLinear):
+    if has_own_forward(layer):
         return f"this {type(layer).__name__} has a forward of its own"
     if has_own_hooks(layer):
         return "it has hooks"

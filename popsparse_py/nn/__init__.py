@@ -2,9 +2,16 @@
 
 from . import _distributed
 from .attention import BlockSparseAttention
+from .convolution import BlockSparseConv1x1, QuantizedBlockSparseConv1x1
 from .linear import BlockSparseLinear
 from .quantized import QuantizedBlockSparseLinear
 
-__all__ = ["BlockSparseAttention", "BlockSparseLinear", "QuantizedBlockSparseLinear"]
+__all__ = [
+    "BlockSparseAttention",
+    "BlockSparseConv1x1",
+    "BlockSparseLinear",
+    "QuantizedBlockSparseConv1x1",
+    "QuantizedBlockSparseLinear",
+]
 
 _distributed.watch_wrappers()

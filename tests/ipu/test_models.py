@@ -71,6 +71,32 @@ def test_inference_matches_the_cpu(target, grad_mode):
         dense.assert_close(compiled(*inputs), expected)
 
 
+@pytest.mark.parametrize("options", [{}, {"stride": (2, 1), "padding": 1}])
+def test_a_convolution_infers_and_trains_as_on_the_cpu(target, options):
+    class Convolved(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution, self.loss = nn.Conv2d(8, 12, 1, **options), torch.mean
+
+        def forward(self, x):
+            return self.loss(self.convolution(x) ** 2)
+
+    on_cpu, x = Convolved(), torch.randn(2, 8, 5, 3)
+    ps.sparsify(on_cpu, 4, 0.5, convolutions=True)
+    on_ipu = copy.deepcopy(on_cpu)
+    with target.compiled(copy.deepcopy(on_cpu.convolution).eval()) as compiled:
+        dense.assert_close(compiled(x), on_cpu.convolution(x).detach())
+
+    on_cpu(x).backward()
+    torch.optim.SGD(on_cpu.parameters(), lr=0.5).step()
+    with target.poptorch() as poptorch:
+        on_ipu.loss = lambda errors: poptorch.identity_loss(errors, reduction="mean")
+    with target.compiled(on_ipu, poptorch.optim.SGD(on_ipu.parameters(), lr=0.5)) as step:
+        step(x)
+    for ours, theirs in zip(on_ipu.parameters(), on_cpu.parameters()):
+        dense.assert_close(ours.detach(), theirs.detach())
+
+
 def test_the_ipu_back_end_is_chosen_only_while_tracing(target):
     chosen = []
 
