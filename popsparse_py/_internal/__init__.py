@@ -28,6 +28,7 @@ from .._ops.band_part import band_part
 from .._ops.broadcasting import matmul
 from .._ops.merging import merge_attention
 from .._ops.quantized import quantized_linear
+from .._ops.straight_through import straight_through_linear
 from .._torch import autocast, autograd, dense_ops, modules, versions
 from .._torch.closures import captured
 from .._torch.library import operator
@@ -79,6 +80,7 @@ __all__ = [
     "raw_coo_indices",
     "reblocking",
     "running_on_ipu",
+    "straight_through_linear",
     "untraced",
     "versions",
 ]

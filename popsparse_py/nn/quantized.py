@@ -8,7 +8,15 @@ from typing import Iterator
 import torch
 from torch import Tensor, nn
 
-from .._internal import check_layout, checks, int8, layers, modules, quantized_linear
+from .._internal import (
+    check_layout,
+    checks,
+    int8,
+    layers,
+    modules,
+    quantized_linear,
+    straight_through_linear,
+)
 from .._internal.layout_module import LayoutModule
 from .._internal.layout_state import require_fit
 from ..layout import Layout
@@ -26,6 +34,8 @@ class QuantizedBlockSparseLinear(LayoutModule):
     """
 
     _is_int8 = True
+    # With a frozen `scale`, gives the input the gradient that it would have if it were not rounded.
+    straight_through: bool = False
 
     def __init__(
         self,
@@ -60,6 +70,8 @@ class QuantizedBlockSparseLinear(LayoutModule):
 
     def forward(self, input: Tensor) -> Tensor:
         """`[..., in_features]` to `[..., out_features]`, in the input's dtype."""
+        if self.straight_through and torch.is_grad_enabled() and not self.scale.requires_grad:
+            return straight_through_linear(self.weight, self.scale, self.bias, input, self.layout)
         weight, bias = modules.parameter_of(self, "weight"), modules.parameter_of(self, "bias")
         layout = self._state.current(modules.buffers_of(self)["layout"])
         return quantized_linear(weight, modules.parameter_of(self, "scale"), bias, input, layout)
