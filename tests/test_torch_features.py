@@ -111,7 +111,7 @@ def test_the_choice_of_back_end_nests_and_belongs_to_one_thread():
 def test_no_optional_dependency_is_imported(pytestconfig):
     program = (
         "import sys, torch; before = set(sys.modules); from popsparse_py import *;"
-        "print(*{'cppimport', 'scipy', 'matplotlib', 'transformers', 'triton', 'poptorch'}"
+        "print(*{'cppimport', 'scipy', 'matplotlib', 'transformers', 'triton', 'poptorch', 'peft'}"
         " & (set(sys.modules) - before))"
     )
     imported = subprocess.check_output([sys.executable, "-c", program], cwd=pytestconfig.rootpath)

@@ -101,7 +101,7 @@ def densify(model: Model) -> Model:
     """
     naming.check_model(model)
     sparse = [layer for layer in model.modules() if isinstance(layer, _SPARSE)]
-    replacements = {layer: _dense_like(layer) for layer in sparse}
+    replacements = {layer: dense_like(layer) for layer in sparse}
     weights: dict[Any, Any] = {}  # tied weights stay tied
     for layer, dense in replacements.items():
         source = layer.weight, _scale_of(layer), layer.layout, type(dense)
@@ -112,7 +112,7 @@ def densify(model: Model) -> Model:
 
 def is_dense(layer: nn.Module) -> bool:
     """Whether a sparse layer can take its place."""
-    return _is_linear(layer) or (conv.is_1x1(layer) and layer.groups == 1)
+    return _is_linear(layer) or conv.is_convertible(layer)
 
 
 def matrix_of(layer: nn.Module) -> Tensor:
@@ -267,15 +267,40 @@ def _other_weights(model: nn.Module, linear: Iterable[nn.Module]) -> dict[str, i
     return {names[weight]: _size(weight) for weight in sorted(names, key=_size, reverse=True)}
 
 
-def _dense_like(layer: BlockSparseLinear | QuantizedBlockSparseLinear) -> nn.Module:
+def dense_like(layer: BlockSparseLinear | QuantizedBlockSparseLinear) -> nn.Module:
+    """The dense layer to take this one's place."""
     if type(layer).forward is not _stock_kind(layer).forward:
         raise TypeError(f"model has a {type(layer).__name__}, whose forward no dense layer has")
     dense: nn.Module = layer.to_dense()
     if layout_module.replaces_conv1d(layer):
-        conv1d = imports.require("transformers.pytorch_utils", "hf").Conv1D
         matrix = matrix_of(dense)
-        with torch.device("meta"):
-            dense = conv1d(layer.out_features, layer.in_features)
-        dense.weight = nn.Parameter(matrix.detach().mT.contiguous(), matrix.requires_grad)
+        dense = _conv1d_holding(matrix.detach().mT.contiguous(), matrix.requires_grad)
     dense.register_parameter("bias", layer.bias)
     return dense.train(layer.training)
+
+
+def hollow_like(layer: Any) -> nn.Module:
+    """Like `dense_like`, but its parameters are views of one zero, and take no memory."""
+    is_int8 = isinstance(layer, QuantizedBlockSparseLinear)
+    zero = layer.weight.new_zeros((), dtype=layer.dtype if is_int8 else layer.weight.dtype)
+    matrix = nn.Parameter(
+        zero.expand(layer.layout.shape), layers.trains(layer, _trained_part(layer))
+    )
+    if isinstance(layer, _SPARSE_CONVOLUTIONS):
+        dense = conv.holding(layer, matrix, None)
+    elif layout_module.replaces_conv1d(layer):
+        dense = _conv1d_holding(matrix.detach().mT, matrix.requires_grad)
+    else:
+        dense = nn.Linear(layer.in_features, layer.out_features, device="meta")
+        dense.weight = matrix
+    bias = nn.Parameter(zero.expand(layer.out_features), layers.trains(layer, "bias"))
+    dense.register_parameter("bias", None if layer.bias is None else bias)
+    return dense.train(layer.training)
+
+
+def _conv1d_holding(weight: Tensor, trains: bool) -> nn.Module:
+    conv1d = imports.require("transformers.pytorch_utils", "hf").Conv1D
+    with torch.device("meta"):
+        dense = conv1d(*weight.mT.shape)
+    dense.weight = nn.Parameter(weight, trains)
+    return dense

@@ -40,11 +40,11 @@ def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("model must have memory to load into, but it is on 'meta': see to_empty")
     expected: dict[str, Any] = model.state_dict(keep_vars=True)
-    saved = _with_tied_entries(pretrained.restore(model, state_dict, expected), expected)
+    saved = with_tied_entries(pretrained.restore(model, state_dict, expected), expected)
     replacements, paths = {}, {}
     for layer, names in naming.names_of(model).items():
         prefixes = [name + "." if name else "" for name in names]
-        found = _saved_form(layer, prefixes, saved)
+        found = saved_form(layer, prefixes, saved)
         if found is None:
             continue
         layout, is_int8 = found
@@ -60,13 +60,13 @@ def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
                 expected.update(_resized(layer, saved, prefix, layout))
     _check_entries(saved, expected)
     _keep_ties(replacements, paths, saved)
-    _warn_of_lost_code(paths)  # first, since a warning can be an error
+    warn_of_lost_code(paths)  # first, since a warning can be an error
     replace(model, replacements)
     model.load_state_dict(saved)
     return model
 
 
-def _with_tied_entries(state_dict: Mapping[str, Tensor], own: Mapping[str, Any]) -> dict[str, Any]:
+def with_tied_entries(state_dict: Mapping[str, Tensor], own: Mapping[str, Any]) -> dict[str, Any]:
     saved = modules.copy_of_state_dict(state_dict)
     stored = {id(value): key for key, value in own.items() if key in saved}
     for key, value in own.items():
@@ -86,7 +86,7 @@ def _beside(key: str, name: str) -> str:
     return path + dot + name
 
 
-def _saved_form(
+def saved_form(
     layer: Any, prefixes: list[str], saved: Mapping[str, Any]
 ) -> tuple[Layout, bool] | None:
     """The saved layout of a linear layer, if it has one, and whether its weight is int8."""
@@ -135,7 +135,7 @@ def _keep_ties(
                 setattr(new, name, getattr(replacements[other], name))
 
 
-def _warn_of_lost_code(prefixes: Mapping[Any, str]) -> None:
+def warn_of_lost_code(prefixes: Mapping[Any, str]) -> None:
     """Of the layers to replace. A sparse one with its own forward has been refused."""
     lost = [
         prefix.rstrip(".")
@@ -144,7 +144,7 @@ def _warn_of_lost_code(prefixes: Mapping[Any, str]) -> None:
     ]
     if lost:
         warnings.warn(
-            f"load_sparse drops the hooks or the own forward of {len(lost)} layers that it "
+            f"loading drops the hooks or the own forward of {len(lost)} layers that it "
             f"replaces, starting with {lost[:4]}: add them after loading",
             stacklevel=3,
         )

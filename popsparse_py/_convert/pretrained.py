@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import sys
-from typing import Any, Mapping, cast
+from typing import Any, Iterable, Mapping, NoReturn, cast
 
 from torch import Tensor, nn
 
@@ -32,8 +32,7 @@ def restore(
     """Undoes what `save_pretrained` did to `state_dict`, to match `own`, the model's."""
     if not _is_pretrained(model):
         return state_dict
-    prefixes = [key[: -len("weight")] for key in own if key.endswith("weight")]
-    known = {*own, *(prefix + name for prefix in prefixes for name in ("layout", "scale"))}
+    known = _known_keys(own)
     if not known.issuperset(state_dict):
         state_dict = _from_original_format(model, state_dict, known)
     # Tensors that the model computes when it is built, such as Marian's position tables.
@@ -41,14 +40,58 @@ def restore(
     return {**{key: own[key] for key in omitted}, **state_dict} if omitted else state_dict
 
 
+def own_keys(
+    model: Any, keys: Iterable[str], key_mapping: Mapping[str, str] | None = None
+) -> dict[str, tuple[str, bool]]:
+    """The model's key for each saved one, as `from_pretrained` finds it, and if it is rearranged.
+
+    That also adds or drops the name of the base model, for a class with or without a head.
+    """
+    loading, known = (
+        imports.load("transformers.core_model_loading"),
+        _known_keys(model.state_dict()),
+    )
+    context = model.base_model_prefix, dict.fromkeys(known, True)
+    rules = _rules(model, key_mapping)
+    found = {}
+    for key in keys:
+        name, source = loading.rename_source_key(key, *rules, *context)
+        if name not in known and key in known:
+            name, source = loading.rename_source_key(key, [], [], *context)
+        found[key] = name, source is not None
+    return found
+
+
+def refuse_rearranged(key: str) -> NoReturn:
+    raise ValueError(
+        f"cannot load {key}: save_pretrained rearranges the linear layers of this "
+        "architecture as if they were dense, unless it is given save_original_format=False"
+    )
+
+
+def _known_keys(own: Mapping[str, Any]) -> set[str]:
+    """The model's keys, and those that it would have with int8 layers."""
+    prefixes = [key[: -len("weight")] for key in own if key.endswith("weight")]
+    return {*own, *(prefix + name for prefix in prefixes for name in ("layout", "scale"))}
+
+
+def _rules(model: Any, key_mapping: Mapping[str, str] | None = None) -> tuple[list[Any], list[Any]]:
+    """Those that rename a saved tensor, and those that also merge, split or transpose it."""
+    loading = imports.load("transformers.core_model_loading")
+    mapping = imports.load("transformers.conversion_mapping")
+    rules = mapping.get_model_conversion_mapping(model, key_mapping)
+    return (
+        [rule for rule in rules if isinstance(rule, loading.WeightRenaming)],
+        [rule for rule in rules if isinstance(rule, loading.WeightConverter)],
+    )
+
+
 def _from_original_format(
     model: Any, state_dict: Mapping[str, Tensor], known: set[str]
 ) -> dict[str, Tensor]:
     """A model is saved as it was first released: with other names, or a tensor for each expert."""
     loading = imports.load("transformers.core_model_loading")
-    rules = imports.load("transformers.conversion_mapping").get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    renamings, converters = _rules(model)
     converter_of = {source: rule for rule in converters for source in rule.source_patterns}
     keys = sorted(state_dict, key=loading.dot_natural_key)  # expert 2 before expert 10
     targets = {key: loading.rename_source_key(key, renamings, converters) for key in keys}
@@ -61,10 +104,7 @@ def _from_original_format(
         elif source is None:
             restored[name] = state_dict[key]
         elif name.rpartition(".")[0] + ".layout" in names:
-            raise ValueError(
-                f"cannot load {key}: save_pretrained rearranges the linear layers of this "
-                "architecture as if they were dense, unless it is given save_original_format=False"
-            )
+            refuse_rearranged(key)
         else:
             if name not in pending:
                 pending[name] = copy.deepcopy(converter_of[source])

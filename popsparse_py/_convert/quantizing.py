@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._internal import int8, layers, naming
-from ..nn import QuantizedBlockSparseLinear
+from .._internal import int8, layers, naming, ranking
+from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear
 from .layers import (
     bytes_of,
     has_own_forward,
@@ -18,6 +18,7 @@ from .layers import (
     model_bytes,
     quantized_like,
     replace,
+    sparse_like,
 )
 from .readers import DtypeReads, weight_readers
 from .report import LayerReport, Report
@@ -58,6 +59,14 @@ def quantize(model: nn.Module, *, include: naming.Include = None) -> Report:
     _warn(report)  # first, since a warning can be an error
     replace(model, replacements)
     return report
+
+
+def dequantized(layer: QuantizedBlockSparseLinear) -> BlockSparseLinear:
+    """A float layer with the same layout and the rounded weights, to take this one's place."""
+    layout = layer.layout
+    scales = ranking.split(layer.scale.detach()[:, None], (layout.block[0], 1))[:, 0]
+    blocks = layer.weight * scales[layout.block_indices()[1]]
+    return sparse_like(layer, blocks.to(layer.dtype), layout)
 
 
 def _readers(model: nn.Module) -> dict[nn.Module, str]:

@@ -14,12 +14,16 @@ def is_1x1(layer: Any) -> bool:
     return isinstance(layer, KINDS) and set(layer.kernel_size) == {1}
 
 
+def is_convertible(layer: Any) -> bool:
+    return is_1x1(layer) and layer.groups == 1
+
+
 def geometry(layer: Any) -> dict[str, Any]:
     """The keywords for a block-sparse convolution in place of this one, dense or sparse."""
     dims = len(layer.kernel_size)
-    padding = 0 if isinstance(layer.padding, str) else layer.padding  # "same" is "valid" here
+    padding = (0,) if isinstance(layer.padding, str) else layer.padding  # "same" is "valid" here
     # torch lets a sequence of one number stand for all dimensions.
-    stride, padding = (x[0] if x and len(x) == 1 else x for x in (layer.stride, padding))
+    stride, padding = (x[0] if len(x) == 1 else x for x in (layer.stride, padding))
     return {"dims": dims, "stride": stride, "padding": padding, "padding_mode": layer.padding_mode}
 
 

@@ -1,12 +1,15 @@
-"""Block-sparse attention for models of Hugging Face transformers."""
+"""For models of Hugging Face transformers: block-sparse attention, loading, and adapters."""
 
 from __future__ import annotations
 
 import functools
+import os
 import re
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
-from .._internal import imports
+from torch import nn
+
+from .._internal import imports, naming
 from ..patterns import Pattern
 from ..selection import TopK
 from . import _attention, _building, _mask, _settings
@@ -14,7 +17,7 @@ from . import _attention, _building, _mask, _settings
 if TYPE_CHECKING:
     from ._cache import EvictingCache
 
-__all__ = ["EvictingCache", "register"]
+__all__ = ["EvictingCache", "from_pretrained", "get_peft_model", "register"]
 
 # transformers looks for these inside a name, and takes one with a slash for a kernel on the Hub.
 _RESERVED = re.compile(r"eager|sdpa|flash|flex_attention|[/|]")
@@ -55,6 +58,40 @@ def register(
     attentions.register(name, functools.partial(_attention.forward, settings))
     masks.register(name, functools.partial(_mask.create, name))
     _building.watch_new_models()
+
+
+def from_pretrained(
+    model_class: Any, path: str | os.PathLike[str], *, strict: bool = True, **kwargs: Any
+) -> Any:
+    """`model_class.from_pretrained(path, **kwargs)`, also if sparse or int8 layers were saved.
+
+    Their dense weights are never allocated. If the folder has such a layer and does not match the
+    class, a `ValueError` names what differs.
+
+    Args:
+        strict: with False, the folder may lack dense tensors, which start at random, and have
+            tensors left over. That gives a model a new head.
+    """
+    _transformers()
+    is_class = isinstance(model_class, type)
+    if not is_class or not (
+        issubclass(model_class, nn.Module) or hasattr(model_class, "from_config")
+    ):
+        found = model_class.__name__ if is_class else f"a {type(model_class).__name__}"
+        raise TypeError(f"model_class must be a model's class or an Auto class, got {found}")
+    return imports.load(f"{__name__}._loading").from_pretrained(model_class, path, strict, kwargs)
+
+
+def get_peft_model(model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:
+    """`peft.get_peft_model`, with LoRA on block-sparse layers too, float or int8.
+
+    It passes gradients through the model's int8 layers, as if they did not round their inputs.
+    """
+    naming.check_model(model)
+    peft = imports.require("peft", "peft")
+    if not isinstance(config, peft.PeftConfig):
+        raise TypeError(f"config must be a config of peft, got {type(config).__name__}")
+    return imports.load(f"{__name__}._adapters").get_peft_model(model, config, *args, **kwargs)
 
 
 def __getattr__(name: str) -> Any:

@@ -66,7 +66,8 @@ class _Conv1x1(LayoutModule):
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
             input = functional.pad(input, sides, mode)
         if self.stride != self.kernel_size:
-            input = input[(..., *[slice(None, None, step) for step in self.stride])]
+            steps: Any = [slice(None, None, step) for step in self.stride]
+            input = input[(..., *steps)]
         out = super().forward(input.movedim(channels, -1)).movedim(-1, channels)
         return out if stays_channels_last else out.contiguous()  # as torch's, for a later `view`
 
@@ -89,7 +90,7 @@ class BlockSparseConv1x1(_Conv1x1, BlockSparseLinear):
     """
 
     @classmethod
-    def from_dense(  # type: ignore[override]
+    def from_dense(
         cls,
         convolution: nn.Module,
         block: checks.Block,
@@ -97,7 +98,7 @@ class BlockSparseConv1x1(_Conv1x1, BlockSparseLinear):
         exact: bool = False,
     ) -> BlockSparseConv1x1:
         """A copy of `convolution` that keeps some blocks, as in `BlockSparseLinear.from_dense`."""
-        if not convolutions.is_1x1(convolution) or convolution.groups != 1:
+        if not convolutions.is_convertible(convolution):
             raise TypeError(f"convolution must be 1 x 1 and have one group, got {convolution!r}")
         density = None if density is None else checks.share("density", density)
         matrix = layers.current_weight(convolution).flatten(1)
