@@ -192,11 +192,12 @@ def _require_match(
         )
         if keys
     ]
-    if faults:
-        remedy = (
-            ". To give a model another head, pass strict=False" if missing or unexpected else ""
+    if not faults:
+        return
+    message = f"{model.name_or_path} does not match {type(model).__name__}: {'; '.join(faults)}"
+    if missing or unexpected:
+        message += (
+            ". To give a model another head, pass strict=False. If this class wrote the folder, "
+            "save with save_original_format=False"
         )
-        raise ValueError(
-            f"{model.name_or_path} does not match {type(model).__name__}: "
-            f"{'; '.join(faults)}{remedy}"
-        )
+    raise ValueError(message)

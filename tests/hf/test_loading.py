@@ -71,6 +71,24 @@ def test_what_was_saved_is_loaded_and_saved_again(kind, auto, settings, int8, tm
     assert repr(ps.densify(loaded)) == repr(auto.from_config(model.config))
 
 
+def test_sparse_layers_that_the_class_ties_stay_tied(tmp_path):
+    class Tied(transformers.LlamaForCausalLM):
+        _tied_weights_keys = {f"{UP}.weight": "model.layers.0.mlp.gate_proj.weight"}  # noqa: RUF012
+
+    model = Tied(tiny.configure("llama", tie_word_embeddings=True)).eval()
+    mlp, dense = model.model.layers[0].mlp, model.get_submodule(UP)
+    mlp.up_proj, mlp.gate_proj = (ps.nn.BlockSparseLinear.from_dense(dense, 4, 0.5) for _ in "ab")
+    mlp.up_proj.weight = mlp.gate_proj.weight
+    model.save_pretrained(tmp_path)
+    assert_same(ps.hf.from_pretrained(Tied, tmp_path), model)
+
+
+def test_a_key_mapping_finds_sparse_layers(llama, tmp_path):
+    state = {key.replace(".mlp.", ".ffn."): x for key, x in llama.state_dict().items()}
+    llama.save_pretrained(tmp_path, state_dict=state)
+    assert_same(ps.hf.from_pretrained(CAUSAL, tmp_path, key_mapping={"ffn": "mlp"}), llama)
+
+
 def test_convolutions_are_loaded(tmp_path):
     config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1])
     model, images = transformers.ResNetModel(config).eval(), torch.randn(1, 3, 16, 16)
