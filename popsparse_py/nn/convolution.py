@@ -54,13 +54,14 @@ class _Conv1x1(LayoutModule):
         """`[batch, in_channels, ...]` to `[batch, out_channels, ...]`. The batch is optional."""
         checks.tensor("input", input)
         dims = len(self.stride)
-        channels = input.dim() - dims - 1
-        if channels not in (0, 1) or input.shape[channels] != self.in_channels:
+        if input.dim() - dims not in (1, 2) or input.shape[-dims - 1] != self.in_channels:
             raise ValueError(
                 f"input must have an optional batch, {self.in_channels} channels and {dims} more "
                 f"dimensions, got shape {tuple(input.shape)}"
             )
-        stays_channels_last = dims > 1 and channels == 1 and _is_channels_last(input)
+        if input.dim() == dims + 1:
+            return _Conv1x1.forward(self, input[None])[0].contiguous()
+        stays_channels_last = dims > 1 and _is_channels_last(input)
         if any(self.padding):
             sides = [size for size in self.padding[::-1] for _ in range(2)]
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
@@ -68,7 +69,7 @@ class _Conv1x1(LayoutModule):
         if self.stride != self.kernel_size:
             steps: Any = [slice(None, None, step) for step in self.stride]
             input = input[(..., *steps)]
-        out = super().forward(input.movedim(channels, -1)).movedim(-1, channels)
+        out = super().forward(input.movedim(1, -1)).movedim(-1, 1)
         return out if stays_channels_last else out.contiguous()  # as torch's, for a later `view`
 
     def to_dense(self) -> Any:

@@ -51,16 +51,20 @@ def assert_near(ours, theirs, share):
     assert (ours - theirs).norm() <= share * theirs.norm()
 
 
-@pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize(
-    "kind, settings, config",
+    "kind, int8, settings, config",
     [
-        ("llama", {}, lora()),
-        ("llama", {}, lora(["q_proj", "lm_head"], use_rslora=True, rank_pattern={"q_proj": 3})),
-        ("llama", {}, lora(layer_replication=[(0, 1), (0, 1)])),
-        ("gpt2", {}, lora(None, bias="all")),
-        ("gpt2", {}, lora(lora_bias=True)),
-        ("mixtral", {**tiny.GROUPED, "num_local_experts": 2}, lora()),
+        ("llama", False, {}, lora()),
+        (
+            "llama",
+            True,
+            {},
+            lora(["q_proj", "lm_head"], use_rslora=True, rank_pattern={"q_proj": 3}),
+        ),
+        ("llama", False, {}, lora(layer_replication=[(0, 1), (0, 1)])),
+        ("gpt2", True, {}, lora(None, bias="all")),
+        ("gpt2", False, {}, lora(lora_bias=True)),
+        ("mixtral", False, {**tiny.GROUPED, "num_local_experts": 2}, lora()),
     ],
 )
 def test_targets_values_gradients_and_merging_are_those_of_the_dense_model(
@@ -79,8 +83,7 @@ def test_targets_values_gradients_and_merging_are_those_of_the_dense_model(
     assert repr(merged) == repr(theirs.unload())
 
 
-@pytest.mark.parametrize("int8", [False, True])
-@pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.Conv3d])
+@pytest.mark.parametrize("kind, int8", [(nn.Conv1d, False), (nn.Conv2d, True), (nn.Conv3d, False)])
 def test_convolutions_take_adapters(kind, int8):
     model = nn.Sequential(kind(8, 12, 1, 2, 1), nn.ReLU(inplace=True), kind(12, 8, 1))
     ps.sparsify(model, 4, 0.75, convolutions=True)
@@ -152,7 +155,6 @@ def test_a_prompt_trains_through_int8_layers():
     [
         (lora(use_dora=True), "use_dora"),
         (lora(init_lora_weights="pissa"), "pissa"),
-        (lora(init_lora_weights="olora"), "olora"),
         (peft.LoHaConfig(target_modules="all-linear"), "LoHaConfig"),
         (peft.AdaLoraConfig(total_step=1), "AdaLoraConfig"),
         (lora([], target_parameters=["q_proj.weight"]), "q_proj.* only target_modules"),

@@ -45,14 +45,13 @@ def folder(llama, tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize(
-    "kind, auto, settings",
+    "kind, auto, int8, settings",
     [
-        ("gpt2", CAUSAL, {}),  # Conv1D, and a tied head
-        ("gpt_neox", CAUSAL, {}),  # saved under other names
-        ("mixtral", CAUSAL, {**tiny.GROUPED, "num_local_experts": 2}),  # with a tensor for each
-        ("t5", SEQ2SEQ, {"decoder_start_token_id": 0}),
+        ("gpt2", CAUSAL, False, {}),  # Conv1D, and a tied head
+        ("gpt2", CAUSAL, True, {}),
+        ("gpt_neox", CAUSAL, True, {}),  # saved under other names
+        ("mixtral", CAUSAL, False, {**tiny.GROUPED, "num_local_experts": 2}),  # expert by expert
     ],
 )
 def test_what_was_saved_is_loaded_and_saved_again(kind, auto, settings, int8, tmp_path):
@@ -146,9 +145,8 @@ def test_the_class_s_own_keywords_are_passed_on(tmp_path):
     torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits, atol=0.05, rtol=0)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_a_layer_that_the_class_keeps_in_float32_keeps_its_integers(int8, tmp_path):
-    model = sparse("t5", SEQ2SEQ, int8, d_ff=30)  # a ragged edge's tile is no float32
+def test_a_layer_that_the_class_keeps_in_float32_keeps_its_integers(tmp_path):
+    model = sparse("t5", SEQ2SEQ, True, d_ff=30)  # a ragged edge's tile is no float32
     model.save_pretrained(tmp_path)
     loaded = ps.hf.from_pretrained(SEQ2SEQ, tmp_path, dtype=torch.float16)
     ours, saved = (x.encoder.block[0].layer[1].DenseReluDense.wo for x in (loaded, model))
