@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._internal import int8, layers, naming
+from .._internal import int8, layers, naming, ranking
 from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear
 from .layers import (
     bytes_of,
@@ -18,6 +18,7 @@ from .layers import (
     model_bytes,
     quantized_like,
     replace,
+    sparse_like,
 )
 from .readers import DtypeReads, weight_readers
 from .report import LayerReport, Report
@@ -60,6 +61,14 @@ def quantize(model: nn.Module, *, include: naming.Include = None) -> Report:
     return report
 
 
+def dequantized(layer: QuantizedBlockSparseLinear) -> BlockSparseLinear:
+    """A float layer with the same layout and the rounded weights, to take this one's place."""
+    layout = layer.layout
+    scales = ranking.split(layer.scale.detach()[:, None], (layout.block[0], 1))[:, 0]
+    blocks = layer.weight * scales[layout.block_indices()[1]]
+    return sparse_like(layer, blocks.to(layer.dtype), layout)
+
+
 def _readers(model: nn.Module) -> dict[nn.Module, str]:
     """A parent that tests for integers skips its cast, which matters if that would widen the input.
 
@@ -86,7 +95,7 @@ def _float_dtypes(module: nn.Module) -> set[torch.dtype]:
 def _obstacle(layer: nn.Module, reader: str | None) -> str | None:
     if isinstance(layer, QuantizedBlockSparseLinear):
         return _ALREADY
-    if has_own_forward(layer, BlockSparseLinear):
+    if has_own_forward(layer):
         return f"this {type(layer).__name__} has a forward of its own"
     if has_own_hooks(layer):
         return "it has hooks"
