@@ -59,12 +59,7 @@ def sparsify(
     naming.check_model(model)
     block = checks.block(block)
     density = None if density is None else checks.share("density", density)
-    names = naming.names_of(model)
-    linear = {
-        layer: own
-        for layer, own in names.items()
-        if _is_linear(layer) or is_sparse(layer) or (convolutions and conv.is_1x1(layer))
-    }
+    linear = candidates(model, convolutions)
     obstacles = {
         layer: f"its parent {parent} reads .weight directly"
         for layer, parent in weight_readers(model).items()
@@ -108,6 +103,15 @@ def densify(model: Model) -> Model:
         dense.weight = weights.setdefault(source, dense.weight)
     replace(model, replacements)
     return model
+
+
+def candidates(model: nn.Module, convolutions: bool) -> dict[Any, list[str]]:
+    """The names of each layer that multiplies by a matrix."""
+    return {
+        layer: names
+        for layer, names in naming.names_of(model).items()
+        if _is_linear(layer) or is_sparse(layer) or (convolutions and conv.is_1x1(layer))
+    }
 
 
 def is_dense(layer: nn.Module) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from .._convert.layers import bytes_of, is_dense, is_sparse, matrix_of, sparsify
+from .._convert.layers import bytes_of, candidates, is_sparse, matrix_of, sparsify
 from .._convert.report import Report
 from .._internal import Pair, checks, naming, versions
 from ._batches import Batch, repeated
@@ -29,10 +29,11 @@ def distill(
     batches: Iterable[Any],
     density: float,
     *,
-    block: checks.Block = 16,
+    block: checks.Block = (16, 4),
     steps: int = 1500,
     lr: float = 1.5e-4,
     include: naming.Include = None,
+    convolutions: bool = False,
     progress: bool = True,
 ) -> Report:
     """Prune a model in place, while it learns to imitate its dense self. No labels are needed.
@@ -48,6 +49,7 @@ def distill(
         steps: of AdamW, one for each batch.
         include: the layers to prune, as for `sparsify`. By default they are the linear layers
             that are at least a block in size, and of a transformers model only those in its stack.
+        convolutions: prune 1 x 1 convolutions too.
     """
     naming.check_model(model)
     density, block = checks.share("density", density), checks.block(block)
@@ -55,13 +57,13 @@ def distill(
     if checks.real("lr", lr) <= 0:
         raise ValueError(f"lr must be positive, got {lr}")
     _check_parameters(model)
-    layers = _layers_to_prune(model, block, include)
+    layers = _layers_to_prune(model, block, include, convolutions)
     stream = repeated(batches, next(iter(layers.values())).weight.device)
     first = next(stream)
     teacher = Teacher(model, layers)
     teacher.check(first)
 
-    report = sparsify(model, block, 1.0, lambda name, _: name in layers)
+    report = sparsify(model, block, 1.0, lambda name, _: name in layers, convolutions=convolutions)
     pruned = {name: x for name, x in model.named_modules() if name in report and is_sparse(x)}
     if not pruned:
         raise ValueError(f"model has no layer that can be made block-sparse:\n{report}")
@@ -130,10 +132,10 @@ def _check_parameters(model: nn.Module) -> None:
             )
 
 
-def _layers_to_prune(model: nn.Module, block: Pair, include: naming.Include) -> dict[str, Any]:
-    names = naming.names_of(model)
-    linear = {layer: own for layer, own in names.items() if is_dense(layer) or is_sparse(layer)}
-    layers = naming.select(linear, include, "linear layer")
+def _layers_to_prune(
+    model: nn.Module, block: Pair, include: naming.Include, convolutions: bool
+) -> dict[str, Any]:
+    layers = naming.select(candidates(model, convolutions), include, "linear layer")
     if include is None:
         # Heads and poolers are small, or tied to the embeddings, and any error of theirs shows.
         base = getattr(model, "base_model", None)

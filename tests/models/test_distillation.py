@@ -84,6 +84,14 @@ def test_layers_smaller_than_a_block_stay_dense_and_include_chooses():
     assert (sparse_names(model), sparse_names(other)) == (["0"], ["3"])
 
 
+@pytest.mark.parametrize("convolutions, names", [(False, ["4"]), (True, ["1", "4"])])
+def test_convolutions_are_pruned_on_request(convolutions, names):
+    stem = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1, groups=2)
+    model = nn.Sequential(*stem, nn.Flatten(), nn.Linear(32, 4))
+    quick(model, [torch.randn(2, 3, 4, 4)], convolutions=convolutions)
+    assert sparse_names(model) == names
+
+
 def test_a_sparse_model_is_pruned_further():
     model = mlp()
     ps.sparsify(model, 4, 0.5)
