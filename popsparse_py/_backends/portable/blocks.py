@@ -11,14 +11,35 @@ from torch import Tensor
 from ..._index import packing
 from ..._index.index import BlockIndex
 from ..._torch import tracing
+from .. import uploads
 
 ROWS, COLUMNS = 0, 1  # the axes of a shape, a block or a grid
 
 
+def _needs_upload(like: Tensor) -> bool:
+    """A tracer makes its own copies, which die with the trace."""
+    is_plain = type(like) in (Tensor, torch.nn.Parameter)
+    return is_plain and not (like.is_cpu or tracing.is_recorded() or tracing.running_on_ipu())
+
+
+def _on_host(array: np.ndarray) -> Tensor:
+    with tracing.unwatched():
+        return torch.from_numpy(array)
+
+
 def constant(array: np.ndarray, like: Tensor) -> Tensor:
     """A contiguous array as a tensor beside `like`."""
+    if _needs_upload(like):
+        return uploads.copy(_on_host(array), like.device)
     # PopTorch refuses the odd strides that NumPy gives to a dimension of size 1.
     return torch.from_numpy(array).to(like.device, memory_format=torch.contiguous_format)
+
+
+def arange(start: int, stop: int, like: Tensor) -> Tensor:
+    """int64, beside `like`. It needs no copy from the host, except as a constant for PopTorch."""
+    if tracing.running_on_ipu():
+        return constant(np.arange(start, stop), like)
+    return torch.arange(start, stop, device=like.device)
 
 
 def table(
@@ -26,15 +47,10 @@ def table(
 ) -> Tensor:
     """A constant of the index as a tensor beside `like`, copied to each device once."""
     array = index.derived(key, lambda index: np.ascontiguousarray(make(index)))
-    is_traced = type(like) not in (Tensor, torch.nn.Parameter) or tracing.needs_torch_ops()
-    if like.is_cpu or is_traced or tracing.running_on_ipu():  # a trace's tensors die with it
+    if not _needs_upload(like):
         return constant(array, like)
-
-    def copy(_: BlockIndex) -> Tensor:
-        with tracing.unwatched():
-            return constant(array, like)
-
-    return index.derived((key, like.device), copy)
+    device = like.device
+    return index.derived((key, device), lambda _: uploads.Resident(_on_host(array), device)).read()
 
 
 def lines(index: BlockIndex, axis: int, like: Tensor) -> Tensor:

@@ -1,0 +1,65 @@
+"""Tables beside a CUDA graph. Meta tensors stand in for a GPU's, and a flag for its capture."""
+
+import contextlib
+import gc
+import weakref
+
+import pytest
+import torch
+
+import popsparse_py as ps
+from popsparse_py import patterns as P
+from popsparse_py._backends import uploads
+
+X = torch.empty(2, 2, 40, 4, device="meta", requires_grad=True)
+
+
+@pytest.fixture
+def capture(monkeypatch):
+    monkeypatch.setattr(uploads, "_read_by_graphs", set())
+
+    @contextlib.contextmanager
+    def capturing():
+        with monkeypatch.context() as patch:
+            patch.setattr(uploads, "is_capturing", lambda device: True)
+            yield
+
+    return capturing
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """Weak references to all that has gone to the device."""
+    made, copy = [], uploads.copy
+
+    def counted(*arguments):
+        result = copy(*arguments)
+        made.append(weakref.ref(result))
+        return result
+
+    monkeypatch.setattr(uploads, "copy", counted)
+    return made
+
+
+def new_layout():
+    return ps.Layout.from_pattern(P.sliding_window(9), (40, 40), 8)
+
+
+def test_a_first_copy_during_a_capture_raises_and_caches_nothing(capture, copies):
+    layout = new_layout()
+    with capture(), pytest.raises(RuntimeError, match="once just before the capture"):
+        ps.attention(X, X, X, layout)
+    assert not copies
+    ps.attention(X, X, X, layout)
+    assert copies
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_tables_outlive_their_layout_only_if_a_graph_reads_them(is_captured, capture, copies):
+    layout = new_layout()
+    ps.attention(X, X, X, layout)
+    with capture() if is_captured else contextlib.nullcontext():
+        ps.attention(X, X, X, layout)
+    del layout
+    gc.collect(0)
+    assert {copy() is not None for copy in copies} == {is_captured}
