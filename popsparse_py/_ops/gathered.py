@@ -1,4 +1,4 @@
-"""Attention over a selection in plain torch ops: a few rows at a time gather their keys."""
+"""Attention over a selection for PopTorch and exports, in the few ops that every runtime has."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .._backends.portable import blocks, tokens
 from .._index import arithmetic
 from .._torch import autocast, tracing
 from ..layout import Layout
-from . import routing, scores
+from . import scores
 
 _ELEMENTS_AT_ONCE = 2**25
 
@@ -30,9 +30,7 @@ def attention(
     per_row = batch * (listed * (groups * depth + heads * height) + layout.groups * height * keys)
     scale = options.scale if options.scale_tensor is None else options.scale_tensor
     scaled = q.to(accumulator(q.dtype)) * scale
-    # A decoding step must not copy a cache of which it wants a few rows.
-    if indices.shape[2] * listed >= keys or routing.learns(k, v) or not tracing.may_branch_on(k):
-        k, v = k.contiguous(), v.contiguous()
+    k, v = k.contiguous(), v.contiguous()
     outs, lses = [], []
     for rows in arithmetic.slices(indices.shape[2], max(1, _ELEMENTS_AT_ONCE // per_row)):
         own = slice(rows.start * height, min(rows.stop * height, queries))
@@ -81,15 +79,8 @@ class _ListedKeys:
         sizes: tuple[int, int, int, int],
     ) -> None:
         self.sizes, self.queries, self._groups = sizes, queries, groups
-        (self._height, width), keys = block, sizes[3]
-        indices = indices if tracing.running_on_ipu() else indices.long()
-        names_block = (indices >= 0) & (indices < -(-keys // width))
-        indices, is_first = _without_repeats(indices.masked_fill(~names_block, -1))
-        positions = (indices[..., None] * width + self._range(width, indices)).flatten(3)
-        is_new = is_first[..., None].expand(-1, -1, -1, -1, width).flatten(3)
-        # Both are [B or 1, G, rows, K * width].
-        self._is_listed = is_new & (positions >= 0) & (positions < keys)
-        self._positions = positions.masked_fill(~self._is_listed, 0)
+        self._height = block[0]
+        self._positions, self._is_listed = listed_keys(indices, block[1], sizes[3])
         self._of_queries = self._by_query(self._positions)
 
     def is_listed(self) -> Tensor:
@@ -124,9 +115,9 @@ class _ListedKeys:
         """Keys or values as `[B, groups, rows, K * width, depth]`, with zeros for unused ones."""
         batch, heads, keys, depth = x.shape
         positions, used = (
-            _repeat_groups(y, self._groups) for y in (self._positions, self._is_listed)
+            repeat_groups(y, self._groups) for y in (self._positions, self._is_listed)
         )
-        firsts = _repeat_groups(
+        firsts = repeat_groups(
             self._range(batch * heads, x).reshape(batch, heads, 1, 1) * keys, self._groups
         )
         places = firsts + positions
@@ -135,10 +126,7 @@ class _ListedKeys:
             used = used & key_mask.reshape(-1).index_select(0, of_mask.flatten()).reshape(
                 of_mask.shape
             )
-        if x.is_contiguous():
-            rows = x.reshape(batch * heads * keys, depth).index_select(0, places.flatten())
-        else:
-            rows = x[firsts // (heads * keys), firsts // keys % heads, positions]
+        rows = x.reshape(batch * heads * keys, depth).index_select(0, places.flatten())
         return torch.where(used[..., None], rows.reshape(*places.shape, depth), rows.new_zeros(()))
 
     def by_list(self, x: Tensor) -> Tensor:
@@ -158,7 +146,7 @@ class _ListedKeys:
 
     def _by_query(self, x: Tensor) -> Tensor:
         """`[B or 1, G, rows, n]` as `[B or 1, H or 1, queries, n]`."""
-        x = x if x.shape[1] == 1 else _repeat_groups(x, self.sizes[1])
+        x = x if x.shape[1] == 1 else repeat_groups(x, self.sizes[1])
         return self._own(x[:, :, :, None].expand(-1, -1, -1, self._height, -1).flatten(2, 3))
 
     def _own(self, padded: Tensor) -> Tensor:
@@ -169,7 +157,18 @@ class _ListedKeys:
         return blocks.constant(np.arange(count), like)
 
 
-def _repeat_groups(x: Tensor, groups: int) -> Tensor:
+def listed_keys(indices: Tensor, width: int, keys: int) -> tuple[Tensor, Tensor]:
+    """`[B or 1, G, rows, K * width]` each: the lists' keys, and which count. The others are 0."""
+    indices = indices if tracing.running_on_ipu() else indices.long()
+    names_block = (indices >= 0) & (indices < -(-keys // width))
+    indices, is_first = _without_repeats(indices.masked_fill(~names_block, -1))
+    positions = (indices[..., None] * width + blocks.arange(0, width, indices)).flatten(3)
+    is_new = is_first[..., None].expand(-1, -1, -1, -1, width).flatten(3)
+    is_listed = is_new & (positions >= 0) & (positions < keys)
+    return positions.masked_fill(~is_listed, 0), is_listed
+
+
+def repeat_groups(x: Tensor, groups: int) -> Tensor:
     """Each entry of dimension 1 in turn, until there are `groups`."""
     return x[:, :, None].expand(-1, -1, groups // x.shape[1], -1, -1).flatten(1, 2)
 

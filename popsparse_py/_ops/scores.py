@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Protocol, Sequence
 
 import torch
 from torch import Tensor
@@ -50,13 +50,24 @@ def from_products(products: Tensor, slots: Slots, options: AttentionOptions) -> 
     return scores
 
 
-def drop(weights: Tensor, slots: Slots, options: AttentionOptions) -> Tensor:
+def dropout_codes(seed: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Those of all queries and of all keys, shaped for `Slots.at`."""
+    of_queries, of_keys = dropout.query_codes(seed, sizes[:3]), dropout.key_codes(seed, sizes[3])
+    return of_queries[..., None], of_keys[None, None, None]
+
+
+def drop(
+    weights: Tensor,
+    slots: Slots,
+    options: AttentionOptions,
+    codes: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """The pieces of a call pass its `dropout_codes`, so that those are made once."""
     if options.dropout_p == 1:  # which PopART's dropout refuses
         return weights * 0
     if options.seed is None:
         return functional.dropout(weights, options.dropout_p)
-    of_queries = slots.at(dropout.query_codes(options.seed, slots.sizes[:3])[..., None])
-    of_keys = slots.at(dropout.key_codes(options.seed, slots.sizes[3])[None, None, None])
+    of_queries, of_keys = map(slots.at, codes or dropout_codes(options.seed, slots.sizes))
     dropped = dropout.drops(of_queries, of_keys, options.dropout_p)
     return weights.masked_fill(dropped, 0) / (1 - options.dropout_p)
 

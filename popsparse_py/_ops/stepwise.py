@@ -1,15 +1,19 @@
-"""Attention composed of the sampled product, softmax and the product, on any back end."""
+"""Attention composed of the sampled product, softmax and the product, on any back end.
+
+`listed` takes the place of those steps on `portable` and for a selection, unless the call is
+traced for another runtime. There `gathered` serves a selection.
+"""
 
 from __future__ import annotations
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from .._backends.interface import Attended, AttentionOptions, accumulator
 from .._backends.ipu.ops import require_elements, zeros
 from .._backends.portable.steps import logsumexp
-from .._torch.tracing import running_on_ipu
+from .._torch.tracing import is_exporting, running_on_ipu
 from ..layout import Layout
-from . import gathered, scores
+from . import gathered, listed, scores
 from .folding import Folding
 from .products import matmul, sampled
 from .softmax import softmax
@@ -22,8 +26,12 @@ def attention(
         require_elements((*q.shape, v.shape[3]))
         if not layout.num_blocks:
             return _of_no_keys(q, k, v, options)
-    if options.indices is not None and layout.num_blocks and q.shape[0] != 0:
-        return gathered.attention(q, k, v, layout, options)
+    selects = options.indices is not None
+    if layout.num_blocks and (selects or backend == "portable"):
+        if not _leaves_torch(q) and q.shape[0] != 0:
+            return listed.attention(q, k, v, layout._index, options)
+        if selects and q.shape[0] != 0:
+            return gathered.attention(q, k, v, layout, options)
     dtype = q.dtype if backend == "ipu" else accumulator(q.dtype)  # of the two products
     folding = Folding(q, layout._index)
     if options.key_mask is not None:
@@ -41,6 +49,11 @@ def attention(
     if options.sinks is None and not options.returns_lse:
         return Attended(out.to(q.dtype), None, None)
     return scores.finish(out, folding.unfold(logsumexp(found, layout._index)), options, q.dtype)
+
+
+def _leaves_torch(q: Tensor) -> bool:
+    """Whether this is traced for a runtime with fewer ops, or at sizes that it leaves free."""
+    return running_on_ipu() or is_exporting() or isinstance(q.shape[0], SymInt)
 
 
 def _of_no_keys(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Attended:

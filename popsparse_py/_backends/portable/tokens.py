@@ -5,15 +5,32 @@ from __future__ import annotations
 from typing import cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..._index.index import BlockIndex
+from ..._torch import tracing
 from ..interface import AttentionOptions
-from . import blocks
+from . import blocks, lookup
 
 
 def kept(index: BlockIndex, queries: slice, like: Tensor) -> Tensor:
     """Bool `[B or 1, H or 1, queries, Lk]`: what the layout keeps of these rows."""
+    if tracing.running_on_ipu() or tracing.is_exporting():  # neither has a `searchsorted`
+        return _kept_as_constant(index, queries, like)
+    count, (height, width) = queries.stop - queries.start, index.block
+    if lookup.keeps_all(index):
+        return like.new_ones((1, 1, count, index.shape[1]), dtype=torch.bool)
+    rows = blocks.arange(queries.start, queries.stop, like)[:, None]
+    groups = range(index.samples), range(index.groups // index.samples)
+    lines = lookup.lines(index, *groups, rows // height)
+    tiles = lookup.tiles_at(index, lines, blocks.arange(0, index.grid[1], like))
+    places = (rows % height).add(tiles, alpha=height)
+    hidden = lookup.hidden_tiles(index, like).view(-1, width).index_select(0, places.flatten())
+    return ~hidden.view(*places.shape[:3], -1)[..., : index.shape[1]]
+
+
+def _kept_as_constant(index: BlockIndex, queries: slice, like: Tensor) -> Tensor:
     (height, width), (rows, cols) = index.block, index.grid
     first, end = queries.start // height, -(-queries.stop // height)
     result = np.zeros((index.groups, end - first, height, cols, width), bool)

@@ -1,0 +1,77 @@
+"""Reads a layout on the device of the tensors, from tables that are copied there once.
+
+A *line* is a block row, counting through all groups. A *tile* is an entry of `hidden_tiles`.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._index import packing
+from ..._index.index import BlockIndex
+from . import blocks
+
+_ABSENT = 0  # the tile of a block that is not stored
+
+
+def keeps_all(index: BlockIndex) -> bool:
+    return index.num_blocks == index.geometry.grid_blocks and not len(index.tiles)
+
+
+def lines(index: BlockIndex, samples: range, heads: range, rows: Tensor) -> Tensor:
+    """`[samples or 1, heads or 1, *rows.shape]`, for these block rows."""
+    head_groups, result = index.groups // index.samples, rows[None, None]
+    for axis, own, count, step in ((0, samples, index.samples, head_groups), (1, heads, head_groups, 1)):
+        if count > 1:
+            shape = [-1 if n == axis else 1 for n in range(result.dim())]
+            groups = blocks.arange(own.start, own.stop, rows).view(shape)
+            result = result.add(groups, alpha=step * index.grid[0])
+    return result
+
+
+def lists(index: BlockIndex, lines: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`[..., count]` each: the lines' block columns, their tiles, and which are only padding."""
+    offsets = blocks.table(index, _offsets, _offsets, lines)
+    starts, ends = offsets[lines].split(1, -1)
+    stored = starts + blocks.arange(0, count, lines)
+    is_padding = stored >= ends
+    entries = blocks.table(index, _entries, _entries, lines)
+    columns, tiles = entries[stored.masked_fill(is_padding, index.num_blocks)].unbind(-1)
+    return columns, tiles, is_padding
+
+
+def tiles_at(index: BlockIndex, lines: Tensor, columns: Tensor) -> Tensor:
+    """Of any blocks, stored or not. The arguments broadcast."""
+    places = blocks.table(index, _places, _places, lines)
+    wanted = columns.add(lines, alpha=index.grid[1]).contiguous()
+    stored = torch.searchsorted(places, wanted)
+    tiles = blocks.table(index, _entries, _entries, lines)[:, 1]
+    return tiles[stored].masked_fill(places[stored] != wanted, _ABSENT)
+
+
+def hidden_tiles(index: BlockIndex, like: Tensor) -> Tensor:
+    """Bool `[tiles, height, width]`: True where masked."""
+    return blocks.table(index, _hidden_tiles, _hidden_tiles, like)
+
+
+def _offsets(index: BlockIndex) -> np.ndarray:
+    return np.stack([index.row_offsets[:-1], index.row_offsets[1:]], 1).astype(np.int64)
+
+
+def _entries(index: BlockIndex) -> np.ndarray:
+    """The column and the tile of each stored block, and then those of padding."""
+    entries = np.full((index.num_blocks + 1, 2), (0, _ABSENT), np.int64)
+    entries[:-1, 0], entries[:-1, 1] = index.cols, index.tile_ids + (1 - packing.FULL)
+    return entries
+
+
+def _places(index: BlockIndex) -> np.ndarray:
+    """Of the stored blocks in the whole grid, and then its end. They rise."""
+    return np.append(index.stacked_rows() * index.grid[1] + index.cols, index.geometry.grid_blocks)
+
+
+def _hidden_tiles(index: BlockIndex) -> np.ndarray:
+    full = packing.full(index.block)
+    return ~packing.unpack(np.concatenate([np.zeros_like(full), full, index.tiles]), index.block)
