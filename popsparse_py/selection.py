@@ -9,6 +9,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from ._backends import uploads
 from ._backends.interface import Rule
 from ._common import checks
 from ._index import limits
@@ -77,7 +78,7 @@ class Summaries:
         if not tracing.is_compiling() and not tracing.running_on_ipu():
             fault = f"samples must lie in [0, {batch}), as the summaries are of {batch} samples"
             tracing.require((samples >= 0) & (samples < batch), fault)
-        samples = samples.to(self._parts.counts.device)
+        samples = uploads.moved(samples, self._parts.counts)
         parts: Any = [
             x if x is None or len(x) < batch else x.index_select(0, samples) for x in self._parts
         ]

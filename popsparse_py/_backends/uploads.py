@@ -11,6 +11,17 @@ from .._torch import tracing
 _read_by_graphs: set[Resident] = set()
 
 
+def serves(like: Tensor) -> bool:
+    """Whether it is on a device, and not traced: a tracer's own copies die with its trace."""
+    return not (
+        like.is_cpu
+        or tracing.is_compiling()
+        or type(like) not in (Tensor, torch.nn.Parameter)
+        or tracing.is_recorded()
+        or tracing.running_on_ipu()
+    )
+
+
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
@@ -27,6 +38,13 @@ def copy(host: Tensor, device: torch.device) -> Tensor:
     with tracing.unwatched():
         staged = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=is_cuda)
         return staged.copy_(host).to(device, non_blocking=is_cuda)
+
+
+def moved(tensor: Tensor, like: Tensor) -> Tensor:
+    """A caller's tensor, which needs no gradient, beside `like`."""
+    if tensor.is_cpu and serves(like) and not tracing.under_transform():
+        return copy(tensor, like.device)
+    return tensor.to(like.device)
 
 
 class Resident:

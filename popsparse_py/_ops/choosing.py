@@ -134,7 +134,7 @@ def _run(
     )
     if places or periods:
         borders = documents.Borders(places, periods)
-        options = documents.as_segments(borders, q, k, starts, options, rule.width)
+        options = documents.as_segments(borders, q, layout._index, starts, options, rule.width)
     summaries = None
     if values is not None and counts is not None:
         values = values.to(accumulator(q.dtype))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._backends.interface import AttentionOptions
 from .._backends.portable import blocks
+from .._index.index import BlockIndex
 from .._index.lowering import Spec
 from .._torch import tracing
 from .positions import Positions
@@ -50,10 +51,15 @@ def _has_documents(spec: Spec) -> bool:
 
 
 def as_segments(
-    given: Borders, q: Tensor, k: Tensor, starts: Positions, options: AttentionOptions, width: int
+    given: Borders,
+    q: Tensor,
+    index: BlockIndex,
+    starts: Positions,
+    options: AttentionOptions,
+    width: int,
 ) -> AttentionOptions:
     """The options, with their segments cut at those borders that lie inside a block of keys."""
-    (batch, _, queries, _), keys = q.shape, int(k.shape[2])
+    queries, keys = index.shape
     offsets: Any = starts.offsets()
     cuts = [_inside_blocks(given, start, keys, width) for _, start in offsets]
     most = max(map(len, cuts))
@@ -61,20 +67,29 @@ def as_segments(
         return options
     # Documents that share no block may share a number, since the layout still parts them.
     of_queries = [
-        own.searchsorted(np.arange(int(queries)) + (row - col), "right")
+        own.searchsorted(np.arange(queries) + (row - col), "right")
         for own, (row, col) in zip(cuts, offsets)
     ]
     of_keys = np.empty((len(cuts), keys), np.int64)
     for numbers, own in zip(of_keys, cuts):
         for number, (start, end) in enumerate(zip([0, *own], [*own, keys])):
             numbers[start:end] = number
-    sides = []
-    for numbers, ids in ((np.array(of_queries), options.q_segments), (of_keys, options.k_segments)):
-        side = blocks.constant(numbers, q).expand(batch, -1)
+
+    def segments(axis: int, numbers: np.ndarray, ids: Tensor | None) -> Tensor:
+        if q.is_cpu:
+            side = blocks.constant(numbers, q)
+        else:  # kept, since a CUDA graph cannot copy them
+            key = "documents", axis, width, offsets, *map(tuple, given)
+            side = blocks.table(index, key, lambda _: numbers, q)
+        side = side.expand(q.shape[0], -1)
         side = side.to(torch.int32 if tracing.running_on_ipu() else torch.int64)
         # An odd factor keeps distinct ids distinct, even if the product overflows.
-        sides.append(side if ids is None else ids.to(side.dtype) * (2 * most + 1) + side)
-    return options._replace(q_segments=sides[0], k_segments=sides[1])
+        return side if ids is None else ids.to(side.dtype) * (2 * most + 1) + side
+
+    return options._replace(
+        q_segments=segments(blocks.ROWS, np.array(of_queries), options.q_segments),
+        k_segments=segments(blocks.COLUMNS, of_keys, options.k_segments),
+    )
 
 
 def _inside_blocks(given: Borders, start: int, keys: int, width: int) -> np.ndarray:

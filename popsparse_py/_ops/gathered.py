@@ -11,15 +11,15 @@ from torch import Tensor
 from .._backends.interface import Attended, AttentionOptions, accumulator
 from .._backends.portable import blocks, tokens
 from .._index import arithmetic
+from .._index.index import BlockIndex
 from .._torch import autocast, tracing
-from ..layout import Layout
 from . import scores
 
 _ELEMENTS_AT_ONCE = 2**25
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: AttentionOptions
+    q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
 ) -> Attended:
     """There must be a sample, a query and a key."""
     (batch, heads, queries, depth), keys = q.shape, k.shape[2]
@@ -27,7 +27,7 @@ def attention(
     height, width = min(options.list_height, queries), min(options.list_width, keys)
     groups = max(indices.shape[1], k.shape[1])
     listed = indices.shape[3] * width
-    per_row = batch * (listed * (groups * depth + heads * height) + layout.groups * height * keys)
+    per_row = batch * (listed * (groups * depth + heads * height) + index.groups * height * keys)
     scale = options.scale if options.scale_tensor is None else options.scale_tensor
     scaled = q.to(accumulator(q.dtype)) * scale
     k, v = k.contiguous(), v.contiguous()
@@ -37,19 +37,24 @@ def attention(
         slots = _ListedKeys(
             indices[:, :, rows], own, (height, width), groups, (batch, heads, queries, keys)
         )
-        out, lse = _attend(scaled[:, :, own], k, v, slots, layout, options)
+        out, lse = _attend(scaled[:, :, own], k, v, slots, index, options)
         outs.append(out)
         lses.append(lse)
     return scores.finish(torch.cat(outs, 2), torch.cat(lses, 2), options, q.dtype)
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, slots: _ListedKeys, layout: Layout, options: AttentionOptions
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: _ListedKeys,
+    index: BlockIndex,
+    options: AttentionOptions,
 ) -> tuple[Tensor, Tensor]:
     keys, values = (slots.rows_of(x, options.key_mask).to(q.dtype) for x in (k, v))
     with autocast.off(q):
         products = slots.by_head(slots.by_list(q) @ keys.transpose(3, 4))
-    kept = slots.is_listed() & slots.in_own_rows(tokens.kept(layout._index, slots.queries, q))
+    kept = slots.is_listed() & slots.in_own_rows(tokens.kept(index, slots.queries, q))
     found = scores.from_products(products, slots, options).masked_fill(~kept, scores.MASKED)
     peaks = found.detach().amax(3, keepdim=True)
     peaks = peaks.masked_fill(peaks == scores.MASKED, 0)

@@ -34,7 +34,9 @@ def attention(
     constants = _given(options, _CONSTANT)
     call = _Call(operands, list(constants), index, options)
     # Widening all of a cache would take longer than recomputing a few of its keys.
-    if len(call.cuts) == 1 and not (call.skips_keys() and any(map(piecewise.is_widened_whole, (k, v)))):
+    if len(call.cuts) == 1 and not (
+        call.skips_keys() and any(map(piecewise.is_widened_whole, (k, v)))
+    ):
         (piece,) = call.pieces(*constants.values())
         out, *lse = piecewise.run_alone(piece, operands.values())
     else:

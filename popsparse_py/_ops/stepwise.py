@@ -10,8 +10,9 @@ from torch import SymInt, Tensor
 
 from .._backends.interface import Attended, AttentionOptions, accumulator
 from .._backends.ipu.ops import require_elements, zeros
+from .._backends.portable import blocks
 from .._backends.portable.steps import logsumexp
-from .._torch.tracing import is_exporting, running_on_ipu
+from .._torch.tracing import running_on_ipu
 from ..layout import Layout
 from . import gathered, listed, scores
 from .folding import Folding
@@ -27,11 +28,9 @@ def attention(
         if not layout.num_blocks:
             return _of_no_keys(q, k, v, options)
     selects = options.indices is not None
-    if layout.num_blocks and (selects or backend == "portable"):
-        if not _leaves_torch(q) and q.shape[0] != 0:
-            return listed.attention(q, k, v, layout._index, options)
-        if selects and q.shape[0] != 0:
-            return gathered.attention(q, k, v, layout, options)
+    is_traced = blocks.leaves_torch() or isinstance(q.shape[0], SymInt)
+    if (selects or (backend == "portable" and not is_traced)) and layout.num_blocks and q.shape[0]:
+        return (gathered if is_traced else listed).attention(q, k, v, layout._index, options)
     dtype = q.dtype if backend == "ipu" else accumulator(q.dtype)  # of the two products
     folding = Folding(q, layout._index)
     if options.key_mask is not None:
@@ -49,11 +48,6 @@ def attention(
     if options.sinks is None and not options.returns_lse:
         return Attended(out.to(q.dtype), None, None)
     return scores.finish(out, folding.unfold(logsumexp(found, layout._index)), options, q.dtype)
-
-
-def _leaves_torch(q: Tensor) -> bool:
-    """Whether this is traced for a runtime with fewer ops, or at sizes that it leaves free."""
-    return running_on_ipu() or is_exporting() or isinstance(q.shape[0], SymInt)
 
 
 def _of_no_keys(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Attended:

@@ -44,19 +44,14 @@ def whole_blocks(
     values, counts = values.narrow(2, _SPARE, blocks), counts.narrow(1, _SPARE, blocks)
     if kept is None:  # any key that is hidden now shows in its block's count
         return BlockSummaries(values, counts)
-    if key_mask is None or not tracing.may_branch_on(key_mask):
+    # The host would have to wait for a device to learn whether the masks are equal.
+    if key_mask is None or not (key_mask.is_cpu and tracing.may_branch_on(key_mask)):
         return None
-    if _are_equal(kept, key_mask):
+    if (kept.numpy() == key_mask.numpy()).all():  # many times as fast as torch, for bools
         return BlockSummaries(values, counts)
     changed = (kept != key_mask)[:, : blocks * width]
     counts = torch.where(changed.reshape(len(changed), blocks, width).any(-1), -1, counts)
     return BlockSummaries(values.expand(len(counts), -1, -1, -1), counts)
-
-
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    if first.is_cpu:  # NumPy compares bools many times as fast, which counts in a decoding step
-        return bool((first.numpy() == second.numpy()).all())
-    return bool((first == second).all())
 
 
 def checked_cache(k: Any, key_mask: Any) -> tuple[Tensor, Tensor | None]:

@@ -16,10 +16,9 @@ from .. import uploads
 ROWS, COLUMNS = 0, 1  # the axes of a shape, a block or a grid
 
 
-def _needs_upload(like: Tensor) -> bool:
-    """A tracer makes its own copies, which die with the trace."""
-    is_plain = type(like) in (Tensor, torch.nn.Parameter)
-    return is_plain and not (like.is_cpu or tracing.is_recorded() or tracing.running_on_ipu())
+def leaves_torch() -> bool:
+    """Whether the ops are traced for another runtime, which has fewer, and plans its own memory."""
+    return tracing.running_on_ipu() or tracing.is_exporting()
 
 
 def _on_host(array: np.ndarray) -> Tensor:
@@ -29,7 +28,7 @@ def _on_host(array: np.ndarray) -> Tensor:
 
 def constant(array: np.ndarray, like: Tensor) -> Tensor:
     """A contiguous array as a tensor beside `like`."""
-    if _needs_upload(like):
+    if uploads.serves(like):
         return uploads.copy(_on_host(array), like.device)
     # PopTorch refuses the odd strides that NumPy gives to a dimension of size 1.
     return torch.from_numpy(array).to(like.device, memory_format=torch.contiguous_format)
@@ -47,7 +46,7 @@ def table(
 ) -> Tensor:
     """A constant of the index as a tensor beside `like`, copied to each device once."""
     array = index.derived(key, lambda index: np.ascontiguousarray(make(index)))
-    if not _needs_upload(like):
+    if not uploads.serves(like):
         return constant(array, like)
     device = like.device
     return index.derived((key, device), lambda _: uploads.Resident(_on_host(array), device)).read()

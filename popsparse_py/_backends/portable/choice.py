@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Callable, Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,7 +15,8 @@ from ..._torch import autocast, tracing
 from ..interface import AttentionOptions, BlockSummaries, Rule, accumulator
 from . import blocks, tokens
 
-_ELEMENTS_AT_ONCE = 2**24
+_ELEMENTS_AT_ONCE = 2**25
+_TRACED_AT_ONCE = 2**24  # where all of a query's keys count, and a row is never cut
 _INF = float("inf")
 _OVERFULL = (
     "keys allows fewer blocks than those in which a row's first and local keys lie: "
@@ -28,7 +32,28 @@ def summarise(k: Tensor, key_mask: Tensor | None, width: int, bounds: bool) -> B
     )
     counted = kept.reshape(kept.shape[0], 1, end // width, width)
     keys = k[:, :, :end].reshape(*k.shape[:2], end // width, width, k.shape[3])
-    return BlockSummaries(_summaries(keys, counted, bounds), counted[:, 0].long().sum(-1))
+    values = _in_parts(
+        lambda cut: _summaries(cut(keys, 2), cut(counted, 2), bounds),
+        keys.shape[2],
+        kept.shape[0] * k.shape[1] * width * k.shape[3],
+        2,
+    )
+    return BlockSummaries(values, counted[:, 0].long().sum(-1))
+
+
+def _in_parts(function: Callable[..., Tensor], count: int, elements: int, dim: int) -> Tensor:
+    """Joins along `dim` what `function(cut)` makes of a few of `count` blocks at a time.
+
+    Each needs so many `elements`. `cut(x, dim, width=1)` gives those blocks' part of a tensor.
+    """
+    if blocks.leaves_torch() or count * elements <= _ELEMENTS_AT_ONCE:
+        return function(lambda x, *_: x)
+
+    def cut(part: slice, x: Tensor, dim: int, width: int = 1) -> Tensor:
+        return x[(slice(None),) * dim + (slice(part.start * width, part.stop * width),)]
+
+    parts = arithmetic.slices(count, max(1, _ELEMENTS_AT_ONCE // elements))
+    return torch.cat([function(functools.partial(cut, part)) for part in parts], dim)
 
 
 def _summaries(keys: Tensor, counted: Tensor, bounds: bool) -> Tensor:
@@ -60,26 +85,58 @@ def choose(
     overfull = f"{_OVERFULL}. {rule.advice()}"
     rule = rule._replace(height=min(rule.height, queries), width=min(rule.width, keys))
     scorer = _Scorer(k, options, rule, summaries)
-    per_query = (
-        batch * heads * keys * (max(depth, 1) if scorer.goes_by_query and rule.bounds else 1)
-    )
-    step = max(1, _ELEMENTS_AT_ONCE // (per_query * rule.height)) * rule.height
-    chosen = []
-    for own in arithmetic.slices(queries, step):
-        own = slice(own.start, min(own.stop, queries))
+    depths = max(depth, 1) if scorer.goes_by_query and rule.bounds else 1
+    per_query = batch * heads * keys * depths
+    if blocks.leaves_torch():
+        at_once = max(1, _TRACED_AT_ONCE // (per_query * rule.height)) * rule.height
+    else:
+        if not scorer.goes_by_query:  # only the masks then have an element for each key
+            per_query = batch * (heads * count + index.groups // index.samples * keys)
+        at_once = max(1, _ELEMENTS_AT_ONCE // per_query)
+    step = max(1, at_once // rule.height) * rule.height
+
+    def sums(own: slice) -> list[Tensor]:
+        """`[B, lists, rows, blocks]`: the scores, and how many queries see and force each."""
         visible = tokens.visible(index, options, own, q)
         seen, forced = (
             _by_block(x, rule.width).to(torch.float32).sum(-1) > 0
             for x in (visible, _forced(visible, own, options, rule))
         )
         scores = scorer.scores(q[:, :, own], own, visible).masked_fill(~seen, 0)
-        scores, seen_by, forced_by = (
-            _sum_by_row(x.to(scores.dtype).expand(scores.shape), lists, rule.height)
+        return [
+            _sum_by_row(x.to(scores.dtype).expand(scores.shape), lists, min(rule.height, at_once))
             for x in (scores, seen, forced)
+        ]
+
+    def best(own: slice) -> Tensor:
+        parts = map(sums, _slices(own.start, own.stop, at_once))  # several of one tall row
+        scores, seen_by, forced_by = functools.reduce(
+            lambda total, part: list(map(torch.add, total, part)), parts
         )
         tracing.require((forced_by > 0).to(torch.float32).sum(-1) <= budget, overfull)
-        chosen.append(_best(scores, seen_by > 0, forced_by > 0, budget))
-    return torch.cat(chosen, 2)
+        return _best(scores, seen_by > 0, forced_by > 0, budget)
+
+    return _joined(map(best, _slices(0, queries, step)), rows)
+
+
+def _slices(start: int, stop: int, step: int) -> Iterator[slice]:
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def _joined(parts: Iterator[Tensor], rows: int) -> Tensor:
+    """As `cat` along the rows, which would hold the lists twice: nothing here is larger."""
+    if blocks.leaves_torch():
+        return torch.cat(list(parts), 2)
+    first = next(parts)
+    done = first.shape[2]
+    if done == rows:
+        return first
+    whole = first.new_empty(*first.shape[:2], rows, first.shape[3])
+    whole[:, :, :done] = first
+    for part in parts:
+        whole[:, :, done : done + part.shape[2]] = part
+        done += part.shape[2]
+    return whole
 
 
 def _by_block(x: Tensor, width: int) -> Tensor:
@@ -102,12 +159,13 @@ class _Scorer:
     ) -> None:
         self._options, self._rule, self._key_heads = options, rule, k.shape[1]
         unhidden, has_segments = options.key_mask, options.k_segments is not None
-        if rule.by_kept_keys or (
-            (has_segments or unhidden is not None) and not tracing.may_branch_on(k)
-        ):
+        # Only the host can act on which summaries are stale, and it must not wait for a device.
+        is_masked = has_segments or unhidden is not None
+        if rule.by_kept_keys or (is_masked and not (k.is_cpu and tracing.may_branch_on(k))):
             given = None
-        if given is not None and options.q_segments is not None and options.k_segments is not None:
-            if options.q_segments.shape[1] == 1:  # to a single query, segments are a key mask
+        if options.q_segments is not None and options.k_segments is not None:
+            # To a single query, segments are a key mask.
+            if options.q_segments.shape[1] == 1 and not blocks.leaves_torch():
                 own = options.k_segments == options.q_segments
                 unhidden, has_segments = own if unhidden is None else own & unhidden, False
             else:
@@ -115,19 +173,21 @@ class _Scorer:
         # Then which keys of a block count depends on the query.
         self.goes_by_query = rule.by_kept_keys or has_segments
         start = 0 if given is None else given.values.shape[2] * rule.width
-        self._k = k[:, :, start:].to(accumulator(k.dtype))
+        self._k, self._wide = k[:, :, start:], accumulator(k.dtype)
+        if self.goes_by_query or blocks.leaves_torch():  # or else each part is read only once
+            self._k = self._k.to(self._wide)
         everything = k.new_ones((1, self._k.shape[2]), dtype=torch.bool)
         self._unhidden = everything if unhidden is None else unhidden[:, start:]
+        self._count = -(-self._k.shape[2] // rule.width)
         if not self.goes_by_query:
-            counted = _by_block(self._unhidden, rule.width)[:, None]
-            self._summaries = _summaries(self._keys_by_block(), counted, rule.bounds)
+            self._summaries = self._summarised()
             if given is not None:
                 known = given.values if unhidden is None else _refreshed(given, k, unhidden, rule)
                 self._summaries = torch.cat([known, self._summaries], 2)
 
     def scores(self, q: Tensor, own: slice, visible: Tensor) -> Tensor:
         """`[B, H, queries, blocks]`, for the queries `own`, whose rows are `q`."""
-        q = q.to(self._k.dtype)
+        q, width = q.to(self._wide), self._rule.width
         if self._rule.bounds:
             q = torch.cat([q.masked_fill(q < 0, 0), q.masked_fill(q > 0, 0)], -1)
         if not self.goes_by_query:
@@ -135,17 +195,32 @@ class _Scorer:
         counted = visible
         if not self._rule.by_kept_keys:
             counted = tokens.in_segment(self._options, own) & self._unhidden[:, None, None]
-        counted = _by_block(counted, self._rule.width)
-        if self._rule.bounds:
-            keys = self._keys_by_block()[:, :, None, None]
-            keys = keys.expand(-1, -1, q.shape[1] // self._key_heads, -1, -1, -1, -1).flatten(1, 2)
-            return (_summaries(keys, counted, True) * q[:, :, :, None]).sum(-1)
-        products = _by_block(self._products(q, self._k), self._rule.width)
-        return _summaries(products[..., None], counted, False)[..., 0]
+        counted = _by_block(counted, width)
+        if not self._rule.bounds:
+            products = _by_block(self._products(q, self._k), width)
+            return _summaries(products[..., None], counted, False)[..., 0]
 
-    def _keys_by_block(self) -> Tensor:
+        def bounds(cut: Callable[..., Tensor]) -> Tensor:
+            keys = self._keys_by_block(cut)[:, :, None, None]
+            keys = keys.expand(-1, -1, q.shape[1] // self._key_heads, -1, -1, -1, -1).flatten(1, 2)
+            return (_summaries(keys, cut(counted, 3), True) * q[:, :, :, None]).sum(-1)
+
+        return _in_parts(bounds, self._count, q.shape[:3].numel() * width * self._k.shape[3], 3)
+
+    def _summarised(self) -> Tensor:
+        (batch, heads, _, depth), rule = self._k.shape, self._rule
+        counted = _by_block(self._unhidden, rule.width)[:, None]
+        return _in_parts(
+            lambda cut: _summaries(self._keys_by_block(cut), cut(counted, 2), rule.bounds),
+            self._count,
+            max(batch, counted.shape[0]) * heads * rule.width * depth,
+            2,
+        )
+
+    def _keys_by_block(self, cut: Callable[..., Tensor]) -> Tensor:
         """`[B, Hkv, blocks, width, D]`."""
-        return _by_block(self._k.transpose(2, 3), self._rule.width).permute(0, 1, 3, 4, 2)
+        keys = cut(self._k, 2, self._rule.width)
+        return _by_block(keys.transpose(2, 3), self._rule.width).permute(0, 1, 3, 4, 2)
 
     def _products(self, q: Tensor, rows: Tensor) -> Tensor:
         """Of `[B, H, queries, n]` and `[B or 1, Hkv, rows, n]`."""
@@ -171,13 +246,17 @@ def _refreshed(given: BlockSummaries, k: Tensor, unhidden: Tensor, rule: Rule) -
 def _forced(visible: Tensor, own: slice, options: AttentionOptions, rule: Rule) -> Tensor:
     """Those of the `visible` keys, `[B, H, queries, Lk]`, that are among the first or local."""
     keys = visible.shape[3]
-    centres = np.arange(own.start, own.stop)[None, None, :, None] - int(options.distance)
-    if options.distances is None:
-        centre = blocks.constant(centres.clip(-1, keys), visible)
-    else:
-        centre = blocks.constant(centres, visible) - options.distances[:, None, None, None]
+    first, end = own.start - int(options.distance), own.stop - int(options.distance)
+    if options.distances is not None:
+        centre = (
+            blocks.arange(first, end, visible)[:, None] - options.distances[:, None, None, None]
+        )
         centre = centre.clamp(-1, keys)
-    key = blocks.constant(np.arange(keys), visible)
+    elif tracing.running_on_ipu():  # clipped on the host, as an IPU has only 32 bits
+        centre = blocks.constant(np.arange(first, end)[None, None, :, None].clip(-1, keys), visible)
+    else:
+        centre = blocks.arange(first, end, visible).view(1, 1, -1, 1).clamp(-1, keys)
+    key = blocks.arange(0, keys, visible)
     through = _running_sum(visible.to(torch.float32 if tracing.running_on_ipu() else torch.int32))
     before = torch.cat([torch.zeros_like(through.narrow(3, 0, 1)), through], -1)
     # The keys at least as near as one lie between it and its mirror image, where the earlier wins.

@@ -23,7 +23,10 @@ def keeps_all(index: BlockIndex) -> bool:
 def lines(index: BlockIndex, samples: range, heads: range, rows: Tensor) -> Tensor:
     """`[samples or 1, heads or 1, *rows.shape]`, for these block rows."""
     head_groups, result = index.groups // index.samples, rows[None, None]
-    for axis, own, count, step in ((0, samples, index.samples, head_groups), (1, heads, head_groups, 1)):
+    for axis, own, count, step in (
+        (0, samples, index.samples, head_groups),
+        (1, heads, head_groups, 1),
+    ):
         if count > 1:
             shape = [-1 if n == axis else 1 for n in range(result.dim())]
             groups = blocks.arange(own.start, own.stop, rows).view(shape)

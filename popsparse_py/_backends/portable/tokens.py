@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from ..._index.index import BlockIndex
-from ..._torch import tracing
 from ..interface import AttentionOptions
 from . import blocks, lookup
 
 
 def kept(index: BlockIndex, queries: slice, like: Tensor) -> Tensor:
     """Bool `[B or 1, H or 1, queries, Lk]`: what the layout keeps of these rows."""
-    if tracing.running_on_ipu() or tracing.is_exporting():  # neither has a `searchsorted`
+    if blocks.leaves_torch():  # which has no `searchsorted`
         return _kept_as_constant(index, queries, like)
     count, (height, width) = queries.stop - queries.start, index.block
     if lookup.keeps_all(index):
