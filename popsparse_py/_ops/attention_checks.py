@@ -106,7 +106,7 @@ def options(
         fields["softcap"] = _softcap(softcap)
     if relative_bias is not None:
         fields["relative_bias"] = _relative_bias(relative_bias, q, sizes)
-        distance = positions.keys - positions.queries
+        distance = positions.distance(q)
         fields["distances" if isinstance(distance, Tensor) else "distance"] = distance
     if bias is not None:
         fields["bias"] = _bias(bias, q, sizes)

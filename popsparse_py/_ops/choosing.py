@@ -124,7 +124,7 @@ def _run(
     starts = Positions(
         q_offset if q_offsets is None else q_offsets, k_offset if k_offsets is None else k_offsets
     )
-    distance = starts.keys - starts.queries
+    distance = starts.distance(q)
     options = AttentionOptions(
         key_mask=key_mask,
         q_segments=q_segments,

@@ -62,7 +62,9 @@ def lower(
             specs.append(pattern._spec)
             calls_function = calls_function or len(pattern._functions) > 0
     shape = int(q.shape[2]), int(k.shape[2])
-    offsets: Any = positions.offsets()
+    # Offsets on a device are read only if the blocks depend on them.
+    is_full = specs[0].name == "full" and all(spec.name == "full" for spec in specs)
+    offsets: Any = ((0, 0),) if is_full else positions.offsets()
     if not selects:
         block = _backends.load(backend).pattern_block(q, k)
     elif _is_one_whole_row(specs, shape, offsets):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from .._backends import uploads
 from .._common import checks
 from .._index.limits import MAX_POSITION
 from .._torch import tracing
@@ -15,7 +16,10 @@ from ..patterns import Pattern
 
 
 class Positions(NamedTuple):
-    """Of the first query and the first key: each one number, or int64 `[B]` for each sample."""
+    """Of the first query and the first key: each one number, or int64 `[B]` for each sample.
+
+    A tensor that came from the host stays there, where lowering can read it without a wait.
+    """
 
     queries: int | Tensor
     keys: int | Tensor
@@ -28,6 +32,11 @@ class Positions(NamedTuple):
         rows, cols = _listed("q_offset", queries), _listed("k_offset", keys)
         count = max(len(rows), len(cols))
         return tuple(map(Positions, rows * (count // len(rows)), cols * (count // len(cols))))
+
+    def distance(self, q: Tensor) -> int | Tensor:
+        """The first key's position minus the first query's. A tensor lies beside `q`."""
+        queries, keys = [uploads.moved(x, q) if isinstance(x, Tensor) else x for x in self]
+        return keys - queries
 
 
 _FROM_ZERO = Positions(0, 0)
@@ -46,8 +55,9 @@ def check(
     """`are_needed` even under `full()`, and `are_allowed` even beside a layout."""
     if q_offset is None and type(k_offset) is int and k_offset == 0 and queries == keys:
         return _FROM_ZERO
-    of_keys = _position("k_offset", k_offset, q)
-    of_queries = of_keys if q_offset is None else _position("q_offset", q_offset, q)
+    must_read = not are_allowed if isinstance(mask, Layout) else _has_positions(mask)
+    of_keys = _position("k_offset", k_offset, q, must_read)
+    of_queries = of_keys if q_offset is None else _position("q_offset", q_offset, q, must_read)
     if isinstance(mask, Layout) and not are_allowed:
         if isinstance(of_queries, Tensor) or isinstance(of_keys, Tensor) or of_queries or of_keys:
             raise ValueError(
@@ -69,7 +79,8 @@ def _has_positions(mask: Layout | Sequence[Pattern]) -> bool:
     return not isinstance(mask, Layout) and any(pattern._spec.name != "full" for pattern in mask)
 
 
-def _position(name: str, value: Any, q: Tensor) -> int | Tensor:
+def _position(name: str, value: Any, q: Tensor, must_read: bool) -> int | Tensor:
+    """Unless the host `must_read` it, a tensor stays on its device, and nothing waits."""
     if type(value) is int or not isinstance(value, Tensor):
         return checks.integer(name, value, -MAX_POSITION, MAX_POSITION)
     checks.tensor(name, value)
@@ -88,11 +99,15 @@ def _position(name: str, value: Any, q: Tensor) -> int | Tensor:
             f"{name} must be a number under PopTorch, whose programs have fixed layouts, "
             "got a tensor: give each sample's position as a key_mask or a bias"
         )
-    if is_readable:
+    if is_readable and not (must_read or value.is_cpu or q.is_cpu):
+        fault = f"{name} must lie between {-MAX_POSITION} and {MAX_POSITION}"
+        tracing.require((value.long() >= -MAX_POSITION) & (value.long() <= MAX_POSITION), fault)
+    elif is_readable:
         numbers = _listed(name, value)
         if len(numbers) == 1:
             return numbers[0]
-    return value.to(q.device, torch.int64).reshape(-1).expand(q.shape[0])
+    device = value.device if is_readable and value.is_cpu else q.device
+    return value.to(device, torch.int64).reshape(-1).expand(q.shape[0])
 
 
 def _is_readable(tensor: Tensor) -> bool:
