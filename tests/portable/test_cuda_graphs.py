@@ -63,3 +63,21 @@ def test_tables_outlive_their_layout_only_if_a_graph_reads_them(is_captured, cap
     del layout
     gc.collect(0)
     assert {copy() is not None for copy in copies} == {is_captured}
+
+
+@pytest.mark.parametrize("select", [None, ps.TopK(16, (1, 4), 2, 0)])
+def test_a_repeated_call_copies_nothing_and_so_can_be_captured(select, capture):
+    def call():
+        options = {"relative_bias": X[0, :, :3, 0], "bias": X[..., :1], "dropout_p": 0.1}
+        out = ps.attention(X, X, X, P.causal() & P.documents([9, 31]), select=select, **options)
+        torch.autograd.grad(out, X, out)
+
+    call()
+    with capture():
+        call()
+    assert uploads._read_by_graphs
+
+
+def test_beams_on_the_host_reach_the_device_without_a_wait(copies):
+    ps.TopK(16, (1, 4), 2, 0).summarise(X).reorder(torch.tensor([1, 0]))
+    assert len(copies) == 1
