@@ -117,14 +117,14 @@ def _attend(
     options = options._replace(**given) if given else options
     erased, is_spoilt = rows.unusable(keys, values, options.key_mask)
     if erased is not None:
-        keys, values = (x.masked_fill(erased[..., None], 0) for x in (keys, values))
+        keys, values = (torch.where(erased[..., None], 0.0, x) for x in (keys, values))
     scale = options.scale if options.scale_tensor is None else options.scale_tensor
     with autocast.off(q):
         products = torch.einsum("bgsrid,bgrjd->bgsrij", rows.by_list(q * scale), keys)
     if is_spoilt is not None:
         products = products.masked_fill(is_spoilt[:, :, None, :, None], float("nan"))
     found = scores.from_products(products.flatten(1, 2), rows, options)
-    found = found if rows.hidden is None else found.masked_fill(rows.hidden, scores.MASKED)
+    found = found if rows.hidden is None else torch.where(rows.hidden, scores.MASKED, found)
     # The lowest finite peak spares an empty row the NaN of inf - inf.
     peaks = found.detach().amax(4, keepdim=True).clamp(min=torch.finfo(found.dtype).min)
     weights = (found - peaks).exp()
@@ -155,7 +155,7 @@ class _Rows:
         self._groups = len(self._key_heads if call.heads_share else cut.heads)
         self._zero = torch.zeros((1,) * 5, dtype=torch.int64, device=device)
         self._rows, self._query_count, self._of_queries = self._find_queries()
-        # The keys are `[samples or 1, groups or 1, rows, listed keys]`, and so are the unlisted.
+        # The keys are `[samples or 1, groups or 1, rows, listed keys]`, as `_unlisted` can be.
         self._keys, self._unlisted, self.hidden = (
             self._stored() if options.indices is None else self._selected(options.indices)
         )
@@ -222,15 +222,15 @@ class _Rows:
         return rows, count, Box(cut.samples, cut.heads, rows=own)
 
     def _stored(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The layout's keys, which of them are only padding, and the hidden scores."""
+        """The layout's keys, which of them stand in for an empty row's, and the hidden scores."""
         cut, index = self._cut, self._call.index
         lines = lookup.lines(index, cut.samples, cut.heads, self._rows)
-        columns, tiles, is_padding = lookup.lists(index, lines, cut.count)
+        columns, tiles = lookup.lists(index, lines, cut.count, cut.is_padded)
         keys, unlisted, hidden = self._elements(columns, index.block[1]), None, None
         if self.sizes[3] % index.block[1]:
             keys = keys.clamp(max=self.sizes[3] - 1)
-        if cut.is_padded:
-            unlisted = is_padding[..., None].expand(*columns.shape, index.block[1]).flatten(3)
+        if cut.is_padded and index.derived(_lengths, _lengths).least == 0:
+            unlisted = tiles[..., :1] == lookup.ABSENT
         if cut.is_padded or len(index.tiles):
             found = lookup.hidden_tiles(index, tiles).index_select(0, tiles.reshape(-1))
             hidden = found.view(*tiles.shape, *index.block).transpose(3, 4).flatten(4)

@@ -179,3 +179,13 @@ def test_a_few_long_lists_do_not_pad_all_the_others(uneven, monkeypatch):
     x, window = torch.empty(1, 16, 4096, 8, device="meta"), P.sliding_window(256)
     mask = window | P.global_tokens(1) if uneven == "rows" else [P.causal()] + [window] * 15
     assert written(mask) < 2 * written(window)
+
+
+def test_padding_brings_no_nan_into_a_short_or_an_empty_row(monkeypatch):
+    monkeypatch.setattr(cutting, "_ELEMENTS_AT_ONCE", 2**27)
+    layout = ps.Layout.from_block_mask([[1, 1, 1], [0, 0, 0], [0, 1, 0]], 2)
+    q, k = torch.randn(1, 1, 6, 2, requires_grad=True), torch.full((1, 1, 6, 2), torch.nan)
+    k[:, :, 2:4] = 1
+    out = ps.attention(q, k, k, layout)[0, 0, 2:]
+    torch.testing.assert_close(out, torch.tensor([0.0, 0, 1, 1])[:, None].expand(4, 2))
+    assert torch.autograd.grad(out.sum(), q)[0][0, 0, 2:].isfinite().all()

@@ -13,7 +13,7 @@ from ..._index import packing
 from ..._index.index import BlockIndex
 from . import blocks
 
-_ABSENT = 0  # the tile of a block that is not stored
+ABSENT = 0  # the tile of a block that is not stored
 
 
 def keeps_all(index: BlockIndex) -> bool:
@@ -22,27 +22,26 @@ def keeps_all(index: BlockIndex) -> bool:
 
 def lines(index: BlockIndex, samples: range, heads: range, rows: Tensor) -> Tensor:
     """`[samples or 1, heads or 1, *rows.shape]`, for these block rows."""
-    head_groups, result = index.groups // index.samples, rows[None, None]
-    for axis, own, count, step in (
-        (0, samples, index.samples, head_groups),
-        (1, heads, head_groups, 1),
-    ):
-        if count > 1:
-            shape = [-1 if n == axis else 1 for n in range(result.dim())]
-            groups = blocks.arange(own.start, own.stop, rows).view(shape)
-            result = result.add(groups, alpha=step * index.grid[0])
+    head_groups, result, rest = index.groups // index.samples, rows[None, None], (1,) * rows.dim()
+    if head_groups > 1:
+        own = blocks.arange(heads.start, heads.stop, rows).view(1, -1, *rest)
+        result = result.add(own, alpha=index.grid[0])
+    if index.samples > 1:
+        own = blocks.arange(samples.start, samples.stop, rows).view(-1, 1, *rest)
+        result = result.add(own, alpha=head_groups * index.grid[0])
     return result
 
 
-def lists(index: BlockIndex, lines: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`[..., count]` each: the lines' block columns, their tiles, and which are only padding."""
-    offsets = blocks.table(index, _offsets, _offsets, lines)
-    starts, ends = offsets[lines].split(1, -1)
-    stored = starts + blocks.arange(0, count, lines)
-    is_padding = stored >= ends
+def lists(index: BlockIndex, lines: Tensor, count: int, is_padded: bool) -> tuple[Tensor, Tensor]:
+    """`[..., count]` each: the lines' block columns, and their tiles.
+
+    A shorter line repeats its last column, as `ABSENT`. An empty one names any column.
+    """
+    starts, lasts = blocks.table(index, _spans, _spans, lines)[lines].split(1, -1)
+    stored = starts + torch.arange(count, device=lines.device)
     entries = blocks.table(index, _entries, _entries, lines)
-    columns, tiles = entries[stored.masked_fill(is_padding, index.num_blocks)].unbind(-1)
-    return columns, tiles, is_padding
+    columns, tiles = entries[stored.minimum(lasts) if is_padded else stored].unbind(-1)
+    return columns, tiles.masked_fill(stored > lasts, ABSENT) if is_padded else tiles
 
 
 def tiles_at(index: BlockIndex, lines: Tensor, columns: Tensor) -> Tensor:
@@ -51,7 +50,7 @@ def tiles_at(index: BlockIndex, lines: Tensor, columns: Tensor) -> Tensor:
     wanted = columns.add(lines, alpha=index.grid[1]).contiguous()
     stored = torch.searchsorted(places, wanted)
     tiles = blocks.table(index, _entries, _entries, lines)[:, 1]
-    return tiles[stored].masked_fill(places[stored] != wanted, _ABSENT)
+    return tiles[stored].masked_fill(places[stored] != wanted, ABSENT)
 
 
 def hidden_tiles(index: BlockIndex, like: Tensor) -> Tensor:
@@ -59,13 +58,14 @@ def hidden_tiles(index: BlockIndex, like: Tensor) -> Tensor:
     return blocks.table(index, _hidden_tiles, _hidden_tiles, like)
 
 
-def _offsets(index: BlockIndex) -> np.ndarray:
-    return np.stack([index.row_offsets[:-1], index.row_offsets[1:]], 1).astype(np.int64)
+def _spans(index: BlockIndex) -> np.ndarray:
+    """The first and the last stored block of each line."""
+    return np.stack([index.row_offsets[:-1], index.row_offsets[1:] - 1], 1).astype(np.int64)
 
 
 def _entries(index: BlockIndex) -> np.ndarray:
-    """The column and the tile of each stored block, and then those of padding."""
-    entries = np.full((index.num_blocks + 1, 2), (0, _ABSENT), np.int64)
+    """The column and the tile of each stored block, and then of one that is absent."""
+    entries = np.full((index.num_blocks + 1, 2), (0, ABSENT), np.int64)
     entries[:-1, 0], entries[:-1, 1] = index.cols, index.tile_ids + (1 - packing.FULL)
     return entries
 
