@@ -24,3 +24,10 @@ def copied_if_free(tensor: Tensor) -> Tensor:
     """
     is_free = any(isinstance(size, torch.SymInt) for size in tensor.shape)
     return tensor.clone(memory_format=torch.contiguous_format) if is_free else tensor
+
+
+def searchsorted(rising: Tensor, values: Tensor) -> Tensor:
+    """As torch's, which older versions lack for meta tensors."""
+    if values.is_meta:
+        return torch.empty_like(values, dtype=torch.int64)
+    return torch.searchsorted(rising, values)
