@@ -29,7 +29,7 @@ class Cut(NamedTuple):
     heads: range
     rows: range  # of `order`, if there is one. The rows that they name rise.
     order: np.ndarray | None  # it depends on nothing but these samples' and heads' lengths
-    count: int  # of blocks, to which each list is padded
+    length: int  # in blocks, to which each list is padded
     is_padded: bool
 
 
@@ -80,15 +80,15 @@ def _of_rows(
     per_row: int,
     per_block: int,
 ) -> Iterator[Cut]:
-    """Rows go together if their lengths lie between the same powers of two."""
-    is_even = not _is_wasteful(len(longest) * int(longest.max()), longest.sum(), per_block)
-    if is_even:
+    """Uneven rows go together only if their lengths lie between the same powers of two."""
+    if not _is_wasteful(len(longest) * int(longest.max()), longest.sum(), per_block):
         order, ends = np.arange(len(longest)), [len(longest)]
     else:
         powers = np.frexp(longest - 1)[1]
-        order, ends = powers.argsort(kind="stable"), np.unique(np.bincount(powers).cumsum())
+        order = powers.argsort(kind="stable")
+        ends = np.unique(powers, return_counts=True)[1].cumsum().tolist()
     for start, end in zip([0, *ends], ends):
-        most = int(longest[order[start:end]].max(initial=1))
+        most = int(longest[order[start:end]].max())
         step = max(1, _ELEMENTS_AT_ONCE // (per_row + most * per_block))
         for part in arithmetic.slices(end - start, step):
             places = range(start, end)[part]

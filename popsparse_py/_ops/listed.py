@@ -84,7 +84,7 @@ class _Call:
         self.cuts = cutting.cuts(lengths, range(batch), range(heads), self.sharing, self._cost)
 
     def skips_keys(self) -> bool:
-        return sum(len(cut.rows) * cut.count for cut in self.cuts) * self.block[1] < self.sizes[3]
+        return sum(len(cut.rows) * cut.length for cut in self.cuts) * self.block[1] < self.sizes[3]
 
     def pieces(self, *constants: Tensor) -> Iterator[Piece]:
         given: Any = dict(zip(self._constants, constants))
@@ -225,7 +225,7 @@ class _Rows:
         """The layout's keys, which of them stand in for an empty row's, and the hidden scores."""
         cut, index = self._cut, self._call.index
         lines = lookup.lines(index, cut.samples, cut.heads, self._rows)
-        columns, tiles = lookup.lists(index, lines, cut.count, cut.is_padded)
+        columns, tiles = lookup.lists(index, lines, cut.length, cut.is_padded)
         keys, unlisted, hidden = self._elements(columns, index.block[1]), None, None
         if self.sizes[3] % index.block[1]:
             keys = keys.clamp(max=self.sizes[3] - 1)

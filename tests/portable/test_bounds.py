@@ -12,6 +12,8 @@ from support.watching import Watch
 
 GIB, LONG = 2**30, 131072
 CAUSAL, WINDOW = P.causal(), P.sliding_window(512)
+# Before it, `torch.func` keeps the pieces, and a rule's check may not take meta tensors.
+needs_2_4 = pytest.mark.skipif(versions.TORCH_VERSION < (2, 4), reason="needs torch 2.4 or later")
 
 
 def meta(*shape, dtype=torch.bfloat16, learns=False):
@@ -27,7 +29,7 @@ def test_the_benchmark_s_attention_stays_under_6_gib_with_its_operands():
     assert 2 * GIB < watch.peak < 6 * GIB and not watch.waits
 
 
-@pytest.mark.skipif(versions.TORCH_VERSION < (2, 4), reason="needs torch 2.4 or later")
+@needs_2_4
 def test_func_grad_keeps_no_piece():
     def total(x):
         return ps.attention(x, x, x, WINDOW).sum()
@@ -97,6 +99,7 @@ def choices(queries, keys):
     }
 
 
+@needs_2_4
 @pytest.mark.parametrize("queries, score", [(1, "mean"), (5, "bound")])
 @pytest.mark.parametrize("case", choices(1, 99))
 def test_choosing_and_attending_never_wait(case, queries, score, monkeypatch):
@@ -118,6 +121,7 @@ def test_the_watch_notices_a_wait():
     assert watch.waits
 
 
+@needs_2_4
 @pytest.mark.parametrize(
     "block, score, queries, case",
     [
@@ -140,6 +144,7 @@ def test_summarising_widens_a_part_at_a_time():
     assert watch.peak < GIB  # of which the cache is half
 
 
+@needs_2_4
 def test_a_step_with_summaries_reads_no_old_key():
     rule, q, k = ps.TopK(4096), meta(1, 8, 1, 128), meta(1, 2, LONG + 3, 128)
     earlier = rule.summarise(k[:, :, :-1])

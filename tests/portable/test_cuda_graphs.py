@@ -10,6 +10,7 @@ import torch
 import popsparse_py as ps
 from popsparse_py import patterns as P
 from popsparse_py._backends import uploads
+from popsparse_py._torch import versions
 
 X = torch.empty(2, 2, 40, 4, device="meta", requires_grad=True)
 
@@ -67,6 +68,9 @@ def test_tables_outlive_their_layout_only_if_a_graph_reads_them(is_captured, cap
 
 @pytest.mark.parametrize("select", [None, ps.TopK(16, (1, 4), 2, 0)])
 def test_a_repeated_call_copies_nothing_and_so_can_be_captured(select, capture):
+    if select is not None and versions.TORCH_VERSION < (2, 4):
+        pytest.skip("needs torch 2.4 or later")
+
     def call():
         options = {"relative_bias": X[0, :, :3, 0], "bias": X[..., :1], "dropout_p": 0.1}
         out = ps.attention(X, X, X, P.causal() & P.documents([9, 31]), select=select, **options)

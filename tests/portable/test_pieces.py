@@ -11,7 +11,7 @@ import popsparse_py as ps
 from popsparse_py import patterns as P
 from popsparse_py._backends.portable import choice
 from popsparse_py._ops import cutting
-from popsparse_py._torch import versions
+from popsparse_py._torch import transforms, versions
 
 from support import dense, properties, targets
 from support.problems import Problem
@@ -109,6 +109,17 @@ def test_a_tracer_follows_the_pieces(trace):
     x = torch.randn(1, 2, 7, 2, dtype=torch.float64)
     found = trace(lambda x: ps.attention(x, x, x, LAYOUT), x)(x)
     dense.assert_close(found, dense.attention(x, x, x, MASK))
+
+
+def test_which_transforms_follow_a_function():
+    def ask(x):
+        answers.append(transforms.follow_functions())
+        return x.sum()
+
+    x, answers, is_recent = torch.ones(2), [], versions.TORCH_VERSION >= (2, 4)
+    for call in (ask, torch.vmap(ask), functionalize(torch.vmap(ask)), torch.func.jacfwd(ask)):
+        call(x)
+    assert answers == [True, is_recent, False, False]
 
 
 def test_vmap_over_the_lists_and_the_key_mask_alone():

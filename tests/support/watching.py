@@ -30,7 +30,7 @@ class Watch(TorchDispatchMode):
         super().__init__()
         self.peak, self.written, self.read, self.waits, self._alive = 0, 0, 0, [], {}
         self._cache = None if cache is None else _storage(cache)
-        self._count(operands)
+        self._count(_tensors(operands))
         self.written = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):

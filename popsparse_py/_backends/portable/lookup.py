@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._index import packing
 from ..._index.index import BlockIndex
+from ..._torch.tensors import searchsorted
 from . import blocks
 
 ABSENT = 0  # the tile of a block that is not stored
@@ -48,7 +49,7 @@ def tiles_at(index: BlockIndex, lines: Tensor, columns: Tensor) -> Tensor:
     """Of any blocks, stored or not. The arguments broadcast."""
     places = blocks.table(index, _places, _places, lines)
     wanted = columns.add(lines, alpha=index.grid[1]).contiguous()
-    stored = torch.searchsorted(places, wanted)
+    stored = searchsorted(places, wanted)
     tiles = blocks.table(index, _entries, _entries, lines)[:, 1]
     return tiles[stored].masked_fill(places[stored] != wanted, ABSENT)
 
