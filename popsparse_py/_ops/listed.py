@@ -131,11 +131,12 @@ def _attend(
     sums = weights.sum(4, keepdim=True)
     is_empty = sums == 0
     sums = sums.masked_fill(is_empty, 1)
+    weights = weights / sums  # here, so that a rounded product's errors cancel in the gradient
     if options.dropout_p:
         weights = scores.drop(weights, rows, options, codes)
     with autocast.off(q):
         out = torch.einsum("bgsrij,bgrjd->bgsrid", weights.reshape(products.shape), values)
-    out = rows.by_query(out.flatten(1, 2) / sums)
+    out = rows.by_query(out.flatten(1, 2))
     if options.sinks is None and not options.returns_lse:
         return [out]
     lse = rows.by_query((peaks + sums.log()).masked_fill(is_empty, scores.MASKED))

@@ -165,6 +165,14 @@ def test_a_key_s_many_gradients_are_summed_in_float32(at_once, monkeypatch):
     assert gradient(lambda x: ps.attention(q, v, x, layout).sum(), v) == 600
 
 
+def test_a_backward_pass_under_autocast_keeps_its_accuracy():
+    x = torch.randn(2, 2, 20, 8).bfloat16().float()
+    expected = gradient(lambda x: ps.attention(x, x, x, P.causal()).square().sum(), x.double())
+    with torch.autocast("cpu"):
+        found = gradient(lambda x: ps.attention(x, x, x, P.causal()).float().square().sum(), x)
+    assert (found - expected).abs().max() < 2**-7 * expected.abs().max()
+
+
 def test_a_shared_key_of_nan_reaches_only_the_samples_that_see_it(monkeypatch):
     monkeypatch.setattr(cutting, "_ELEMENTS_AT_ONCE", 2**27)
     q, (k, v) = torch.randn(3, 2, 1, 4, requires_grad=True), torch.randn(2, 1, 1, 9, 4)
