@@ -124,7 +124,7 @@ def _run(
     starts = Positions(
         q_offset if q_offsets is None else q_offsets, k_offset if k_offsets is None else k_offsets
     )
-    distance = starts.keys - starts.queries
+    distance = starts.distance(q)
     options = AttentionOptions(
         key_mask=key_mask,
         q_segments=q_segments,
@@ -134,7 +134,7 @@ def _run(
     )
     if places or periods:
         borders = documents.Borders(places, periods)
-        options = documents.as_segments(borders, q, k, starts, options, rule.width)
+        options = documents.as_segments(borders, q, layout._index, starts, options, rule.width)
     summaries = None
     if values is not None and counts is not None:
         values = values.to(accumulator(q.dtype))
