@@ -66,7 +66,7 @@ def _in_native_types(options: AttentionOptions, q: Tensor) -> AttentionOptions:
 
 
 class CpuKernels:
-    """The products also take plain matrices, with values that have no batch."""
+    """The products also take plain matrices, or a batch of one, with values that have no batch."""
 
     def __init__(self, instruction_set: str | None) -> None:
         self.available = _native.instruction_sets()

@@ -130,13 +130,14 @@ class LayoutState:
         self.place(device)
         _living.add(self)
 
-    def current(self, buffer: Tensor, watched: bool = False) -> Layout:
+    def current(self, buffer: Tensor, for_product: bool = False) -> Layout:
         """The layout of a layer that now has this tensor as its buffer.
 
-        A product on a `watched` layout fails in backward if another was written in the meantime.
+        One `for_product` serves the layer's own product alone, which then fails in backward if
+        another was written in the meantime.
         """
         if tracing.is_compiling():
-            return self._when_the_graph_runs(buffer, watched)
+            return self._when_the_graph_runs(buffer, for_product)
         for entry in self._entries:  # without calls of our own, which count in a tiny product
             is_freed = entry.lender is not None and entry.lender.data_ptr() != entry.address
             if is_freed or not self._words.startswith(entry.memory):
@@ -152,10 +153,10 @@ class LayoutState:
             or buffer.data_ptr() != self._address
         ):
             self._read_own_buffer()
-        return self._watched if watched else self.layout
+        return self._watched if for_product else self.layout
 
     def __call__(self) -> Layout:
-        """The current layout. An export holds this object's token, and calls what that names."""
+        """The current layout. A graph holds this object's handle or token, and calls that."""
         return self.current(self.buffer)
 
     def entry(self, state_dict: Mapping[str, Any], key: str, weight: Weight) -> Tensor:
@@ -384,14 +385,17 @@ class LayoutState:
             self._lent = lent
         return lent.layout
 
-    def _when_the_graph_runs(self, buffer: Tensor, watched: bool) -> Layout:
+    def _when_the_graph_runs(self, buffer: Tensor, for_product: bool) -> Layout:
         if not routing.needs_detour():
+            if for_product and not torch.is_grad_enabled() and buffer is self.buffer:
+                # With no backward pass to hand it to, the product's own operator can look it up.
+                return Layout._in_graph(self._handle, self.layout)
             sizes = list(_sizes(self.layout))
             return Layout._in_graph(
                 _layer_layout_operator(buffer, self._handle, sizes), self.layout
             )
         if not tracing.is_exporting():
-            return tracing.uncompiled(self.current)(buffer, watched)
+            return tracing.uncompiled(self.current)(buffer, for_product)
         layout = Layout._in_graph(None, self.layout, _token=self._token)
         routing.detour(_require_in_graph, buffer, layout, self._is_int8)
         return layout

@@ -12,7 +12,7 @@ from .._common import checks
 from .._torch import autocast, tracing
 from .._torch.tensors import copied_if_free
 from ..layout import Layout
-from . import products
+from . import products, routing
 
 
 def leading_shape(names: str, first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
@@ -100,6 +100,8 @@ def matmul(
         stacked = dense.reshape(1, 1, math.prod(leading), dense.shape[-1])
         out = products.matmul(values.unsqueeze(0), stacked, layout, transpose, dense_first)
         out = out.view(*leading, cols) if dense_first else out.view(rows, dense.shape[-1])
+    elif routing.is_one_matrix(shape) and not routing.learns(values, dense):
+        out = _backends.load("cpu").matmul(values, layout._index, dense, transpose, dense_first)
     elif rank > 2:
         out = products.matmul(values, dense.flatten(0, -2), layout, transpose, dense_first, "cpu")
         out = out.view(*tuple(shape)[:-1], cols)

@@ -56,8 +56,8 @@ class _Matmul(torch.autograd.Function):
             ctx.call = routing.for_backward(layout), transpose, dense_first, backend
             _save_factors(ctx, values, dense)
         if tracing.is_compiling():
-            sizes, sides = routing.sizes_of(layout), (transpose, dense_first)
-            return _matmul_operator(values, dense, layout._handle, sizes, *sides, backend)
+            outer, sides = layout.shape[int(transpose != dense_first)], (transpose, dense_first)
+            return _matmul_operator(values, dense, layout._handle, outer, *sides, backend)
         out = _backends.load(backend).matmul(values, layout._index, dense, transpose, dense_first)
         if backend not in _backends.NATIVE and layout._check is not None:
             autograd.before_backward(out, layout._check)  # the `backward` below will not run
@@ -123,13 +123,12 @@ def _fake_matmul(
     values: Tensor,
     dense: Tensor,
     layout: Tensor,
-    sizes: list[int],
+    outer: int,
     transpose: bool,
     dense_first: bool,
     backend: str,
 ) -> Tensor:
     *leading, rows, cols = dense.shape
-    outer = sizes[1] if transpose == dense_first else sizes[2]
     return dense.new_empty((*leading, *((rows, outer) if dense_first else (outer, cols))))
 
 
@@ -138,12 +137,12 @@ def _matmul_operator(
     values: Tensor,
     dense: Tensor,
     layout: Tensor,
-    sizes: list[int],
+    outer: int,
     transpose: bool,
     dense_first: bool,
     backend: str,
 ) -> Tensor:
-    index = handles.resolve(layout)
+    index = routing.index_named(layout)
     return _backends.load(backend).matmul(values, index, dense, transpose, dense_first)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _backends
 from .._common import checks
-from .._torch import autocast, handles, tracing
+from .._torch import autocast, tracing
 from .._torch.library import operator
 from ..layout import Layout
 from . import routing
@@ -38,6 +38,12 @@ def quantized_linear(
     (outputs, inputs), shape = layout.shape, tuple(input.shape)
     if not shape or shape[-1] != inputs:
         raise ValueError(f"input must be [..., {inputs}] for this layer, got shape {shape}")
+
+    if backend == "cpu" and not (tracing.is_compiling() or routing.learns(input, scale, bias)):
+        # A view takes as long as all these checks together, so none is made that can be spared.
+        rows = input if routing.is_one_matrix(shape) else input.flatten(0, -2)
+        out = _backends.load("cpu").quantized_linear(weight, scale, bias, layout._index, rows)
+        return out if len(shape) == 2 else out.resize_(*shape[:-1], outputs)
 
     rows = input if len(shape) == 2 else input.reshape(math.prod(shape[:-1]), inputs)
     if backend == "portable" and tracing.under_transform():
@@ -145,7 +151,7 @@ def _quantized_linear_operator(
     outputs: int,
     backend: str,
 ) -> Tensor:
-    index = handles.resolve(layout)
+    index = routing.index_named(layout)
     return _backends.load(backend).quantized_linear(weight, scale, bias, index, input)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import _backends
-from .._torch import autograd, compiler_hook, tracing, versions
+from .._index.index import BlockIndex
+from .._torch import autograd, compiler_hook, handles, tracing, versions
 from ..layout import Layout
 
 
@@ -34,6 +35,11 @@ def learns(*inputs: Tensor | None) -> bool:
     return False
 
 
+def is_one_matrix(shape: Sequence[int]) -> bool:
+    """Whether the CPU kernels take a layer's input as it is: a row, rows, or a batch of one."""
+    return len(shape) < 3 or (len(shape) == 3 and shape[0] == 1)
+
+
 def _apply_to_views(function: Any, *arguments: Any) -> Any:
     """The compiler refuses a function that is given one tensor twice."""
     return function.apply(*[x.view_as(x) if isinstance(x, Tensor) else x for x in arguments])
@@ -51,6 +57,12 @@ def for_backward(layout: Layout) -> Layout:
     groups, rows, cols, count, height, width = [size + 0 for size in sizes_of(layout)]
     sizes = {"groups": groups, "shape": (rows, cols), "num_blocks": count, "block": (height, width)}
     return Layout._in_graph(layout._handle, layout, **sizes)
+
+
+def index_named(handle: Tensor) -> BlockIndex:
+    """In a product's operator. A layer's handle names a function that gives its layout."""
+    target = handles.resolve(handle)
+    return target()._index if callable(target) else target
 
 
 def upstream(grad: Tensor, backend: str) -> tuple[Tensor, str]:

@@ -61,7 +61,7 @@ class QuantizedBlockSparseLinear(LayoutModule):
     def forward(self, input: Tensor) -> Tensor:
         """`[..., in_features]` to `[..., out_features]`, in the input's dtype."""
         weight, bias = modules.parameter_of(self, "weight"), modules.parameter_of(self, "bias")
-        layout = self._state.current(modules.buffers_of(self)["layout"])
+        layout = self._state.current(modules.buffers_of(self)["layout"], True)
         return quantized_linear(weight, modules.parameter_of(self, "scale"), bias, input, layout)
 
     def to_dense(self) -> nn.Linear:

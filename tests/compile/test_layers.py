@@ -64,6 +64,34 @@ def test_a_compiled_layer_follows_a_layout_that_is_written_in_place_or_lent():
     torch.testing.assert_close(call(layer, lent.state_dict(), x), lent(x))
 
 
+@pytest.mark.parametrize("int8", [False, True])
+@torch.no_grad()
+def test_inference_is_one_operator_that_still_checks_the_layout(int8):
+    layers = torch.nn.ModuleList(map(linear, range(3)))
+    if int8:
+        ps.quantize(layers)
+    layer, written, lent = layers
+    x, counter = torch.randn(1, 3, 16), CompileCounterWithBackend("eager")
+    fast = torch.compile(lambda layer: layer(x), fullgraph=True, backend=counter)
+    for each in layers:  # they share a graph
+        torch.testing.assert_close(fast(each), each(x))
+    for key, entry in layer.state_dict().items():
+        entry.copy_(written.state_dict()[key])
+    torch.testing.assert_close(fast(layer), written(x))
+    (graph,) = counter.graphs
+    assert sum("popsparse_py" in str(node.target) for node in graph.graph.nodes) == 1
+
+    layer.get_buffer("layout").copy_(lent.get_buffer("layout"))
+    with pytest.raises(RuntimeError, match="buffers were overwritten"):
+        fast(layer)
+    layer.load_state_dict(written.state_dict())
+    expected = lent(x)
+    layer.weight, layer.bias, layer.layout = lent.weight, lent.bias, lent.get_buffer("layout")
+    if int8:
+        layer.scale = lent.scale
+    torch.testing.assert_close(fast(layer), expected)
+
+
 def test_a_compiled_function_can_read_a_layers_layout_and_parameters():
     def scaled(layer, x):
         scale = sum(parameter.sum() for parameter in layer.parameters())

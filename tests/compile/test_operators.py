@@ -52,8 +52,8 @@ def test_opcheck_of_layout_operators():
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
 def test_opcheck_of_the_steps(backend):
-    check(ops.matmul, values(), strided(2, 2, 7, 4), HANDLE, SIZES, False, False, backend)
-    check(ops.matmul, values(), strided(2, 2, 4, 7), HANDLE, SIZES, True, True, backend)
+    check(ops.matmul, values(), strided(2, 2, 7, 4), HANDLE, 5, False, False, backend)
+    check(ops.matmul, values(), strided(2, 2, 4, 7), HANDLE, 5, True, True, backend)
     check(ops.sampled, strided(2, 2, 5, 4), strided(2, 2, 4, 7), HANDLE, SIZES, backend)
     check(ops.softmax, values(), HANDLE, backend)
     check(ops.softmax_grad, values(), values(), HANDLE, backend)
@@ -92,6 +92,7 @@ def test_opcheck_of_the_int8_product(backend):
     ps.quantize(layer.requires_grad_(False))
     operands = layer.weight, layer.scale, layer.bias, torch.randn(7, 4).mT
     check(ops.quantized_linear, *operands, layer.layout._handle, 5, backend)
+    check(ops.quantized_linear, *operands, layer._state._handle, 5, backend)
 
 
 def test_a_handle_from_elsewhere_is_refused():

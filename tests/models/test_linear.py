@@ -25,7 +25,9 @@ def identity_layout(size=8, block=4):
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
 @pytest.mark.parametrize("block", [1, 4, 12, (1, 4), (32, 16)])
-@pytest.mark.parametrize("batch, bias", [((), True), ((5,), False), ((2, 3), True), ((0,), True)])
+@pytest.mark.parametrize(
+    "batch, bias", [((), True), ((5,), False), ((2, 3), True), ((1, 3), True), ((0,), True)]
+)
 def test_equals_masked_dense_with_gradients(backend, block, batch, bias):
     layout = ps.Layout.from_dense_mask(torch.rand(37, 21) < 0.1, block)
     layer = BlockSparseLinear(21, 37, layout, bias, dtype=torch.float64)

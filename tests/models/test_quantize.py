@@ -72,10 +72,13 @@ def test_the_result_is_the_formula_to_the_bit(backend, block, dtype, monkeypatch
     assert_same(layer(x), reference(layer, x))
 
 
-@pytest.mark.parametrize("shape", [(18,), (0, 18), (2, 0, 18), (2, 1, 3, 18)])
+@pytest.mark.parametrize("shape", [(18,), (0, 18), (2, 0, 18), (1, 3, 18), (2, 1, 3, 18)])
 def test_any_leading_dimensions(backend, shape):
     layer, x = int8_layer(), torch.randn(shape)
     assert_same(layer(x), reference(layer, x))
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert_same(layer(x), reference(layer, x))
 
 
 @pytest.mark.parametrize("shape", [(0, 8), (8, 0), (8, 8)])
