@@ -6,6 +6,7 @@ kept depends only on `i`, `j` and the arguments, so decoding agrees with a full 
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any, Callable, Iterable, Sequence
 
@@ -16,7 +17,7 @@ from ._common import checks
 from ._index import limits
 from ._index.lowering import COMBINATIONS, Spec
 from ._torch import handles
-from ._torch.tracing import untraced
+from ._torch.tracing import is_recorded, untraced, unwatched
 
 __all__ = [
     "Pattern",
@@ -92,8 +93,10 @@ class _Function:
     of_tensors: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
     def __call__(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
-        result = self.of_tensors(torch.from_numpy(i), torch.from_numpy(j))
-        return np.asarray(result.detach().cpu() if isinstance(result, torch.Tensor) else result)
+        # An exporter would give it tensors that have no values.
+        with unwatched() if is_recorded() else contextlib.nullcontext():
+            result = self.of_tensors(torch.from_numpy(i), torch.from_numpy(j))
+            return np.asarray(result.detach().cpu() if isinstance(result, torch.Tensor) else result)
 
     def __repr__(self) -> str:
         return repr(self.of_tensors)
@@ -178,7 +181,8 @@ def nearly_diagonal(nearliness: int) -> Pattern:
     nearliness = checks.integer("nearliness", nearliness)
     if nearliness > 0 and nearliness % 2 == 0:
         raise ValueError(f"nearliness must be odd when it is positive, got {nearliness}")
-    return _named("nearly_diagonal", _count("nearliness", max(nearliness, 0), 0))
+    nearliness = max(0, min(nearliness, 2 * limits.MAX_POSITION + 1))  # as `_count`, but still odd
+    return _named("nearly_diagonal", nearliness)
 
 
 def strided(stride: int) -> Pattern:

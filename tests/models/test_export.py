@@ -17,12 +17,16 @@ pytestmark = pytest.mark.skipif(versions.TORCH_VERSION < (2, 7), reason="needs t
 BATCHES = 1, 2, 50
 
 
+def is_near(i, j):
+    return (i - j).abs() < 3
+
+
 class Model(nn.Module):
     """Every operation, on `[batch, 10, 8]`."""
 
     def __init__(self):
         super().__init__()
-        self.attention = ps.nn.BlockSparseAttention(8, 2, P.sliding_window(3))
+        self.attention = ps.nn.BlockSparseAttention(8, 2, P.causal() & P.from_function(is_near))
         self.linear = ps.nn.BlockSparseLinear.from_dense(nn.Linear(8, 8), 4, 0.75)
         self.layout = ps.Layout.from_pattern(P.band(3, 1), (10, 10), 4)
 
