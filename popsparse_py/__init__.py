@@ -9,8 +9,10 @@ import torch  # noqa: F401  (first, so that the kernels share its OpenMP runtime
 from . import patterns
 from ._backends import backend_for, use_backend
 from ._common import imports as _imports
+from ._ops import stored_operators as _stored_operators  # noqa: F401  (saved programs need them)
 from ._ops.attention import attention
 from ._ops.band_part import band_part
+from ._ops.keeping import keep_kernels
 from ._ops.merging import merge_attention
 from .layout import Layout
 from .patterns import Pattern
@@ -45,6 +47,7 @@ __all__ = [
     "interop",
     "io",
     "ipu",
+    "keep_kernels",
     "load_sparse",
     "masked_matmul",
     "merge_attention",

@@ -37,6 +37,8 @@ class Layout:
     _index: BlockIndex
     _handle: Tensor  # stands for the index in a compiled graph
     _check: Any = None  # on the copy that a layer multiplies by: raises once that is out of date
+    # In an export, on the copy that a layer multiplies by: the layer's buffer, as it is traced.
+    _buffer: Tensor | None = None
     _token: int  # the same in an export; negative for the transpose of what it resolves to
 
     def __init__(self, index: BlockIndex) -> None:

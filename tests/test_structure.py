@@ -127,6 +127,7 @@ def test_the_outer_parts_touch_no_private_attribute_of_another_module():
 
 def test_private_torch_names_and_versions_are_in_one_package():
     of_layouts = {"_index", "_handle", "_token", "_check", "_in_graph", "_of_handle", "_of_token"}
+    of_layouts |= {"_buffer", "_is_int8", "_checked_index"}  # with those of a layer's state
     of_tensors, of_poptorch = {"_values", "_layout", "_transposed"}, {"_training"}
     not_of_torch = (
         of_layouts | of_tensors | of_poptorch | {"_spec", "_functions", "_rule", "_getframe"}

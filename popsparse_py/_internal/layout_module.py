@@ -15,7 +15,8 @@ from .._backends.ipu import executors
 from .._torch import autograd, modules, tracing
 from ..layout import Layout
 from . import int8, layers
-from .layout_state import CHANGED_MID_STEP, LayoutState, Weight
+from .layout_state import CHANGED_MID_STEP, LayoutState
+from .shared_memory import Weight
 
 _Layer = TypeVar("_Layer", bound="LayoutModule")
 

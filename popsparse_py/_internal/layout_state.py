@@ -13,26 +13,24 @@ the same parameter, and all `state_dict`s that share the weight's memory share a
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import warnings
 import weakref
-from operator import attrgetter
-from typing import Any, Iterable, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._backends.ipu import executors
 from .._index import rounding, storage
-from .._ops import routing
 from .._torch import handles, tracing
-from .._torch.library import operator
 from .._torch.tensors import write_count
 from ..layout import Layout
-from . import index_of, int8
+from . import index_of, int8, layout_in_graph
+from .layout_in_graph import sizes
+from .shared_memory import Entry, Weight, address_of
 
 _CPU = torch.device("cpu")
 _MIXED = (
@@ -49,62 +47,6 @@ _living: weakref.WeakSet[LayoutState] = weakref.WeakSet()
 _by_buffer_address: weakref.WeakValueDictionary[int, LayoutState] = weakref.WeakValueDictionary()
 
 
-class Weight:
-    """Remembers the memory of a layer's weight. It keeps none alive, as it may be offloaded."""
-
-    def __init__(
-        self, layer: nn.Module, parts: Mapping[str, Tensor], assigned: Tensor | None = None
-    ) -> None:
-        """`assigned` has the memory that the first of the parts is given by a load."""
-        first = next(iter(parts.values()))
-        self._layer, self._names, self._identity = weakref.ref(layer), list(parts), id(first)
-        self.address = _address_of(first if assigned is None else assigned)
-
-    def has_moved(self) -> bool:
-        """Another tensor in its place does not count: `functional_call` brings the weight back."""
-        return any(
-            id(part) == self._identity and _address_of(part) != self.address
-            for part in self._parts()
-        )
-
-    def drop_gradients(self) -> None:
-        for part in self._parts():
-            if isinstance(part, nn.Parameter):
-                part.grad = None
-
-    def _parts(self) -> Iterable[Tensor]:
-        for name in self._names:
-            with contextlib.suppress(AttributeError):  # the layer is gone, or was wrapped since
-                yield attrgetter(name)(self._layer())
-
-
-class _Entry:
-    """The memory behind the `layout` of `state_dict`s: a bytearray, or that of an assigned one."""
-
-    def __init__(self, words: bytes | Tensor) -> None:
-        self.key = ""  # under which it was last saved
-        self.lender = words.detach() if isinstance(words, Tensor) else None
-        with tracing.unwatched():
-            self._array = (
-                words.numpy()
-                if isinstance(words, Tensor)
-                else np.frombuffer(bytearray(words), np.int32)
-            )
-        self.memory, self.address = self._array.data.cast("B"), self._array.ctypes.data
-
-    def tensor(self) -> Tensor:
-        with tracing.unwatched():
-            return torch.from_numpy(self._array) if self.lender is None else self.lender.detach()
-
-    def is_freed(self) -> bool:
-        """`share_memory_` moves a lender's values, and `memory` must not be read after that."""
-        return self.lender is not None and self.lender.data_ptr() != self.address
-
-    def is_in(self, state_dict: Mapping[str, Any]) -> bool:
-        saved = state_dict.get(self.key)
-        return isinstance(saved, Tensor) and _address_of(saved) == self.address
-
-
 class _Decoded(NamedTuple):
     words: bytes
     layout: Layout
@@ -116,7 +58,7 @@ class LayoutState:
     def __init__(self, layout: Layout, is_int8: bool, device: torch.device = _CPU) -> None:
         self._is_int8 = is_int8  # its words then start with a mark
         self.layout, self._words = layout, _words_of(layout, is_int8)
-        self._entries: list[_Entry] = []  # one, unless a model has the layer under several names
+        self._entries: list[Entry] = []  # one, unless a model has the layer under several names
         self._weight: Any = None  # the `Weight` whose memory those `state_dict`s share
         self._overwrites = 0  # how many layouts were written into them
         self._watch_layout()
@@ -137,14 +79,14 @@ class LayoutState:
         another was written in the meantime.
         """
         if tracing.is_compiling():
-            return self._when_the_graph_runs(buffer, for_product)
+            return layout_in_graph.for_compiler(self, buffer, for_product)
         for entry in self._entries:  # without calls of our own, which count in a tiny product
             is_freed = entry.lender is not None and entry.lender.data_ptr() != entry.address
             if is_freed or not self._words.startswith(entry.memory):
                 self.read_entries()
                 break
         if buffer is not self.buffer:
-            layout = self._read_other(buffer)
+            layout = self._read_other(buffer, for_product)
             if layout is not self.layout:
                 return layout
         elif (
@@ -166,7 +108,7 @@ class LayoutState:
         # Savers drop all but one of the keys that share memory, and each name needs its layout.
         entry = next((entry for entry in self._entries if not entry.is_in(state_dict)), None)
         if entry is None:
-            entry = _Entry(self._words)
+            entry = Entry(self._words)
             self._entries = [*self._entries, entry]
         entry.key, self._weight = key, weight
         return entry.tensor()
@@ -174,9 +116,9 @@ class LayoutState:
     def borrow_entry(self, saved: Tensor, weight: Weight) -> None:
         """After `assign=True` the weight lies in the given `state_dict`, so its layout does too."""
         self.forget_entries()
-        if not (saved.is_cpu and saved.is_contiguous() and _address_of(saved)):
+        if not (saved.is_cpu and saved.is_contiguous() and address_of(saved)):
             return
-        entry = _Entry(saved)
+        entry = Entry(saved)
         serves_another_weight = any(
             other.address == entry.address and state._weight.address != weight.address
             for state in list(_living)
@@ -305,7 +247,7 @@ class LayoutState:
         key = written.key or "layout"
         layout = self._layout_written(key, bytes(written.memory))
         if layout is not self.layout:
-            if weight_has_moved or _sizes(layout) != _sizes(self.layout):
+            if weight_has_moved or sizes(layout) != sizes(self.layout):
                 raise RuntimeError(
                     f"{key} was overwritten in place with a layout that does not go with the "
                     "layer's weight: use load_state_dict"
@@ -352,7 +294,7 @@ class LayoutState:
             state._words == found for state in list(_living)
         )
 
-    def _read_other(self, buffer: Any) -> Layout:
+    def _read_other(self, buffer: Any, for_product: bool) -> Layout:
         """The layout in a tensor that has taken the place of our buffer."""
         if buffer is None or buffer.dtype != torch.int32 or buffer.dim() != 1:
             raise ValueError(
@@ -362,13 +304,12 @@ class LayoutState:
         if buffer.is_meta:  # offloaded: its values come back for each call
             return self._lent.layout
         values = tracing.values_of(buffer)
-        if values is None:  # it is being traced, so the layout becomes a constant
+        if values is None:  # it is being traced
             callers = executors.calling()
-            if callers:
-                executors.check_trace(callers, self.layout.num_blocks)
-                self._executors.update(callers)
-            else:
-                _require_in_graph(buffer, self(), self._is_int8)
+            if not callers:
+                return layout_in_graph.for_tracer(self(), buffer, self._is_int8, for_product)
+            executors.check_trace(callers, self.layout.num_blocks)
+            self._executors.update(callers)
             return self.layout
         update_if_buffer(values)
         # Under `vmap`, the values are the words of each mapped model in turn.
@@ -385,25 +326,10 @@ class LayoutState:
             self._lent = lent
         return lent.layout
 
-    def _when_the_graph_runs(self, buffer: Tensor, for_product: bool) -> Layout:
-        if not routing.needs_detour():
-            if for_product and not torch.is_grad_enabled() and buffer is self.buffer:
-                # With no backward pass to hand it to, the product's own operator can look it up.
-                return Layout._in_graph(self._handle, self.layout)
-            sizes = list(_sizes(self.layout))
-            return Layout._in_graph(
-                _layer_layout_operator(buffer, self._handle, sizes), self.layout
-            )
-        if not tracing.is_exporting():
-            return tracing.uncompiled(self.current)(buffer, for_product)
-        layout = Layout._in_graph(None, self.layout, _token=self._token)
-        routing.detour(_require_in_graph, buffer, layout, self._is_int8)
-        return layout
-
 
 def update_if_buffer(words: Any) -> None:
     """A layer's buffer, in a caller's hands, lags behind a write into that layer's `state_dict`."""
-    address = _address_of(words) if isinstance(words, Tensor) else 0
+    address = address_of(words) if isinstance(words, Tensor) else 0
     owner = _by_buffer_address.get(address)
     if owner is not None and owner._address == address:
         owner.read_entries()
@@ -445,31 +371,3 @@ def _is_layout(words: bytes) -> bool:
 def _bytes_of(tensor: Tensor) -> bytes:
     with tracing.unwatched():
         return tensor.cpu().numpy().tobytes()
-
-
-def _address_of(tensor: Tensor) -> int:
-    is_plain = tensor.layout is torch.strided and tracing.values_of(tensor) is tensor
-    return tensor.data_ptr() if is_plain else 0
-
-
-def _sizes(layout: Layout) -> tuple[int, ...]:
-    return (*layout.shape, layout.num_blocks, *layout.block, int(layout.grouped))
-
-
-def _require_in_graph(buffer: Tensor, layout: Layout, is_int8: bool) -> Tensor:
-    """Adds a check to a traced program, since a state with another layout can be loaded into it."""
-    if not buffer.is_meta:
-        words = torch.from_numpy(int8.encode(layout, is_int8)).to(buffer.device)
-        same = (buffer == words).all() if buffer.shape == words.shape else words.new_zeros(())
-        tracing.assert_in_graph(same, "this program was exported with another layout")
-    return buffer
-
-
-@operator(lambda buffer, state, sizes: torch.empty_like(state))
-def _layer_layout_operator(buffer: Tensor, state: Tensor, sizes: list[int]) -> Tensor:
-    """A handle of the layout. `sizes` are those for which the graph was compiled."""
-    owner = handles.resolve(state)
-    layout = owner.current(buffer)
-    if list(_sizes(layout)) != sizes:
-        raise ValueError(f"a compiled layer takes only layouts of its own sizes, got {layout}")
-    return handles.make(owner._checked_index if layout is owner.layout else index_of(layout))

@@ -19,6 +19,7 @@ from ..selection import Selection, TopK
 from . import (
     attention_checks,
     choosing,
+    keeping,
     pattern_layouts,
     pattern_text,
     positions,
@@ -126,6 +127,8 @@ def _attend(
     rule: Rule | None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     backend = _backends.name_for(q)
+    if backend == "portable" and keeping.covers(mask, options, rule):
+        return keeping.attention(q, k, v, mask, starts, options, rule)
     if isinstance(mask, Layout):
         layout = mask
     else:

@@ -14,7 +14,15 @@ from .._torch import autocast, tracing
 from .._torch.library import operator
 from ..layout import Layout
 from ..patterns import Pattern
-from . import attention_checks, documents, pattern_layouts, pattern_text, positions, routing
+from . import (
+    attention_checks,
+    documents,
+    keeping,
+    pattern_layouts,
+    pattern_text,
+    positions,
+    routing,
+)
 from .pattern_text import PatternText
 from .positions import Positions
 from .summaries import Summarised, whole_blocks
@@ -63,6 +71,8 @@ def _choose(
     summaries: Summarised | None,
 ) -> Tensor:
     backend = _backends.name_for(q)
+    if backend == "portable" and summaries is None and keeping.covers(mask, options, rule):
+        return keeping.choose(q, k, mask, starts, options, rule)
     if isinstance(mask, Layout):
         layout = mask
     else:

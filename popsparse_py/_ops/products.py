@@ -14,7 +14,7 @@ from .. import _backends
 from .._torch import autograd, handles, tracing
 from .._torch.library import operator
 from ..layout import Layout
-from . import routing
+from . import keeping, routing
 
 
 def matmul(
@@ -29,6 +29,8 @@ def matmul(
     if routing.needs_detour():
         return routing.detour(matmul, values, dense, layout, transpose, dense_first)
     backend = backend or _backends.name_for(dense)
+    if backend == "portable" and keeping.is_on():
+        return keeping.matmul(values, dense, layout, transpose, dense_first)
     run = routing.runner(_Matmul, backend, values, dense)
     return run(values, dense, layout, transpose, dense_first, backend)
 
@@ -38,6 +40,8 @@ def sampled(a: Tensor, b: Tensor, layout: Layout, backend: str | None = None) ->
     if routing.needs_detour():
         return routing.detour(sampled, a, b, layout)
     backend = backend or _backends.name_for(a)
+    if backend == "portable" and keeping.is_on():
+        return keeping.sampled(a, b, layout)
     return routing.runner(_Sampled, backend, a, b)(a, b, layout, backend)
 
 

@@ -11,9 +11,14 @@ from torch import Tensor
 from .. import _backends
 from .._common import checks
 from .._torch import autocast, tracing
-from .._torch.library import operator
+from .._torch.library import no_gradient, operator
 from ..layout import Layout
-from . import routing
+from . import keeping, routing
+
+_NO_GRADIENT = (
+    "an int8 layer is for inference, and has no gradient: train the model before quantize, "
+    "or densify it. To train only later layers, run this one under torch.no_grad()"
+)
 
 
 def quantized_linear(
@@ -44,10 +49,15 @@ def quantized_linear(
         rows = input if routing.is_one_matrix(shape) else input.flatten(0, -2)
         out = _backends.load("cpu").quantized_linear(weight, scale, bias, layout._index, rows)
         return out if len(shape) == 2 else out.resize_(*shape[:-1], outputs)
+    if backend == "portable" and keeping.is_on():
+        return keeping.quantized_linear(weight, scale, bias, input, layout)
 
     rows = input if len(shape) == 2 else input.reshape(math.prod(shape[:-1]), inputs)
     if backend == "portable" and tracing.under_transform():
         out = _Transformed.apply(weight, scale, bias, rows, layout)
+    elif backend == "portable" and tracing.is_exporting():
+        out = _Linear.forward(None, weight, scale, bias, rows, layout, backend)
+        out = out + _zero_with_nan_derivative(rows, scale, bias).to(out.dtype)
     elif routing.learns(rows, scale, bias):
         out = _Linear.apply(weight, scale, bias, rows, layout, backend)
     else:
@@ -75,10 +85,17 @@ def _check_state(
 
 
 def _refuse_gradient() -> NoReturn:
-    raise RuntimeError(
-        "an int8 layer is for inference, and has no gradient: train the model before quantize, "
-        "or densify it. To train only later layers, run this one under torch.no_grad()"
-    )
+    raise RuntimeError(_NO_GRADIENT)
+
+
+def _zero_with_nan_derivative(*inputs: Tensor | None) -> Tensor:
+    """An export drops our `backward`, and gradients would then leave the layer out in silence.
+
+    An op of torch's that refuses to be differentiated is no help: decomposing removes it, and the
+    compiler meets its error even in inference.
+    """
+    total = torch.stack([x.sum(dtype=torch.float32) for x in inputs if x is not None]).sum()
+    return (total.nan_to_num() * 0).sqrt()
 
 
 class _Linear(torch.autograd.Function):
@@ -106,8 +123,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not tracing.is_compiling():
             _refuse_gradient()
-        # The compiler traces this with the forward pass, so the error must wait in the graph.
-        never, (scale, bias) = _no_gradient_operator(grad), ctx.saved_tensors
+        never, (scale, bias) = no_gradient(grad, _NO_GRADIENT), ctx.saved_tensors
         grad_scale = never.to(scale.dtype).expand(scale.shape)
         grad_bias = None if bias is None else never.to(bias.dtype).expand(bias.shape)
         return None, grad_scale, grad_bias, never.expand(grad.shape[0], ctx.inputs), None, None
@@ -153,8 +169,3 @@ def _quantized_linear_operator(
 ) -> Tensor:
     index = routing.index_named(layout)
     return _backends.load(backend).quantized_linear(weight, scale, bias, index, input)
-
-
-@operator(lambda grad: grad.new_empty(()))
-def _no_gradient_operator(grad: Tensor) -> Tensor:
-    _refuse_gradient()

@@ -90,19 +90,26 @@ def needs_detour() -> bool:
 def detour(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a module's `function` without the compiler entering it.
 
-    That breaks the graph, except in an export: there torch's next stage records the plain torch
-    ops that it runs, so the exported program needs nothing of ours.
+    That breaks the graph, except in an export: there torch's next stage records the ops that it
+    runs, which are torch's own unless `keep_kernels` asks for ours.
     """
     if not tracing.is_exporting():
         return tracing.uncompiled(function)(*arguments)
     layouts = [n for n, x in enumerate(arguments) if isinstance(x, Layout)]
-    plain = [x._token if isinstance(x, Layout) else x for x in arguments]
+    plain = [(x._token, x._buffer) if isinstance(x, Layout) else x for x in arguments]
     return _call_in_export(function.__module__, function.__name__, layouts, plain)
 
 
 def _call_in_export(module: str, name: str, layouts: list[int], plain: list[Any]) -> Any:
-    arguments = [Layout._of_token(x) if n in layouts else x for n, x in enumerate(plain)]
+    arguments = [_layout_of(*x) if n in layouts else x for n, x in enumerate(plain)]
     return getattr(sys.modules[module], name)(*arguments)
+
+
+def _layout_of(token: int, buffer: Tensor | None) -> Layout:
+    """With a buffer, the token is that of a layer's state."""
+    if buffer is None:
+        return Layout._of_token(token)
+    return handles.resolve(token).current(buffer, for_product=True)
 
 
 compiler_hook.allow_in_graph(_call_in_export)

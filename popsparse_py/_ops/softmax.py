@@ -11,13 +11,15 @@ from .. import _backends
 from .._torch import handles, tracing
 from .._torch.library import operator
 from ..layout import Layout
-from . import routing
+from . import keeping, routing
 
 
 def softmax(values: Tensor, layout: Layout, backend: str | None = None) -> Tensor:
     if routing.needs_detour():
         return routing.detour(softmax, values, layout)
     backend = backend or _backends.name_for(values)
+    if backend == "portable" and keeping.is_on():
+        return keeping.softmax(values, layout)
     return routing.runner(_Softmax, backend, values)(values, layout, backend)
 
 

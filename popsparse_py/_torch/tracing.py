@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
-from .versions import TORCH_VERSION
+from .versions import HAS_EXPORT, TORCH_VERSION
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _RECORDING_MODES = ("FakeTensorMode", "ProxyTorchDispatchMode")
@@ -25,7 +25,7 @@ is_compiling: Callable[[], bool] = (
 
 def is_exporting() -> bool:
     """Not `torch.compiler.is_exporting`, which some versions also affirm for `torch.compile`."""
-    return TORCH_VERSION >= (2, 7) and torch.compiler._is_exporting_flag
+    return HAS_EXPORT and torch.compiler._is_exporting_flag
 
 
 def under_transform() -> bool:
