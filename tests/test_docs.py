@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from popsparse_py._torch import versions
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -16,8 +18,13 @@ def examples(page):
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if any("transformers" in example for example in examples(page)):
+    code = "".join(examples(page))
+    if "transformers" in code:
         pytest.importorskip("transformers")
+    if "torch.export" in code and not versions.HAS_EXPORT:
+        pytest.skip("needs torch 2.7 or later")
+    if "torch.onnx" in code:
+        pytest.importorskip("onnxscript")
     namespace = {"__name__": "example"}
     for number, example in enumerate(examples(page), 1):
         exec(compile(example, f"{page.name}, example {number}", "exec"), namespace)
