@@ -23,8 +23,9 @@ _operators = torch.ops.popsparse_py
 # What `attention_v1` takes, or finds from its other arguments. Dropout is not among them.
 _STORED_OPTIONS = {
     *("scale", "scale_tensor", "softcap", "relative_bias", "distance", "distances", "bias"),
-    *("learns_bias", "key_mask", "q_segments", "k_segments", "indices", "list_height"),
-    *("list_width", "sinks", "returns_lse"),
+    *("key_mask", "q_segments", "k_segments", "indices", "list_height", "list_width"),
+    *("sinks", "returns_lse"),
+    *(name for name in AttentionOptions._fields if name.startswith("learns_")),
 }
 
 

@@ -93,7 +93,6 @@ def test_attention_keeps_its_options_and_gradients_at_any_batch_and_length():
     options = {
         "scale": torch.tensor(0.3),
         "softcap": 2.0,
-        "relative_bias": torch.randn(2, 5),
         "sinks": torch.randn(2),
         "k_offset": 1,
         "select": RULE,
@@ -103,10 +102,11 @@ def test_attention_keeps_its_options_and_gradients_at_any_batch_and_length():
     def attend(x):
         ids, mask = (x[:, 0, :, 0] > 0).long(), [P.causal(), P.sliding_window(5) | P.band(0, 1)]
         masks = {"key_mask": x[:, 0, :, 1] > -9, "bias": x[:, :, None, :, 2]}
+        masks["relative_bias"] = x[0, :, 0, :3]
         selected = ps.attention(x, x, x, mask, q_offset=ids[:, 0] + 1, **masks, **options)
         return *selected, ps.attention(x, x, x, P.full(), segment_ids=ids, key_mask=ids == 1)
 
-    program = exported(Calling(attend), torch.randn(3, 2, 10, 4), free=[0, 2])
+    program = exported(Calling(attend), torch.randn(3, 2, 10, 4, requires_grad=True), free=[0, 2])
     assert operators(program) == ["attention_v1"] * 2
     run = program.module()
     for batch, length in (1, 3), (4, 70):
