@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import _backends
-from .._torch import autograd, compiler_hook, tracing, versions
+from .._index.index import BlockIndex
+from .._torch import autograd, compiler_hook, handles, tracing, versions
 from ..layout import Layout
 
 
@@ -34,6 +35,11 @@ def learns(*inputs: Tensor | None) -> bool:
     return False
 
 
+def is_one_matrix(shape: Sequence[int]) -> bool:
+    """Whether the CPU kernels take a layer's input as it is: a row, rows, or a batch of one."""
+    return len(shape) < 3 or (len(shape) == 3 and shape[0] == 1)
+
+
 def _apply_to_views(function: Any, *arguments: Any) -> Any:
     """The compiler refuses a function that is given one tensor twice."""
     return function.apply(*[x.view_as(x) if isinstance(x, Tensor) else x for x in arguments])
@@ -51,6 +57,12 @@ def for_backward(layout: Layout) -> Layout:
     groups, rows, cols, count, height, width = [size + 0 for size in sizes_of(layout)]
     sizes = {"groups": groups, "shape": (rows, cols), "num_blocks": count, "block": (height, width)}
     return Layout._in_graph(layout._handle, layout, **sizes)
+
+
+def index_named(handle: Tensor) -> BlockIndex:
+    """In a product's operator. A layer's handle names a function that gives its layout."""
+    target = handles.resolve(handle)
+    return target()._index if callable(target) else target
 
 
 def upstream(grad: Tensor, backend: str) -> tuple[Tensor, str]:
@@ -78,19 +90,26 @@ def needs_detour() -> bool:
 def detour(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a module's `function` without the compiler entering it.
 
-    That breaks the graph, except in an export: there torch's next stage records the plain torch
-    ops that it runs, so the exported program needs nothing of ours.
+    That breaks the graph, except in an export: there torch's next stage records the ops that it
+    runs, which are torch's own unless `keep_kernels` asks for ours.
     """
     if not tracing.is_exporting():
         return tracing.uncompiled(function)(*arguments)
     layouts = [n for n, x in enumerate(arguments) if isinstance(x, Layout)]
-    plain = [x._token if isinstance(x, Layout) else x for x in arguments]
+    plain = [(x._token, x._buffer) if isinstance(x, Layout) else x for x in arguments]
     return _call_in_export(function.__module__, function.__name__, layouts, plain)
 
 
 def _call_in_export(module: str, name: str, layouts: list[int], plain: list[Any]) -> Any:
-    arguments = [Layout._of_token(x) if n in layouts else x for n, x in enumerate(plain)]
+    arguments = [_layout_of(*x) if n in layouts else x for n, x in enumerate(plain)]
     return getattr(sys.modules[module], name)(*arguments)
+
+
+def _layout_of(token: int, buffer: Tensor | None) -> Layout:
+    """With a buffer, the token is that of a layer's state."""
+    if buffer is None:
+        return Layout._of_token(token)
+    return handles.resolve(token).current(buffer, for_product=True)
 
 
 compiler_hook.allow_in_graph(_call_in_export)

@@ -73,7 +73,7 @@ class QuantizedBlockSparseLinear(LayoutModule):
         if self.straight_through and torch.is_grad_enabled() and not self.scale.requires_grad:
             return straight_through_linear(self.weight, self.scale, self.bias, input, self.layout)
         weight, bias = modules.parameter_of(self, "weight"), modules.parameter_of(self, "bias")
-        layout = self._state.current(modules.buffers_of(self)["layout"])
+        layout = self._state.current(modules.buffers_of(self)["layout"], True)
         return quantized_linear(weight, modules.parameter_of(self, "scale"), bias, input, layout)
 
     def to_dense(self) -> nn.Linear:

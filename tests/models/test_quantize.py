@@ -72,10 +72,13 @@ def test_the_result_is_the_formula_to_the_bit(backend, block, dtype, monkeypatch
     assert_same(layer(x), reference(layer, x))
 
 
-@pytest.mark.parametrize("shape", [(18,), (0, 18), (2, 0, 18), (2, 1, 3, 18)])
+@pytest.mark.parametrize("shape", [(18,), (0, 18), (2, 0, 18), (1, 3, 18), (2, 1, 3, 18)])
 def test_any_leading_dimensions(backend, shape):
     layer, x = int8_layer(), torch.randn(shape)
     assert_same(layer(x), reference(layer, x))
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert_same(layer(x), reference(layer, x))
 
 
 @pytest.mark.parametrize("shape", [(0, 8), (8, 0), (8, 8)])
@@ -392,3 +395,5 @@ def test_an_export_has_only_torch_s_ops_and_a_free_batch(strict):
     for batch in 1, 7:
         x = torch.randn(batch, 18)
         assert_same(program.module()(x), model(x))
+    (x + program.module()(x.requires_grad_())[:, :1]).sum().backward()
+    assert x.grad.isnan().all()  # and not the gradient of the other path alone
