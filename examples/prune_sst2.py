@@ -40,7 +40,7 @@ def read_arguments():
     add("--split", choices=["dev", "test"], default="dev", help="the one to score")
     add("--density", type=float, default=0.2)
     add("--block", type=int, nargs=2, default=[16, 4])
-    add("--steps", type=int, default=1500)
+    add("--steps", type=int, default=2000)
     add("--pruned", type=pathlib.Path, help="keep the pruned model in this folder, or reuse it")
     add("--rounds", type=int, default=15, help="timings of each model")
     add("--threads", type=int, default=2)

@@ -15,7 +15,7 @@ from .._convert.layers import sparsify
 from ._batches import Batch
 
 _TEMPERATURE = 2.0
-_HIDDEN_WEIGHT = 1.0
+_HIDDEN_WEIGHT = 100.0  # a batch has many hidden states but few logits, whose gradient is noisy
 _BLUR = 0.1
 
 
