@@ -2,7 +2,7 @@
 
 It needs the `hf` extra, `onnx` and `onnxruntime`, and downloads the model. The folder is
 `data/SST2` of https://github.com/clairett/pytorch-sentiment-classification: the Stanford Sentiment
-Treebank (Socher et al., 2013). The default run takes about 20 minutes on 2 cores.
+Treebank (Socher et al., 2013). The default run takes about half an hour on 2 cores.
 
 A model that is no classifier gives sentence embeddings, which are judged by a linear probe that is
 fitted to the dense model's.
@@ -196,15 +196,20 @@ def main():
     int8 = copy.deepcopy(pruned)
     ps.quantize(int8)
 
-    ours = {"Pruned float32": Features(pruned), "Pruned int8": Features(int8)}
-    runs = {"Dense float32, torch": Features(dense), **rivals, **ours}
+    runs = {
+        "Dense float32, torch": Features(dense),
+        **rivals,
+        "Pruned float32": Features(pruned),
+        "Pruned int8": Features(int8),
+        "Pruned int8, compiled": torch.compile(Features(int8)),
+    }
+    passages = encode(tokenizer, [" ".join(training[n::100]) for n in range(max(TIMED_BATCHES))])
+    batches = [{name: x[:size] for name, x in passages.items()} for size in TIMED_BATCHES]
+    times = [milliseconds(runs, batch, arguments.rounds) for batch in batches]
     scores = torch.nn.Identity()
     if not classifies:
         scores = fit_probe(features_of(Features(dense), tokenizer, training), training_labels)
     guesses = {k: scores(features_of(x, tokenizer, sentences)).argmax(1) for k, x in runs.items()}
-    passages = encode(tokenizer, [" ".join(training[n::100]) for n in range(max(TIMED_BATCHES))])
-    batches = [{name: x[:size] for name, x in passages.items()} for size in TIMED_BATCHES]
-    times = [milliseconds(runs, batch, arguments.rounds) for batch in batches]
 
     print(
         f"\n{len(labels)} sentences of the {arguments.split} split, {arguments.threads} threads. "
