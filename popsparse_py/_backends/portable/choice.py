@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..._index import arithmetic
 from ..._index.index import BlockIndex
-from ..._torch import autocast, tracing
+from ..._torch import tracing
 from ..interface import AttentionOptions, BlockSummaries, Rule, accumulator
-from . import blocks, tokens
+from . import blocks, intervals, scoring, tokens
 
 _ELEMENTS_AT_ONCE = 2**25
 _TRACED_AT_ONCE = 2**24  # where all of a query's keys count, and a row is never cut
@@ -85,6 +85,9 @@ def choose(
     overfull = f"{_OVERFULL}. {rule.advice()}"
     rule = rule._replace(height=min(rule.height, queries), width=min(rule.width, keys))
     scorer = _Scorer(k, options, rule, summaries)
+    if not (blocks.leaves_torch() or scorer.goes_by_query) and intervals.exist(index):
+        chooser = intervals.Chooser(q, scorer.summaries, scorer.key_mask, index, options, rule)
+        return chooser.choose(_ELEMENTS_AT_ONCE, overfull)
     depths = max(depth, 1) if scorer.goes_by_query and rule.bounds else 1
     per_query = batch * heads * keys * depths
     if blocks.leaves_torch():
@@ -99,28 +102,26 @@ def choose(
         """`[B, lists, rows, blocks]`: the scores, and how many queries see and force each."""
         visible = tokens.visible(index, options, own, q)
         seen, forced = (
-            _by_block(x, rule.width).to(torch.float32).sum(-1) > 0
+            scoring.by_block(x, rule.width).to(torch.float32).sum(-1) > 0
             for x in (visible, _forced(visible, own, options, rule))
         )
         scores = scorer.scores(q[:, :, own], own, visible).masked_fill(~seen, 0)
         return [
-            _sum_by_row(x.to(scores.dtype).expand(scores.shape), lists, min(rule.height, at_once))
+            scoring.sum_by_row(
+                x.to(scores.dtype).expand(scores.shape), lists, min(rule.height, at_once)
+            )
             for x in (scores, seen, forced)
         ]
 
     def best(own: slice) -> Tensor:
-        parts = map(sums, _slices(own.start, own.stop, at_once))  # several of one tall row
+        parts = map(sums, scoring.slices(own.start, own.stop, at_once))  # several of one tall row
         scores, seen_by, forced_by = functools.reduce(
             lambda total, part: list(map(torch.add, total, part)), parts
         )
         tracing.require((forced_by > 0).to(torch.float32).sum(-1) <= budget, overfull)
         return _best(scores, seen_by > 0, forced_by > 0, budget)
 
-    return _joined(map(best, _slices(0, queries, step)), rows)
-
-
-def _slices(start: int, stop: int, step: int) -> Iterator[slice]:
-    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+    return _joined(map(best, scoring.slices(0, queries, step)), rows)
 
 
 def _joined(parts: Iterator[Tensor], rows: int) -> Tensor:
@@ -137,20 +138,6 @@ def _joined(parts: Iterator[Tensor], rows: int) -> Tensor:
         whole[:, :, done : done + part.shape[2]] = part
         done += part.shape[2]
     return whole
-
-
-def _by_block(x: Tensor, width: int) -> Tensor:
-    """`[..., keys]` as `[..., blocks, width]`, padded with zeros."""
-    if x.shape[-1] % width:
-        x = torch.cat([x, x.new_zeros(*x.shape[:-1], -x.shape[-1] % width)], -1)
-    return x.reshape(*x.shape[:-1], x.shape[-1] // width, width)
-
-
-def _sum_by_row(x: Tensor, lists: int, height: int) -> Tensor:
-    """`[B, H, queries, blocks]` as `[B, lists, rows, blocks]`."""
-    batch, heads, _, count = x.shape
-    of_lists = x.reshape(batch, lists, heads // lists, -1, count).sum(2)
-    return _by_block(of_lists.transpose(2, 3), height).sum(-1).transpose(2, 3)
 
 
 class _Scorer:
@@ -170,6 +157,7 @@ class _Scorer:
                 unhidden, has_segments = own if unhidden is None else own & unhidden, False
             else:
                 given = None
+        self.key_mask = unhidden
         # Then which keys of a block count depends on the query.
         self.goes_by_query = rule.by_kept_keys or has_segments
         start = 0 if given is None else given.values.shape[2] * rule.width
@@ -180,24 +168,24 @@ class _Scorer:
         self._unhidden = everything if unhidden is None else unhidden[:, start:]
         self._count = -(-self._k.shape[2] // rule.width)
         if not self.goes_by_query:
-            self._summaries = self._summarised()
+            self.summaries = self._summarised()
             if given is not None:
                 known = given.values if unhidden is None else _refreshed(given, k, unhidden, rule)
-                self._summaries = torch.cat([known, self._summaries], 2)
+                self.summaries = torch.cat([known, self.summaries], 2)
 
     def scores(self, q: Tensor, own: slice, visible: Tensor) -> Tensor:
         """`[B, H, queries, blocks]`, for the queries `own`, whose rows are `q`."""
         q, width = q.to(self._wide), self._rule.width
         if self._rule.bounds:
-            q = torch.cat([q.masked_fill(q < 0, 0), q.masked_fill(q > 0, 0)], -1)
+            q = scoring.by_sign(q)
         if not self.goes_by_query:
-            return self._products(q, self._summaries)
+            return scoring.products(q, self.summaries)
         counted = visible
         if not self._rule.by_kept_keys:
             counted = tokens.in_segment(self._options, own) & self._unhidden[:, None, None]
-        counted = _by_block(counted, width)
+        counted = scoring.by_block(counted, width)
         if not self._rule.bounds:
-            products = _by_block(self._products(q, self._k), width)
+            products = scoring.by_block(scoring.products(q, self._k), width)
             return _summaries(products[..., None], counted, False)[..., 0]
 
         def bounds(cut: Callable[..., Tensor]) -> Tensor:
@@ -209,7 +197,7 @@ class _Scorer:
 
     def _summarised(self) -> Tensor:
         (batch, heads, _, depth), rule = self._k.shape, self._rule
-        counted = _by_block(self._unhidden, rule.width)[:, None]
+        counted = scoring.by_block(self._unhidden, rule.width)[:, None]
         return _in_parts(
             lambda cut: _summaries(self._keys_by_block(cut), cut(counted, 2), rule.bounds),
             self._count,
@@ -220,14 +208,7 @@ class _Scorer:
     def _keys_by_block(self, cut: Callable[..., Tensor]) -> Tensor:
         """`[B, Hkv, blocks, width, D]`."""
         keys = cut(self._k, 2, self._rule.width)
-        return _by_block(keys.transpose(2, 3), self._rule.width).permute(0, 1, 3, 4, 2)
-
-    def _products(self, q: Tensor, rows: Tensor) -> Tensor:
-        """Of `[B, H, queries, n]` and `[B or 1, Hkv, rows, n]`."""
-        batch, heads, queries, n = q.shape
-        stacked = q.reshape(batch, self._key_heads, heads // self._key_heads * queries, n)
-        with autocast.off(q):
-            return (stacked @ rows.transpose(2, 3)).reshape(batch, heads, queries, rows.shape[2])
+        return scoring.by_block(keys.transpose(2, 3), self._rule.width).permute(0, 1, 3, 4, 2)
 
 
 def _refreshed(given: BlockSummaries, k: Tensor, unhidden: Tensor, rule: Rule) -> Tensor:
@@ -246,16 +227,7 @@ def _refreshed(given: BlockSummaries, k: Tensor, unhidden: Tensor, rule: Rule) -
 def _forced(visible: Tensor, own: slice, options: AttentionOptions, rule: Rule) -> Tensor:
     """Those of the `visible` keys, `[B, H, queries, Lk]`, that are among the first or local."""
     keys = visible.shape[3]
-    first, end = own.start - int(options.distance), own.stop - int(options.distance)
-    if options.distances is not None:
-        centre = (
-            blocks.arange(first, end, visible)[:, None] - options.distances[:, None, None, None]
-        )
-        centre = centre.clamp(-1, keys)
-    elif tracing.running_on_ipu():  # clipped on the host, as an IPU has only 32 bits
-        centre = blocks.constant(np.arange(first, end)[None, None, :, None].clip(-1, keys), visible)
-    else:
-        centre = blocks.arange(first, end, visible).view(1, 1, -1, 1).clamp(-1, keys)
+    centre = scoring.centres(own, options, keys, visible)
     key = blocks.arange(0, keys, visible)
     through = _running_sum(visible.to(torch.float32 if tracing.running_on_ipu() else torch.int32))
     before = torch.cat([torch.zeros_like(through.narrow(3, 0, 1)), through], -1)
