@@ -29,14 +29,12 @@ def any_intervals(chance, groups, queries, keys):
 
 def problem(seed):
     """Every mean is a whole number, so sums are exact in any order, and many tie."""
-    chance, pick = random.Random(seed), random.Random(-seed).choice
+    chance = random.Random(seed)
+    pick = chance.choice
     torch.manual_seed(seed)
     batch, key_heads, depth = (chance.randint(1, 2) for _ in range(3))
-    heads, queries, keys = (
-        key_heads * pick([1, 2]),
-        pick([1, 7, 33, 40]),
-        pick([1, 9, 64, 150, 150]),
-    )
+    heads = key_heads * pick([1, 2])
+    queries, keys = pick([1, 7, 33, 40]), pick([1, 9, 64, 150, 150])
     q = torch.randint(-2, 3, (batch, heads, queries, depth)).float()
     k = 12 * torch.randint(-2, 3, (pick([1, batch]), key_heads, keys, depth)).float()
     if chance.random() < 0.3:
@@ -51,15 +49,10 @@ def problem(seed):
     patterns = [P.causal(), P.full(), P.sliding_window(pick([3, 50])), P.band(20, 9), ~P.causal()]
     layout = any_intervals(chance, pick([(), (heads,)]), queries, keys)
     mask = pick([*patterns, [pick(patterns) for _ in range(heads)], layout])
-    (height, width), local, first = (
-        (pick([1, 1, 3, 16, 24]), pick([1, 2, 3, 4])),
-        pick([1, 2, 7]),
-        pick([0, 1, 5]),
-    )
+    height, width = pick([1, 1, 3, 16, 24]), pick([1, 2, 3, 4])
+    local, first, score = pick([1, 2, 7]), pick([0, 1, 5]), pick(["mean", "bound"])
     budget = height + local + first + pick([2, 10, 40]) * width
-    rule = ps.TopK(
-        budget, (height, width), local, first, pick(["mean", "bound"]), pick([False, True])
-    )
+    rule = ps.TopK(budget, (height, width), local, first, score, pick([False, True]))
     return lambda: rule.choose(q, k, mask, **options).indices.tolist()
 
 
@@ -79,7 +72,7 @@ def test_it_equals_the_general_path(monkeypatch):
             expected = outcome(call)
         with monkeypatch.context() as patch:
             patch.setattr(choice, "_forced", None)  # the general path would call it
-            patch.setattr(choice, "_ELEMENTS_AT_ONCE", [2**25, 2**12, 2**9][seed % 3])
+            patch.setattr(choice, "_ELEMENTS_AT_ONCE", [2**25, 2**12, 2**9, 1][seed % 4])
             assert outcome(call) == expected, seed
 
 
@@ -92,6 +85,7 @@ def test_one_gap_is_noticed(block, gap):
 
 
 @needs_2_4
+@pytest.mark.filterwarnings("ignore:torch.searchsorted")  # of the copies that vmap itself expands
 @pytest.mark.parametrize("height", [1, 16])
 @pytest.mark.parametrize("mapped", range(4))
 def test_vmap_over_any_one_argument(height, mapped):

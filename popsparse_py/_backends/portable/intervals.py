@@ -1,11 +1,11 @@
-"""Chooses blocks where the layout gives each query one interval of keys. No pair of a query and a
-key gets an element: what a query sees, its first keys and its local keys are three *runs*.
+"""Chooses blocks where the layout gives each query one interval of keys.
+
+What a query sees, its first keys and its local keys are then three *runs*, which need no mask.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import cast
 
 import numpy as np
 import torch
@@ -112,10 +112,8 @@ class Chooser:
         height, width = int(rule.height), int(rule.width)
         _, key_heads, count, depth = map(int, summaries.shape)
         self._q, self._summaries, self._rule, self._height = q, summaries, rule, height
-        self._lists, self._budget = (
-            key_heads if rule.shared else q.shape[1],
-            min(rule.blocks, count),
-        )
+        self._lists = key_heads if rule.shared else q.shape[1]
+        self._budget = min(rule.blocks, count)
         self._starts, self._ends = _runs(index, options, rule, unhidden, q)
         self._filled = None if unhidden is None else scoring.by_block(unhidden, width).any(2)
         key, make = ("borders", height, width), lambda x: _borders(x, height, width)
@@ -123,33 +121,31 @@ class Chooser:
         # Scores are linear in the query, so those that see the same blocks are summed beforehand.
         heads_agree = index.groups == index.samples
         self._heads = self._lists if heads_agree else q.shape[1]
-        self._edges, per_query = None, count + depth
+        self._edges, per_query = None, count
         if heads_agree and height > 1:
             spread = int(np.diff(self._borders, axis=3).max()) + 1
             per_row = 4 * count + 2 * spread * (height + depth)
-            if per_row < height * count:
+            if per_row < height * count:  # fewer elements than with a score for each query
                 least = blocks.table(index, key, make, q)[:, :, :, 0, :, None]
                 self._edges = (least + blocks.arange(0, spread, q)).flatten(3)
-                per_query = -(-per_row // height) + depth
-        self._per_query = int(q.shape[0] * self._heads * per_query)
+                per_query = -(-per_row // height)
+        self._per_query = int(q.shape[0] * (self._heads * per_query + q.shape[1] * depth))
 
     def choose(self, elements: int, overfull: str) -> Tensor:
         """With about so many `elements` in a tensor at once."""
         at_once, rows = max(1, elements // self._per_query), self._borders.shape[2]
-        parts = [
-            (own, self._reach(own)) for own in scoring.slices(0, rows, at_once // self._height or 1)
-        ]
+        step = max(1, at_once // self._height)
+        parts = [(own, self._reach(own)) for own in scoring.slices(0, rows, step)]
         # The widest come first, so that a caching allocator can use their memory for the others.
         parts.sort(key=lambda part: part[1].start - part[1].stop)
-        whole = None
-        for own, reach in parts:
-            best = self._best(own, reach, at_once, overfull)
-            if len(parts) == 1:
-                return best
-            if whole is None:
-                whole = best.new_empty(*best.shape[:2], rows, self._budget)
-            whole[:, :, own] = best
-        return cast(Tensor, whole)
+        widest = self._best(*parts[0], at_once, overfull)
+        if len(parts) == 1:
+            return widest
+        whole = widest.new_empty(*widest.shape[:2], rows, self._budget)
+        whole[:, :, parts[0][0]] = widest
+        for own, reach in parts[1:]:
+            whole[:, :, own] = self._best(own, reach, at_once, overfull)
+        return whole
 
     def _reach(self, rows: slice) -> slice:
         """The blocks that these rows may see, and at least as many as they list."""
@@ -169,21 +165,17 @@ class Chooser:
             seen, forced = (x & self._filled[:, None, None, reach] for x in (seen, forced))
         tracing.require(forced.sum(3, dtype=torch.int32) <= self._budget, overfull)
         most = torch.finfo(scores.dtype).max  # NaN ranks highest, so that it shows in attention
-        ranks = torch.where(
-            seen ^ forced, scores.nan_to_num(most), torch.where(forced, _INF, -_INF)
-        )
-        return _highest(ranks, self._budget, reach)
+        scores = scores.nan_to_num(most)
+        scores = torch.where(seen ^ forced, scores, torch.where(forced, _INF, -_INF))
+        return _highest(scores, self._budget, reach)
 
     def _totals(self, own: slice, rows: slice, reach: slice) -> tuple[Tensor, Tensor]:
         """`[B, lists, rows, blocks]` scores, and bool `[..., 3, blocks]`: what the runs cover."""
         summaries, q = self._summaries[:, :, reach], self._q[:, :, own]
         q = scoring.by_sign(q) if self._rule.bounds else q
         q = q.unflatten(1, (self._heads, -1)).sum(2, dtype=summaries.dtype)
-        starts, ends, height = (
-            self._starts[:, :, own],
-            self._ends[:, :, own],
-            min(self._height, q.shape[2]),
-        )
+        starts, ends = self._starts[:, :, own], self._ends[:, :, own]
+        height = min(self._height, q.shape[2])
         if self._edges is not None:
             edges = (self._edges[:, :, rows] - reach.start).clamp(0, summaries.shape[2] - 1)
             starts, ends = (x - reach.start for x in (starts, ends))
@@ -192,7 +184,7 @@ class Chooser:
             return scores, _covered(starts.mT, ends.mT, summaries.shape[2])
         scores, columns = scoring.products(q, summaries), blocks.arange(reach.start, reach.stop, q)
         inside = (starts[..., None] <= columns) & (columns < ends[..., None])
-        if height == 1 and self._heads == self._lists:
+        if self._height == 1 and self._heads == self._lists:
             return scores, inside
         scores = scoring.sum_by_row(scores.masked_fill(~inside[..., 0, :], 0), self._lists, height)
         inside = _by_row(inside.flatten(3), height).any(3)
