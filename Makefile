@@ -5,13 +5,14 @@ BIN := .venv/bin
 OLD_BIN := .venv-py38/bin
 OLD_GCC := $(CURDIR)/$(OLD_BIN)/x86_64-conda-linux-gnu
 OLDEST_HF := 5.4.0
+OLDEST_TRITON := 3.6.0
 # Each test process gets one core; the tests of threading choose their own thread counts.
 PYTEST := -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 NATIVE := setup.py $(shell find custom_ops/core custom_ops/cpu -name '*.?pp')
 INSTALL := POPSPARSE_DEVELOP=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
-.PHONY: demo bench test test-py38 test-hf-oldest sweep test-cuda test-ipu test-emulated test-package sanitize lint format clean
+.PHONY: demo bench test test-py38 test-hf-oldest test-triton-oldest sweep test-cuda test-ipu test-emulated test-package sanitize lint format clean
 
 demo bench: .venv/built
 	$(BIN)/popsparse $@ $(ARGS)
@@ -28,6 +29,12 @@ test-hf-oldest: .venv/built .venv/hf-oldest/installed
 	export PYTHONPATH="$(CURDIR)/.venv/hf-oldest" $(ONE_THREAD) && \
 		$(BIN)/python -c 'import transformers; assert transformers.__version__ == "$(OLDEST_HF)"' && \
 		$(BIN)/python $(PYTEST) -p no:huggingface_hub tests/hf --ignore tests/hf/test_pretrained.py
+
+# Only for an H100, whose code differs most between versions. One process compiles each kernel once.
+test-triton-oldest: .venv/built .venv/triton-oldest/installed
+	export PYTHONPATH="$(CURDIR)/.venv/triton-oldest" $(ONE_THREAD) && \
+		$(BIN)/python -c 'import triton; assert triton.__version__ == "$(OLDEST_TRITON)"' && \
+		$(BIN)/python -m pytest -q tests/cuda/test_compilation.py -k 90 $(ARGS)
 
 sweep: .venv/built .venv/tools
 	$(ONE_THREAD) PYTHONPATH=tests $(BIN)/python -m hf.sweep $(ARGS)
@@ -75,6 +82,11 @@ clean:
 .venv/hf-oldest/installed: .venv/tools
 	rm -rf $(@D)
 	$(INSTALL) $(BIN)/pip install -q --target $(@D) 'transformers[kernels]==$(OLDEST_HF)'
+	touch $@
+
+.venv/triton-oldest/installed: .venv/tools
+	rm -rf $(@D)
+	$(INSTALL) $(BIN)/pip install -q --no-deps --target $(@D) 'triton==$(OLDEST_TRITON)'
 	touch $@
 
 .venv-py38/tools: requirements-dev.txt

@@ -24,10 +24,20 @@ from popsparse_py._backends.cuda import tuning
 from popsparse_py._backends.cuda.kernels import TritonKernels
 from popsparse_py._backends.interface import AttentionOptions, Upstream
 
+from support import machine_code
+
 # The bytes of shared memory that one thread block may have, by compute capability.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.half, "tf32": torch.float, "fp32": torch.float}
 KERNELS = TritonKernels()
+
+
+def dump(binary, option):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary)
+        file.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        return subprocess.check_output([tool, option, file.name], text=True)
 
 
 class OfflineDriver:
@@ -49,11 +59,7 @@ class OfflineDriver:
         return {"max_shared_mem": SHARED_MEMORY[self.capability]}
 
     def load_binary(self, name, binary, shared, device):
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(binary)
-            file.flush()
-            tool = triton.knobs.nvidia.cuobjdump.path
-            usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+        usage = dump(binary, "-res-usage")
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
         return name, name, registers, stack // 4, 1024
 
@@ -68,12 +74,14 @@ class OfflineDriver:
             compiled = triton.compile(source, self.get_current_target(), options)
             _, _, registers, spills, _ = self.load_binary("", compiled.asm["cubin"], 0, 0)
             ptx = compiled.asm["ptx"]
+            sass = dump(compiled.asm["cubin"], "-sass") if "wgmma" in ptx else None
             yield {
                 "kernel": metadata.name,
                 "window": [tiling.rows.value, tiling.step.value],
                 "shared": metadata.shared,
                 "registers": registers,
                 "spills": spills,
+                "races": machine_code.races(sass) if sass else [],
                 "instructions": sorted(set(re.findall(r"\b(wgmma|mma|cp\.async|atom)\.", ptx))),
             }
 
@@ -111,6 +119,11 @@ def steps(empty, block, pattern, columns=4096, every_way=False):
     KERNELS.softmax_grad(values, values, index)
 
 
+def masked_product(empty):
+    index = ps.Layout.from_pattern(P.causal(), (1536, 1536), 64)._index
+    KERNELS.matmul(empty(1, index.num_blocks, 64, 64), index, empty(1, 1, 1536, 4096), False, False)
+
+
 BENCHMARKED = [
     ("bf16", partial(attention, block=128, depth=64)),
     ("bf16", partial(attention, block=128, depth=128)),
@@ -121,6 +134,7 @@ BENCHMARKED = [
 def some_cases():
     yield from BENCHMARKED
     yield "fp16", partial(attention, block=16, depth=32, everything=True)
+    yield "bf16", masked_product
     yield "tf32", partial(steps, block=16, pattern=P.causal(), columns=16)
 
 

@@ -64,7 +64,7 @@ def test_every_kernel_runs_and_tables_are_copied_once(triton_target):
         with torch.inference_mode():
             ps.attention(x, x, x, layout)
         train(layout, x)
-    assert len({call.args[0] for call in launches.call_args_list}) == 7
+    assert len({call.args[0] for call in launches.call_args_list}) == 8
     assert uploads.call_count == 3  # by rows, by columns, and each block's row
 
 

@@ -9,11 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from support import machine_code
+
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 EVERY_VARIANT = os.environ.get("POPSPARSE_ALL_KERNELS") == "1"
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 MULTIPLYING = {"matmul", "sampled", "forward", "backward_queries", "backward_keys"}
+OTHERS = {"clear", "softmax", "softmax_grad"}
 
 
 @pytest.fixture(scope="module", params=[80, 86, 90] if EVERY_VARIANT else [80, 90])
@@ -25,7 +28,8 @@ def capability(request):
 def reports(capability):
     """From another process, as one that has imported the interpreter cannot compile."""
     here = Path(__file__).parent
-    path = os.pathsep.join(filter(None, [str(here.parents[1]), os.environ.get("PYTHONPATH")]))
+    roots = str(here.parents[1]), str(here.parent)
+    path = os.pathsep.join(filter(None, [*roots, os.environ.get("PYTHONPATH")]))
     command = [sys.executable, here / "compile_offline.py", str(capability)]
     lines = subprocess.check_output(
         command + ["--all"] * EVERY_VARIANT,
@@ -36,7 +40,7 @@ def reports(capability):
 
 
 def test_every_kernel_compiles(reports):
-    assert {report["kernel"] for report in reports} == MULTIPLYING | {"softmax", "softmax_grad"}
+    assert {report["kernel"] for report in reports} == MULTIPLYING | OTHERS
 
 
 def test_products_use_tensor_cores_unless_tf32_is_off(reports):
@@ -51,6 +55,25 @@ def test_shared_memory_is_within_the_limit(reports, capability):
 
 def test_nothing_spills_registers(reports):
     assert [report for report in reports if report["spills"]] == []
+
+
+def test_no_register_is_overwritten_while_a_tensor_core_reads_it(reports):
+    assert [report for report in reports if report["races"]] == []
+
+
+@pytest.mark.parametrize(("pending", "expected"), [(1, ["0000: LDSM.16.M88.4 R6, [R0]"]), (0, [])])
+def test_a_race_is_found_across_a_loop(pending, expected):
+    sass = f"""
+        /*0000*/ LDSM.16.M88.4 R6, [R0] ;
+        /*0010*/ HGMMA.64x16x16.F32.BF16 R24, R4, gdesc[UR16], R24, gsb0 ;
+        /*0020*/ WARPGROUP.DEPBAR.LE gsb0, 0x1 ;
+        /*0030*/ HGMMA.64x16x16.F32.BF16 R24, R8, gdesc[UR8], R24, gsb0 ;
+        /*0040*/ WARPGROUP.DEPBAR.LE gsb0, 0x{pending} ;
+        /*0050*/ MOV R4, R2 ;
+        /*0060*/ @P5 BRA 0x0 ;
+        /*0070*/ EXIT ;
+    """
+    assert machine_code.races(sass) == expected
 
 
 def test_nothing_is_atomic(reports):

@@ -70,9 +70,26 @@ def _attend(
 
 def _softmax(kernel: Any, index: BlockIndex, *operands: Tensor) -> Tensor:
     out = operands[0].new_empty(operands[0].shape)
-    plan, walk = tuning.softmax(index.block, out.dtype), tables.walk(index, out.device)
+    plan, walk = tuning.elementwise(index.block, out.dtype), tables.walk(index, out.device)
     _launch_on_lines(kernel, plan, len(out) * index.groups, walk, *map(matrices, (*operands, out)))
     return out
+
+
+def _cleared(values: Tensor, index: BlockIndex) -> Tensor:
+    """With zeros in the masked slots. Values that the batch shares are copied once."""
+    if not len(index.tiles):
+        return values
+    distinct = values if values.stride(0) else values[:1]
+    out = values.new_empty(distinct.shape)
+    launch(
+        products.clear,
+        tuning.elementwise(index.block, out.dtype),
+        lambda tiling: out.numel() // (tiling.rows * tiling.step),
+        *map(matrices, (distinct, out)),
+        index.num_blocks,
+        tables.walk(index, out.device),
+    )
+    return out.expand(values.shape)
 
 
 class TritonKernels:
@@ -83,7 +100,7 @@ class TritonKernels:
     ) -> Tensor:
         # `dense @ S` is the transpose of `S.mT @ dense.mT`, and a transpose is a matter of strides.
         by_columns = transpose != dense_first
-        dense = dense.mT if dense_first else dense
+        values, dense = _cleared(values, index), dense.mT if dense_first else dense
         batch, groups, _, columns = dense.shape
         shape = index.outer_size(transpose, dense_first), columns
         out = dense.new_empty((batch, groups, *(shape[::-1] if dense_first else shape)))

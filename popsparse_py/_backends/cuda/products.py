@@ -11,7 +11,11 @@ from .arguments import Matrices, Walk
 
 @triton.jit
 def matmul(values: Matrices, dense: Matrices, out: Matrices, walk: Walk, T: tl.constexpr) -> None:
-    """`out = sparse @ dense`, by panels of `T.depth` columns."""
+    """`out = sparse @ dense`, by panels of `T.depth` columns. Masked values must be zero.
+
+    Masking them here would put them in registers, which Triton before 3.9 overwrites while an
+    H100's tensor cores still read them (triton-lang/triton#9433).
+    """
     panel, line, top = assignment(walk, T)
     panels = tl.cdiv(out.cols, T.depth)
     start = (panel % panels).to(tl.int64) * T.depth
@@ -19,12 +23,28 @@ def matmul(values: Matrices, dense: Matrices, out: Matrices, walk: Walk, T: tl.c
     total = tl.zeros((T.rows, T.depth), tl.float32)
     steps, cursor = begin(walk, group, line, T)
     for step in range(steps):
-        cursor, block, tile, left, col = advance(walk, cursor, step, T)
+        cursor, block, _tile, left, col = advance(walk, cursor, step, T)
         weights = load(values, (batch, block, top, left), T.rows, T.step)
         inputs = load(dense, (batch, group, col, start), T.step, T.depth)
-        weights = hide(weights, 0.0, walk, tile, top, left, T)
         total = tl.dot(weights, inputs, total, input_precision=T.precision)
     store(out, (batch, group, line * T.height + top, start), total)
+
+
+@triton.jit
+def _stored_window(blocks: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """This program's batch, block, top and left, when each window of the values has its own."""
+    ACROSS: tl.constexpr = T.width // T.step
+    WINDOWS: tl.constexpr = T.height // T.rows * ACROSS
+    slot, window = tl.program_id(0) // WINDOWS, tl.program_id(0) % WINDOWS
+    return slot // blocks, slot % blocks, window // ACROSS * T.rows, window % ACROSS * T.step
+
+
+@triton.jit
+def clear(values: Matrices, out: Matrices, blocks: tl.tensor, walk: Walk, T: tl.constexpr) -> None:
+    """Copies the values, with zeros in the masked slots."""
+    at = _stored_window(blocks, T)
+    window, tile = load(values, at, T.rows, T.step), tl.load(walk.tile_ids + at[1])
+    store(out, at, hide(window, 0.0, walk, tile, at[2], at[3], T))
 
 
 @triton.jit
@@ -38,11 +58,7 @@ def sampled(
     T: tl.constexpr,
 ) -> None:
     """`a @ b` at one window of one stored block."""
-    ACROSS: tl.constexpr = T.width // T.step
-    WINDOWS: tl.constexpr = T.height // T.rows * ACROSS
-    slot, window = tl.program_id(0) // WINDOWS, tl.program_id(0) % WINDOWS
-    batch, top = slot // blocks, window // ACROSS * T.rows
-    block, left = slot % blocks, window % ACROSS * T.step
+    batch, block, top, left = _stored_window(blocks, T)
     tile, col = tl.load(walk.tile_ids + block), tl.load(walk.cols + block) * T.width + left
     stacked_row = tl.load(stacked_rows + block)
     group, row = stacked_row // walk.lines, stacked_row % walk.lines * T.height + top

@@ -64,7 +64,7 @@ def sampled(block: Pair, dtype: torch.dtype, inner: int) -> Plan:
     return Plan(_tiling(block, dtype, rows, 64, min(depth, _padded(inner))), 4, 3)
 
 
-def softmax(block: Pair, dtype: torch.dtype) -> Plan:
+def elementwise(block: Pair, dtype: torch.dtype) -> Plan:
     tiling = _tiling(block, dtype, 32, 64, 0)
     return Plan(tiling, max(1, tiling.rows * tiling.step // 512), 1)
 
