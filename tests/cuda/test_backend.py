@@ -1,5 +1,8 @@
+import contextlib
+import gc
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -8,6 +11,7 @@ import torch
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
+from popsparse_py._backends import uploads
 
 from support import dense, targets
 
@@ -66,6 +70,44 @@ def test_every_kernel_runs_and_tables_are_copied_once(triton_target):
         train(layout, x)
     assert len({call.args[0] for call in launches.call_args_list}) == 8
     assert uploads.call_count == 3  # by rows, by columns, and each block's row
+
+
+@pytest.fixture
+def capturing(monkeypatch):
+    """Only the flag of a CUDA graph's capture."""
+    monkeypatch.setattr(uploads, "_read_by_graphs", set())
+    return mock.patch.object(uploads, "is_capturing", lambda device: True)
+
+
+def test_a_first_copy_during_a_capture_raises_and_caches_nothing(triton_target, capturing):
+    layout, x = problem(triton_target.device)
+    with triton_target.active(), ps.use_backend("cuda"):
+        with capturing, pytest.raises(RuntimeError, match="once just before the capture"):
+            ps.attention(x, x, x, layout)
+        out = ps.attention(x, x, x, layout).cpu()
+    dense.assert_close(out, dense.attention(*[x.cpu().double()] * 3, layout.to_dense_mask()))
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_tables_outlive_their_layout_only_if_a_graph_reads_them(
+    triton_target, capturing, is_captured
+):
+    layout, x = problem(triton_target.device)
+    copies, copy = [], uploads.copy
+
+    def watched(*arguments):
+        result = copy(*arguments)
+        copies.append(weakref.ref(result))
+        return result
+
+    with triton_target.active(), ps.use_backend("cuda"), torch.no_grad():
+        with mock.patch.object(uploads, "copy", watched):
+            ps.attention(x, x, x, layout)
+        with capturing if is_captured else contextlib.nullcontext():
+            ps.attention(x, x, x, layout)
+    del layout
+    gc.collect()
+    assert [copy() is not None for copy in copies] == [is_captured]
 
 
 @pytest.mark.parametrize("block", [16, 8])

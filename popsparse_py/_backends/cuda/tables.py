@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._index.index import BlockIndex
 from ..._torch import tracing
+from .. import uploads
 from .arguments import Walk
 
 _Arrays = Callable[[BlockIndex], Sequence[np.ndarray]]
@@ -21,25 +22,16 @@ class _Upload:
 
     def __init__(self, arrays: Sequence[np.ndarray], device: torch.device) -> None:
         starts = np.cumsum([0] + [len(array) + -len(array) % _ALIGNMENT for array in arrays])
-        on_gpu = device.type == "cuda"
+        joined = np.zeros(starts[-1], np.int32)
+        for start, array in zip(starts.tolist(), arrays):
+            joined[start : start + len(array)] = array
         with tracing.unwatched():
-            staged = torch.empty(starts[-1], dtype=torch.int32, device="cpu", pin_memory=on_gpu)
-            for start, array in zip(starts.tolist(), arrays):
-                staged.numpy()[start : start + len(array)] = array
-            self._whole = staged.to(device, non_blocking=True)
-            self._parts = self._whole.split(np.diff(starts).tolist())
-        self._copied = torch.cuda.current_stream(device).record_event() if on_gpu else None
-        self._streams = {torch.cuda.current_stream(device)} if on_gpu else set()
+            self._whole = uploads.Resident(torch.from_numpy(joined), device)
+            self._parts = self._whole.read().split(np.diff(starts).tolist())
 
     def parts(self) -> Sequence[Tensor]:
-        """The arrays, safe to read on the current stream."""
-        if self._copied is not None:
-            stream = torch.cuda.current_stream(self._whole.device)
-            # A graph's capture starts after a synchronisation, and may not wait for earlier work.
-            if stream not in self._streams and not torch.cuda.is_current_stream_capturing():
-                stream.wait_event(self._copied)
-                self._whole.record_stream(stream)
-                self._streams.add(stream)
+        """The arrays, safe to read on the current stream, or in the graph that it is capturing."""
+        self._whole.read()
         return self._parts
 
 
