@@ -31,6 +31,7 @@ class AttentionOptions(NamedTuple):
     scale_tensor: Tensor | None = None  # wide and 0-d; it takes the place of `scale`
     softcap: float = 0.0  # 0 for none
     relative_bias: Tensor | None = None  # wide [H or 1, 2R + 1]
+    learns_relative_bias: bool = False  # whether it needs a gradient
     distance: int = 0  # for it: the first key's position minus the first query's
     distances: Tensor | None = None  # int64 [B], which add to `distance`
     bias: Tensor | None = None  # any float dtype, [B or 1, H or 1, Lq or 1, Lk or 1]

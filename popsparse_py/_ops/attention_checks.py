@@ -106,6 +106,7 @@ def options(
         fields["softcap"] = _softcap(softcap)
     if relative_bias is not None:
         fields["relative_bias"] = _relative_bias(relative_bias, q, sizes)
+        fields["learns_relative_bias"] = relative_bias.requires_grad and torch.is_grad_enabled()
         distance = positions.keys - positions.queries
         fields["distances" if isinstance(distance, Tensor) else "distance"] = distance
     if bias is not None:
