@@ -1,9 +1,9 @@
 """Compiles the kernels for a chip that is not there, and prints a JSON report of each.
 
-    python tests/cuda/compile_offline.py CAPABILITY [--all]
+    PYTHONPATH=tests python tests/cuda/compile_offline.py CAPABILITY [--all] [WORD ...]
 
-The back end's own launches are run against a stand-in for Triton's driver. So Triton specialises
-each kernel, and passes it to `triton.compile` with a `GPUTarget`, just as it would on that chip.
+The back end's own launches are run against a stand-in for Triton's driver. So each kernel is
+specialised, compiled and chosen just as it would be on that chip.
 """
 
 import argparse
@@ -20,8 +20,8 @@ from triton.backends.compiler import GPUTarget
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._backends.cuda import tuning
-from popsparse_py._backends.cuda.kernels import TritonKernels
+from popsparse_py._backends.cuda import access, attending, launch, routes, tuning
+from popsparse_py._backends.cuda.steps import TritonSteps
 from popsparse_py._backends.interface import AttentionOptions, Upstream
 
 from support import machine_code
@@ -29,7 +29,7 @@ from support import machine_code
 # The bytes of shared memory that one thread block may have, by compute capability.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.half, "tf32": torch.float, "fp32": torch.float}
-KERNELS = TritonKernels()
+STEPS = TritonSteps()
 
 
 def dump(binary, option):
@@ -41,10 +41,8 @@ def dump(binary, option):
 
 
 class OfflineDriver:
-    """Records what would have been launched."""
-
     def __init__(self, capability):
-        self.capability, self.utils, self.launched = capability, self, []
+        self.capability, self.utils = capability, self
 
     def get_current_target(self):
         return GPUTarget("cuda", self.capability, 32)
@@ -63,85 +61,123 @@ class OfflineDriver:
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
         return name, name, registers, stack // 4, 1024
 
+    def unload_module(self, module):
+        pass
+
     def launcher_cls(self, source, metadata):
-        return lambda *arguments: self.launched.append((source, metadata, arguments[-1]))
-
-    def reports(self):
-        while self.launched:
-            source, metadata, tiling = self.launched.pop(0)
-            names = "num_warps", "num_stages", "enable_fp_fusion"
-            options = {name: getattr(metadata, name) for name in names}
-            compiled = triton.compile(source, self.get_current_target(), options)
-            _, _, registers, spills, _ = self.load_binary("", compiled.asm["cubin"], 0, 0)
-            ptx = compiled.asm["ptx"]
-            sass = dump(compiled.asm["cubin"], "-sass") if "wgmma" in ptx else None
-            yield {
-                "kernel": metadata.name,
-                "window": [tiling.rows.value, tiling.step.value],
-                "shared": metadata.shared,
-                "registers": registers,
-                "spills": spills,
-                "races": machine_code.races(sass) if sass else [],
-                "instructions": sorted(set(re.findall(r"\b(wgmma|mma|cp\.async|atom)\.", ptx))),
-            }
+        return lambda *arguments: None
 
 
-def attention(empty, block, depth, length=16384, everything=False):
-    q, k = empty(4, 16, length, depth), empty(4, 4 if everything else 16, length, depth)
+def report(plan, compiled, tiling):
+    ptx = compiled.asm["ptx"]
+    across = re.findall(r"nvidia_mma<.*warpsPerCTA = \[\d+, (\d+)\]", compiled.asm["ttgir"])
+    windows = access.load, access.store, routes.load_rows, routes.store_rows
+    return {
+        "kernel": compiled.name,
+        "planned": [plan.tiling.rows, plan.tiling.step],
+        "window": [tiling.rows, tiling.step],
+        "warps": compiled.metadata.num_warps,
+        "warps_across": max(map(int, across), default=0),
+        "shared": compiled.metadata.shared,
+        "registers": compiled.n_regs,
+        "spills": compiled.n_spills,
+        "races": machine_code.races(dump(compiled.asm["cubin"], "-sass")) if "wgmma" in ptx else [],
+        "widths": machine_code.access_widths(ptx, [function.fn for function in windows]),
+        "instructions": sorted(set(re.findall(r"\b(wgmma|mma|cp\.async|atom|red)\.", ptx))),
+    }
+
+
+def every_option(empty, length):
+    ids, wide = empty(4, length).long(), empty(16, 257).float()
+    return AttentionOptions(
+        scale_tensor=wide[0, 0],
+        softcap=30.0,
+        relative_bias=wide,
+        distances=ids[:, 0],
+        bias=empty(1, 16, 1, length),
+        key_mask=ids.bool(),
+        q_segments=ids,
+        k_segments=ids,
+        sinks=wide[:, 0],
+        dropout_p=0.1,
+        seed=ids[0, :1],
+        returns_lse=True,
+    )
+
+
+def both_passes(q, k, index, options, wanted=("q", "k", "v")):
+    results = attending.attend(q, k, k, index, options)
+    upstream = Upstream(results.out, results.lse)
+    attending.differentiate(q, k, k, index, options, results, upstream, wanted)
+
+
+def attention(empty, depth, block=None, length=16384, everything=False, documents=False):
+    block = block or tuning.pattern_block(tuning.chip(None), length)
+    # As models have them: by token, and then by head.
+    q, k = (empty(4, length, n, depth).transpose(1, 2) for n in (16, 4 if everything else 16))
     index = ps.Layout.from_pattern(P.sliding_window(512), (length, length), block)._index
-    options = AttentionOptions(0.1)
     if everything:
-        ids, bias, seed = empty(4, length).long(), empty(1, 16, length, length), empty(1).long()
-        options = options._replace(key_mask=ids.bool(), q_segments=ids, k_segments=ids)
-        options = options._replace(bias=bias, dropout_p=0.1, seed=seed)
-    results = KERNELS.attention(q, k, k, index, options)
-    upstream = Upstream(results.out, None)
-    KERNELS.attention_backward(q, k, k, index, options, results, upstream, "qkv")
+        both_passes(q, k, index, every_option(empty, length), ("k", "relative_bias"))
+    else:
+        ids = empty(4, length).int() if documents else None
+        both_passes(q, k, index, AttentionOptions(0.1, q_segments=ids, k_segments=ids))
 
 
-def decoding(empty):
-    q, k = empty(1, 32, 1, 128), empty(1, 8, 1001, 128)
-    block = tuning.pattern_block(1, 1001)
-    index = ps.Layout.from_pattern(P.causal(), (1, 1001), block, row_offset=1000)._index
-    KERNELS.attention(q, k, k, index, AttentionOptions(0.1))
+def decoding(empty, queries=1, depth=128, everything=False):
+    q, k = empty(4, 16, queries, depth), empty(4, 4, 1001, depth)
+    block = tuning.pattern_block(tuning.chip(None), queries)
+    index = ps.Layout.from_pattern(P.causal(), (queries, 1001), block, row_offset=1000)._index
+    options = every_option(empty, 1001) if everything else AttentionOptions(0.1)
+    attending.attend(q, k, k, index, options)
+
+
+def selection(empty, block, team, depth=128, queries=2048, everything=False):
+    q, k = empty(4, 16, queries, depth), empty(4, 16 // team, 2048, depth)
+    index = ps.Layout.from_pattern(P.causal(), (queries, 2048), 256)._index
+    indices = empty(4, 16 // team, -(-queries // block[0]), 8).long()
+    options = every_option(empty, 2048) if everything else AttentionOptions(0.1)
+    options = options._replace(indices=indices, list_height=block[0], list_width=block[1])
+    both_passes(q, k, index, options)
 
 
 def steps(empty, block, pattern, columns=4096, every_way=False):
     index = ps.Layout.from_pattern(pattern, (1536, 1536), block)._index
     values, dense = empty(1, index.num_blocks, *index.block), empty(1, 1, 1536, columns)
-    KERNELS.matmul(values, index, dense, False, False)
+    STEPS.matmul(values, index, dense, False, False)
     if every_way:
-        KERNELS.matmul(values, index, dense, True, False)
+        STEPS.matmul(values, index, dense, True, False)
         for transpose in (False, True):
-            KERNELS.matmul(values, index, empty(1, 1, columns, 1536), transpose, True)
-    KERNELS.sampled(dense, dense.mT, index)
-    KERNELS.softmax(values, index)
-    KERNELS.softmax_grad(values, values, index)
+            STEPS.matmul(values, index, empty(1, 1, columns, 1536), transpose, True)
+    STEPS.sampled(dense, dense.mT, index)
+    STEPS.softmax(values, index)
+    STEPS.softmax_grad(values, values, index)
 
 
-def masked_product(empty):
-    index = ps.Layout.from_pattern(P.causal(), (1536, 1536), 64)._index
-    KERNELS.matmul(empty(1, index.num_blocks, 64, 64), index, empty(1, 1, 1536, 4096), False, False)
-
-
+# These must keep their plans' tiles, and be pipelined.
 BENCHMARKED = [
-    ("bf16", partial(attention, block=128, depth=64)),
-    ("bf16", partial(attention, block=128, depth=128)),
-    ("bf16", partial(steps, block=64, pattern=P.full())),
+    ("bf16", partial(attention, depth=128)),
+    ("bf16", partial(steps, block=64, pattern=P.causal())),
+    ("bf16", partial(decoding)),
+    ("bf16", partial(selection, block=(1, 64), team=16)),
+    ("bf16", partial(attention, depth=64)),
+    ("bf16", partial(attention, depth=64, documents=True)),
+    ("bf16", partial(attention, depth=128, documents=True)),
+    ("bf16", partial(selection, block=(128, 128), team=1)),
 ]
 
 
 def some_cases():
-    yield from BENCHMARKED
-    yield "fp16", partial(attention, block=16, depth=32, everything=True)
-    yield "bf16", masked_product
+    yield from BENCHMARKED[:5]
+    yield "fp16", partial(attention, block=16, depth=40, length=1001, everything=True)
     yield "tf32", partial(steps, block=16, pattern=P.causal(), columns=16)
 
 
 def all_cases():
     yield from some_cases()
+    yield from BENCHMARKED[5:]
     for dtype in DTYPES:
-        yield dtype, decoding
+        yield dtype, partial(decoding, depth=64)
+        yield dtype, partial(selection, block=(1, 16), team=1, depth=64)
         for block in (16, 32, 64, 128, (48, 96)):
             yield dtype, partial(steps, block=block, pattern=P.causal(), every_way=True)
         yield dtype, partial(steps, block=64, pattern=P.full(), columns=1)
@@ -150,22 +186,33 @@ def all_cases():
     for dtype, depth in itertools.product(["bf16", "fp32"], [64, 128]):
         yield dtype, partial(attention, block=128, depth=depth, length=2048, everything=True)
     yield "bf16", partial(attention, block=64, depth=40, length=1001, everything=True)
+    yield "bf16", partial(decoding, queries=7, everything=True)
+    yield "bf16", partial(decoding, depth=256)
+    yield "bf16", partial(selection, block=(1, 1), team=16)
+    yield "bf16", partial(selection, block=(1, 16), team=4, queries=1)
+    yield "bf16", partial(selection, block=(64, 64), team=4, depth=64)
+    yield "bf16", partial(selection, block=(5, 45), team=2, depth=64, everything=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capability", type=int, choices=SHARED_MEMORY)
+    parser.add_argument("words", nargs="*", help="compile only the cases that have all of these")
     parser.add_argument("--all", action="store_true", help="every dtype, block size and depth")
-    arguments = parser.parse_args()
-    driver = OfflineDriver(arguments.capability)
-    triton.runtime.driver.set_active(driver)
+    arguments = parser.parse_intermixed_args()
+    triton.runtime.driver.set_active(OfflineDriver(arguments.capability))
+    tuning.chip = lambda device: tuning.Chip(divmod(arguments.capability, 10), 108)
     for dtype, case in all_cases() if arguments.all else some_cases():
+        settings = (f"{name}={value}" for name, value in case.keywords.items())
+        name = " ".join([dtype, case.func.__name__, *settings])
+        if not all(word in name for word in arguments.words):
+            continue
         torch.backends.cuda.matmul.allow_tf32 = dtype == "tf32"
+        launch._chosen.clear()
         case(partial(torch.empty, dtype=DTYPES[dtype], device="meta"))
-        facts = {name: str(value) for name, value in getattr(case, "keywords", {}).items()}
-        facts.update(dtype=dtype, benchmarked=(dtype, case) in BENCHMARKED)
-        for report in driver.reports():
-            print(json.dumps({**report, **facts}), flush=True)
+        facts = {"case": name, "dtype": dtype, "benchmarked": (dtype, case) in BENCHMARKED}
+        for (_, plan, *_), chosen in launch._chosen.items():
+            print(json.dumps({**facts, **report(plan, *chosen)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 
 from support import targets
@@ -11,3 +13,14 @@ def triton_target():
         if not target.missing():
             return target
     pytest.skip(f"needs a GPU or Triton's interpreter, which {target.missing()}")
+
+
+@pytest.fixture
+def launches(triton_target, monkeypatch):
+    """A mock that passes on each launch."""
+    from popsparse_py._backends.cuda import attending, launch, steps
+
+    spy = mock.Mock(wraps=launch.launch)
+    for module in (attending, steps):
+        monkeypatch.setattr(module, "launch", spy)
+    return spy

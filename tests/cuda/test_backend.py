@@ -58,18 +58,17 @@ def test_cpu_tensors_are_refused_outside_the_interpreter(triton_target, monkeypa
             train(*problem("cpu"))
 
 
-def test_every_kernel_runs_and_tables_are_copied_once(triton_target):
-    from popsparse_py._backends.cuda import kernels, tables
+def test_every_kernel_runs_and_tables_are_copied_once(triton_target, launches):
+    from popsparse_py._backends.cuda import tables
 
     layout, x = problem(triton_target.device)
-    launch = mock.patch.object(kernels, "launch", wraps=kernels.launch)
     upload = mock.patch.object(tables, "_Upload", wraps=tables._Upload)
-    with triton_target.active(), ps.use_backend("cuda"), launch as launches, upload as uploads:
+    with triton_target.active(), ps.use_backend("cuda"), upload as copies:
         with torch.inference_mode():
             ps.attention(x, x, x, layout)
         train(layout, x)
     assert len({call.args[0] for call in launches.call_args_list}) == 8
-    assert uploads.call_count == 3  # by rows, by columns, and each block's row
+    assert copies.call_count == 3  # by rows, by columns, and each block's row
 
 
 @pytest.fixture
@@ -139,6 +138,8 @@ def test_no_call_waits_for_the_device():
         with ps.use_backend("cuda"):
             train(layout, x)
             ps.attention(x, x, x, P.sliding_window(3), dropout_p=0.1).sum().backward()
+            lists = ps.Selection(torch.randint(8, (1, 1, 32, 3), device="cuda"), (1, 4))
+            ps.attention(x, x, x, P.causal(), select=lists).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 EVERY_VARIANT = os.environ.get("POPSPARSE_ALL_KERNELS") == "1"
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 MULTIPLYING = {"matmul", "sampled", "forward", "backward_queries", "backward_keys"}
-OTHERS = {"clear", "softmax", "softmax_grad"}
+MULTIPLYING |= {"backward_diagonals"}
+OTHERS = {"clear", "merge", "narrow", "softmax", "softmax_grad"}
 
 
 @pytest.fixture(scope="module", params=[80, 86, 90] if EVERY_VARIANT else [80, 90])
@@ -77,14 +78,30 @@ def test_a_race_is_found_across_a_loop(pending, expected):
 
 
 def test_nothing_is_atomic(reports):
-    assert [report for report in reports if "atom" in report["instructions"]] == []
+    assert [report for report in reports if {"atom", "red"} & set(report["instructions"])] == []
 
 
-def test_the_benchmarked_kernels_are_pipelined_and_keep_their_tiles_on_an_h100(reports, capability):
+def test_operands_move_in_whole_vectors_at_ordinary_strides(reports):
+    """Also at an odd length, and at a depth that is a multiple of only 8."""
+    odd = [report for report in reports if "depth=40 length=1001" in report["case"]]
+    timed = [report for report in reports if report["benchmarked"]]
+    assert odd and timed
+    for report in odd + timed:
+        assert report["widths"] == [16] or report["kernel"] in ("narrow", "merge"), report
+
+
+def test_the_benchmarked_kernels_are_pipelined_and_keep_their_tiles(reports, capability):
     timed = [r for r in reports if r["benchmarked"] and r["kernel"] in MULTIPLYING]
-    assert {report["kernel"] for report in timed} == MULTIPLYING
+    assert {report["kernel"] for report in timed} == MULTIPLYING - {"backward_diagonals"}
     for report in timed:
         assert "cp.async" in report["instructions"], report
-        if capability == 90:
+        if capability != 86 and "selection" not in report["case"]:
+            assert report["window"][0] == report["planned"][0], report
+        if capability == 90 and report["window"][0] >= 64:
             assert "wgmma" in report["instructions"], report
-            assert report["window"][0] == int(report["block"]), report
+
+
+def test_each_warp_of_attention_holds_whole_rows(reports):
+    """Or each step's softmax would pass through shared memory."""
+    timed = [r for r in reports if r["benchmarked"] and "attention" in r["case"]]
+    assert timed and [report for report in timed if report["warps_across"] > 1] == []

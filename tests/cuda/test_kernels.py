@@ -126,12 +126,12 @@ def test_offsets_past_32_bits(triton_target, axis):
     [(torch.float64, 16, 8), (torch.float32, 8, 8), (torch.float32, (16, 24), 8)],
     ids=str,
 )
-def test_uncovered_calls_go_to_portable(triton_target, dtype, block, depth):
+def test_uncovered_calls_go_to_portable(triton_target, launches, dtype, block, depth):
     layout = ps.Layout.from_pattern(P.band(9, 3), (32, 32), block)
-    with mock.patch("popsparse_py._backends.cuda.kernels.launch", side_effect=AssertionError):
-        assert_steps_match(triton_target, layout, dtype)
-        inputs = list(torch.randn(3, 1, 2, 32, depth, dtype=dtype))
-        assert_attention_matches(triton_target, layout, inputs)
+    assert_steps_match(triton_target, layout, dtype)
+    inputs = list(torch.randn(3, 1, 2, 32, depth, dtype=dtype))
+    assert_attention_matches(triton_target, layout, inputs)
+    assert not launches.called
 
 
 @pytest.mark.parametrize("depths", [(257, 257, 8), (8, 8, 257)])

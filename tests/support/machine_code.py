@@ -1,5 +1,6 @@
 """Reads a compiled kernel for what no result of the interpreter can show."""
 
+import inspect
 import re
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([\w.]+)\s*([^;]*);")
@@ -58,3 +59,22 @@ def races(sass):
         seen |= states
         waiting += states
     return sorted(found)
+
+
+def access_widths(ptx, functions):
+    """The bytes that a thread moves at once, in those reads and writes that these functions make."""
+    lines = set()
+    for function in functions:
+        source, start = inspect.getsourcelines(function)
+        name = re.escape(function.__code__.co_filename)
+        for file in re.findall(rf'\.file\s+(\d+) "{name}"', ptx):
+            lines |= {(file, str(line)) for line in range(start, start + len(source))}
+    widths, place = set(), None
+    for text in ptx.splitlines():
+        location = re.match(r"\s*\.loc\s+(\d+) (\d+)", text)
+        place = location.groups() if location else place
+        copy = re.search(r"cp\.async\.c[ag]\.shared\.global.*\], (\w+)", text)
+        plain = re.search(r"\b(?:ld|st)\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", text)
+        if place in lines and (copy or plain):
+            widths.add(int(copy[1], 0) if copy else int(plain[1] or 1) * int(plain[2]) // 8)
+    return sorted(widths)

@@ -19,8 +19,8 @@ from ..._index.arithmetic import Pair
 from ..._index.index import BlockIndex
 from ..interface import AttentionOptions
 from ..portable import Portable
-from . import tuning
-from .kernels import TritonKernels
+from . import attending, tuning
+from .steps import TritonSteps
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _OLDEST_CAPABILITY = (8, 0)
@@ -33,10 +33,7 @@ def _covers(operand: Tensor, block: Pair, depth: int = 0) -> bool:
         operand.dtype in _DTYPES
         and not any(side % tuning.SMALLEST for side in block)
         and depth <= tuning.MAX_DEPTH
-        and not (
-            operand.is_cuda
-            and torch.cuda.get_device_capability(operand.device) < _OLDEST_CAPABILITY
-        )
+        and tuning.chip(operand.device).capability >= _OLDEST_CAPABILITY
     )
 
 
@@ -44,11 +41,11 @@ class CudaKernels:
     """Results are detached, as autograd forbids changing a view that `portable` may return."""
 
     def __init__(self) -> None:
-        self._triton, self._portable = TritonKernels(), Portable()
-        self.attention = self._triton.attention
-        self.attention_backward = self._triton.attention_backward
+        self._triton, self._portable = TritonSteps(), Portable()
+        self.attention = attending.attend
+        self.attention_backward = attending.differentiate
 
-    def _for(self, operand: Tensor, index: BlockIndex) -> TritonKernels | Portable:
+    def _for(self, operand: Tensor, index: BlockIndex) -> TritonSteps | Portable:
         return self._triton if _covers(operand, index.block) else self._portable
 
     def matmul(
@@ -66,17 +63,16 @@ class CudaKernels:
         return self._for(grad, index).softmax_grad(probabilities, grad, index)
 
     def fuses(self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions) -> bool:
-        lacking = options.scale_tensor, options.relative_bias, options.sinks, options.indices
+        selects = options.indices is not None  # and then looks up a layout of any block
+        block = (tuning.SMALLEST, tuning.SMALLEST) if selects else index.block
         return (
-            _covers(q, index.block, max(q.shape[3], v.shape[3]))
-            and q.shape[0] == v.shape[0]
-            and index.samples == 1
-            and not (options.softcap or options.learns_bias or options.returns_lse)
-            and all(option is None for option in lacking)
+            _covers(q, block, max(q.shape[3], v.shape[3]))
+            and not (options.learns_bias or (selects and options.learns_relative_bias))
+            and attending.is_within_limits(q, v, index, options)
         )
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
-        block = tuning.pattern_block(q.shape[2], k.shape[2])
+        block = tuning.pattern_block(tuning.chip(q.device), q.shape[2])
         return block if _covers(q, block, q.shape[3]) else self._portable.pattern_block(q, k)
 
 

@@ -34,13 +34,9 @@ def _window(x: Matrices, at: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr) -
 
 
 @triton.jit
-def load(
-    x: Matrices, at: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr, wanted: tl.tensor = None
-) -> tl.tensor:
-    """The window whose corner is `at`: batch, group, row, column. Rows not `wanted` are zero."""
+def load(x: Matrices, at: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
+    """The window whose corner is `at`: batch, group, row, column."""
     pointers, inside = _window(x, at, ROWS, COLS)
-    if wanted is not None:
-        inside &= wanted[:, None]
     return tl.load(pointers, inside, 0.0)
 
 
@@ -48,18 +44,6 @@ def load(
 def store(x: Matrices, at: tl.tuple, window: tl.tensor) -> None:
     pointers, inside = _window(x, at, window.shape[0], window.shape[1])
     tl.store(pointers, window.to(x.data.dtype.element_ty), inside)
-
-
-@triton.jit
-def load_row(x: Matrices, at: tl.tuple, COLS: tl.constexpr) -> tl.tensor:
-    cols = tl.arange(0, COLS)
-    return tl.load(_origin(x, at) + cols.to(tl.int64) * x.col_stride, cols < x.cols - at[3], 0)
-
-
-@triton.jit
-def store_row(x: Matrices, at: tl.tuple, row: tl.tensor) -> None:
-    cols = tl.arange(0, row.shape[0])
-    tl.store(_origin(x, at) + cols.to(tl.int64) * x.col_stride, row, cols < x.cols - at[3])
 
 
 @triton.jit
@@ -74,60 +58,68 @@ def assignment(walk: Walk, T: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _cursor(
-    walk: Walk, first: tl.tensor, steps: tl.tensor, step: tl.tensor, T: tl.constexpr
+def span(walk: Walk, group: tl.tensor, line: tl.tensor) -> tl.tuple:
+    """The first block of a line, and how many it has."""
+    offsets = walk.offsets + (group * walk.lines + line)
+    first = tl.load(offsets)
+    return first, tl.load(offsets + 1) - first
+
+
+@triton.jit
+def cursor_at(
+    cols: tl.tensor,
+    labels: tl.tensor,
+    first: tl.tensor,
+    steps: tl.tensor,
+    step: tl.tensor,
+    T: tl.constexpr,
 ) -> tl.tuple:
+    """`labels` is a second table by block: the tile ids, or where the values are stored."""
     block = first + step // (T.width // T.step)
-    tile = tl.load(walk.tile_ids + block, step < steps)
-    col = tl.load(walk.cols + block, step < steps)
-    if walk.stored is not None:
-        block = tl.load(walk.stored + block, step < steps)
-    return first, steps, block, tile, col
+    label, col = tl.load(labels + block, step < steps), tl.load(cols + block, step < steps)
+    return cols, labels, first, steps, block, label, col
 
 
 @triton.jit
 def begin(walk: Walk, group: tl.tensor, line: tl.tensor, T: tl.constexpr) -> tl.tuple:
     """The number of steps along a line, and a cursor for `advance`."""
-    offsets = walk.offsets + (group * walk.lines + line)
-    first = tl.load(offsets)
-    steps = (tl.load(offsets + 1) - first) * (T.width // T.step)
-    return steps, _cursor(walk, first, steps, 0, T)
+    first, count = span(walk, group, line)
+    steps = count * (T.width // T.step)
+    labels = walk.tile_ids if walk.stored is None else walk.stored
+    return steps, cursor_at(walk.cols, labels, first, steps, 0, T)
 
 
 @triton.jit
-def advance(walk: Walk, cursor: tl.tuple, step: tl.tensor, T: tl.constexpr) -> tl.tuple:
-    """The next cursor; this step's block and tile; its first column in the block and the matrix.
+def advance(cursor: tl.tuple, step: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """The next cursor; this step's block and label; its first column in the block and the matrix.
 
     The cursor reads the tables one step ahead. Were they read in the step that needs them, Triton
     would pipeline those reads too, and waiting for them would drain the operands' pipeline.
     """
-    first, steps, block, tile, col = cursor
+    cols, labels, first, steps, block, label, col = cursor
     left = step % (T.width // T.step) * T.step
-    return _cursor(walk, first, steps, step + 1, T), block, tile, left, col * T.width + left
+    following = cursor_at(cols, labels, first, steps, step + 1, T)
+    return following, block, label, left, col * T.width + left
 
 
 @triton.jit
 def hide(
     window: tl.tensor,
     FILL: tl.constexpr,
-    walk: Walk,
+    tiles: tl.tensor,
     tile: tl.tensor,
-    top: tl.tensor,
+    rows: tl.tensor,
     left: tl.tensor,
     T: tl.constexpr,
 ) -> tl.tensor:
-    """Fills the masked slots of a `[rows, step]` window at `top, left` of a block."""
-    if walk.tiles is not None:  # noqa: SIM102 (decided when compiling, unlike the next)
-        if tile >= 0:
-            WORD: tl.constexpr = (
-                tl.int64 if T.step == 64 else tl.int32 if T.step == 32 else tl.int16
-            )
-            first = ((tile.to(tl.int64) * T.height + top) * T.width + left) // T.step
-            words = walk.tiles.to(tl.pointer_type(WORD)) + first
-            bits = tl.load(words + tl.arange(0, T.rows) * (T.width // T.step))
-            # In a tensor core's result, only the last three bits of a column differ between
-            # threads. Shifting by them first leaves constants, where masks would fill registers.
-            cols = tl.arange(0, T.step)[None, :]
-            kept = (bits[:, None] >> (cols & 7) >> (cols & 56)).to(tl.int32) & 1
-            window = tl.where(kept != 0, window, tl.full((), FILL, tl.float32).to(window.dtype))
+    """Fills the masked slots of a window: these `rows` of a block, from the column `left`."""
+    if tile >= 0:
+        WORD: tl.constexpr = tl.int64 if T.step == 64 else tl.int32 if T.step == 32 else tl.int16
+        first = (tile.to(tl.int64) * (T.height * T.width) + left) // T.step
+        bits = tl.load(tiles.to(tl.pointer_type(WORD)) + first + rows * (T.width // T.step))
+        # In a tensor core's result, only the last three bits of a column differ between
+        # threads. Shifting by them first leaves constants, where masks would fill registers.
+        cols = tl.arange(0, T.step)[None, :]
+        kept = (bits[:, None] >> (cols & 7) >> (cols & 56)).to(tl.int32) & 1
+        window = tl.where(kept != 0, window, tl.full((), FILL, tl.float32).to(window.dtype))
     return window

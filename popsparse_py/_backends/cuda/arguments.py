@@ -1,14 +1,38 @@
-"""The named tuples in which kernels take their arguments."""
+"""The named tuples in which kernels take their arguments.
+
+A kernel is compiled for the `Form` of each `Matrices`, for the fields that are None, and for its
+`Tiling`: never for the value of a number. Any other tensor is contiguous, and has the one dtype
+that its place implies. Integers outside a `Matrices` have 32 bits.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from typing import Any, NamedTuple, Sequence
 
+import torch
 from torch import Tensor
+
+VECTOR_BYTES = 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)  # there is one of each, so that it hashes quickly
+class Form:
+    dtype: torch.dtype
+    unit_stride: str | None  # the name of a stride that is 1
+    whole_vectors: tuple[str, ...]  # the fields that are multiples of `VECTOR_BYTES`
+    is_long: bool  # whether its numbers need 64 bits
+
+
+_form = functools.lru_cache(maxsize=None)(Form)
 
 
 class Matrices(NamedTuple):
-    """A `[batch, groups, rows, cols]` tensor. The groups of sparse values are their blocks."""
+    """A `[batch, groups, rows, cols]` tensor. The groups of sparse values are their blocks.
+
+    A batch or groups of 1 broadcast.
+    """
 
     data: Any
     batch_stride: int
@@ -17,12 +41,39 @@ class Matrices(NamedTuple):
     col_stride: int
     rows: int
     cols: int
+    form: Form
+
+
+@functools.lru_cache(maxsize=1024)
+def _described(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, is_aligned: bool
+) -> tuple[Any, ...]:
+    """The fields of `Matrices` after the first."""
+    numbers = [stride if size > 1 else 0 for size, stride in zip(shape, strides)] + [*shape[2:]]
+    fields = dict(zip(Matrices._fields[1:], numbers))
+    unit_stride, whole_vectors = None, ()
+    for along, across in [("col", "row"), ("row", "col")]:
+        if unit_stride is None and fields[f"{along}_stride"] == 1:
+            unit_stride = f"{along}_stride"
+            names: Any = "batch_stride", "group_stride", f"{across}_stride", f"{along}s"
+            if is_aligned and not any(fields[x] * dtype.itemsize % VECTOR_BYTES for x in names):
+                whole_vectors = ("data", *names)
+    return (*numbers, _form(dtype, unit_stride, whole_vectors, max(numbers) >= 2**31))
 
 
 def matrices(tensor: Tensor) -> Matrices:
-    _, _, rows, cols = tensor.shape
-    batch_stride, group_stride, row_stride, col_stride = tensor.stride()
-    return Matrices(tensor, batch_stride, group_stride, row_stride, col_stride, rows, cols)
+    is_aligned = not tensor.data_ptr() % VECTOR_BYTES
+    rest = _described(tensor.shape, tensor.stride(), tensor.dtype, is_aligned)
+    return tuple.__new__(Matrices, (tensor, *rest))
+
+
+def per_token(tensor: Tensor | None) -> Matrices | None:
+    """`[batch, length]` as `[batch, 1, length, 1]`, in one form for every length."""
+    if tensor is None:
+        return None
+    (batch, length), (batch_stride, stride) = tensor.shape, tensor.stride()
+    form = _form(tensor.dtype, None, (), max(batch_stride, stride) >= 2**31)
+    return Matrices(tensor, batch_stride if batch > 1 else 0, 0, stride, 0, length, 1, form)
 
 
 class Walk(NamedTuple):
@@ -33,33 +84,99 @@ class Walk(NamedTuple):
     cols: Any  # [blocks]
     stored: Any  # [blocks]: where a block's values are; None if they are in this order
     tile_ids: Any  # [blocks]
-    tiles: Any  # the bit-packed pool; None if every block is full
+    tiles: Any  # the bit-packed pool
     groups: int
     lines: int
 
 
-class Tiling(NamedTuple):
-    """Compile-time constants. A program takes `rows` of a line, `step` columns at a time."""
+class Narrowed(NamedTuple):
+    """The blocks of a walk that each sample's masks leave. They move to the front of their part."""
 
-    height: int  # of a block, as the walk sees it
+    cols: Any  # [samples, blocks]
+    tile_ids: Any  # [samples, blocks]
+    counts: Any  # [samples, groups of a sample, lines, parts]
+    sample_stride: int  # 0 if each sample has its own groups, and so its own blocks
+
+
+class Lists(NamedTuple):
+    """A selection: the key blocks of each row, or the rows that list each key block.
+
+    Both are in rising order, so a repeat follows its first. A line is one of these lists.
+    """
+
+    entries: Any  # [samples, groups, rows * length]
+    offsets: Any  # [samples, groups, blocks + 1], for the lists of key blocks; else None
+    samples: int  # 1 or the batch
+    groups: int
+    rows: int
+    length: int  # of a row's list, with the entries that name no block
+    blocks: int
+
+
+class Lookup(NamedTuple):
+    """A layout in which any element can be found at once."""
+
+    tile_ids: Any  # [groups, rows, cols], with `ABSENT` where there is no block
+    tiles: Any  # the bit-packed pool
+    rows: int
+    cols: int
+    height: int
     width: int
-    rows: int  # divides the height
-    step: int  # divides the width; at most 64, so that one integer holds a row of its mask
-    depth: int  # how much of the dense operands' other dimension is held at once
-    value_depth: int  # the same for attention's values
-    precision: str  # of float32 products
+
+
+ABSENT = -2
+
+
+class Route(NamedTuple):
+    """Which queries meet which keys: those of `walk`, or those of `lists` that `lookup` keeps."""
+
+    samples: int
+    key_samples: int  # the same, or 1
+    heads: int
+    sharing: int  # the query heads of one key head
+    queries: int
+    keys: int
+    groups: int  # of the layout, for one sample
+    group_stride: int  # from one sample's groups to the next's
+    parts: int  # into which each line is split
+    walk: Any
+    narrowed: Any
+    lists: Any
+    lookup: Any
+    # Triton 3.6 loses an inner tuple's constants, such as a stride of 1, unless a constant follows.
+    end: None = None
 
 
 class Scoring(NamedTuple):
     """What turns attention's products into weights. Absent parts are None, and compile away."""
 
     scale: float
-    key_mask: Any  # these three are Matrices [B, 1, 1, length]
-    row_segments: Any
-    col_segments: Any
-    bias: Any  # Matrices [B, H, rows, cols], as the walk sees them
+    scale_tensor: Any
+    softcap: float | None
+    relative_bias: Any  # Matrices [H, 1, 2R + 1, 1]
+    distance: int
+    distances: Any  # these take its place
+    bias: Any  # Matrices [B, H, Lq, Lk]
+    key_mask: Any  # these three are Matrices [B, 1, length, 1]
+    q_segments: Any
+    k_segments: Any
+    sinks: Any
     seed: Any
     dropout_p: float
     survivor_scale: float
-    # Triton 3.6 loses an inner tuple's constants, such as a stride of 1, unless a constant follows.
-    end: None = None
+    end: None = None  # as in `Route`
+
+
+class Tiling(NamedTuple):
+    """Compile-time constants. A program takes `rows` of a line, `step` columns at a time."""
+
+    height: int  # of a block, as the walk or the lists see it
+    width: int
+    rows: int  # divides a walk's height
+    step: int  # divides a walk's width; at most 64, so that one integer holds a row of its mask
+    depth: int  # how much of the dense operands' other dimension is held at once
+    value_depth: int  # the same for attention's values
+    precision: str  # of float32 products
+    by_keys: bool = False  # whether attention's rows are keys, and its columns queries
+    listed: bool = False  # whether it follows a selection's lists, or else a walk
+    team: int = 0  # so many query heads share a window; 0 if it is one head's part of a block

@@ -1,37 +1,70 @@
-"""Launches a kernel with the first plan that suits the chip."""
+"""Compiles a kernel with the first plan that suits the chip, and launches it.
+
+Triton's own launch would examine every argument at every call, and compile anew for each number
+that is 1 or a multiple of 16. `arguments.py` says what counts here.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 from typing import Any, Callable, Sequence
 
 import torch
+import triton
 import triton.language as tl
+from triton.compiler import ASTSource
 from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import mangle_type
 
-from .arguments import Tiling
+from .arguments import VECTOR_BYTES, Matrices, Tiling
 from .tuning import Plan
 
-# Keyed by the first plan's binary, which stands for the device and all that Triton specialises on.
 _chosen: dict[Any, tuple[Any, Tiling]] = {}
 
 
-@functools.lru_cache(maxsize=None)
-def _as_constants(tiling: Tiling) -> Tiling:
-    """Triton 3.6 does not make constants of the fields of a constant tuple."""
-    return Tiling(*map(tl.constexpr, tiling))
+def _is_interpreted(kernel: Any) -> bool:
+    return not isinstance(kernel, triton.JITFunction)
 
 
-def _compile(kernel: Any, plan: Plan, arguments: Sequence[Any]) -> Any:
-    return kernel.warmup(
-        *arguments,
-        _as_constants(plan.tiling),
-        grid=(1,),
-        num_warps=plan.warps,
-        num_stages=plan.stages,
-        enable_fp_fusion=True,
+def _forms(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """All that `_source` reads of them."""
+    return tuple(
+        [
+            (x.form if type(x) is Matrices else _forms(x)) if isinstance(x, tuple) else type(x)
+            for x in arguments
+        ]
     )
+
+
+def _source(kernel: Any, tiling: Tiling, arguments: Sequence[Any]) -> Any:
+    constants: dict[tuple[int, ...], Any] = {}
+    attributes: dict[tuple[int, ...], Any] = {}
+
+    def constant(path: tuple[int, ...], value: Any) -> str:
+        constants[path] = value
+        return "constexpr"
+
+    def field_type(x: Matrices, name: str, path: tuple[int, ...]) -> str:
+        if name in x.form.whole_vectors:
+            multiple = VECTOR_BYTES // (1 if name == "data" else x.form.dtype.itemsize)
+            attributes[path] = [["tt.divisibility", multiple]]
+        if name in ("form", x.form.unit_stride):
+            return constant(path, 1)
+        return mangle_type(x.data) if name == "data" else "i64" if x.form.is_long else "i32"
+
+    def type_of(x: Any, path: tuple[int, ...]) -> Any:
+        if isinstance(x, Matrices):
+            return Matrices._make(field_type(x, y, (*path, n)) for n, y in enumerate(x._fields))
+        if isinstance(x, tuple):
+            return type(x)(*[type_of(field, (*path, n)) for n, field in enumerate(x)])
+        if x is None:
+            return constant(path, None)
+        return "i32" if isinstance(x, int) else mangle_type(x)
+
+    types = [type_of(x, (n,)) for n, x in enumerate(arguments)]
+    # Triton 3.6 does not make constants of the fields of a constant tuple.
+    types.append(constant((len(arguments),), Tiling(*map(tl.constexpr, tiling))))
+    return ASTSource(kernel, dict(zip(kernel.arg_names, types)), constants, attributes)
 
 
 def _choose(kernel: Any, plan: Plan, arguments: Sequence[Any]) -> tuple[Any, Tiling]:
@@ -40,11 +73,12 @@ def _choose(kernel: Any, plan: Plan, arguments: Sequence[Any]) -> tuple[Any, Til
     Unlike timing them, this gives the same answer in every run and never waits for the device.
     """
     fitting = []
-    for candidate in plan.or_leaner():
-        compiled = _compile(kernel, candidate, arguments)
+    for tiling, warps, stages, _ in plan.or_leaner():
+        options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+        compiled = triton.compile(_source(kernel, tiling, arguments), options=options)
         with contextlib.suppress(OutOfResources):
             compiled[1, 1, 1]  # loads it, and launches nothing
-            fitting.append((compiled, candidate.tiling))
+            fitting.append((compiled, tiling))
             if not compiled.n_spills:
                 break
     if not fitting:
@@ -55,16 +89,23 @@ def _choose(kernel: Any, plan: Plan, arguments: Sequence[Any]) -> tuple[Any, Til
     return min(fitting, key=lambda choice: choice[0].n_spills)
 
 
-def launch(kernel: Any, plan: Plan, programs: Callable[[Tiling], int], *arguments: Any) -> None:
-    """The first argument is a `Matrices`, on whose device the kernel runs."""
+def launch(
+    kernel: Any,
+    plan: Plan,
+    device: torch.device,
+    programs: Callable[[Tiling], int],
+    *arguments: Any,
+) -> None:
+    """The kernel's last argument is the tiling."""
     if not programs(plan.tiling):
         return
-    with torch.cuda.device_of(arguments[0].data):
-        preferred = _compile(kernel, plan, arguments)
-        if preferred is None:  # under Triton's interpreter
-            kernel[(programs(plan.tiling),)](*arguments, plan.tiling)
-            return
-        if preferred not in _chosen:
-            _chosen[preferred] = _choose(kernel, plan, arguments)
-        compiled, tiling = _chosen[preferred]
-        compiled[programs(tiling), 1, 1](*arguments, _as_constants(tiling))
+    if _is_interpreted(kernel):
+        kernel[(programs(plan.tiling),)](*arguments, plan.tiling)
+        return
+    key = kernel.fn, plan, device, _forms(arguments)
+    with torch.cuda.device(-1 if device.index is None else device.index):
+        chosen = _chosen.get(key)
+        if chosen is None:
+            chosen = _chosen[key] = _choose(kernel, plan, arguments)
+        compiled, tiling = chosen
+        compiled[programs(tiling), 1, 1](*arguments, tiling)

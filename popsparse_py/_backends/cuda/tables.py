@@ -2,78 +2,131 @@
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+from typing import Any, Callable, Hashable, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..._index import arithmetic
 from ..._index.index import BlockIndex
 from ..._torch import tracing
 from .. import uploads
-from .arguments import Walk
+from .arguments import ABSENT, VECTOR_BYTES, Lookup, Walk
 
-_Arrays = Callable[[BlockIndex], Sequence[np.ndarray]]
-_ALIGNMENT = 4  # int32s; Triton compiles anew for a pointer that is not a multiple of 16 bytes
+_ALIGNMENT = VECTOR_BYTES // 4  # int32s; the tiles are also read as wider words
 
 
 class _Upload:
-    """int32 arrays on a device. They go in one copy, as decoding makes a layout for each token."""
+    """A named tuple whose arrays are int32 tensors on a device.
 
-    def __init__(self, arrays: Sequence[np.ndarray], device: torch.device) -> None:
-        starts = np.cumsum([0] + [len(array) + -len(array) % _ALIGNMENT for array in arrays])
-        joined = np.zeros(starts[-1], np.int32)
-        for start, array in zip(starts.tolist(), arrays):
+    They go in one copy, as decoding makes a layout for each token.
+    """
+
+    def __init__(self, fields: Any, device: torch.device) -> None:
+        arrays = {name: x for name, x in fields._asdict().items() if isinstance(x, np.ndarray)}
+        sizes = [len(array) + -len(array) % _ALIGNMENT for array in arrays.values()]
+        joined, start = np.zeros(sum(sizes), np.int32), 0
+        for size, array in zip(sizes, arrays.values()):
             joined[start : start + len(array)] = array
+            start += size
         with tracing.unwatched():
             self._whole = uploads.Resident(torch.from_numpy(joined), device)
-            self._parts = self._whole.read().split(np.diff(starts).tolist())
+            self._fields = fields._replace(**dict(zip(arrays, self._whole.read().split(sizes))))
 
-    def parts(self) -> Sequence[Tensor]:
-        """The arrays, safe to read on the current stream, or in the graph that it is capturing."""
+    def read(self) -> Any:
+        """Safe to read on the current stream, or in the graph that it is capturing."""
         self._whole.read()
-        return self._parts
+        return self._fields
 
 
-def _on_device(index: BlockIndex, arrays: _Arrays, device: torch.device) -> Sequence[Tensor]:
-    return index.derived((arrays, device), lambda _: _Upload(arrays(index), device)).parts()
+def _on_device(
+    index: BlockIndex, device: torch.device, make: Callable[..., Any], *settings: Hashable
+) -> Any:
+    key = make, device, settings
+    return index.derived(key, lambda _: _Upload(make(index, *settings), device)).read()
 
 
-def _schedule(offsets: np.ndarray, groups: int) -> np.ndarray:
-    return np.argsort(-np.diff(offsets).reshape(groups, -1).sum(axis=0), kind="stable")
+def _words(tiles: np.ndarray) -> np.ndarray:
+    return tiles.ravel().view(np.int32)
 
 
-def _by_rows(index: BlockIndex) -> Sequence[np.ndarray]:
+def _walk(offsets: np.ndarray, groups: int, *arrays: np.ndarray | None) -> Walk:
+    lengths = np.diff(offsets).reshape(groups, -1).sum(axis=0)
+    cols, stored, tile_ids, tiles = arrays
+    schedule = np.argsort(-lengths, kind="stable")
+    return Walk(schedule, offsets, cols, stored, tile_ids, tiles, groups, len(lengths))
+
+
+def _by_rows(index: BlockIndex) -> Walk:
     offsets, cols, tile_ids, tiles = index.arrays
-    return _schedule(offsets, index.groups), offsets, cols, tile_ids, tiles.ravel().view(np.int32)
+    return _walk(offsets, index.groups, cols, None, tile_ids, _words(tiles))
 
 
-def _by_columns(index: BlockIndex) -> Sequence[np.ndarray]:
+def _by_columns(index: BlockIndex) -> Walk:
     offsets, rows, order = index.transposition
-    tiles = index.transposed_tiles.ravel().view(np.int32)
-    return _schedule(offsets, index.groups), offsets, rows, index.tile_ids[order], tiles, order
-
-
-def _stacked_rows(index: BlockIndex) -> Sequence[np.ndarray]:
-    return (index.stacked_rows(),)
+    tiles = _words(index.transposed_tiles)
+    return _walk(offsets, index.groups, rows, order, index.tile_ids[order], tiles)
 
 
 def walk(index: BlockIndex, device: torch.device, by_columns: bool = False) -> Walk:
-    parts = _on_device(index, _by_columns if by_columns else _by_rows, device)
-    schedule, offsets, cols, tile_ids, tiles, *stored = parts
-    block_rows, block_cols = index.grid
-    return Walk(
-        schedule,
-        offsets,
-        cols,
-        stored[0] if by_columns else None,
-        tile_ids,
-        tiles if len(index.tiles) else None,
-        index.groups,
-        block_cols if by_columns else block_rows,
-    )
+    return _on_device(index, device, _by_columns if by_columns else _by_rows)
+
+
+class _Rows(NamedTuple):
+    stacked: Any
+
+
+def _stacked_rows(index: BlockIndex) -> _Rows:
+    return _Rows(index.stacked_rows())
 
 
 def stacked_rows(index: BlockIndex, device: torch.device) -> Tensor:
     """Each block's row, counting through all groups."""
-    return _on_device(index, _stacked_rows, device)[0]
+    return _on_device(index, device, _stacked_rows).stacked
+
+
+def _lookup(index: BlockIndex) -> Lookup:
+    tile_ids = np.full(index.geometry.grid_blocks, ABSENT, np.int32)
+    tile_ids[index.stacked_rows() * index.grid[1] + index.cols] = index.tile_ids
+    return Lookup(tile_ids, _words(index.tiles), *index.grid, *index.block)
+
+
+def lookup(index: BlockIndex, device: torch.device) -> Lookup:
+    return _on_device(index, device, _lookup)
+
+
+def lowest_diagonal(index: BlockIndex, side: int) -> int:
+    """The least column minus row among the layout's square windows. It must have a block."""
+
+    def find(index: BlockIndex) -> int:
+        (height, width), (_, rows, cols) = index.block, index.coordinates()
+        return int((cols * width - (rows + 1) * height).min()) // side + 1
+
+    return index.derived((lowest_diagonal, side), find)
+
+
+def _by_diagonals(index: BlockIndex, side: int) -> Walk:
+    down, across = index.block[0] // side, index.block[1] // side
+    groups, rows, cols = (x[:, None, None] for x in index.coordinates())
+    rows, cols = rows * down + np.arange(down)[:, None], cols * across + np.arange(across)
+    fields = np.broadcast_arrays(groups, rows, cols, index.tile_ids[:, None, None])
+    inside = (rows * side < index.shape[0]) & (cols * side < index.shape[1])
+    groups, rows, cols, tile_ids = (x[inside] for x in fields)
+    diagonals = cols - rows - lowest_diagonal(index, side)
+    count = int(diagonals.max()) + 1
+    lines = groups * count + diagonals
+    order, offsets = (
+        np.argsort(lines, kind="stable"),
+        arithmetic.offsets(lines, index.groups * count),
+    )
+    tiles = _words(index.tiles)
+    return _walk(offsets, index.groups, cols[order], rows[order], tile_ids[order], tiles)
+
+
+def diagonals(index: BlockIndex, device: torch.device, side: int) -> Walk:
+    """A walk over square windows, whose lines are the diagonals from the lowest on.
+
+    `cols` and `stored` are each window's column and row, counted in windows.
+    """
+    return _on_device(index, device, _by_diagonals, side)

@@ -2,12 +2,17 @@
 
 import contextlib
 import importlib.util
+import os
+import types
 from unittest import mock
 
 import numpy as np
 import torch
 
 from .cuda import Cuda
+
+_MOST_LISTS = float("inf") if os.environ.get("POPSPARSE_ALL_KERNELS") == "1" else 40
+_signatures = {}
 
 
 def _extents(arguments):
@@ -18,6 +23,50 @@ def _extents(arguments):
         elif isinstance(x, torch.Tensor) and x.numel():
             last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
             yield x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+
+def _check_specialisation(kernel, *arguments):
+    """The interpreter ignores what a compiler would be told of the arguments. It must be true."""
+    from popsparse_py._backends.cuda import arguments as records
+    from popsparse_py._backends.cuda import launch
+
+    *given, tiling = arguments
+    named = types.SimpleNamespace(__name__=kernel.fn.__name__, arg_names=kernel.arg_names)
+    source = launch._source(named, tiling, given)
+    told = source.signature, source.attrs, list(source.constants)
+    assert _signatures.setdefault((kernel.fn, launch._forms(given)), told) == told
+
+    def check(x, kind, path, is_strided=False):
+        if kind == "constexpr":
+            assert isinstance(x, records.Form) or x == source.constants[path], path
+        elif isinstance(x, tuple):
+            for n, pair in enumerate(zip(x, kind)):
+                check(*pair, (*path, n), isinstance(x, records.Matrices))
+        elif isinstance(x, torch.Tensor):
+            assert is_strided or x.is_contiguous(), path
+        else:
+            assert kind != "i32" or -(2**31) <= x < 2**31, path
+        for _, multiple in source.attrs.get(path, ()):
+            assert (x.data_ptr() if isinstance(x, torch.Tensor) else x) % multiple == 0, path
+
+    for n, pair in enumerate(zip(given, source.signature.values())):
+        check(*pair, (n,))
+
+
+def _without_long_selections():
+    """Each list is a program, which takes the interpreter 30 ms. So many go to torch's ops."""
+    from popsparse_py._backends.cuda import attending
+
+    is_within_limits = attending.is_within_limits
+
+    def is_quick(q, v, index, options):
+        if options.indices is not None:
+            lines = options.indices.shape[2] + v.shape[2] // options.list_width
+            if len(q) * max(v.shape[1], options.indices.shape[1]) * lines > _MOST_LISTS:
+                return False
+        return is_within_limits(q, v, index, options)
+
+    return mock.patch.object(attending, "is_within_limits", is_quick)
 
 
 @contextlib.contextmanager
@@ -66,6 +115,7 @@ def _mended_interpreter():
         return plain.create_masked_store(pointers, values, mask, *rest)
 
     def checked_launch(executor, *arguments, **options):
+        _check_specialisation(executor, *arguments)
         extents[:] = _extents(arguments)
         patched.clear()
         return launch(executor, *arguments, **options)
@@ -111,7 +161,7 @@ class CudaInterpreted(Cuda):
 
     @contextlib.contextmanager
     def active(self):
-        with super().active(), _mended_interpreter():
+        with super().active(), _mended_interpreter(), _without_long_selections():
             yield
 
 
