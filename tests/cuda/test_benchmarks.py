@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+import popsparse_py as ps
 from popsparse_py._cli import timing
 from popsparse_py._cli.suites import cuda as suite
 
@@ -24,11 +25,30 @@ def hold(triton_target, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("backward", [False, True])
-def test_attention(hold, monkeypatch, backward):
+@pytest.mark.parametrize("name", ["window", "causal", "packed documents"])
+def test_attention(hold, monkeypatch, name, backward):
+    def masked(keeps, length):
+        places = torch.arange(length)
+        return [partial(suite.sdpa, attn_mask=keeps(places[:, None], places))]
+
     if backward and suite.DEVICE == "cpu":  # where FlexAttention has no backward pass
-        kept = torch.ones(32, 32, dtype=torch.bool).tril().triu(-7)
-        monkeypatch.setattr(suite, "_flex", lambda _: [partial(suite.sdpa, attn_mask=kept)])
-    assert hold(suite._attention(16, backward, (1, 1, 32))) == {"FlexAttention", "causal SDPA"}
+        monkeypatch.setattr(suite, "_flex", masked)
+    assert hold(suite._attention(name, 16, backward, (1, 1, 32))) == {
+        "FlexAttention",
+        "causal SDPA",
+    }
+
+
+@pytest.mark.parametrize(
+    ("rule", "heads", "length"),
+    [(ps.TopK(32, (16, 16), 1, 0), (1, 1), 48), (ps.TopK(4, (1, 2), 1, 0, shared=True), (2, 1), 6)],
+)
+def test_top_k(hold, rule, heads, length):
+    assert hold(suite._top_k(rule, heads, length, 16)) == {"causal SDPA"}
+
+
+def test_decoding(hold):
+    assert hold(suite._decoding(40, (4, 2), 16)) == {"SDPA"}
 
 
 def test_product(hold, monkeypatch):
