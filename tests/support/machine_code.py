@@ -62,7 +62,7 @@ def races(sass):
 
 
 def access_widths(ptx, functions):
-    """The bytes that a thread moves at once, in those reads and writes that these functions make."""
+    """The bytes that a thread moves at once, in the reads and writes of these functions."""
     lines = set()
     for function in functions:
         source, start = inspect.getsourcelines(function)

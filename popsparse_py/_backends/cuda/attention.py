@@ -1,4 +1,4 @@
-"""The forward kernels of fused attention. `statistics` is `[B, H, Lq, 2]`, and `lse` `[B, H, Lq]`."""
+"""The forward kernels of attention. `statistics` is `[B, H, Lq, 2]`, and `lse` `[B, H, Lq]`."""
 
 from __future__ import annotations
 

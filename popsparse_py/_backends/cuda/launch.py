@@ -7,6 +7,7 @@ that is 1 or a multiple of 16. `arguments.py` says what counts here.
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any, Callable, Sequence
 
 import torch
@@ -26,14 +27,24 @@ def _is_interpreted(kernel: Any) -> bool:
     return not isinstance(kernel, triton.JITFunction)
 
 
+@functools.lru_cache(maxsize=None)
+def _places(types: tuple[type, ...]) -> tuple[list[int], list[int]]:
+    """Where the `Matrices` are, and where the other tuples."""
+    tuples = [n for n, kind in enumerate(types) if issubclass(kind, tuple)]
+    return [n for n in tuples if types[n] is Matrices], [
+        n for n in tuples if types[n] is not Matrices
+    ]
+
+
 def _forms(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """All that `_source` reads of them."""
-    return tuple(
-        [
-            (x.form if type(x) is Matrices else _forms(x)) if isinstance(x, tuple) else type(x)
-            for x in arguments
-        ]
-    )
+    """All that `_source` reads of them. No line of Python runs for a number, as they are many."""
+    forms: tuple[Any, ...] = tuple(map(type, arguments))
+    of_matrices, of_others = _places(forms)
+    for n in of_matrices:
+        forms += (arguments[n].form,)
+    for n in of_others:
+        forms += (_forms(arguments[n]),)
+    return forms
 
 
 def _source(kernel: Any, tiling: Tiling, arguments: Sequence[Any]) -> Any:
