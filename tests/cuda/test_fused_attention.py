@@ -98,6 +98,18 @@ def test_blocks_that_masks_hide_wholly_are_skipped(triton_target, launches):
         assert route.narrowed.counts.tolist() == expected
 
 
+def test_full_blocks_are_masked_only_if_a_border_or_a_hidden_key_is_in_them(
+    triton_target, launches
+):
+    layout, places = ps.Layout.from_pattern(P.full(), (32, 48), 16), torch.arange(48)[None]
+    ids = (places[:, :32] >= 20).int(), (places >= 40).int()
+    learnt, options = operands((1, 1, 32), (1, 1, 48)), {"key_mask": places != 17}
+    assert_matches(triton_target, layout, torch.tensor(True), learnt, segment_ids=ids, **options)
+    for name in PASSES:
+        ((*_, route),) = launches_of(launches, name)
+        assert (route.narrowed.tile_ids == -1).tolist() == [True] + [False] * 5
+
+
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_another_document_s_blocks_are_not_read(triton_target):
     layout, ids = ps.Layout.from_pattern(P.full(), (32, 32), 16), torch.arange(32)[None] // 16

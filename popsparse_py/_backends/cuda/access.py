@@ -8,8 +8,10 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from ..._index import packing
 from .arguments import Matrices, Walk
 
+FULL = tl.constexpr(packing.FULL)
 LOG2_E = tl.constexpr(1.4426950408889634)
 MASKED = tl.constexpr(-float("inf"))
 # A running maximum that starts here spares an empty row the NaN of inf - inf.

@@ -93,7 +93,7 @@ class Narrowed(NamedTuple):
     """The blocks of a walk that each sample's masks leave. They move to the front of their part."""
 
     cols: Any  # [samples, blocks]
-    tile_ids: Any  # [samples, blocks]
+    tile_ids: Any  # [samples, blocks]: `FULL` only where those masks hide nothing either
     counts: Any  # [samples, groups of a sample, lines, parts]
     sample_stride: int  # 0 if each sample has its own groups, and so its own blocks
 

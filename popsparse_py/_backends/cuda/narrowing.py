@@ -8,10 +8,11 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .access import span
+from .access import FULL, span
 from .arguments import Matrices, Route
 from .routes import Tokens, group_of, load_each, share
 
+_MIXED = tl.constexpr(-2)  # the tile id of a full block in which the masks may hide something
 _LARGEST = tl.constexpr(2**63 - 1)
 
 
@@ -36,6 +37,7 @@ def narrow(
     matrix, line = slot // walk.lines, slot % walk.lines
     sample = matrix // route.groups
     low, high = tl.full((), _LARGEST, tl.int64), tl.full((), -_LARGEST - 1, tl.int64)
+    is_whole = 1
     for top in range(0, T.height, T.rows):
         rows = line * T.height + top + tl.arange(0, T.rows)
         if T.by_keys:
@@ -44,13 +46,15 @@ def narrow(
             ids, valid = _segments(q_segments, None, sample, rows, route.queries)
         low = tl.minimum(low, tl.min(tl.where(valid, ids, low)))
         high = tl.maximum(high, tl.max(tl.where(valid, ids, high)))
+        is_whole &= tl.min(valid.to(tl.int32))
+    is_whole &= (low == high).to(tl.int32)
     first, count = span(walk, group_of(route, sample, matrix), line)
     first, count = share(first, count, part, route.parts)
     own, found = sample.to(tl.int64) * narrowed.sample_stride + first, 0
     for start in range(0, count, T.depth):
         blocks = start + tl.arange(0, T.depth)
         cols = tl.load(walk.cols + first + blocks, blocks < count, 0)
-        stays = tl.zeros((T.depth,), tl.int32)
+        stays, is_plain = tl.zeros((T.depth,), tl.int32), tl.full((T.depth,), is_whole, tl.int32)
         for left in range(0, T.width, T.step):
             places = cols[:, None] * T.width + left + tl.arange(0, T.step)[None, :]
             if T.by_keys:
@@ -58,9 +62,11 @@ def narrow(
             else:
                 others, exist = _segments(k_segments, key_mask, sample, places, route.keys)
             stays |= tl.max((exist & (low <= others) & (others <= high)).to(tl.int32), 1)
+            is_plain &= tl.min((exist & (others == low)).to(tl.int32), 1)
         stays = tl.where(blocks < count, stays, 0)
         targets = own + found + tl.cumsum(stays, 0) - 1
         tile_ids = tl.load(walk.tile_ids + first + blocks, blocks < count)
+        tile_ids = tl.where((tile_ids == FULL) & (is_plain == 0), _MIXED, tile_ids)
         tl.store(narrowed.cols + targets, cols, stays != 0)
         tl.store(narrowed.tile_ids + targets, tile_ids, stays != 0)
         found += tl.sum(stays)

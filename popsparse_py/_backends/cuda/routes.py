@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._index import packing
-from .access import MASKED, advance, assignment, cursor_at, hide, span
+from .access import FULL, MASKED, advance, assignment, cursor_at, hide, span
 from .arguments import Lists, Matrices, Route
 
 _COUNTED_AT_ONCE = tl.constexpr(256)
-_FULL = tl.constexpr(packing.FULL)
 _FAR = tl.constexpr(2**31 - 1)
 
 
@@ -315,14 +313,14 @@ def _look_up(
     own, other = (cols, starts) if T.by_keys else (starts, cols)
     shared = tl.min(own)
     met = queries.valid if T.by_keys else keys.valid
-    is_full = tl.load(lookup.tile_ids + shared + other, met, _FULL) == _FULL
+    is_full = tl.load(lookup.tile_ids + shared + other, met, FULL) == FULL
     is_partial = (shared != tl.max(own)) | (tl.min(is_full.to(tl.int32)) == 0)
     if is_partial:
         tiles = tl.load(lookup.tile_ids + (of_queries(starts, T) + of_keys(cols, T)))
         bits = of_queries(query % lookup.height * lookup.width, T) + of_keys(key % lookup.width, T)
         words = tiles.to(tl.int64) * tl.cdiv(lookup.height * lookup.width, 32) + (bits >> 5)
         kept = tl.load(lookup.tiles + words, tiles >= 0, 0) >> (bits & 31) & 1
-        scores = tl.where((kept != 0) | (tiles == _FULL), scores, MASKED)
+        scores = tl.where((kept != 0) | (tiles == FULL), scores, MASKED)
     return scores, is_partial
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .access import LOG2_E, MASKED
+from .access import FULL, LOG2_E, MASKED
 from .arguments import Matrices, Route, Scoring
 from .routes import Tokens, load_each, of_keys, of_queries, restrict
 
@@ -96,6 +96,18 @@ def _bias(bias: Matrices, queries: Tokens, keys: Tokens, T: tl.constexpr) -> tl.
 
 
 @triton.jit
+def _mask_tokens(
+    scores: tl.tensor, queries: Tokens, keys: Tokens, scoring: Scoring, T: tl.constexpr
+) -> tl.tensor:
+    if scoring.key_mask is not None:
+        scores = tl.where(of_keys(keys.valid, T), scores, MASKED)
+    if scoring.q_segments is not None:
+        own = of_queries(load_each(scoring.q_segments, queries), T)
+        scores = tl.where(own == of_keys(load_each(scoring.k_segments, keys), T), scores, MASKED)
+    return scores
+
+
+@triton.jit
 def scores_of(
     products: tl.tensor,
     queries: Tokens,
@@ -117,11 +129,13 @@ def scores_of(
         scores += _relative_bias(scoring.relative_bias, scalars.distance, route, queries, keys, T)
     if scoring.bias is not None:
         scores += _bias(scoring.bias, queries, keys, T)
-    if scoring.key_mask is not None:
-        scores = tl.where(of_keys(keys.valid, T), scores, MASKED)
-    if scoring.q_segments is not None:
-        own = of_queries(load_each(scoring.q_segments, queries), T)
-        scores = tl.where(own == of_keys(load_each(scoring.k_segments, keys), T), scores, MASKED)
+    if route.narrowed is None:
+        scores = _mask_tokens(scores, queries, keys, scoring, T)
+    else:
+        masked = scores
+        if spot[0] != FULL:
+            masked = _mask_tokens(scores, queries, keys, scoring, T)
+        scores = tl.where(spot[0] != FULL, masked, scores)  # as in `restrict`
     return restrict(scores, route, queries, keys, spot, T), slope
 
 

@@ -179,7 +179,7 @@ def merging(value_depth: int) -> Plan:
 @_remembered
 def narrowing(block: Pair, by_keys: bool) -> Plan:
     """A program judges `depth` blocks at a time."""
-    return Plan(_tiling(block, _FLOAT, 128, 128, 16)._replace(by_keys=by_keys), 4, 1, False)
+    return Plan(_tiling(block, _FLOAT, 128, 128, 16)._replace(by_keys=by_keys), 4, 1)
 
 
 @_remembered
