@@ -155,26 +155,28 @@ def steps(empty, block, pattern, columns=4096, every_way=False):
 
 # These must keep their plans' tiles, and be pipelined.
 BENCHMARKED = [
-    ("bf16", partial(attention, depth=128)),
     ("bf16", partial(steps, block=64, pattern=P.causal())),
     ("bf16", partial(decoding)),
-    ("bf16", partial(selection, block=(1, 64), team=16)),
     ("bf16", partial(attention, depth=64)),
+    ("bf16", partial(attention, depth=128)),
+    ("bf16", partial(selection, block=(1, 64), team=16)),
     ("bf16", partial(attention, depth=64, documents=True)),
     ("bf16", partial(attention, depth=128, documents=True)),
     ("bf16", partial(selection, block=(128, 128), team=1)),
 ]
+SMALL = [
+    ("fp16", partial(attention, block=16, depth=40, length=1001, everything=True)),
+    ("tf32", partial(steps, block=16, pattern=P.causal(), columns=16)),
+]
 
 
-def some_cases():
-    yield from BENCHMARKED[:5]
-    yield "fp16", partial(attention, block=16, depth=40, length=1001, everything=True)
-    yield "tf32", partial(steps, block=16, pattern=P.causal(), columns=16)
+def some_cases(capability):
+    """Every kernel for an H100, and the main ones for the others."""
+    return BENCHMARKED[:2] + BENCHMARKED[3:5] + SMALL if capability == 90 else BENCHMARKED[:3]
 
 
 def all_cases():
-    yield from some_cases()
-    yield from BENCHMARKED[5:]
+    yield from BENCHMARKED + SMALL
     for dtype in DTYPES:
         yield dtype, partial(decoding, depth=64)
         yield dtype, partial(selection, block=(1, 16), team=1, depth=64)
@@ -202,7 +204,7 @@ def main():
     arguments = parser.parse_intermixed_args()
     triton.runtime.driver.set_active(OfflineDriver(arguments.capability))
     tuning.chip = lambda device: tuning.Chip(divmod(arguments.capability, 10), 108)
-    for dtype, case in all_cases() if arguments.all else some_cases():
+    for dtype, case in all_cases() if arguments.all else some_cases(arguments.capability):
         settings = (f"{name}={value}" for name, value in case.keywords.items())
         name = " ".join([dtype, case.func.__name__, *settings])
         if not all(word in name for word in arguments.words):

@@ -51,7 +51,8 @@ def _described(
     """The fields of `Matrices` after the first."""
     numbers = [stride if size > 1 else 0 for size, stride in zip(shape, strides)] + [*shape[2:]]
     fields = dict(zip(Matrices._fields[1:], numbers))
-    unit_stride, whole_vectors = None, ()
+    unit_stride = None
+    whole_vectors: tuple[str, ...] = ()
     for along, across in [("col", "row"), ("row", "col")]:
         if unit_stride is None and fields[f"{along}_stride"] == 1:
             unit_stride = f"{along}_stride"

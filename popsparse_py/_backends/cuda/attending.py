@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, cast
+from typing import Any, Callable, Collection, cast
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._index.index import BlockIndex
 from ..interface import Attended, AttentionOptions, Upstream
 from . import attention, backward, lists, narrowing, tables, tuning
-from .arguments import Matrices, Narrowed, Route, Scoring, Tiling, matrices, per_token
+from .arguments import Narrowed, Route, Scoring, Tiling, matrices, per_token
 from .launch import launch
 from .tuning import Plan
 
@@ -62,7 +62,7 @@ class _Call:
         self.work = tuning.Work(tuning.chip(self.device), kind, depth, value_depth)
         self.scoring = _scoring(q, self.keys, options)
 
-    def route(self, parts: int, *tables: Any) -> Route:
+    def route(self, parts: int, *sources: Any) -> Route:
         return Route(
             self.batch,
             self.key_batch,
@@ -73,10 +73,10 @@ class _Call:
             self.groups,
             self.groups if self.index.samples > 1 else 0,
             parts,
-            *tables,
+            *sources,
         )
 
-    def by_queries(self, splits: bool = False) -> tuple[Plan, Route, Any]:
+    def by_queries(self, splits: bool = False) -> tuple[Plan, Route, Callable[[Tiling], int]]:
         """A plan, its route, and the number of programs for a tiling."""
         index, indices = self.index, self.options.indices
         if indices is not None:
@@ -98,7 +98,7 @@ class _Call:
         route = self._walk(plan.tiling, parts) if indices is None else self._lists(False, parts)
         return plan, route, lambda tiling: count * parts * -(-rows // tiling.rows)
 
-    def by_keys(self) -> tuple[Plan, Route, Any]:
+    def by_keys(self) -> tuple[Plan, Route, Callable[[Tiling], int]]:
         indices = self.options.indices
         if indices is None:
             plan = tuning.attention(self.index.block[::-1], self.work, True)
@@ -217,7 +217,7 @@ def differentiate(
     return grads
 
 
-def _relative_bias_gradient(call: _Call, shared: tuple[Matrices | Tensor, ...]) -> Tensor:
+def _relative_bias_gradient(call: _Call, shared: tuple[Any, ...]) -> Tensor:
     table, index, scoring = cast(Tensor, call.options.relative_bias), call.index, call.scoring
     if not index.num_blocks:
         return table.new_zeros(table.shape)

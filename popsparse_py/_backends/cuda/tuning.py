@@ -1,6 +1,6 @@
 """How each kernel would best divide its work. `launch` shrinks a plan that a chip cannot hold.
 
-The numbers fill the registers of an A100 or an H100 without spilling any. They have not been timed.
+The numbers about fill the registers of an A100 or an H100. They have not been timed.
 """
 
 from __future__ import annotations
@@ -113,6 +113,7 @@ def elementwise(block: Pair) -> Plan:
 # Rows, step and warps, by the depth up to which they serve. A row of keys holds two results.
 _H100_BY_QUERIES = {64: (128, 64, 8), 128: (128, 64, 8), 256: (64, 32, 4)}
 _H100_BY_KEYS = {64: (128, 64, 8), 128: (128, 32, 8), 256: (32, 32, 8)}
+# At depth 128, Triton spreads each of 64 rows over all warps. (128, 32, 8) avoids that for queries.
 _A100_BY_QUERIES = {64: (64, 64, 4), 128: (64, 64, 4), 256: (64, 32, 4)}
 _A100_BY_KEYS = {64: (64, 32, 4), 128: (64, 32, 4), 256: (32, 32, 8)}
 _WITHOUT_TENSOR_CORES = {64: (32, 32, 8), 128: (32, 16, 8), 256: (16, 16, 8)}
@@ -159,6 +160,8 @@ def decoding(block: Pair, work: Work, team: int, queries: int) -> Plan:
 def selected(block: Pair, work: Work, by_keys: bool, team: int) -> Plan:
     most, step, warps = work.window(by_keys)
     rows = min(most, padded(block[0] * (1 if by_keys else team)))
+    if by_keys and rows >= 64:  # gathering takes registers, of which these have none to spare
+        step = max(SMALLEST, step // 2)
     tiling = _tiling(block, work.kind, rows, step, *work.depths())
     tiling = tiling._replace(rows=rows, step=step, by_keys=by_keys, listed=True, team=team)
     return Plan(tiling, warps if rows == most else 4, 3)

@@ -84,7 +84,7 @@ def _top_k(rule: TopK, heads: tuple[int, int], length: int = _LONG, depth: int =
     """With the choice. `heads` are those of the queries and of the keys."""
     q = _randn(1, heads[0], length, depth) * _SHARPNESS
     k, v = (_randn(1, heads[1], length, depth) for _ in range(2))
-    dense = q, *(x.repeat_interleave(heads[0] // heads[1], 1) for x in (k, v))
+    all_k, all_v = (x.repeat_interleave(heads[0] // heads[1], 1) for x in (k, v))
 
     def expected() -> Tensor:
         with use_backend("cuda"):
@@ -94,9 +94,12 @@ def _top_k(rule: TopK, heads: tuple[int, int], length: int = _LONG, depth: int =
         lists = indices[:, :, queries // height].repeat_interleave(heads[0] // len(indices[0]), 1)
         listed = lists.new_zeros((*lists.shape[:3], length // width + 2), dtype=torch.bool)
         kept = listed.scatter_(3, lists + 1, True)[..., keys // width + 1]
-        return sdpa(q[:, :, queries], *dense[1:], attn_mask=kept & (keys <= queries[:, None]))
+        return sdpa(q[:, :, queries], all_k, all_v, attn_mask=kept & (keys <= queries[:, None]))
 
-    causal = [partial(sdpa, *dense, is_causal=True), partial(_causal_by_cudnn, *dense)]
+    causal: list[Run] = [
+        partial(sdpa, q, all_k, all_v, is_causal=True),
+        partial(_causal_by_cudnn, q, all_k, all_v),
+    ]
     return Contest(
         partial(_ours, q, k, v, _CAUSAL, select=rule),
         [Peer("causal SDPA", causal, same_result=False)],
