@@ -106,9 +106,9 @@ def options(
         fields["softcap"] = _softcap(softcap)
     if relative_bias is not None:
         fields["relative_bias"] = _relative_bias(relative_bias, q, sizes)
-        fields["learns_relative_bias"] = relative_bias.requires_grad and torch.is_grad_enabled()
         distance = positions.keys - positions.queries
         fields["distances" if isinstance(distance, Tensor) else "distance"] = distance
+        fields["learns_relative_bias"] = relative_bias.requires_grad and torch.is_grad_enabled()
     if bias is not None:
         fields["bias"] = _bias(bias, q, sizes)
         fields["learns_bias"] = bias.requires_grad and torch.is_grad_enabled()
