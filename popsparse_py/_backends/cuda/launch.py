@@ -55,7 +55,7 @@ def _source(kernel: Any, tiling: Tiling, arguments: Sequence[Any]) -> Any:
         constants[path] = value
         return "constexpr"
 
-    def field_type(x: Matrices, name: str, path: tuple[int, ...]) -> str:
+    def field_type(x: Matrices, name: str, path: tuple[int, ...]) -> Any:
         if name in x.form.whole_vectors:
             multiple = VECTOR_BYTES // (1 if name == "data" else x.form.dtype.itemsize)
             attributes[path] = [["tt.divisibility", multiple]]
@@ -65,7 +65,7 @@ def _source(kernel: Any, tiling: Tiling, arguments: Sequence[Any]) -> Any:
 
     def type_of(x: Any, path: tuple[int, ...]) -> Any:
         if isinstance(x, Matrices):
-            return Matrices._make(field_type(x, y, (*path, n)) for n, y in enumerate(x._fields))
+            return Matrices(*[field_type(x, y, (*path, n)) for n, y in enumerate(x._fields)])
         if isinstance(x, tuple):
             return type(x)(*[type_of(field, (*path, n)) for n, field in enumerate(x)])
         if x is None:
