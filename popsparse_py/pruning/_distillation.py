@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from .._convert.layers import bytes_of, candidates, is_sparse, matrix_of, sparsify
 from .._convert.report import Report
 from .._internal import Pair, checks, naming, versions
+from ..nn import QuantizedBlockSparseLinear
 from ._batches import Batch, repeated
 from ._teacher import Teacher
 from .schedules import GradualPruner
@@ -56,7 +57,7 @@ def distill(
     steps = checks.integer("steps", steps, 1)
     if checks.real("lr", lr) <= 0:
         raise ValueError(f"lr must be positive, got {lr}")
-    _check_parameters(model)
+    _check_trainable(model)
     layers = _layers_to_prune(model, block, include, convolutions)
     stream = repeated(batches, next(iter(layers.values())).weight.device)
     first = next(stream)
@@ -123,7 +124,14 @@ def _share(layers: Mapping[str, Any]) -> float:
     return sum(layer.layout.density * size for layer, size in sizes.items()) / sum(sizes.values())
 
 
-def _check_parameters(model: nn.Module) -> None:
+def _check_trainable(model: nn.Module) -> None:
+    if torch.is_inference_mode_enabled():
+        raise RuntimeError("distill trains the model, so call it outside torch.inference_mode")
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedBlockSparseLinear):
+            raise ValueError(
+                f"layer {name!r} is int8, and has no gradient: prune before quantize, or densify"
+            )
     for name, parameter in model.named_parameters():
         if parameter.dtype in (torch.float16, torch.bfloat16):
             raise TypeError(

@@ -121,6 +121,17 @@ def test_a_transformer_loses_only_weights_of_its_stack_and_padding_has_no_say(ki
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
 
 
+def test_what_cannot_train_is_refused_and_the_model_stays():
+    model = mlp()
+    with torch.inference_mode(), pytest.raises(RuntimeError, match="inference_mode"):
+        quick(model, X)
+    ps.sparsify(model, 4, 0.75, "3")
+    ps.quantize(model)
+    with pytest.raises(ValueError, match="layer '3' is int8"):
+        quick(model, X)
+    assert model.training and not sparse_names(model)
+
+
 class Chooser(nn.Linear):
     def forward(self, x):
         return super().forward(x).argmax(-1)
