@@ -116,6 +116,7 @@ def _train(
                 )
             optimizer.step()
             pruner.step()
+            torch.clear_autocast_cache()  # or a caller's autocast would keep the first weights
             bar.set_postfix_str(f"loss {loss.item():.3f}, {_share(pruned):.1%} kept", refresh=False)
 
 

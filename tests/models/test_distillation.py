@@ -132,6 +132,15 @@ def test_what_cannot_train_is_refused_and_the_model_stays():
     assert model.training and not sparse_names(model)
 
 
+def test_autocast_around_the_call_sees_each_update():
+    model, x = mlp(), torch.randn(5, 16)
+    twin = copy.deepcopy(model)
+    for own, caches in (model, True), (twin, False):
+        with torch.autocast("cpu", cache_enabled=caches):
+            quick(own, [x], include="0", lr=0.01)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
 class Chooser(nn.Linear):
     def forward(self, x):
         return super().forward(x).argmax(-1)
