@@ -17,6 +17,7 @@ from ._batches import Batch
 _TEMPERATURE = 2.0
 _HIDDEN_WEIGHT = 100.0  # a batch has many hidden states but few logits, whose gradient is noisy
 _BLUR = 0.1
+_NO_LABEL = -100  # as transformers pads labels
 
 
 class Teacher:
@@ -29,7 +30,9 @@ class Teacher:
                 sparsify(self._model, 16, 1.0, lambda name, _: name in pruned)
         self._chance = torch.Generator().manual_seed(0)
         self._stages = _stages(model, pruned)
-        problem = getattr(getattr(model, "config", None), "problem_type", None)
+        config = getattr(model, "config", None)
+        self._has_two_sequences = getattr(config, "is_encoder_decoder", False)
+        problem = getattr(config, "problem_type", None)
         self._picks_one_class = problem in (None, "single_label_classification")
 
     def check(self, batch: Batch) -> None:
@@ -48,17 +51,22 @@ class Teacher:
             wanted_outputs, wanted_states = self._run(self._model, batch)
         outputs, states = self._run(student, batch)
 
-        def rows(x: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-            x, wanted = _rows(x, wanted, batch.kwargs.get("attention_mask"))
+        def rows(x: Tensor, wanted: Tensor, of_decoder: bool) -> tuple[Tensor, Tensor]:
+            x, wanted = _rows(x, wanted, _mask(batch, of_decoder and self._has_two_sequences))
             return x, self._blurred(wanted) if is_blurred else wanted
 
         of_outputs = [
-            (_divergence if self._are_logits(key, x) else _error)(*rows(x, wanted))
+            (_divergence if self._are_logits(key, x) else _error)(
+                *rows(x, wanted, "encoder" not in str(key))
+            )
             for key, x, wanted in _pairs(outputs, wanted_outputs)
         ]
         if not of_outputs:
             raise ValueError("no output of the model depends on the layers that are pruned")
-        of_states = [_error(*rows(x, wanted)) for _, x, wanted in _pairs(states, wanted_states)]
+        of_states = [
+            _error(*rows(x, wanted, "decoder" in key[0]))
+            for key, x, wanted in _pairs(states, wanted_states)
+        ]
         loss = torch.stack(of_outputs).mean()
         return loss + _HIDDEN_WEIGHT * torch.stack(of_states).mean() if of_states else loss
 
@@ -114,6 +122,14 @@ def _pairs(
     for key, x in found.items():
         if x.requires_grad and key in wanted and x.shape == wanted[key].shape:
             yield key, x, wanted[key]
+
+
+def _mask(batch: Batch, of_decoder: bool) -> Any:
+    """Zero at padding. A decoder's is not its encoder's, even where their lengths are equal."""
+    if not of_decoder:
+        return batch.kwargs.get("attention_mask")
+    mask, labels = batch.kwargs.get("decoder_attention_mask"), batch.kwargs.get("labels")
+    return labels != _NO_LABEL if mask is None and isinstance(labels, Tensor) else mask
 
 
 def _rows(x: Tensor, wanted: Tensor, mask: Any) -> tuple[Tensor, Tensor]:

@@ -141,6 +141,19 @@ def test_autocast_around_the_call_sees_each_update():
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
+def test_a_decoder_has_its_own_padding_however_long_the_encoder_s_input_is():
+    from support import tiny_transformers as tiny
+
+    config = tiny.configure("bart", num_hidden_layers=1, decoder_start_token_id=1)
+    model = tiny.transformers.AutoModelForSeq2SeqLM.from_config(config).double()
+    twin, labels = copy.deepcopy(model), torch.tensor([[5, 6, 7, -100]])
+    for own, length in (model, 4), (twin, 2):
+        source = torch.tensor([[8, 9, 0, 0]])[:, :length]
+        batch = {"input_ids": source, "attention_mask": source != 0}
+        quick(own, [{**batch, "labels": labels[:, : max(length, 3)]}], block=8, steps=2)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
+
+
 class Chooser(nn.Linear):
     def forward(self, x):
         return super().forward(x).argmax(-1)
