@@ -28,6 +28,7 @@ class Teacher:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*Leave such a layer out")
                 sparsify(self._model, 16, 1.0, lambda name, _: name in pruned)
+        self._gpus = list({x.device for x in model.parameters() if x.is_cuda})
         self._chance = torch.Generator().manual_seed(0)
         self._stages = _stages(model, pruned)
         config = getattr(model, "config", None)
@@ -47,7 +48,8 @@ class Teacher:
 
     def loss(self, student: nn.Module, batch: Batch, is_blurred: bool) -> Tensor:
         """An exact copy has no gradient, but against blurred targets it shows what matters."""
-        with torch.no_grad():
+        # A model that draws random numbers even in eval mode must draw the same ones twice.
+        with torch.no_grad(), torch.random.fork_rng(self._gpus):
             wanted_outputs, wanted_states = self._run(self._model, batch)
         outputs, states = self._run(student, batch)
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import popsparse_py as ps
-from popsparse_py.pruning import _batches, distill
+from popsparse_py.pruning import _batches, _teacher, distill
 
 
 def mlp():
@@ -152,6 +152,15 @@ def test_a_decoder_has_its_own_padding_however_long_the_encoder_s_input_is():
         batch = {"input_ids": source, "attention_mask": source != 0}
         quick(own, [{**batch, "labels": labels[:, : max(length, 3)]}], block=8, steps=2)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
+
+
+def test_a_model_that_draws_random_numbers_is_compared_on_the_same_ones():
+    class Shuffled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x[torch.randperm(len(x))])
+
+    model, x = Shuffled(*mlp()).eval(), torch.randn(8, 16)
+    assert _teacher.Teacher(model, ["0"]).loss(model, _batches.Batch.of(x), False) < 1e-6
 
 
 class Chooser(nn.Linear):
