@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import warnings
 from typing import Any, Iterable, Iterator, Mapping
 
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from .._convert.layers import bytes_of, candidates, is_sparse, matrix_of, sparsify
-from .._convert.report import Report
+from .._convert.report import LayerReport, Report
 from .._internal import Pair, checks, naming, versions
 from ..nn import QuantizedBlockSparseLinear
 from ._batches import Batch, repeated
@@ -40,7 +41,8 @@ def distill(
     """Prune a model in place, while it learns to imitate its dense self. No labels are needed.
 
     Blocks are ranked by `GradualPruner`'s gradient score, across all layers together. The report
-    is like that of `sparsify`.
+    is like that of `sparsify`. A layer that the first batches do not use is left alone. The pruned
+    weights train even if they are frozen; other frozen parameters, and embeddings, stay.
 
     Args:
         batches: inputs like those that the model will see, repeated if they run out (of a
@@ -60,22 +62,47 @@ def distill(
     _check_trainable(model)
     layers = _layers_to_prune(model, block, include, convolutions)
     stream = repeated(batches, next(iter(layers.values())).weight.device)
-    first = next(stream)
     teacher = Teacher(model, layers)
-    teacher.check(first)
+    first, unused = _find_unused(teacher, list(layers), stream, int(_WARMING * steps) + 1)
 
-    report = sparsify(model, block, 1.0, lambda name, _: name in layers, convolutions=convolutions)
+    used = layers.keys() - unused
+    report = sparsify(model, block, 1.0, lambda name, _: name in used, convolutions=convolutions)
     pruned = {name: x for name, x in model.named_modules() if name in report and is_sparse(x)}
+    for name in unused:
+        layer, size = layers[name], bytes_of(layers[name])
+        kept = layer.layout.density if is_sparse(layer) else 1.0
+        report[name] = LayerReport(kept, size, size, "no output depends on it in these batches")
     if not pruned:
         raise ValueError(f"model has no layer that can be made block-sparse:\n{report}")
     with _learning(model, pruned.values()):
-        stream = itertools.chain([first], stream)
+        stream = itertools.chain(first, stream)
         _train(model, pruned, teacher, stream, density, steps, lr, progress)
     for name, layer in pruned.items():
         report[name] = dataclasses.replace(
             report[name], density=layer.layout.density, bytes_after=bytes_of(layer), reason=None
         )
     return report
+
+
+def _find_unused(
+    teacher: Teacher, names: list[str], batches: Iterator[Batch], most: int
+) -> tuple[list[Batch], list[str]]:
+    """The batches that it read, and the layers that none uses, whose blocks would all score 0."""
+    read: list[Batch] = []
+    unused = names
+    while unused and len(read) < most:
+        read.append(next(batches))
+        unused = teacher.unused(unused, read[-1])
+    if unused == names:
+        raise ValueError("no output of the model depends on the layers that are to be pruned")
+    if unused:
+        warnings.warn(
+            f"distill leaves {len(unused)} of {len(names)} layers as they are, since no output "
+            f"depends on them in the first {most} batches, starting with {unused[:3]}. Give it "
+            "batches that use them, or leave them out with include.",
+            stacklevel=3,
+        )
+    return read, unused
 
 
 def _train(

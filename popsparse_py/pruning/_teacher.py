@@ -36,15 +36,20 @@ class Teacher:
         problem = getattr(config, "problem_type", None)
         self._picks_one_class = problem in (None, "single_label_classification")
 
-    def check(self, batch: Batch) -> None:
-        """Finds a bad batch while the model is still as it was."""
-        with torch.no_grad():
-            outputs, _ = self._run(self._model, batch)
+    @torch.enable_grad()
+    def unused(self, names: Iterable[str], batch: Batch) -> list[str]:
+        """Those of these layers on which no output depends. It also finds a bad batch early."""
+        layers = {name: self._model.get_submodule(name).requires_grad_() for name in names}
+        outputs, _ = self._run(self._model, batch)
         if not outputs:
             raise TypeError(
                 "model must return tensors of floats to imitate, alone or in tuples, lists or "
                 "dictionaries, but it returned none of one dimension or more"
             )
+        torch.autograd.backward([x.sum() for x in outputs.values() if x.requires_grad])
+        unused = [name for name, x in layers.items() if all(p.grad is None for p in x.parameters())]
+        self._model.requires_grad_(False).zero_grad()
+        return unused
 
     def loss(self, student: nn.Module, batch: Batch, is_blurred: bool) -> Tensor:
         """An exact copy has no gradient, but against blurred targets it shows what matters."""

@@ -163,6 +163,22 @@ def test_a_model_that_draws_random_numbers_is_compared_on_the_same_ones():
     assert _teacher.Teacher(model, ["0"]).loss(model, _batches.Batch.of(x), False) < 1e-6
 
 
+def test_a_layer_that_the_first_batches_do_not_use_is_left_alone():
+    class Towers(nn.ModuleList):
+        def forward(self, x, which):
+            return self[which](x)
+
+    model, x = Towers(nn.Linear(16, 8) for _ in range(3)), torch.randn(5, 16)
+    weight = model[2].weight.clone()
+    with pytest.raises(ValueError, match="no output of the model depends"):
+        quick(model, [(x, 0)], include="2")
+    assert not sparse_names(model)
+    with pytest.warns(UserWarning, match=r"leaves 1 of 3 layers .*\['2'\]"):
+        report = quick(model, [(x, 0), (x, 1)], steps=34)
+    assert report.converted == sparse_names(model) == ["0", "1"]
+    assert "no output depends" in report["2"].reason and torch.equal(model[2].weight, weight)
+
+
 class Chooser(nn.Linear):
     def forward(self, x):
         return super().forward(x).argmax(-1)
