@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+import warnings
 from typing import Any, Mapping
 
 import torch
@@ -159,9 +160,21 @@ class GradualPruner(_Schedule):
         }
         scores = None if self._score is None else _scores.agreed(self._layers, self._score)
         if self._budget == "model":
-            return _budgets.by_model(self._layers, densities, scores)
+            kept = _budgets.by_model(self._layers, densities, scores)
+            if scores is not None and isinstance(self._score, GradientScores):
+                _warn_of_unused([name for name in kept if not scores[name].any()])
+            return kept
         # With the default arguments, a density of 0 has always emptied a layer.
         return _budgets.by_layer(self._layers, densities, scores, fewest=int(scores is not None))
+
+
+def _warn_of_unused(names: list[str]) -> None:
+    if names:
+        warnings.warn(
+            f"{len(names)} layers have had no gradient, so they lose their blocks first, starting "
+            f"with {names[:3]}. Train on data that uses them, or leave them out with include.",
+            stacklevel=4,  # the caller of `step`
+        )
 
 
 class RigL(_Schedule):

@@ -125,6 +125,14 @@ def test_pruning_waits_for_a_first_gradient_but_not_for_ever():
     assert masks(model).all()
 
 
+def test_a_layer_that_loses_its_blocks_for_want_of_a_gradient_is_named():
+    model, _, pruner = prepared(end=1)
+    backward(model, 0)
+    model[2].zero_grad()
+    with pytest.warns(UserWarning, match=r"no gradient.*\['2'\]"):
+        pruner.step()
+
+
 def through_a_file(value):
     file = io.BytesIO()
     torch.save(value, file)
