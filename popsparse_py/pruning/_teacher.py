@@ -22,7 +22,7 @@ _NO_LABEL = -100  # as transformers pads labels
 
 class Teacher:
     def __init__(self, model: nn.Module, pruned: Collection[str]) -> None:
-        self._model = copy.deepcopy(model).eval().requires_grad_(False)
+        self._model = _copy_of(model).eval().requires_grad_(False)
         if all(parameter.is_cpu for parameter in model.parameters()):
             # With every block kept, our kernel is level with torch's, and on a Zen 5 twice as fast.
             with warnings.catch_warnings():
@@ -97,6 +97,13 @@ class Teacher:
             args, kwargs = copy.deepcopy(batch)  # a model may write into its input
             result = model(*args, **kwargs)
         return dict(_floats(result)), dict(_floats(seen))
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    """`deepcopy` alone refuses a weight that a hook computes, as under a pruning mask."""
+    attributes = (x for module in model.modules() for x in vars(module).values())
+    computed = (x for x in attributes if isinstance(x, Tensor) and not x.is_leaf)
+    return copy.deepcopy(model, {id(x): x.detach().clone() for x in computed})
 
 
 def _stages(model: nn.Module, pruned: Iterable[str]) -> list[str]:

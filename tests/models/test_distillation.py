@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import popsparse_py as ps
 from popsparse_py.pruning import _batches, _teacher, distill
@@ -177,6 +178,12 @@ def test_a_layer_that_the_first_batches_do_not_use_is_left_alone():
         report = quick(model, [(x, 0), (x, 1)], steps=34)
     assert report.converted == sparse_names(model) == ["0", "1"]
     assert "no output depends" in report["2"].reason and torch.equal(model[2].weight, weight)
+
+
+def test_a_layer_under_a_pruning_mask_is_converted():
+    model = mlp()
+    prune.l1_unstructured(model[0], "weight", 0.3)
+    assert quick(model, X).converted == ["0", "3"]
 
 
 class Chooser(nn.Linear):
