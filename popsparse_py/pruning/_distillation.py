@@ -172,6 +172,7 @@ def _layers_to_prune(
     model: nn.Module, block: Pair, include: naming.Include, convolutions: bool
 ) -> dict[str, Any]:
     layers = naming.select(candidates(model, convolutions), include, "linear layer")
+    which = "that is included"
     if include is None:
         # Heads and poolers are small, or tied to the embeddings, and any error of theirs shows.
         base = getattr(model, "base_model", None)
@@ -182,9 +183,11 @@ def _layers_to_prune(
             for name, layer in layers.items()
             if (layer in stacked or not stacked) and (is_sparse(layer) or _holds(layer, block))
         }
+        which = f"of at least {block[0]} x {block[1]}{' in its stack' if stacked else ''}"
     if not layers:
-        which = f"of at least {block[0]} x {block[1]}" if include is None else "that is included"
-        raise ValueError(f"model must have a linear layer {which}, but has none")
+        has_more = len(candidates(model, True)) > len(candidates(model, convolutions))
+        remedy = ": convolutions=True prunes its 1 x 1 convolutions" if has_more else ""
+        raise ValueError(f"model must have a linear layer {which}, but has none{remedy}")
     return layers
 
 

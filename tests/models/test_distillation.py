@@ -204,6 +204,7 @@ X = [torch.ones(2, 16)]
         (mlp(), X, {"steps": 0}, ValueError, "steps"),
         (mlp(), X, {"lr": 0}, ValueError, "lr must be positive"),
         (mlp(), X, {"block": 64}, ValueError, "linear layer of at least 64 x 64"),
+        (nn.Sequential(nn.Conv1d(2, 8, 1)), X, {}, ValueError, "has none: convolutions=True"),
         (mlp().bfloat16(), X, {}, TypeError, r"call model.float\(\)"),
         (nn.Sequential(nn.Linear(16, 8), Chooser(8, 2)), X, {}, TypeError, "tensors of floats"),
     ],
