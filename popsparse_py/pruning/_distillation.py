@@ -98,7 +98,7 @@ def _find_unused(
     if unused:
         warnings.warn(
             f"distill leaves {len(unused)} of {len(names)} layers as they are, since no output "
-            f"depends on them in the first {most} batches, starting with {unused[:3]}. Give it "
+            f"depends on them up to batch {most}, starting with {unused[:3]}. Give it "
             "batches that use them, or leave them out with include.",
             stacklevel=3,
         )
