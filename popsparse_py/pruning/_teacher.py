@@ -108,7 +108,7 @@ def _copy_of(model: nn.Module) -> nn.Module:
 
 def _stages(model: nn.Module, pruned: Iterable[str]) -> list[str]:
     """For each pruned layer, the member of the outermost list of modules that holds it."""
-    stages = {}
+    stages: dict[str, None] = {}
     for name in pruned:
         path = name.split(".")
         for depth in range(len(path)):
