@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import warnings
 from typing import Any, Iterable, Iterator, Mapping
 
 import torch
@@ -13,8 +14,9 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from .._convert.layers import bytes_of, candidates, is_sparse, matrix_of, sparsify
-from .._convert.report import Report
+from .._convert.report import LayerReport, Report
 from .._internal import Pair, checks, naming, versions
+from ..nn import QuantizedBlockSparseLinear
 from ._batches import Batch, repeated
 from ._teacher import Teacher
 from .schedules import GradualPruner
@@ -39,7 +41,8 @@ def distill(
     """Prune a model in place, while it learns to imitate its dense self. No labels are needed.
 
     Blocks are ranked by `GradualPruner`'s gradient score, across all layers together. The report
-    is like that of `sparsify`.
+    is like that of `sparsify`. A layer that the first batches do not use is left alone. The pruned
+    weights train even if they are frozen; other frozen parameters, and embeddings, stay.
 
     Args:
         batches: inputs like those that the model will see, repeated if they run out (of a
@@ -56,25 +59,50 @@ def distill(
     steps = checks.integer("steps", steps, 1)
     if checks.real("lr", lr) <= 0:
         raise ValueError(f"lr must be positive, got {lr}")
-    _check_parameters(model)
+    _check_trainable(model)
     layers = _layers_to_prune(model, block, include, convolutions)
     stream = repeated(batches, next(iter(layers.values())).weight.device)
-    first = next(stream)
     teacher = Teacher(model, layers)
-    teacher.check(first)
+    first, unused = _find_unused(teacher, list(layers), stream, int(_WARMING * steps) + 1)
 
-    report = sparsify(model, block, 1.0, lambda name, _: name in layers, convolutions=convolutions)
+    used = layers.keys() - unused
+    report = sparsify(model, block, 1.0, lambda name, _: name in used, convolutions=convolutions)
     pruned = {name: x for name, x in model.named_modules() if name in report and is_sparse(x)}
+    for name in unused:
+        layer, size = layers[name], bytes_of(layers[name])
+        kept = layer.layout.density if is_sparse(layer) else 1.0
+        report[name] = LayerReport(kept, size, size, "no output depends on it in these batches")
     if not pruned:
         raise ValueError(f"model has no layer that can be made block-sparse:\n{report}")
     with _learning(model, pruned.values()):
-        stream = itertools.chain([first], stream)
+        stream = itertools.chain(first, stream)
         _train(model, pruned, teacher, stream, density, steps, lr, progress)
     for name, layer in pruned.items():
         report[name] = dataclasses.replace(
             report[name], density=layer.layout.density, bytes_after=bytes_of(layer), reason=None
         )
     return report
+
+
+def _find_unused(
+    teacher: Teacher, names: list[str], batches: Iterator[Batch], most: int
+) -> tuple[list[Batch], list[str]]:
+    """The batches that it read, and the layers that none uses, whose blocks would all score 0."""
+    read: list[Batch] = []
+    unused = names
+    while unused and len(read) < most:
+        read.append(next(batches))
+        unused = teacher.unused(unused, read[-1])
+    if unused == names:
+        raise ValueError("no output of the model depends on the layers that are to be pruned")
+    if unused:
+        warnings.warn(
+            f"distill leaves {len(unused)} of {len(names)} layers as they are, since no output "
+            f"depends on them up to batch {most}, starting with {unused[:3]}. Give it "
+            "batches that use them, or leave them out with include.",
+            stacklevel=3,
+        )
+    return read, unused
 
 
 def _train(
@@ -115,6 +143,7 @@ def _train(
                 )
             optimizer.step()
             pruner.step()
+            torch.clear_autocast_cache()  # or a caller's autocast would keep the first weights
             bar.set_postfix_str(f"loss {loss.item():.3f}, {_share(pruned):.1%} kept", refresh=False)
 
 
@@ -123,7 +152,14 @@ def _share(layers: Mapping[str, Any]) -> float:
     return sum(layer.layout.density * size for layer, size in sizes.items()) / sum(sizes.values())
 
 
-def _check_parameters(model: nn.Module) -> None:
+def _check_trainable(model: nn.Module) -> None:
+    if torch.is_inference_mode_enabled():
+        raise RuntimeError("distill trains the model, so call it outside torch.inference_mode")
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedBlockSparseLinear):
+            raise ValueError(
+                f"layer {name!r} is int8, and has no gradient: prune before quantize, or densify"
+            )
     for name, parameter in model.named_parameters():
         if parameter.dtype in (torch.float16, torch.bfloat16):
             raise TypeError(
@@ -136,6 +172,7 @@ def _layers_to_prune(
     model: nn.Module, block: Pair, include: naming.Include, convolutions: bool
 ) -> dict[str, Any]:
     layers = naming.select(candidates(model, convolutions), include, "linear layer")
+    which = "that is included"
     if include is None:
         # Heads and poolers are small, or tied to the embeddings, and any error of theirs shows.
         base = getattr(model, "base_model", None)
@@ -146,9 +183,11 @@ def _layers_to_prune(
             for name, layer in layers.items()
             if (layer in stacked or not stacked) and (is_sparse(layer) or _holds(layer, block))
         }
+        which = f"of at least {block[0]} x {block[1]}{' in its stack' if stacked else ''}"
     if not layers:
-        which = f"of at least {block[0]} x {block[1]}" if include is None else "that is included"
-        raise ValueError(f"model must have a linear layer {which}, but has none")
+        has_more = len(candidates(model, True)) > len(candidates(model, convolutions))
+        remedy = ": convolutions=True prunes its 1 x 1 convolutions" if has_more else ""
+        raise ValueError(f"model must have a linear layer {which}, but has none{remedy}")
     return layers
 
 

@@ -17,48 +17,63 @@ from ._batches import Batch
 _TEMPERATURE = 2.0
 _HIDDEN_WEIGHT = 100.0  # a batch has many hidden states but few logits, whose gradient is noisy
 _BLUR = 0.1
+_NO_LABEL = -100  # as transformers pads labels
 
 
 class Teacher:
     def __init__(self, model: nn.Module, pruned: Collection[str]) -> None:
-        self._model = copy.deepcopy(model).eval().requires_grad_(False)
+        self._model = _copy_of(model).eval().requires_grad_(False)
         if all(parameter.is_cpu for parameter in model.parameters()):
             # With every block kept, our kernel is level with torch's, and on a Zen 5 twice as fast.
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*Leave such a layer out")
                 sparsify(self._model, 16, 1.0, lambda name, _: name in pruned)
+        self._gpus = list({x.device for x in model.parameters() if x.is_cuda})
         self._chance = torch.Generator().manual_seed(0)
         self._stages = _stages(model, pruned)
-        problem = getattr(getattr(model, "config", None), "problem_type", None)
+        config = getattr(model, "config", None)
+        self._has_two_sequences = getattr(config, "is_encoder_decoder", False)
+        problem = getattr(config, "problem_type", None)
         self._picks_one_class = problem in (None, "single_label_classification")
 
-    def check(self, batch: Batch) -> None:
-        """Finds a bad batch while the model is still as it was."""
-        with torch.no_grad():
-            outputs, _ = self._run(self._model, batch)
+    @torch.enable_grad()
+    def unused(self, names: Iterable[str], batch: Batch) -> list[str]:
+        """Those of these layers on which no output depends. It also finds a bad batch early."""
+        layers = {name: self._model.get_submodule(name).requires_grad_() for name in names}
+        outputs, _ = self._run(self._model, batch)
         if not outputs:
             raise TypeError(
                 "model must return tensors of floats to imitate, alone or in tuples, lists or "
                 "dictionaries, but it returned none of one dimension or more"
             )
+        torch.autograd.backward([x.sum() for x in outputs.values() if x.requires_grad])
+        unused = [name for name, x in layers.items() if all(p.grad is None for p in x.parameters())]
+        self._model.requires_grad_(False).zero_grad()
+        return unused
 
     def loss(self, student: nn.Module, batch: Batch, is_blurred: bool) -> Tensor:
         """An exact copy has no gradient, but against blurred targets it shows what matters."""
-        with torch.no_grad():
+        # A model that draws random numbers even in eval mode must draw the same ones twice.
+        with torch.no_grad(), torch.random.fork_rng(self._gpus):
             wanted_outputs, wanted_states = self._run(self._model, batch)
         outputs, states = self._run(student, batch)
 
-        def rows(x: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-            x, wanted = _rows(x, wanted, batch.kwargs.get("attention_mask"))
+        def rows(x: Tensor, wanted: Tensor, of_decoder: bool) -> tuple[Tensor, Tensor]:
+            x, wanted = _rows(x, wanted, _mask(batch, of_decoder and self._has_two_sequences))
             return x, self._blurred(wanted) if is_blurred else wanted
 
         of_outputs = [
-            (_divergence if self._are_logits(key, x) else _error)(*rows(x, wanted))
+            (_divergence if self._are_logits(key, x) else _error)(
+                *rows(x, wanted, "encoder" not in str(key))
+            )
             for key, x, wanted in _pairs(outputs, wanted_outputs)
         ]
         if not of_outputs:
             raise ValueError("no output of the model depends on the layers that are pruned")
-        of_states = [_error(*rows(x, wanted)) for _, x, wanted in _pairs(states, wanted_states)]
+        of_states = [
+            _error(*rows(x, wanted, "decoder" in key[0]))
+            for key, x, wanted in _pairs(states, wanted_states)
+        ]
         loss = torch.stack(of_outputs).mean()
         return loss + _HIDDEN_WEIGHT * torch.stack(of_states).mean() if of_states else loss
 
@@ -82,6 +97,13 @@ class Teacher:
             args, kwargs = copy.deepcopy(batch)  # a model may write into its input
             result = model(*args, **kwargs)
         return dict(_floats(result)), dict(_floats(seen))
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    """`deepcopy` alone refuses a weight that a hook computes, as under a pruning mask."""
+    attributes = (x for module in model.modules() for x in vars(module).values())
+    computed = (x for x in attributes if isinstance(x, Tensor) and not x.is_leaf)
+    return copy.deepcopy(model, {id(x): x.detach().clone() for x in computed})
 
 
 def _stages(model: nn.Module, pruned: Iterable[str]) -> list[str]:
@@ -114,6 +136,14 @@ def _pairs(
     for key, x in found.items():
         if x.requires_grad and key in wanted and x.shape == wanted[key].shape:
             yield key, x, wanted[key]
+
+
+def _mask(batch: Batch, of_decoder: bool) -> Any:
+    """Zero at padding. A decoder's is not its encoder's, even where their lengths are equal."""
+    if not of_decoder:
+        return batch.kwargs.get("attention_mask")
+    mask, labels = batch.kwargs.get("decoder_attention_mask"), batch.kwargs.get("labels")
+    return labels != _NO_LABEL if mask is None and isinstance(labels, Tensor) else mask
 
 
 def _rows(x: Tensor, wanted: Tensor, mask: Any) -> tuple[Tensor, Tensor]:

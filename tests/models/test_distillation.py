@@ -3,9 +3,10 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import popsparse_py as ps
-from popsparse_py.pruning import _batches, distill
+from popsparse_py.pruning import _batches, _teacher, distill
 
 
 def mlp():
@@ -121,6 +122,70 @@ def test_a_transformer_loses_only_weights_of_its_stack_and_padding_has_no_say(ki
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
 
 
+def test_what_cannot_train_is_refused_and_the_model_stays():
+    model = mlp()
+    with torch.inference_mode(), pytest.raises(RuntimeError, match="inference_mode"):
+        quick(model, X)
+    ps.sparsify(model, 4, 0.75, "3")
+    ps.quantize(model)
+    with pytest.raises(ValueError, match="layer '3' is int8"):
+        quick(model, X)
+    assert model.training and not sparse_names(model)
+
+
+def test_autocast_around_the_call_sees_each_update():
+    model, x = mlp(), torch.randn(5, 16)
+    twin = copy.deepcopy(model)
+    for own, caches in (model, True), (twin, False):
+        with torch.autocast("cpu", cache_enabled=caches):
+            quick(own, [x], include="0", lr=0.01)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+def test_a_decoder_has_its_own_padding_however_long_the_encoder_s_input_is():
+    from support import tiny_transformers as tiny
+
+    config = tiny.configure("bart", num_hidden_layers=1, decoder_start_token_id=1)
+    model = tiny.transformers.AutoModelForSeq2SeqLM.from_config(config).double()
+    twin, labels = copy.deepcopy(model), torch.tensor([[5, 6, 7, -100]])
+    for own, length in (model, 4), (twin, 2):
+        source = torch.tensor([[8, 9, 0, 0]])[:, :length]
+        batch = {"input_ids": source, "attention_mask": source != 0}
+        quick(own, [{**batch, "labels": labels[:, : max(length, 3)]}], block=8, steps=2)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
+
+
+def test_a_model_that_draws_random_numbers_is_compared_on_the_same_ones():
+    class Shuffled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x[torch.randperm(len(x))])
+
+    model, x = Shuffled(*mlp()).eval(), torch.randn(8, 16)
+    assert _teacher.Teacher(model, ["0"]).loss(model, _batches.Batch.of(x), False) < 1e-6
+
+
+def test_a_layer_that_the_first_batches_do_not_use_is_left_alone():
+    class Towers(nn.ModuleList):
+        def forward(self, x, which):
+            return self[which](x)
+
+    model, x = Towers(nn.Linear(16, 8) for _ in range(3)), torch.randn(5, 16)
+    weight = model[2].weight.clone()
+    with pytest.raises(ValueError, match="no output of the model depends"):
+        quick(model, [(x, 0)], include="2")
+    assert not sparse_names(model)
+    with pytest.warns(UserWarning, match=r"leaves 1 of 3 layers .*\['2'\]"):
+        report = quick(model, [(x, 0), (x, 1)], steps=34)
+    assert report.converted == sparse_names(model) == ["0", "1"]
+    assert "no output depends" in report["2"].reason and torch.equal(model[2].weight, weight)
+
+
+def test_a_layer_under_a_pruning_mask_is_converted():
+    model = mlp()
+    prune.l1_unstructured(model[0], "weight", 0.3)
+    assert quick(model, X).converted == ["0", "3"]
+
+
 class Chooser(nn.Linear):
     def forward(self, x):
         return super().forward(x).argmax(-1)
@@ -139,6 +204,7 @@ X = [torch.ones(2, 16)]
         (mlp(), X, {"steps": 0}, ValueError, "steps"),
         (mlp(), X, {"lr": 0}, ValueError, "lr must be positive"),
         (mlp(), X, {"block": 64}, ValueError, "linear layer of at least 64 x 64"),
+        (nn.Sequential(nn.Conv1d(2, 8, 1)), X, {}, ValueError, "has none: convolutions=True"),
         (mlp().bfloat16(), X, {}, TypeError, r"call model.float\(\)"),
         (nn.Sequential(nn.Linear(16, 8), Chooser(8, 2)), X, {}, TypeError, "tensors of floats"),
     ],
