@@ -142,9 +142,9 @@ def attend(
 ) -> Attended:
     call = _Call(q, v, index, options)
     batch, heads, queries, depth = call.batch, call.heads, call.queries, call.work.value_depth
-    out = q.new_empty((batch, heads, queries, depth))
-    statistics = q.new_empty((batch, heads, queries, 2), dtype=torch.float32)
-    lse = statistics.new_empty((batch, heads, queries)) if options.returns_lse else None
+    out = q.new_empty(batch, heads, queries, depth)
+    statistics = q.new_empty(batch, heads, queries, 2, dtype=torch.float32)
+    lse = statistics.new_empty(batch, heads, queries) if options.returns_lse else None
     if not batch * queries:
         return Attended(out, statistics, lse)
     splits = queries <= tuning.FEW_QUERIES
@@ -157,7 +157,7 @@ def attend(
     rows, parts, scoring = batch * heads * queries, route.parts, call.scoring
     width = parts * plan.tiling.value_depth
     of_parts = (
-        matrices(statistics.new_empty((batch, heads, queries, width))),
+        matrices(statistics.new_empty(batch, heads, queries, width)),
         statistics.new_empty(rows * parts * 2),
     )
     without_sinks = scoring if scoring.sinks is None else scoring._replace(sinks=None)
