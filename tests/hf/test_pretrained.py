@@ -60,7 +60,7 @@ def test_the_example_answers_from_a_cropped_cache_as_from_the_whole_prompt(model
 def test_the_example_prints_its_table(model, example, monkeypatch, capsys, tmp_path):
     """It exits with an error unless `full()` equals sdpa, and both caches give the same tokens."""
     text = tmp_path / "notes.txt"
-    text.write_text((ROOT / "docs/api.md").read_text("utf-8"), "utf-8-sig")
+    text.write_text((ROOT / "LICENSE").read_text("utf-8") * 2, "utf-8-sig")  # so far keys matter
     options = [f"--model={MODEL}", f"--text={text}", "--tokens=260", "--keys=192", "--rounds=0"]
     monkeypatch.setattr(sys, "argv", ["example", *options, f"--threads={torch.get_num_threads()}"])
     example["main"]()

@@ -66,8 +66,9 @@ def access_widths(ptx, functions):
     lines = set()
     for function in functions:
         source, start = inspect.getsourcelines(function)
-        name = re.escape(function.__code__.co_filename)
-        for file in re.findall(rf'\.file\s+(\d+) "{name}"', ptx):
+        # Triton's cache may hold the same kernel from another checkout.
+        name = re.escape(function.__module__.replace(".", "/") + ".py")
+        for file in re.findall(rf'\.file\s+(\d+) ".*/{name}"', ptx):
             lines |= {(file, str(line)) for line in range(start, start + len(source))}
     widths, place = set(), None
     for text in ptx.splitlines():
