@@ -148,7 +148,8 @@ class GradualPruner(_Schedule):
         if self._steps >= min(self._end, _OVERFLOWS):
             raise RuntimeError(
                 f"score='gradient' has seen no finite gradient in {self._steps} steps: "
-                "call step() once after each backward pass and step of the optimizer"
+                "call step() once after each backward pass and step of the optimizer, and before "
+                "the gradients are cleared"
             )
         return True
 

@@ -60,13 +60,15 @@ def test_the_example_answers_from_a_cropped_cache_as_from_the_whole_prompt(model
 def test_the_example_prints_its_table(model, example, monkeypatch, capsys, tmp_path):
     """It exits with an error unless `full()` equals sdpa, and both caches give the same tokens."""
     text = tmp_path / "notes.txt"
-    text.write_text((ROOT / "LICENSE").read_text("utf-8") * 2, "utf-8-sig")  # so far keys matter
+    numbers = " ".join(str(n * 37 % 211) for n in range(200))
+    text.write_text(f"{numbers} {numbers}", "utf-8-sig")  # it repeats just beyond the window
     options = [f"--model={MODEL}", f"--text={text}", "--tokens=260", "--keys=192", "--rounds=0"]
-    monkeypatch.setattr(sys, "argv", ["example", *options, f"--threads={torch.get_num_threads()}"])
+    options += ["--dense-tail=8", f"--threads={torch.get_num_threads()}"]
+    monkeypatch.setattr(sys, "argv", ["example", *options])
     example["main"]()
     printed = capsys.readouterr().out
     cells = re.search(r"260 tokens of notes.txt +(\S+) +(\S+) \S+ +(\S+) \S+ +(\S+)", printed)
     dense, full, window, chosen = map(float, cells.groups())
     assert full == pytest.approx(dense, abs=0.02)
-    assert dense not in (window, chosen)
+    assert window > 1.1 * dense and chosen != dense
     assert "75.3% of the ordinary" in printed  # 191 and 4 of 259 keys

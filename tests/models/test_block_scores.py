@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -59,6 +60,8 @@ def best(scores, count):
 @pytest.mark.parametrize("clears_early", [False, True])
 def test_gradient_keeps_the_blocks_of_greatest_running_mean(budget, clears_early):
     model, optimizer, pruner = prepared(start=4, end=5, budget=budget)
+    if clears_early and torch.__version__ < "2.1" and "torch._dynamo" in sys.modules:
+        pytest.skip("the compiler of torch 2.0 turns off the hooks of all optimizers")
     means = 0
     for seed in range(5):
         backward(model, seed)

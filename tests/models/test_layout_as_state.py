@@ -437,6 +437,8 @@ RELATIVES = {
 
 @pytest.mark.parametrize("relate", RELATIVES.values(), ids=RELATIVES)
 def test_an_average_is_refused_only_once_its_own_model_has_changed(relate):
+    if relate is RELATIVES["pickled"] and torch.__version__ < "2.1":
+        pytest.skip("torch 2.0 cannot pickle any AveragedModel")
     for _ in range(15):
         model = sparse()
         bystander = copy.deepcopy(model)
