@@ -8,12 +8,12 @@ import torch  # noqa: F401  (first, so that the kernels share its OpenMP runtime
 
 from . import patterns
 from ._backends import backend_for, use_backend
-from ._common import imports as _imports
-from ._ops import stored_operators as _stored_operators  # noqa: F401  (saved programs need them)
-from ._ops.attention import attention
+from ._ops.attention.api import attention
+from ._ops.attention.merge import merge_attention
 from ._ops.band_part import band_part
-from ._ops.keeping import keep_kernels
-from ._ops.merging import merge_attention
+from ._ops.export import ops_v1 as _stored_operators  # noqa: F401  (saved programs need them)
+from ._ops.export.keep_kernels import keep_kernels
+from ._utils import optional as _imports
 from .layout import Layout
 from .patterns import Pattern
 from .selection import Selection, TopK
@@ -23,7 +23,9 @@ from .tensor import BlockSparseTensor, masked_matmul
 
 if TYPE_CHECKING:
     from . import csr, distributed, hf, interop, io, ipu, nn, pruning
-    from ._convert import densify, load_sparse, quantize, sparsify
+    from ._convert.load_sparse import load_sparse
+    from ._convert.quantize import quantize
+    from ._convert.replace import densify, sparsify
 
 __version__ = "0.1.0"
 
@@ -61,14 +63,19 @@ __all__ = [
 
 # These are loaded on first use.
 _MODULES = ("csr", "distributed", "hf", "interop", "io", "ipu", "nn", "pruning")
-_CONVERSIONS = ("densify", "load_sparse", "quantize", "sparsify")
+_CONVERSIONS = {
+    "densify": "replace",
+    "load_sparse": "load_sparse",
+    "quantize": "quantize",
+    "sparsify": "replace",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return _imports.load(f"{__name__}.{name}")
     if name in _CONVERSIONS:
-        return getattr(_imports.load(f"{__name__}._convert"), name)
+        return getattr(_imports.load(f"{__name__}._convert.{_CONVERSIONS[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,5 +1,5 @@
 """Pickles of the first release name this module."""
 
-from ._ops.attention import attention
+from ._ops.attention.api import attention
 
 __all__ = ["attention"]

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._common import checks, compressed
-from ._index import arithmetic, limits
-from ._torch.tracing import untraced
+from ._compat.tracing import dynamo_disable
+from ._layout import arithmetic, csr, limits
+from ._utils import checks
 from .sparse_cs import SparseCS
 
 __all__ = [
@@ -26,7 +26,7 @@ __all__ = [
 ]
 
 
-@untraced
+@dynamo_disable
 def coo_to_csr(
     m: int, n: int, row_indices: Tensor, column_indices: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -43,11 +43,11 @@ def coo_to_csr(
         raise ValueError(
             f"row_indices and column_indices must have one length, got {len(rows)} and {len(cols)}"
         )
-    compressed.check_sorted("row_indices", rows)
+    csr.check_sorted("row_indices", rows)
     return _like(arithmetic.offsets(rows, m), row_indices), column_indices
 
 
-@untraced
+@dynamo_disable
 def csr_to_coo(
     m: int, n: int, row_offsets: Tensor, column_indices: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -71,7 +71,7 @@ def dense_to_csr(
     return values, sparse.row_indices, sparse.row_offsets, sparse.column_indices
 
 
-@untraced
+@dynamo_disable
 def transpose_info(
     m: int, n: int, row_indices: Tensor, row_offsets: Tensor, column_indices: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -83,7 +83,7 @@ def transpose_info(
     rows, cols = _coordinates(m, n, row_offsets, column_indices)
     order, offsets = np.argsort(cols, kind="stable"), arithmetic.offsets(cols, n)
     return (
-        torch.from_numpy(compressed.longest_first(offsets)).to(column_indices.device),
+        torch.from_numpy(csr.longest_first(offsets)).to(column_indices.device),
         _like(offsets, column_indices),
         _like(rows[order], row_offsets),
         torch.from_numpy(order).to(column_indices.device),
@@ -129,7 +129,7 @@ def _coordinates(
     m, n = _sides(m, n)
     checks.tensor("row_offsets", row_offsets)
     cols = _indices("column_indices", column_indices, n)
-    return compressed.expand("row_offsets", row_offsets, m, len(cols)), cols
+    return csr.expand("row_offsets", row_offsets, m, len(cols)), cols
 
 
 def _like(indices: np.ndarray, model: Tensor) -> Tensor:

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._common import checks, imports
-from ._common.checks import Block
-from ._index import building, coordinates, drawing, limits, lowering, masks, plotting, storage
-from ._index.arithmetic import Pair
-from ._index.index import BlockIndex, Geometry
-from ._torch import handles, tracing, versions
-from ._torch.library import operator
-from ._torch.tracing import untraced
+from ._compat import handles, tracing, versions
+from ._compat.custom_op import custom_op
+from ._compat.tracing import dynamo_disable
+from ._layout import builder, from_coo, from_mask, limits, lowering, render, serialization
+from ._layout.arithmetic import Pair
+from ._layout.index import BlockIndex, Geometry
+from ._utils import checks, optional
+from ._utils.checks import Block
 from .patterns import Pattern
 from .sub_block_mask import SubBlockMask, _index_from_block_mask
 
@@ -93,7 +93,7 @@ class Layout:
             return vars(self)[name]
 
     @classmethod
-    @untraced
+    @dynamo_disable
     def from_pattern(
         cls,
         pattern: Pattern | Sequence[Pattern],
@@ -118,18 +118,18 @@ class Layout:
         return cls(lowering.lower([item._spec for item in patterns], geometry, [offset]))
 
     @classmethod
-    @untraced
+    @dynamo_disable
     def from_dense_mask(cls, mask: Any, block: Block) -> Layout:
         """From a mask `[M, N]` or `[G, M, N]`, in which True or 1 keeps."""
         array = checks.numeric_array("mask", mask, [2, 3])
         stack = array if array.ndim == 3 else array[None]
         shape = stack.shape[1], stack.shape[2]
         geometry = Geometry(shape, checks.block(block), len(stack), array.ndim == 3)
-        masks.check_size(stack, geometry)
-        return cls(masks.to_index(checks.booleans("mask", stack), geometry))
+        from_mask.check_size(stack, geometry)
+        return cls(from_mask.to_index(checks.booleans("mask", stack), geometry))
 
     @classmethod
-    @untraced
+    @dynamo_disable
     def from_block_mask(
         cls,
         sparsity: Any,
@@ -150,13 +150,13 @@ class Layout:
         )
 
     @classmethod
-    @untraced
+    @dynamo_disable
     def from_indices(cls, rows: Any, cols: Any, shape: Sequence[int], block: Block = 1) -> Layout:
         """From element coordinates, `[entries]` each, in any order. Repeats are merged."""
-        return cls(coordinates.to_index(*_checked_coordinates(rows, cols, shape, block)))
+        return cls(from_coo.to_index(*_checked_coordinates(rows, cols, shape, block)))
 
     @classmethod
-    @untraced
+    @dynamo_disable
     def from_tensor(cls, tensor: Tensor) -> Layout:
         """Read what `to_tensor` wrote. A corrupt or newer layout raises `ValueError`."""
         checks.readable("tensor", tensor)
@@ -165,15 +165,15 @@ class Layout:
                 "a saved layout must be a one-dimensional int32 tensor, "
                 f"got {tensor.dtype} of shape {tuple(tensor.shape)}"
             )
-        return cls(storage.decode(tensor.cpu().numpy()))
+        return cls(serialization.decode(tensor.cpu().numpy()))
 
-    @untraced
+    @dynamo_disable
     def to_tensor(self) -> Tensor:
         """The whole layout as one int32 tensor, with a format version, for storing."""
-        return torch.from_numpy(storage.encode(self._index))
+        return torch.from_numpy(serialization.encode(self._index))
 
     @property
-    @untraced
+    @dynamo_disable
     def density(self) -> float:
         """Kept elements over all elements."""
         elements = self.groups * self.shape[0] * self.shape[1]
@@ -189,24 +189,24 @@ class Layout:
             return Layout._in_graph(None, self, _token=-self._token, **sizes)
         return Layout._in_graph(_transposed_operator(self._handle), self, **sizes)
 
-    @untraced
+    @dynamo_disable
     def _transposed(self) -> Layout:
-        return self._index.derived("T", lambda index: Layout(building.transposed(index)))
+        return self._index.derived("T", lambda index: Layout(builder.transposed(index)))
 
-    @untraced
+    @dynamo_disable
     def block_indices(self) -> tuple[Tensor, Tensor, Tensor]:
         """The group, block row and block column of each stored block: int64 `[num_blocks]`."""
         group, row, col = map(torch.from_numpy, self._index.coordinates())
         return group, row, col
 
-    @untraced
+    @dynamo_disable
     def to_block_mask(self) -> Tensor:
         """Bool, one per block: `[G, R, C]` if grouped, else `[R, C]`."""
         stored = np.zeros((self.groups, *self._index.grid), bool)
         stored[self._index.coordinates()] = True
         return torch.from_numpy(stored if self.grouped else stored[0])
 
-    @untraced
+    @dynamo_disable
     def to_dense_mask(self) -> Tensor:
         """Bool, one per element: `[G, M, N]` if grouped, else `[M, N]`."""
         (rows, cols), (height, width) = self._index.grid, self.block
@@ -219,18 +219,18 @@ class Layout:
 
     def draw(self, size: int = 32) -> str:
         """A text picture, at most `size` characters a side: `█` full, `░` partial, `·` empty."""
-        return drawing.draw(self._index, checks.integer("size", size, 1, 4096))
+        return render.draw(self._index, checks.integer("size", size, 1, 4096))
 
     def plot(self, ax: Any = None, size: int = 512) -> Any:
         """Draw on matplotlib axes, at most `size` pixels a side. Needs the `plot` extra."""
-        size = checks.integer("size", size, 1, plotting.CELLS_ACROSS_FIGURE)
-        with imports.may_import():  # matplotlib loads its back end for the first figure
-            return plotting.plot(self._index, ax, size)
+        size = checks.integer("size", size, 1, render.CELLS_ACROSS_FIGURE)
+        with optional.may_import():  # matplotlib loads its back end for the first figure
+            return render.plot(self._index, ax, size)
 
     def _repr_svg_(self) -> str:
-        return plotting.svg(self._index)
+        return render.svg(self._index)
 
-    @untraced
+    @dynamo_disable
     def __and__(self, pattern: Pattern) -> Layout:
         """What `pattern` keeps of each matrix, whose element `(0, 0)` is at position 0."""
         if not isinstance(pattern, Pattern):
@@ -239,7 +239,7 @@ class Layout:
 
     __rand__ = __and__
 
-    @untraced
+    @dynamo_disable
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):
             return NotImplemented
@@ -263,10 +263,10 @@ class Layout:
         raise AttributeError(f"a Layout is immutable, so {name} cannot be deleted")
 
     def __getstate__(self) -> bytes:
-        return storage.encode(self._index).astype("<i4", copy=False).tobytes()
+        return serialization.encode(self._index).astype("<i4", copy=False).tobytes()
 
     def __setstate__(self, state: bytes) -> None:
-        Layout.__init__(self, storage.decode(np.frombuffer(state, "<i4")))
+        Layout.__init__(self, serialization.decode(np.frombuffer(state, "<i4")))
 
     def __deepcopy__(self, memo: object) -> Layout:
         return self
@@ -284,7 +284,7 @@ def _checked_coordinates(
     return rows, cols, geometry
 
 
-@operator(lambda layout: torch.empty_like(layout))
+@custom_op(lambda layout: torch.empty_like(layout))
 def _transposed_operator(layout: Tensor) -> Tensor:
     return handles.make(Layout._of_handle(layout).T._index)
 

@@ -13,11 +13,11 @@ from typing import Any, Callable, Iterable, Sequence
 import numpy as np
 import torch
 
-from ._common import checks
-from ._index import limits
-from ._index.lowering import COMBINATIONS, Spec
-from ._torch import handles
-from ._torch.tracing import is_recorded, untraced, unwatched
+from ._compat import handles
+from ._compat.tracing import disable_tracing_modes, dynamo_disable, is_recorded
+from ._layout import limits
+from ._layout.lowering import COMBINATIONS, Spec
+from ._utils import checks
 
 __all__ = [
     "Pattern",
@@ -94,7 +94,7 @@ class _Function:
 
     def __call__(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
         # An exporter would give it tensors that have no values.
-        with unwatched() if is_recorded() else contextlib.nullcontext():
+        with disable_tracing_modes() if is_recorded() else contextlib.nullcontext():
             result = self.of_tensors(torch.from_numpy(i), torch.from_numpy(j))
             return np.asarray(result.detach().cpu() if isinstance(result, torch.Tensor) else result)
 
@@ -212,7 +212,7 @@ def prefix_lm(n: int) -> Pattern:
     return _named("prefix_lm", _count("n", n, 0))
 
 
-@untraced
+@dynamo_disable
 def from_function(fn: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Pattern:
     """Keep where `fn(i, j)` is true; it gets broadcastable int64 CPU tensors inside the shape.
 

@@ -9,14 +9,14 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from ._backends import uploads
+from ._backends import device_tables
 from ._backends.interface import Rule
-from ._common import checks
-from ._index import limits
-from ._index.arithmetic import Pair
-from ._ops import choosing
-from ._ops.summaries import Summarised, checked_cache, covered, summarise
-from ._torch import tracing
+from ._compat import tracing
+from ._layout import limits
+from ._layout.arithmetic import Pair
+from ._ops.topk import select
+from ._ops.topk.block_summaries import Summarised, checked_cache, covered, summarise
+from ._utils import checks
 from .layout import Layout
 from .patterns import Pattern
 
@@ -78,7 +78,7 @@ class Summaries:
         if not tracing.is_compiling() and not tracing.running_on_ipu():
             fault = f"samples must lie in [0, {batch}), as the summaries are of {batch} samples"
             tracing.require((samples >= 0) & (samples < batch), fault)
-        samples = uploads.moved(samples, self._parts.counts)
+        samples = device_tables.moved(samples, self._parts.counts)
         parts: Any = [
             x if x is None or len(x) < batch else x.index_select(0, samples) for x in self._parts
         ]
@@ -157,7 +157,7 @@ class TopK:
                     f"summaries cover {summaries.length} keys, but k has {k.shape[2]}: {cure}"
                 )
         masks, parts = (key_mask, segment_ids), None if summaries is None else summaries._parts
-        indices = choosing.choose(q, k, mask, *masks, q_offset, k_offset, self._rule(), parts)
+        indices = select.choose(q, k, mask, *masks, q_offset, k_offset, self._rule(), parts)
         return Selection(indices, self.block)
 
     def summarise(

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ._backends.portable import blocks
-from ._common import checks, compressed
-from ._index import limits
-from ._index.index import BlockIndex
-from ._ops import broadcasting
-from ._torch import tracing
-from ._torch.tracing import untraced
+from ._compat import tracing
+from ._compat.tracing import dynamo_disable
+from ._layout import csr, limits
+from ._layout.index import BlockIndex
+from ._ops import broadcast
+from ._utils import checks
 from .layout import Layout
 from .tensor import BlockSparseTensor, masked_matmul
 
@@ -22,12 +22,10 @@ __all__ = ["SparseCS"]
 
 # Copies, because the kernels trust the index's own arrays and users can write to these.
 _INDICES: dict[str, Callable[[BlockIndex], np.ndarray]] = {
-    "row_indices": lambda index: compressed.longest_first(index.row_offsets),
+    "row_indices": lambda index: csr.longest_first(index.row_offsets),
     "row_offsets": lambda index: index.row_offsets.copy(),
     "column_indices": lambda index: index.cols.copy(),
-    "transposed row_indices": lambda index: compressed.longest_first(
-        index.transposition.col_offsets
-    ),
+    "transposed row_indices": lambda index: csr.longest_first(index.transposition.col_offsets),
     "transposed row_offsets": lambda index: index.transposition.col_offsets.copy(),
     "transposed column_indices": lambda index: index.transposition.rows.copy(),
     "permutation": lambda index: index.transposition.order.astype(np.int64),
@@ -48,7 +46,7 @@ class SparseCS:
 
     __array_ufunc__ = None  # so that `numpy_scalar * sparse` reaches __rmul__
 
-    @untraced
+    @dynamo_disable
     def __init__(self, matrix: Tensor, device: torch.device | str | None = None) -> None:
         _check_matrices("matrix", matrix)
         stack = matrix if matrix.dim() == 3 else matrix[None]
@@ -62,7 +60,7 @@ class SparseCS:
         self._values = stack[:, rows, cols].contiguous().to(device)
 
     @classmethod
-    @untraced
+    @dynamo_disable
     def wrap(
         cls,
         shape: Sequence[int],
@@ -90,7 +88,7 @@ class SparseCS:
                 return known
 
         cols = checks.index_array("column_indices", column_indices, shape[1])
-        rows = compressed.expand("row_offsets", row_offsets, shape[0], len(cols))
+        rows = csr.expand("row_offsets", row_offsets, shape[0], len(cols))
         if ((rows[1:] > rows[:-1]) | (cols[1:] > cols[:-1])).all():
             return cls._of(values, Layout.from_indices(rows, cols, shape))
         return cls._from_blocks(BlockSparseTensor.from_coo(rows, cols, values, shape))
@@ -174,13 +172,13 @@ class SparseCS:
     def transpose(self) -> SparseCS:
         return self._from_blocks(self.to_block_sparse().mT)
 
-    @untraced
+    @dynamo_disable
     def logical_and(self, other: Tensor) -> SparseCS:
         """The entries where neither these values nor dense `other` are zero, with values True."""
         checks.tensor("other", other)
         checks.same_device("other", other, "the values", self._values)
         full = (len(self._values), *self.shape)
-        shape = broadcasting.leading_shape("the matrices and other", full, other.shape)
+        shape = broadcast.leading_shape("the matrices and other", full, other.shape)
         if len(shape) != 3 or shape[1:] != full[1:]:
             raise ValueError(f"other must broadcast to {full}, got shape {tuple(other.shape)}")
         index = self._layout._index
@@ -219,13 +217,13 @@ class SparseCS:
     def _from_blocks(cls, sparse: BlockSparseTensor) -> SparseCS:
         return cls._of(sparse.values.flatten(1), sparse.layout)
 
-    @untraced
+    @dynamo_disable
     def _indices(self, name: str) -> Tensor:
         # PopTorch's own tensors die with the trace, so they cannot be kept.
         device = torch.device("cpu") if tracing.running_on_ipu() else self.device
 
         def make(index: BlockIndex) -> Tensor:
-            with tracing.unwatched():
+            with tracing.disable_tracing_modes():
                 return torch.from_numpy(_INDICES[name](index)).to(device)
 
         return self._layout._index.derived((SparseCS, name, device), make)

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from . import _native
-from ._common import checks
-from ._index import limits, masks, packing
-from ._index.building import IndexBuilder
-from ._index.index import BlockIndex, Geometry
+from ._layout import bitmask, from_mask, limits
+from ._layout.builder import IndexBuilder
+from ._layout.index import BlockIndex, Geometry
+from ._utils import checks
 
 __all__ = ["MaskTensor", "SubBlockMask", "create_mask_tensor"]
 
@@ -87,7 +87,7 @@ def _geometry(stored: np.ndarray, block: checks.Pair, grouped: bool) -> Geometry
 def _checked_blocks(sparsity: np.ndarray, block: checks.Pair) -> np.ndarray:
     """`[groups, block rows, block columns]` as bool, once its size is known to be allowed."""
     geometry = _geometry(sparsity, block, True)
-    masks.check_size(sparsity, Geometry(geometry.grid, (1, 1), geometry.groups))
+    from_mask.check_size(sparsity, Geometry(geometry.grid, (1, 1), geometry.groups))
     return checks.booleans("sparsity", sparsity)
 
 
@@ -125,7 +125,7 @@ def _index_from_block_mask(
         builder.add_full(group, rows, cols)
     else:
         diag_blocks, tiles, tile_index, _ = _port(stored, block, mask)
-        tile_ids = np.full(len(rows), packing.FULL, np.int32)
+        tile_ids = np.full(len(rows), bitmask.FULL, np.int32)
         tile_ids[diag_blocks] = tile_index
-        builder.add_pooled(group, rows, cols, tile_ids, packing.pack(tiles))
+        builder.add_pooled(group, rows, cols, tile_ids, bitmask.pack(tiles))
     return builder.finish()

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._common import checks
-from ._index import coordinates
-from ._ops import broadcasting, conversions, torch_functions
+from ._compat import dynamo
+from ._compat.tracing import dynamo_disable, is_compiling
+from ._layout import from_coo as coordinates
+from ._ops import broadcast, dense_conversion, torch_function
 from ._ops.softmax import softmax
-from ._torch import compiler_hook
-from ._torch.tracing import is_compiling, untraced
+from ._utils import checks
 from .layout import Layout, _check_layout, _checked_coordinates
 from .patterns import Pattern
 
@@ -35,7 +35,7 @@ class BlockSparseTensor:
     def __init__(self, values: Tensor, layout: Layout) -> None:
         checks.tensor("values", values)
         _check_layout(layout)
-        broadcasting.check_values(values, layout)
+        broadcast.check_values(values, layout)
         # A transpose only sets the flag: the products read the values where they lie.
         self._values, self._layout, self._transposed = values, layout, False
 
@@ -48,14 +48,14 @@ class BlockSparseTensor:
             raise ValueError(
                 f"dense must end in the layout's shape {layout.shape}, got {tuple(dense.shape)}"
             )
-        batch = broadcasting.batch_shape("dense", dense, layout)
+        batch = broadcast.batch_shape("dense", dense, layout)
         groups = dense.shape[-3] if layout.grouped and dense.dim() > 2 else 1
         stacked = dense.reshape(math.prod(batch), groups, *layout.shape)
-        values = conversions.from_dense(_workable(stacked), layout).to(dense.dtype)
+        values = dense_conversion.from_dense(_workable(stacked), layout).to(dense.dtype)
         return cls(values.reshape(*batch, *values.shape[1:]), layout)
 
     @classmethod
-    @untraced
+    @dynamo_disable
     def from_coo(
         cls, rows: Any, cols: Any, values: Any, shape: Sequence[int], block: checks.Block = 1
     ) -> BlockSparseTensor:
@@ -73,7 +73,7 @@ class BlockSparseTensor:
         index, slots = coordinates.to_index_and_slots(rows, cols, geometry)
         count = index.num_blocks * geometry.block_elements
         batch = values.shape[:-1]
-        stored = conversions.sum_into_slots(_workable(values), slots, count).to(values.dtype)
+        stored = dense_conversion.sum_into_slots(_workable(values), slots, count).to(values.dtype)
         return cls(stored.view(*batch, index.num_blocks, *index.block), Layout(index))
 
     @property
@@ -85,7 +85,9 @@ class BlockSparseTensor:
         """`[..., num_blocks, height, width]`. For a transpose, this is a reordered copy."""
         if not self._transposed:
             return self._checked_values()
-        return conversions.in_column_order(self._checked_values(), self._layout).transpose(-1, -2)
+        return dense_conversion.in_column_order(self._checked_values(), self._layout).transpose(
+            -1, -2
+        )
 
     @property
     def shape(self) -> torch.Size:
@@ -137,7 +139,7 @@ class BlockSparseTensor:
 
     def to_dense(self) -> Tensor:
         values = _workable(_stacked(self._checked_values()))
-        dense = conversions.to_dense(values, self._layout).to(self.dtype)
+        dense = dense_conversion.to_dense(values, self._layout).to(self.dtype)
         return (dense.transpose(2, 3) if self._transposed else dense).reshape(self.shape)
 
     def softmax(self) -> BlockSparseTensor:
@@ -148,12 +150,12 @@ class BlockSparseTensor:
         return BlockSparseTensor(result.reshape(values.shape), layout)
 
     def __matmul__(self, dense: Tensor) -> Tensor:
-        return broadcasting.matmul(
+        return broadcast.matmul(
             self._values, dense, self._layout, self._transposed, dense_first=False
         )
 
     def __rmatmul__(self, dense: Tensor) -> Tensor:
-        return broadcasting.matmul(
+        return broadcast.matmul(
             self._values, dense, self._layout, self._transposed, dense_first=True
         )
 
@@ -161,8 +163,8 @@ class BlockSparseTensor:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.matmul and not kwargs and not is_compiling():  # `dense @ sparse`, quickly
             dense, self = args
-            return broadcasting.matmul(self._values, dense, self._layout, self._transposed, True)
-        plan = torch_functions.plan(func, args, kwargs or {})
+            return broadcast.matmul(self._values, dense, self._layout, self._transposed, True)
+        plan = torch_function.plan(func, args, kwargs or {})
         return plan.finish(plan.function(*plan.arguments))
 
     def __add__(self, other: BlockSparseTensor) -> BlockSparseTensor:
@@ -170,11 +172,11 @@ class BlockSparseTensor:
             return NotImplemented
         layout, left, right = self.layout, self.values, other.values
         if left.shape[-3:] != right.shape[-3:]:
-            conversions.require_equal(layout, other.layout)
+            dense_conversion.require_equal(layout, other.layout)
         checks.same_device("the right operand", right, "the left one", left)
-        broadcasting.leading_shape("the operands", left.shape[:-3], right.shape[:-3])
-        total = conversions.elementwise(torch.add, left, right)
-        return BlockSparseTensor(conversions.clear(total, layout, other.layout), layout)
+        broadcast.leading_shape("the operands", left.shape[:-3], right.shape[:-3])
+        total = dense_conversion.elementwise(torch.add, left, right)
+        return BlockSparseTensor(dense_conversion.clear(total, layout, other.layout), layout)
 
     def __sub__(self, other: BlockSparseTensor) -> BlockSparseTensor:
         return self + -other if isinstance(other, BlockSparseTensor) else NotImplemented
@@ -197,7 +199,7 @@ class BlockSparseTensor:
         )
 
     def _checked_values(self) -> Tensor:
-        broadcasting.check_values(self._values, self._layout)
+        broadcast.check_values(self._values, self._layout)
         return self._values
 
     def _with(self, values: Tensor) -> BlockSparseTensor:
@@ -214,13 +216,13 @@ class BlockSparseTensor:
             return NotImplemented
         values, layout = self._checked_values(), self._layout
         if isinstance(scalar, Tensor):  # keep the ignored slots out of its gradient
-            values = conversions.clear(values, layout)
+            values = dense_conversion.clear(values, layout)
         factor = scalar.item() if isinstance(scalar, np.number) else scalar
-        scaled = conversions.elementwise(operation, values, factor)
-        return self._with(conversions.clear(scaled, layout))
+        scaled = dense_conversion.elementwise(operation, values, factor)
+        return self._with(dense_conversion.clear(scaled, layout))
 
 
-compiler_hook.call_operator_methods(BlockSparseTensor, Pattern)
+dynamo.call_operator_methods(BlockSparseTensor, Pattern)
 
 
 def _stacked(values: Tensor) -> Tensor:
@@ -242,4 +244,4 @@ def masked_matmul(a: Tensor, b: Tensor, layout: Layout) -> BlockSparseTensor:
     For a grouped layout, dimension -3 of `a` and `b` is the group.
     """
     _check_layout(layout)
-    return BlockSparseTensor(broadcasting.sampled(a, b, layout), layout)
+    return BlockSparseTensor(broadcast.sampled(a, b, layout), layout)

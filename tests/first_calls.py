@@ -15,7 +15,7 @@ import torch
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._common import imports
+from popsparse_py._utils import optional
 
 
 class Watcher:
@@ -30,7 +30,7 @@ class Watcher:
         other.join()
 
     def try_the_lock(self, name):
-        lock = imports.may_import()
+        lock = optional.may_import()
         if lock.acquire(blocking=False):
             lock.release()
             self.unguarded.setdefault(self.call, name)

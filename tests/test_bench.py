@@ -14,7 +14,7 @@ import popsparse_py as ps
 from popsparse_py import patterns as P
 from popsparse_py._cli import clock, dense, heats, layers, main, memory, timing, workloads
 from popsparse_py._cli.suites import density, linear, selection
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
 
 MB = 1 << 20
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,11 +9,11 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import popsparse_py as ps
-from popsparse_py._torch import (
+from popsparse_py._compat import (
     autocast,
     autograd,
     closures,
-    compiler_hook,
+    dynamo,
     modules,
     tensors,
     tracing,
@@ -69,7 +69,7 @@ def test_the_compiler_is_told_from_an_export_and_from_what_it_leaves_out():
         def forward(self, x):
             return x + flags()
 
-    left_out = tracing.untraced(flags)
+    left_out = tracing.dynamo_disable(flags)
     zero = torch.zeros(())
     assert torch.compile(Flags(), backend="eager")(zero) == 1
     assert torch.compile(lambda x: x + left_out(), backend="eager")(zero) == 0
@@ -82,7 +82,7 @@ def test_the_compiler_is_told_from_an_export_and_from_what_it_leaves_out():
 def test_values_can_be_read_unwatched(name):
     def question(x):
         values = tracing.values_of(x)
-        with tracing.unwatched():
+        with tracing.disable_tracing_modes():
             return (values + 1).numpy().tolist()
 
     assert answer(question, WATCHERS[name]) == [[2, 2, 2]] * 2
@@ -212,7 +212,7 @@ def test_what_distributed_data_parallel_ignores(monkeypatch):
 @needs_operators
 def test_the_compiler_s_method_is_still_there_to_wrap():
     torch.compile(torch.sin, backend="eager")
-    assert compiler_hook.calls_operator_methods()
+    assert dynamo.calls_operator_methods()
 
 
 @pytest.mark.skipif(versions.TORCH_VERSION < (2, 13), reason="older ones may break the graph")
@@ -228,7 +228,7 @@ def test_the_compiler_shows_a_closure_that_it_has_traced():
 @needs_operators
 def test_the_mark_of_a_function_that_runs_at_trace_time():
     ours, torchs = (
-        tracing.at_trace_time(lambda: 1),
+        tracing.assume_constant_result(lambda: 1),
         torch.compiler.assume_constant_result(lambda: 1),
     )
     assert vars(ours) == vars(torchs) != {}

@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
 
 from support import dense
 

@@ -8,8 +8,8 @@ from typing import Any, Iterator
 
 import torch
 
-from .._common import checks, imports
-from .._torch import tracing
+from .._compat import tracing
+from .._utils import checks, optional
 from . import cpu, ipu, portable
 
 NAMES = ("portable", "cpu", "ipu", "cuda")
@@ -68,6 +68,6 @@ def load(name: str) -> Any:
     if name == "portable" and tracing.running_on_ipu():
         return ipu.StandardOps()
     if name not in _loaded:
-        module = cpu if name == "cpu" else imports.load(f"{__name__}.{name}")
+        module = cpu if name == "cpu" else optional.load(f"{__name__}.{name}")
         _loaded[name] = module.create()
     return _loaded[name]

@@ -10,9 +10,16 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._index.arithmetic import Pair
-from .._index.index import BlockIndex
-from .interface import Attended, AttentionOptions, BlockSummaries, Rule, Upstream, accumulator
+from .._layout.arithmetic import Pair
+from .._layout.index import BlockIndex
+from .interface import (
+    AttentionGradOutput,
+    AttentionOptions,
+    AttentionOutput,
+    BlockSummaries,
+    Rule,
+    acc_dtype,
+)
 
 _STRIP = (
     16  # queries for which the panel kernel computes a key's scores, if any one of them sees it
@@ -60,8 +67,8 @@ def _in_native_types(options: AttentionOptions, q: Tensor) -> AttentionOptions:
         options = options._replace(
             q_segments=options.q_segments.long(), k_segments=options.k_segments.long()
         )
-    if options.bias is not None and accumulator(options.bias.dtype) is not accumulator(q.dtype):
-        options = options._replace(bias=options.bias.to(accumulator(q.dtype)))
+    if options.bias is not None and acc_dtype(options.bias.dtype) is not acc_dtype(q.dtype):
+        options = options._replace(bias=options.bias.to(acc_dtype(q.dtype)))
     return options
 
 
@@ -106,16 +113,18 @@ class CpuKernels:
     def softmax_grad(self, probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:
         return self._native.softmax(index.derived(_by_rows, _by_rows), probabilities, grad)
 
-    def fuses(self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions) -> bool:
+    def supports_fused_attention(
+        self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
+    ) -> bool:
         # The kernels sum a shared bias's gradient on one thread, so the steps are quicker at that.
         return not options.learns_bias or options.indices is not None
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
-    ) -> Attended:
+    ) -> AttentionOutput:
         layout = index.derived(_for_attention, _for_attention)
         out, statistics, lse = self._native.attention(layout, q, k, v, _in_native_types(options, q))
-        return Attended(out, statistics, None if lse is None else lse.squeeze_(3))
+        return AttentionOutput(out, statistics, None if lse is None else lse.squeeze_(3))
 
     def attention_backward(
         self,
@@ -124,8 +133,8 @@ class CpuKernels:
         v: Tensor,
         index: BlockIndex,
         options: AttentionOptions,
-        results: Attended,
-        upstream: Upstream,
+        results: AttentionOutput,
+        upstream: AttentionGradOutput,
         wanted: Collection[str],
     ) -> dict[str, Tensor]:
         layout = index.derived(_for_attention, _for_attention)
@@ -141,7 +150,7 @@ class CpuKernels:
             grads["sinks"] = grads["sinks"].sum((0, 2, 3))
         if "relative_bias" in grads:
             grads["relative_bias"] = (
-                grads["relative_bias"].squeeze_(0).squeeze_(0).to(accumulator(q.dtype))
+                grads["relative_bias"].squeeze_(0).squeeze_(0).to(acc_dtype(q.dtype))
             )
         if "bias" in grads:
             grads["bias"] = grads["bias"].to(given_bias.dtype)

@@ -12,8 +12,8 @@ from typing import Collection, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._index.arithmetic import Pair
-from .._index.index import BlockIndex
+from .._layout.arithmetic import Pair
+from .._layout.index import BlockIndex
 
 INT8_LARGEST = 127  # in magnitude, of a rounded weight or input
 INT8_LONGEST_SUM = 2**17  # int32 holds the sum of so many of their products
@@ -26,7 +26,7 @@ class AttentionOptions(NamedTuple):
     arguments of the compiler's operators, so each is a tensor or a number.
     """
 
-    # These turn products into scores, in this order. Wide tensors are in `accumulator(q.dtype)`.
+    # These turn products into scores, in this order. Wide tensors are in `acc_dtype(q.dtype)`.
     scale: float = 1.0
     scale_tensor: Tensor | None = None  # wide and 0-d; it takes the place of `scale`
     softcap: float = 0.0  # 0 for none
@@ -49,7 +49,7 @@ class AttentionOptions(NamedTuple):
     returns_lse: bool = False
 
 
-class Attended(NamedTuple):
+class AttentionOutput(NamedTuple):
     """The results of attention."""
 
     out: Tensor  # [B, H, Lq, Dv]
@@ -57,7 +57,7 @@ class Attended(NamedTuple):
     lse: Tensor | None  # wide [B, H, Lq], with `returns_lse`
 
 
-class Upstream(NamedTuple):
+class AttentionGradOutput(NamedTuple):
     """The gradients of those results."""
 
     out: Tensor
@@ -138,12 +138,14 @@ class Kernels(Steps, Protocol):
     def softmax_grad(self, probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:
         """The gradient of softmax's input, from its output and the gradient of that."""
 
-    def fuses(self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions) -> bool:
+    def supports_fused_attention(
+        self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
+    ) -> bool:
         """Whether the two methods below cover this call. If not, it is composed of the steps."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
-    ) -> Attended:
+    ) -> AttentionOutput:
         """`index` has one group or one for each query head, and that many for each of its samples.
 
         `k` and `v` have the batch of `q`, or a batch of 1.
@@ -156,12 +158,12 @@ class Kernels(Steps, Protocol):
         v: Tensor,
         index: BlockIndex,
         options: AttentionOptions,
-        results: Attended,
-        upstream: Upstream,
+        results: AttentionOutput,
+        upstream: AttentionGradOutput,
         wanted: Collection[str],
     ) -> dict[str, Tensor]:
         """The gradients of `q`, `k`, `v` and the options, by name: at least those `wanted`."""
 
 
-def accumulator(dtype: torch.dtype) -> torch.dtype:
+def acc_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32

@@ -16,8 +16,8 @@ import sys
 from types import ModuleType
 from typing import Any, NoReturn, Sequence
 
-from .. import __version__
-from .._internal import cpu_kernels, printing
+from .. import __version__, _backends
+from .._utils import printing
 from . import commands
 
 _IN_ASCII = str.maketrans("█░·", "#+.")  # the symbols of `Layout.draw`
@@ -63,7 +63,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
     try:
-        cpu_kernels()  # so that every command reports a bad POPSPARSE_ISA, before any output
+        _backends.load(
+            "cpu"
+        )  # so that every command reports a bad POPSPARSE_ISA, before any output
         arguments.run(arguments)
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import BlockSparseTensor, quantize
-from .._internal import checks
+from .._utils import checks
 from ..nn import BlockSparseLinear
 from . import dense, memory
 from .clock import Run

@@ -10,12 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from .. import __version__
-from .._internal import cpu_kernels
+from .. import __version__, _backends
 
 
 def describe() -> dict[str, str]:
-    kernels, cpuinfo = cpu_kernels(), Path("/proc/cpuinfo")
+    kernels, cpuinfo = _backends.load("cpu"), Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     return {
         "popsparse_py": __version__,
@@ -36,6 +35,6 @@ def peak_flops() -> float:
     rates = []
     for _ in range(10):
         start = time.perf_counter()
-        flops = cpu_kernels().peak_loop(10_000_000)
+        flops = _backends.load("cpu").peak_loop(10_000_000)
         rates.append(flops / (time.perf_counter() - start))
     return max(rates)

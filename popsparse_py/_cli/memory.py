@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from .. import BlockSparseTensor
-from .._internal import index_of
 from . import clock
 
 _PROCESS = Path("/proc/self")
@@ -28,7 +27,7 @@ def weight_bytes(module: nn.Module) -> int:
 
 def sparse_bytes(sparse: BlockSparseTensor) -> int:
     values = sparse.values
-    return values.numel() * values.element_size() + index_of(sparse.layout).nbytes
+    return values.numel() * values.element_size() + sparse.layout._index.nbytes
 
 
 def _status(name: str) -> int:

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import BlockSparseTensor, Layout, Pattern, attention, masked_matmul, patterns
-from .._internal import checks, versions
+from .._compat import versions
+from .._utils import checks
 from . import dense, heats, memory
 from .timing import Contest, Peer, Run
 

@@ -8,9 +8,8 @@ from typing import Any, Mapping
 import torch
 from torch import Tensor, nn
 
-from .._internal import ranking
-from ..nn import BlockSparseLinear
-from . import pretrained
+from ..nn import BlockSparseLinear, _weights
+from . import hf_checkpoint
 from .report import Report
 
 # A layer that keeps every weight is about to be pruned. It may grow so many times with no warning.
@@ -21,7 +20,7 @@ _NAMED = 5  # layers in one warning: the last, since harm is greatest near a mod
 def lost_outputs(matrix: Tensor, sparse: BlockSparseLinear) -> int:
     """How many rows of `matrix`, `[out, in]`, hold a non-zero that `sparse` keeps none of."""
     layout = sparse.layout
-    kept = torch.zeros(ranking.grid(layout.shape, layout.block)[0], layout.block[0], device="cpu")
+    kept = torch.zeros(_weights.grid(layout.shape, layout.block)[0], layout.block[0], device="cpu")
     kept.index_add_(0, layout.block_indices()[1], sparse.weight.any(-1).cpu().to(kept.dtype))
     return int((matrix.any(-1).cpu() & (kept.flatten()[: len(matrix)] == 0)).sum())
 
@@ -33,7 +32,7 @@ def warn(
     lost: Mapping[str, int],
 ) -> None:
     """One warning for each kind of harm. `lost` has the `lost_outputs` of each converted layer."""
-    heads = pretrained.output_heads(model)
+    heads = hf_checkpoint.output_heads(model)
     grown, emptied, converted_heads = [], [], []
     for name in report.converted:
         dense, sizes = model.get_submodule(name), report[name]

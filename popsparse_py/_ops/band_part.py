@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .._backends.ipu import integers
 from .._backends.ipu.ops import require_elements
-from .._common import checks
-from .._torch import tracing
+from .._compat import tracing
+from .._utils import checks
 
 
 def band_part(x: Tensor, lower: int, upper: int, *, out: Tensor | None = None) -> Tensor:

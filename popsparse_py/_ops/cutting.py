@@ -6,8 +6,8 @@ from typing import Callable, Iterator, NamedTuple
 
 import numpy as np
 
-from .._index import arithmetic
-from .._index.arithmetic import Pair
+from .._layout import arithmetic
+from .._layout.arithmetic import Pair
 
 _ELEMENTS_AT_ONCE = 2**27
 _NEGLIGIBLE = 2**-5  # of those: padding that costs less than another piece would

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._backends.interface import Attended, AttentionOptions, accumulator
+from .._backends.interface import AttentionOptions, AttentionOutput, acc_dtype
 from .._backends.portable import blocks, tokens
-from .._index import arithmetic
-from .._index.index import BlockIndex
-from .._torch import autocast, tracing
+from .._compat import autocast, tracing
+from .._layout import arithmetic
+from .._layout.index import BlockIndex
 from . import scores
 
 _ELEMENTS_AT_ONCE = 2**25
@@ -20,7 +20,7 @@ _ELEMENTS_AT_ONCE = 2**25
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
-) -> Attended:
+) -> AttentionOutput:
     """There must be a sample, a query and a key."""
     (batch, heads, queries, depth), keys = q.shape, k.shape[2]
     indices = cast(Tensor, options.indices)
@@ -29,7 +29,7 @@ def attention(
     listed = indices.shape[3] * width
     per_row = batch * (listed * (groups * depth + heads * height) + index.groups * height * keys)
     scale = options.scale if options.scale_tensor is None else options.scale_tensor
-    scaled = q.to(accumulator(q.dtype)) * scale
+    scaled = q.to(acc_dtype(q.dtype)) * scale
     k, v = k.contiguous(), v.contiguous()
     outs, lses = [], []
     for rows in arithmetic.slices(indices.shape[2], max(1, _ELEMENTS_AT_ONCE // per_row)):

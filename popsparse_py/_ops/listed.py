@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._backends.interface import Attended, AttentionOptions, accumulator
-from .._backends.portable import blocks, lookup
-from .._index.arithmetic import Pair
-from .._index.index import BlockIndex
-from .._torch import autocast
+from .._backends.interface import AttentionOptions, AttentionOutput, acc_dtype
+from .._backends.portable import blocks, layout_lookup
+from .._compat import autocast
+from .._layout.arithmetic import Pair
+from .._layout.index import BlockIndex
 from . import cutting, gathered, piecewise, scores
 from .cutting import Cut, Lengths
 from .piecewise import Box, Piece, Places
@@ -28,7 +28,7 @@ _COPIES_OF_SCORES = 4  # about so many are alive at once
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
-) -> Attended:
+) -> AttentionOutput:
     """There must be a sample and a stored block."""
     operands = {"q": q, "k": k, "v": v, **_given(options, _LEARNABLE)}
     constants = _given(options, _CONSTANT)
@@ -40,10 +40,10 @@ def attention(
         (piece,) = call.pieces(*constants.values())
         out, *lse = piecewise.run_alone(piece, operands.values())
     else:
-        results = [((*q.shape[:3], v.shape[3]), q.dtype), (q.shape[:3], accumulator(q.dtype))]
+        results = [((*q.shape[:3], v.shape[3]), q.dtype), (q.shape[:3], acc_dtype(q.dtype))]
         job = piecewise.Job(call.pieces, len(operands), results[: 1 + options.returns_lse])
         out, *lse = piecewise.run(job, *operands.values(), *constants.values())
-    return Attended(out.to(q.dtype).contiguous(), None, lse[0].contiguous() if lse else None)
+    return AttentionOutput(out.to(q.dtype).contiguous(), None, lse[0].contiguous() if lse else None)
 
 
 def _given(options: AttentionOptions, names: Sequence[str]) -> dict[str, Tensor]:
@@ -225,15 +225,15 @@ class _Rows:
     def _stored(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The layout's keys, which of them stand in for an empty row's, and the hidden scores."""
         cut, index = self._cut, self._call.index
-        lines = lookup.lines(index, cut.samples, cut.heads, self._rows)
-        columns, tiles = lookup.lists(index, lines, cut.length, cut.is_padded)
+        lines = layout_lookup.lines(index, cut.samples, cut.heads, self._rows)
+        columns, tiles = layout_lookup.lists(index, lines, cut.length, cut.is_padded)
         keys, unlisted, hidden = self._elements(columns, index.block[1]), None, None
         if self.sizes[3] % index.block[1]:
             keys = keys.clamp(max=self.sizes[3] - 1)
         if cut.is_padded and index.derived(_lengths, _lengths).least == 0:
-            unlisted = tiles[..., :1] == lookup.ABSENT
+            unlisted = tiles[..., :1] == layout_lookup.ABSENT
         if cut.is_padded or len(index.tiles):
-            found = lookup.hidden_tiles(index, tiles).index_select(0, tiles.reshape(-1))
+            found = layout_lookup.hidden_tiles(index, tiles).index_select(0, tiles.reshape(-1))
             hidden = found.view(*tiles.shape, *index.block).transpose(3, 4).flatten(4)
         return keys, unlisted, hidden
 
@@ -245,16 +245,18 @@ class _Rows:
         own = Box(samples, groups if indices.shape[1] > 1 else range(1), cut.rows).take(indices)
         keys, is_listed = gathered.listed_keys(own, self._call.block[1], self.sizes[3])
         unlisted = ~is_listed
-        if lookup.keeps_all(index):
+        if layout_lookup.keeps_all(index):
             return keys, unlisted, self._by_head(unlisted)
         (height, width), queries = index.block, self._coordinate(2)[0, 0]
         in_one_block = height % self._call.block[0] == 0 or index.grid[0] == 1
         block_rows = (queries[:, :1] if in_one_block else queries) // height
-        lines = lookup.lines(index, cut.samples, cut.heads, block_rows)
+        lines = layout_lookup.lines(index, cut.samples, cut.heads, block_rows)
         of_heads = self._by_head(keys)
-        tiles = lookup.tiles_at(index, lines, of_heads // width)
+        tiles = layout_lookup.tiles_at(index, lines, of_heads // width)
         places = (of_heads % width).add(tiles, alpha=height * width) + queries % height * width
-        masked = lookup.hidden_tiles(index, keys).view(-1).index_select(0, places.reshape(-1))
+        masked = (
+            layout_lookup.hidden_tiles(index, keys).view(-1).index_select(0, places.reshape(-1))
+        )
         return keys, unlisted, masked.view(places.shape) | self._by_head(unlisted)
 
     def _key_places(self) -> Places:

@@ -13,9 +13,9 @@ from typing import Any, Callable, Iterable, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from .._backends.interface import accumulator
-from .._common import imports
-from .._torch import autograd, tracing, transforms
+from .._backends.interface import acc_dtype
+from .._compat import autograd, tracing, transforms
+from .._utils import optional
 
 
 class Box:
@@ -66,7 +66,7 @@ class Places:
 
 
 class Piece(NamedTuple):
-    function: Callable[..., Sequence[Tensor]]  # from parts to parts, in `accumulator` dtypes
+    function: Callable[..., Sequence[Tensor]]  # from parts to parts, in `acc_dtype` dtypes
     operands: Sequence[Box | Places]
     results: Sequence[Box | Places]
 
@@ -96,7 +96,7 @@ def run_alone(piece: Piece, operands: Iterable[Tensor]) -> Sequence[Tensor]:
 
 def is_widened_whole(x: Tensor) -> bool:
     """Where autograd follows the pieces, as it would sum their gradients in half precision."""
-    is_narrow = x.dtype is not accumulator(x.dtype)
+    is_narrow = x.dtype is not acc_dtype(x.dtype)
     return is_narrow and torch.is_grad_enabled() and (x.requires_grad or tracing.under_transform())
 
 
@@ -105,7 +105,7 @@ def _widened_to_learn(x: Tensor) -> Tensor:
 
 
 def _parts(piece: Piece, operands: Iterable[Tensor]) -> list[Tensor]:
-    return [part.take(x).to(accumulator(x.dtype)) for part, x in zip(piece.operands, operands)]
+    return [part.take(x).to(acc_dtype(x.dtype)) for part, x in zip(piece.operands, operands)]
 
 
 def _sum_of_pieces(job: Job, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -114,7 +114,7 @@ def _sum_of_pieces(job: Job, *tensors: Tensor) -> tuple[Tensor, ...]:
         found = piece.function(*_parts(piece, tensors))
         if not totals:  # made from the results, so that under `vmap` they are mapped as those are
             totals = [
-                x.new_zeros(shape, dtype=accumulator(dtype) if part.overlaps else dtype)
+                x.new_zeros(shape, dtype=acc_dtype(dtype) if part.overlaps else dtype)
                 for x, part, (shape, dtype) in zip(found, piece.results, job.results)
             ]
         for n, (part, total) in enumerate(zip(piece.results, totals)):
@@ -175,7 +175,7 @@ def _pullback(
         ]
         results = of_wanted(*inputs)
     used = [n for n, x in enumerate(results) if x.requires_grad]
-    imports.load("torch.fx.experimental.symbolic_shapes")  # as `grad` would, but safely for a fork
+    optional.load("torch.fx.experimental.symbolic_shapes")  # as `grad` would, but safely for a fork
     outputs, grads = [results[n] for n in used], [upstream[n] for n in used]
     found = torch.autograd.grad(outputs, inputs, grads, create_graph=has_graph, allow_unused=True)
     return [torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, found)]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._backends.interface import Attended, AttentionOptions, accumulator
+from .._backends.interface import AttentionOptions, AttentionOutput, acc_dtype
 from .._backends.portable import dropout
 
 MASKED = -float("inf")
@@ -32,7 +32,7 @@ def from_products(products: Tensor, slots: Slots, options: AttentionOptions) -> 
     if not options.softcap and all(x is None for x in additions):
         return products
     # Half precision has too little range for a bias that stands in for a mask.
-    scores = products.to(accumulator(products.dtype))
+    scores = products.to(acc_dtype(products.dtype))
     if options.softcap:
         scores = (scores / options.softcap).tanh() * options.softcap
     if options.relative_bias is not None:
@@ -72,9 +72,11 @@ def drop(
     return weights.masked_fill(dropped, 0) / (1 - options.dropout_p)
 
 
-def finish(out: Tensor, lse: Tensor, options: AttentionOptions, dtype: torch.dtype) -> Attended:
+def finish(
+    out: Tensor, lse: Tensor, options: AttentionOptions, dtype: torch.dtype
+) -> AttentionOutput:
     """Applies the sinks. `lse` is `[B, H, Lq, 1]`."""
     if options.sinks is not None:
         finite = lse.masked_fill(lse == MASKED, 0)  # or a sink of -inf would give NaN
         out = out.to(lse.dtype) * torch.sigmoid(finite - options.sinks[:, None, None])
-    return Attended(out.to(dtype), None, lse[..., 0] if options.returns_lse else None)
+    return AttentionOutput(out.to(dtype), None, lse[..., 0] if options.returns_lse else None)

@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 
 from .. import _backends
-from .._torch import handles, tracing
-from .._torch.library import operator
+from .._compat import handles, tracing
+from .._compat.custom_op import custom_op
 from ..layout import Layout
-from . import keeping, routing
+from . import dispatch
+from .export import keep_kernels
 
 
 def softmax(values: Tensor, layout: Layout, backend: str | None = None) -> Tensor:
-    if routing.needs_detour():
-        return routing.detour(softmax, values, layout)
+    if dispatch.custom_ops_unavailable():
+        return dispatch.call_outside_dynamo(softmax, values, layout)
     backend = backend or _backends.name_for(values)
-    if backend == "portable" and keeping.is_on():
-        return keeping.softmax(values, layout)
-    return routing.runner(_Softmax, backend, values)(values, layout, backend)
+    if backend == "portable" and keep_kernels.is_on():
+        return keep_kernels.softmax(values, layout)
+    return dispatch.runner(_Softmax, backend, values)(values, layout, backend)
 
 
 class _Softmax(torch.autograd.Function):
@@ -38,7 +39,7 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layout, backend = ctx.call
-        grad, backend = routing.upstream(grad, backend)
+        grad, backend = dispatch.upstream(grad, backend)
         (probabilities,) = ctx.saved_tensors
         if tracing.is_compiling():
             return _softmax_grad_operator(probabilities, grad, layout._handle, backend), None, None
@@ -51,12 +52,12 @@ def _fake(values: Tensor, *_: Any) -> Tensor:
     return values.new_empty(values.shape)
 
 
-@operator(_fake)
+@custom_op(_fake)
 def _softmax_operator(values: Tensor, layout: Tensor, backend: str) -> Tensor:
     return _backends.load(backend).softmax(values, handles.resolve(layout)).contiguous()
 
 
-@operator(_fake)
+@custom_op(_fake)
 def _softmax_grad_operator(
     probabilities: Tensor, grad: Tensor, layout: Tensor, backend: str
 ) -> Tensor:

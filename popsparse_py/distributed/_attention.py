@@ -9,15 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from .._internal import AttentionOptions, check_attention, fingerprint, merge_attention, untraced
-from .._internal import attention as local_attention
+from .._backends.interface import AttentionOptions
+from .._compat.tracing import dynamo_disable
+from .._ops.attention.api import attention as local_attention
+from .._ops.attention.checks import without_positions as check_attention
+from .._ops.attention.merge import merge_attention
+from .._ops.attention.pattern_queries import fingerprint
 from ..layout import Layout
 from ..patterns import Pattern
-from . import _agreement, _visibility
-from ._exchange import Route, exchange
+from . import _collectives, _visibility
+from ._collectives import Route, exchange
 
 
-@untraced
+@dynamo_disable
 def attention(
     q: Tensor,
     k: Tensor,
@@ -60,8 +64,8 @@ def attention(
             )
         return checked, (q.shape[2], _what_must_agree(*checked))
 
-    checked, reports = _agreement.on_every_rank(check, group, device)
-    _agreement.require_alike([settings for _, settings in reports])
+    checked, reports = _collectives.on_every_rank(check, group, device)
+    _collectives.require_alike([settings for _, settings in reports])
     q, k, v, patterns, options = checked
     starts = [0, *itertools.accumulate(length for length, _ in reports)]
     keys = _Keys(patterns, starts, group, device)
@@ -137,7 +141,7 @@ class _Keys:
             visible = _visibility.find(patterns, self._own, starts[-1])
             return visible, np.diff(visible.foreign.searchsorted(starts)).tolist()
 
-        visible, wishes = _agreement.on_every_rank(search, group, device)
+        visible, wishes = _collectives.on_every_rank(search, group, device)
         self._foreign, self.spans = visible.foreign, visible.spans
         self._route = Route([counts[rank] for counts in wishes], wishes[rank], group)
         self._positions = torch.from_numpy(self._foreign).to(device)

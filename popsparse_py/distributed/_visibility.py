@@ -7,7 +7,8 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from .._internal import calls_function, index_of, packing
+from .._layout import bitmask
+from .._ops.attention.pattern_queries import calls_function
 from ..layout import Layout
 from ..patterns import Pattern
 
@@ -43,10 +44,10 @@ _remembered_search = functools.lru_cache(16)(_search)
 
 def _kept_columns(layout: Layout) -> np.ndarray:
     """int64, rising: the columns in which any row of any group keeps an element."""
-    index = index_of(layout)
-    is_full = index.tile_ids == packing.FULL
+    index = layout._index
+    is_full = index.tile_ids == bitmask.FULL
     kept = np.zeros((index.grid[1], _BLOCK), bool)
     kept[index.cols[is_full]] = True
-    of_tiles = np.asarray(packing.unpack(index.tiles, index.block).any(axis=1))
+    of_tiles = np.asarray(bitmask.unpack(index.tiles, index.block).any(axis=1))
     np.logical_or.at(kept, index.cols[~is_full], of_tiles[index.tile_ids[~is_full]])
     return np.flatnonzero(kept)

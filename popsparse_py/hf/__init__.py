@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from torch import nn
 
-from .._internal import imports, naming
+from .._convert import find_modules
+from .._utils import optional
 from ..patterns import Pattern
 from ..selection import TopK
-from . import _attention, _building, _mask, _settings
+from . import _building
+from ._attention import forward, mask, registry
 
 if TYPE_CHECKING:
     from ._cache import EvictingCache
@@ -50,13 +52,13 @@ def register(
             "name must not be empty or contain eager, sdpa, flash, flex_attention, / or |, "
             f"which mean something to transformers, got {name!r}"
         )
-    settings = _settings.Settings(name, pattern, select, dense_tail)
+    settings = registry.Settings(name, pattern, select, dense_tail)
     transformers = _transformers()
-    with imports.may_import():  # transformers imports each of its names on first use
+    with optional.may_import():  # transformers imports each of its names on first use
         attentions, masks = transformers.AttentionInterface, transformers.AttentionMaskInterface
-    _settings.REGISTERED[name] = settings
-    attentions.register(name, functools.partial(_attention.forward, settings))
-    masks.register(name, functools.partial(_mask.create, name))
+    registry.REGISTERED[name] = settings
+    attentions.register(name, functools.partial(forward.forward, settings))
+    masks.register(name, functools.partial(mask.create, name))
     _building.watch_new_models()
 
 
@@ -79,7 +81,9 @@ def from_pretrained(
     ):
         found = model_class.__name__ if is_class else f"a {type(model_class).__name__}"
         raise TypeError(f"model_class must be a model's class or an Auto class, got {found}")
-    return imports.load(f"{__name__}._loading").from_pretrained(model_class, path, strict, kwargs)
+    return optional.load(f"{__name__}._from_pretrained").from_pretrained(
+        model_class, path, strict, kwargs
+    )
 
 
 def get_peft_model(model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -87,11 +91,11 @@ def get_peft_model(model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> 
 
     It passes gradients through the model's int8 layers, as if they did not round their inputs.
     """
-    naming.check_model(model)
-    peft = imports.require("peft", "peft")
+    find_modules.check_model(model)
+    peft = optional.require("peft", "peft")
     if not isinstance(config, peft.PeftConfig):
         raise TypeError(f"config must be a config of peft, got {type(config).__name__}")
-    return imports.load(f"{__name__}._adapters").get_peft_model(model, config, *args, **kwargs)
+    return optional.load(f"{__name__}._adapters").get_peft_model(model, config, *args, **kwargs)
 
 
 def __getattr__(name: str) -> Any:
@@ -101,7 +105,7 @@ def __getattr__(name: str) -> Any:
         _transformers()  # which has its base class
     except ImportError:  # `import *` and `help` must work without it
         return _cache_without_transformers
-    return imports.load(f"{__name__}._cache").EvictingCache
+    return optional.load(f"{__name__}._cache").EvictingCache
 
 
 def __dir__() -> list[str]:
@@ -115,7 +119,7 @@ def _cache_without_transformers(model: Any) -> Any:
 
 
 def _transformers() -> Any:
-    transformers = imports.require("transformers", "hf")
+    transformers = optional.require("transformers", "hf")
     if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 4):  # another mask hook
         raise ImportError(
             f"popsparse_py.hf needs transformers 5.4 or later, got {transformers.__version__}"

@@ -15,8 +15,8 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
 from torch import nn
 
-from .._convert.layers import dense_like, hollow_like, is_sparse, replace
-from .._convert.quantizing import dequantized
+from .._convert.quantize import dequantized
+from .._convert.replace import dense_like, is_sparse, placeholder_like, replace
 from ..nn import QuantizedBlockSparseLinear
 
 _Module: Any = nn.Module  # a mixin's other bases are unknown to the type checker
@@ -65,7 +65,7 @@ def _check_config(config: Any) -> None:
 
 @contextlib.contextmanager
 def _standing_in(model: nn.Module) -> Iterator[None]:
-    stand_ins = {layer: hollow_like(layer) for layer in model.modules() if is_sparse(layer)}
+    stand_ins = {layer: placeholder_like(layer) for layer in model.modules() if is_sparse(layer)}
     for layer, stand_in in stand_ins.items():
         vars(stand_in)[_STANDS_FOR] = layer  # not as a child, which peft would see
     replace(model, stand_ins)

@@ -10,8 +10,9 @@ from typing import Any, Iterator
 
 from torch import nn
 
-from .._internal import is_compiling
-from . import _callers, _settings, _survey, _warnings
+from .._compat.tracing import is_compiling
+from . import _callers, _survey
+from ._attention import registry, warnings
 
 
 @functools.lru_cache(None)
@@ -30,7 +31,7 @@ def _look_at_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
     builders: list[Any] = list(_callers.being_built())
     if not builders or not _survey.is_model(builders[0]):
         return
-    model, settings = builders[0], _settings.of_config(builders[0].config)
+    model, settings = builders[0], registry.of_config(builders[0].config)
     if settings is None:
         return
     kind: Any = type(model)
@@ -46,7 +47,7 @@ def _look_at_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
     )
     source = sys.modules.get(kind.__module__)
     if is_whole and _survey.is_built_in(model) and not hasattr(source, _survey.HOOKS):
-        _warnings.of_own_attention(settings.name, f"the {model.config.model_type} model")
+        warnings.of_own_attention(settings.name, f"the {model.config.model_type} model")
     else:
         _survey.warn_of_own_attention(part, settings)
 

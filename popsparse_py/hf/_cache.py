@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from .._internal import untraced
-from . import _settings
+from .._compat.tracing import dynamo_disable
+from ._attention import registry
 from ._eviction import LOAN, Loan
 
 
@@ -51,7 +51,7 @@ class EvictingCache(DynamicCache):
         return super().__iter__()
 
     def _require_our_attention(self) -> None:
-        if _settings.of_config(self._config) is None:
+        if registry.of_config(self._config) is None:
             raise ValueError(
                 "EvictingCache needs a model whose attn_implementation is a name from "
                 "ps.hf.register, which says what it can drop"
@@ -70,7 +70,7 @@ class _EvictingLayer(DynamicLayer):
         self.record_past = False
         self._slots, self._length = np.arange(0), 0
 
-    @untraced
+    @dynamo_disable
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._internal import columns_in_use
+from .._ops.attention.pattern_queries import columns_in_use
 from ..layout import Layout
-from . import _pieces, _warnings
-from ._call import Call
-from ._settings import DENSE, Sparsity
+from ._attention import pieces, warnings
+from ._attention.inputs import Call
+from ._attention.registry import DENSE, Sparsity
 
 LOAN = "popsparse_loan"  # the attribute under which an EvictingCache's keys carry their `Loan`
 
@@ -33,8 +33,8 @@ def attend_checked(call: Call, sparsity: Sparsity) -> Tensor:
             "of them: use ps.hf.EvictingCache(model), which keeps those"
         )
     if _scores_cut_block(call, sparsity):
-        _warnings.of_cut_block()
-    return _pieces.attend(call, sparsity)
+        warnings.of_cut_block()
+    return pieces.attend(call, sparsity)
 
 
 def _scores_cut_block(call: Call, sparsity: Sparsity) -> bool:

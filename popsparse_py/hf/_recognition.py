@@ -7,8 +7,8 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from .._internal import captured
-from ._call import Reach
+from .._compat.closures import captured
+from ._attention.inputs import Reach
 
 
 class ModelMask:

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple, cast
 
 from torch import nn
 
-from .._internal import at_trace_time
-from . import _callers, _settings, _warnings
+from .._compat.tracing import assume_constant_result
+from . import _callers
+from ._attention import registry, warnings
 
 HOOKS = "ALL_ATTENTION_FUNCTIONS"
 _ATTENTION = re.compile(r"Attention$|Attn$")
@@ -47,7 +48,7 @@ def role_of(layer: nn.Module) -> Role:
     )
 
 
-@at_trace_time
+@assume_constant_result
 def _survey_model_of(layer: nn.Module) -> None:
     if not hasattr(layer, "popsparse_role"):
         holders = (x for x in reversed(_callers.running()) if any(y is layer for y in x.modules()))
@@ -88,16 +89,16 @@ def _looks_up(code: CodeType) -> bool:
     return ("getattr", HOOKS) not in zip(loaded, loaded[1:]) or "get_interface" in code.co_names
 
 
-def warn_of_own_attention(module: nn.Module, settings: _settings.Settings | None) -> None:
+def warn_of_own_attention(module: nn.Module, settings: registry.Settings | None) -> None:
     if is_model(module):
-        settings = _settings.of_config(module.config)
+        settings = registry.of_config(module.config)
     kind = type(module).__name__
     if not _ATTENTION.search(kind):
         for name, child in module.named_children():
             if not _CROSS.search(name) and "Pool" not in kind:
                 warn_of_own_attention(child, settings)
     elif settings is not None and "Cross" not in kind and not _reaches_hooks(module):
-        _warnings.of_own_attention(settings.name, kind)
+        warnings.of_own_attention(settings.name, kind)
 
 
 def _reaches_hooks(module: nn.Module) -> bool:

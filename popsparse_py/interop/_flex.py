@@ -9,26 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._internal import (
-    Geometry,
-    IndexBuilder,
-    arithmetic,
-    check_layout,
-    checks,
-    imports,
-    index_of,
-    limits,
-    packing,
-    reblocking,
-    untraced,
-    versions,
-)
+from .._compat import versions
+from .._compat.tracing import dynamo_disable
+from .._layout import arithmetic, bitmask, limits
+from .._layout import builder as reblocking
+from .._layout.builder import IndexBuilder
+from .._layout.index import Geometry
+from .._utils import checks, optional
 from ..layout import Layout
+from ..layout import _check_layout as check_layout
 
 _ELEMENTS_AT_ONCE = 2**22
 
 
-@untraced
+@dynamo_disable
 def from_flex(block_mask: Any, *, batch: int | None = None) -> Layout:
     """The layout of a `BlockMask`, with one group for each head if it has several.
 
@@ -53,14 +47,14 @@ def from_flex(block_mask: Any, *, batch: int | None = None) -> Layout:
     return layout
 
 
-@untraced
+@dynamo_disable
 def to_flex(
     layout: Layout, *, block: checks.Block | None = None, device: torch.device | str = "cpu"
 ) -> Any:
     """A `BlockMask` that keeps the same elements, in blocks of `block` or of the layout's size."""
     flex = _flex()
     check_layout(layout)
-    index = index_of(layout)
+    index = layout._index
     geometry = index.geometry._replace(block=checks.block(layout.block if block is None else block))
     geometry.check()
     limits.check(
@@ -75,9 +69,9 @@ def to_flex(
     empty, full = 0, 1  # rows of the pool below, ahead of the partial tiles
     height, width = geometry.block
     tile_of_block = np.full((geometry.groups, *geometry.grid), empty, np.int32)
-    tile_of_block[index.coordinates()] = index.tile_ids + (full - packing.FULL)
-    whole = packing.full(geometry.block)
-    pool = packing.unpack(
+    tile_of_block[index.coordinates()] = index.tile_ids + (full - bitmask.FULL)
+    whole = bitmask.full(geometry.block)
+    pool = bitmask.unpack(
         np.concatenate([np.zeros_like(whole), whole, index.tiles]), geometry.block
     )
     ids, tiles = torch.from_numpy(tile_of_block).to(device), torch.from_numpy(pool).to(device)
@@ -101,7 +95,7 @@ def _flex() -> ModuleType:
         raise ImportError(
             f"converting a BlockMask needs torch 2.6 or later, got {torch.__version__}"
         )
-    return imports.load("torch.nn.attention.flex_attention")
+    return optional.load("torch.nn.attention.flex_attention")
 
 
 def _listed(stored: Tensor) -> tuple[Tensor, Tensor]:
@@ -150,6 +144,6 @@ def _evaluate(mask: Any, sample: int, which: np.ndarray, geometry: Geometry) -> 
         i, j = (row[n] * height + i).clamp(max=rows - 1), (col[n] * width + j).clamp(max=cols - 1)
         return mask.mask_mod(zero + sample, head[n], i, j)
 
-    with imports.may_import():  # this loads torch's compiler
+    with optional.may_import():  # this loads torch's compiler
         kept = _flex().create_mask(inside_block, len(head), 1, height, width, device)
-    return packing.pack(kept[:, 0].bool().cpu().numpy())
+    return bitmask.pack(kept[:, 0].bool().cpu().numpy())

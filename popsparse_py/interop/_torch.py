@@ -12,17 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._internal import (
-    Geometry,
-    checks,
-    compressed,
-    elements,
-    fill_masked,
-    index_of,
-    raw_coo_indices,
-    untraced,
-)
+from .._backends.portable.blocks import fill_masked
+from .._compat.tensors import raw_coo_indices
+from .._compat.tracing import dynamo_disable
+from .._layout import csr
+from .._layout.index import Geometry
+from .._utils import checks
 from ..tensor import BlockSparseTensor
+from . import _coo
 
 _LAYOUTS = {
     "coo": torch.sparse_coo,
@@ -32,7 +29,7 @@ _LAYOUTS = {
 }
 
 
-@untraced
+@dynamo_disable
 def from_torch(tensor: Tensor, block: checks.Block | None = None) -> BlockSparseTensor:
     """From sparse COO, CSR, CSC, BSR, BSC or block COO. Repeats are summed.
 
@@ -50,35 +47,35 @@ def from_torch(tensor: Tensor, block: checks.Block | None = None) -> BlockSparse
     source = _geometry(tensor)
     block = source.block if block is None else checks.block(block)
     source._replace(block=block).check()
-    return elements.assemble(read(tensor, source), block)
+    return _coo.assemble(read(tensor, source), block)
 
 
-@untraced
+@dynamo_disable
 def to_torch(tensor: BlockSparseTensor, format: str | torch.layout = "coo") -> Tensor:
     """As a torch sparse tensor: coo, csr, csc, bsr, block_coo, or a torch layout.
 
     Only coo takes batches and groups. The block forms store whole blocks, and the others exactly
     the kept elements.
     """
-    elements.check_tensor(tensor)
+    _coo.check_tensor(tensor)
     format = next((name for name, layout in _LAYOUTS.items() if layout is format), format)
     if format not in (*_LAYOUTS, "block_coo"):
         raise ValueError(f"format must be one of {', '.join(_LAYOUTS)}, block_coo, got {format!r}")
     if format == "coo":
         return _write_coo(tensor)
-    elements.check_one_matrix(tensor)
+    _coo.check_one_matrix(tensor)
     shape = tensor.shape[-2:]
     if format in ("csr", "csc"):
         by_rows = tensor if format == "csr" else tensor.mT
-        index = index_of(by_rows.layout)
-        rows, cols, slots = elements.kept_elements(index)
+        index = by_rows.layout._index
+        rows, cols, slots = _coo.kept_elements(index)
         offsets = np.append(0, np.bincount(rows, minlength=index.shape[0]).cumsum())
         values = by_rows.values.reshape(-1)[_beside(slots, tensor)]
     else:
-        index = index_of(tensor.layout)
-        elements.check_whole_blocks(index.geometry)
+        index = tensor.layout._index
+        _coo.check_whole_blocks(index.geometry)
         offsets, (_, rows, cols) = index.row_offsets, index.coordinates()
-        values = fill_masked(elements.workable(tensor.values), index).reshape(-1, *index.block)
+        values = fill_masked(_coo.workable(tensor.values), index).reshape(-1, *index.block)
         values = values.to(tensor.dtype, copy=True, memory_format=torch.contiguous_format)
     if format == "block_coo":
         return _coalesced(_beside(np.stack([rows, cols]), tensor), values, index.grid + index.block)
@@ -93,20 +90,20 @@ def to_torch(tensor: BlockSparseTensor, format: str | torch.layout = "coo") -> T
     )
 
 
-def _read_coo(tensor: Tensor, source: Geometry) -> elements.Blocks:
+def _read_coo(tensor: Tensor, source: Geometry) -> _coo.Blocks:
     # torch does not check indices, and coalescing could turn a stray one into a valid one.
     for indices, size in zip(raw_coo_indices(tensor), tensor.shape):
         checks.indices("the indices of tensor", indices, size)
     tensor = tensor.coalesce()
     *leading, rows, cols = tensor.indices().cpu().numpy()
     if tensor.dense_dim():
-        return elements.Blocks(rows, cols, tensor.values(), source)
+        return _coo.Blocks(rows, cols, tensor.values(), source)
     matrices: Any = np.ravel_multi_index(leading, tensor.shape[:-2]) if leading and len(rows) else 0
-    listed = elements.Blocks(rows, cols, tensor.values()[:, None, None], source)
+    listed = _coo.Blocks(rows, cols, tensor.values()[:, None, None], source)
     return _by_sample(listed, matrices, tensor.shape[:-2])
 
 
-def _read_compressed(tensor: Tensor, source: Geometry) -> elements.Blocks:
+def _read_compressed(tensor: Tensor, source: Geometry) -> _coo.Blocks:
     values = tensor.values()
     if tensor.layout in (torch.sparse_csr, torch.sparse_csc):
         values = values[..., None, None]
@@ -123,10 +120,10 @@ def _read_compressed(tensor: Tensor, source: Geometry) -> elements.Blocks:
     within = checks.index_array("the indices of tensor", indices.flatten(), length)
     line = np.empty((count, entries), np.int64)
     for matrix, own in enumerate(offsets.reshape(count, offsets.shape[-1]).cpu().numpy()):
-        line[matrix] = compressed.expand("the offsets of tensor", own, lines, entries)
+        line[matrix] = csr.expand("the offsets of tensor", own, lines, entries)
     rows, cols = (line.ravel(), within) if by_rows else (within, line.ravel())
     matrices = np.repeat(np.arange(count), entries) if count > 1 else 0
-    listed = elements.Blocks(rows, cols, values.flatten(0, -3), source)
+    listed = _coo.Blocks(rows, cols, values.flatten(0, -3), source)
     return _by_sample(listed, matrices, tensor.shape[:-2])
 
 
@@ -146,11 +143,11 @@ def _geometry(tensor: Tensor) -> Geometry:
     *leading, rows, cols = tensor.shape
     grouped = bool(leading) and leading[-1] > 0  # a layout cannot have 0 groups, but a batch can
     geometry = Geometry((rows, cols), block, leading[-1] if grouped else 1, grouped)
-    elements.check_whole_blocks(geometry)
+    _coo.check_whole_blocks(geometry)
     return geometry
 
 
-def _by_sample(listed: elements.Blocks, matrices: Any, leading: tuple[int, ...]) -> elements.Blocks:
+def _by_sample(listed: _coo.Blocks, matrices: Any, leading: tuple[int, ...]) -> _coo.Blocks:
     """The blocks of all matrices as those of one layout, with a batch of values.
 
     `matrices` is `[n]`, or 0 if there is one: each block's index in the flattened `leading`
@@ -171,7 +168,7 @@ def _by_sample(listed: elements.Blocks, matrices: Any, leading: tuple[int, ...])
                 "only dimension -3 becomes the groups: merge its leading dimensions into one"
             )
     values = values.reshape(*batch, each, *geometry.block)
-    return elements.Blocks(rows[:each], cols[:each], values, geometry)
+    return _coo.Blocks(rows[:each], cols[:each], values, geometry)
 
 
 def _all_alike(sample: np.ndarray, rows: np.ndarray, cols: np.ndarray, samples: int) -> bool:
@@ -182,8 +179,8 @@ def _all_alike(sample: np.ndarray, rows: np.ndarray, cols: np.ndarray, samples: 
 
 
 def _write_coo(tensor: BlockSparseTensor) -> Tensor:
-    index, batch = index_of(tensor.layout), tensor.values.shape[:-3]
-    rows, cols, slots = elements.kept_elements(index)
+    index, batch = tensor.layout._index, tensor.values.shape[:-3]
+    rows, cols, slots = _coo.kept_elements(index)
     within = [*np.divmod(rows, max(index.shape[0], 1)), cols] if index.grouped else [rows, cols]
     indices = np.empty((tensor.ndim, *batch, len(slots)), np.int64)
     samples = np.indices((*batch, 1), sparse=True)[:-1]
@@ -195,7 +192,7 @@ def _write_coo(tensor: BlockSparseTensor) -> Tensor:
 
 
 def _coalesced(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    terms = elements.workable(values)
+    terms = _coo.workable(values)
     tensor = torch.sparse_coo_tensor(indices, terms, shape, check_invariants=False)
     return tensor.coalesce().to(values.dtype)
 

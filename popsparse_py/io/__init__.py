@@ -6,13 +6,16 @@ import os
 
 import torch
 
-from .._internal import checks, elements, formats, untraced
+from .._compat.tracing import dynamo_disable
+from .._utils import checks
+from ..interop import _coo
 from ..tensor import BlockSparseTensor
+from . import _formats
 
 __all__ = ["load", "save"]
 
 
-@untraced
+@dynamo_disable
 def load(
     path: str | os.PathLike[str], block: checks.Block = 1, *, dtype: torch.dtype | None = None
 ) -> BlockSparseTensor:
@@ -23,15 +26,15 @@ def load(
     block = checks.block(block)
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, got {dtype!r}")
-    with formats.reading(path, block) as entries:
+    with _formats.reading(path, block) as entries:
         return entries.to_tensor(block).to(dtype)
 
 
-@untraced
+@dynamo_disable
 def save(path: str | os.PathLike[str], tensor: BlockSparseTensor) -> None:
     """Write the kept elements of one matrix. `.smtx` holds only their positions.
 
     If it fails, an old file of that name stays whole.
     """
-    elements.check_one_matrix(tensor)
-    formats.write(path, tensor)
+    _coo.check_one_matrix(tensor)
+    _formats.write(path, tensor)

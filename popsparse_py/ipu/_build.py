@@ -1,5 +1,5 @@
 """Pickles of the first release name this module."""
 
-from .._internal import ipu_build
+from .._backends.ipu import build
 
-include_dir, load = ipu_build.include_dir, ipu_build.load
+include_dir, load = build.include_dir, build.load

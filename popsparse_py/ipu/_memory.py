@@ -1,5 +1,5 @@
 """Pickles of the first release name this module."""
 
-from .._internal import ipu_memory
+from .._backends.ipu import memory
 
-limit_temporary_memory = ipu_memory.limit_temporary_memory
+limit_temporary_memory = memory.limit_temporary_memory

@@ -1,6 +1,6 @@
 """Block-sparse layers."""
 
-from . import _distributed
+from . import _ddp
 from .attention import BlockSparseAttention
 from .convolution import BlockSparseConv1x1, QuantizedBlockSparseConv1x1
 from .linear import BlockSparseLinear
@@ -14,4 +14,4 @@ __all__ = [
     "QuantizedBlockSparseLinear",
 ]
 
-_distributed.watch_wrappers()
+_ddp.watch_wrappers()

@@ -7,10 +7,12 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, nn
 
-from .._internal import attention, checks, layers
+from .._ops.attention.api import attention
+from .._utils import checks
 from ..layout import Layout
 from ..patterns import Pattern
 from ..selection import TopK
+from . import _checkpoint
 
 __all__ = ["BlockSparseAttention"]
 
@@ -99,8 +101,8 @@ class BlockSparseAttention(nn.Module):
             (*weights, module.out_proj.weight),
             (*biases, module.out_proj.bias),
         ):
-            projection.register_parameter("weight", layers.copy_of(weight))
-            projection.register_parameter("bias", layers.copy_of(bias))
+            projection.register_parameter("weight", _checkpoint.copy_of(weight))
+            projection.register_parameter("bias", _checkpoint.copy_of(bias))
         return layer.train(module.training)
 
     def forward(

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._internal import checks, convolutions, layers, ranking
-from .._internal.layout_module import LayoutModule, holding
+from .._utils import checks
 from ..layout import Layout
+from . import _checkpoint, _conv1x1, _weights
+from ._module import LayoutModule, from_parameters
 from .linear import BlockSparseLinear
 from .quantized import QuantizedBlockSparseLinear
 
@@ -75,7 +76,7 @@ class _Conv1x1(LayoutModule):
     def to_dense(self) -> Any:
         """The convolution of torch that has the same weights, with its own copy of them."""
         linear = super().to_dense()  # type: ignore[misc]
-        return convolutions.holding(self, linear.weight, linear.bias)
+        return _conv1x1.from_parameters(self, linear.weight, linear.bias)
 
     def extra_repr(self) -> str:
         return (
@@ -99,15 +100,19 @@ class BlockSparseConv1x1(_Conv1x1, BlockSparseLinear):
         exact: bool = False,
     ) -> BlockSparseConv1x1:
         """A copy of `convolution` that keeps some blocks, as in `BlockSparseLinear.from_dense`."""
-        if not convolutions.is_convertible(convolution):
+        if not _conv1x1.is_convertible(convolution):
             raise TypeError(f"convolution must be 1 x 1 and have one group, got {convolution!r}")
         density = None if density is None else checks.share("density", density)
-        matrix = layers.current_weight(convolution).flatten(1)
-        layout = layers.choose_layout("convolution", matrix, checks.block(block), density, exact)
-        weight = nn.Parameter(ranking.stored(matrix, layout), layers.trains(convolution, "weight"))
-        kind: Any = functools.partial(cls, **convolutions.geometry(convolution))
-        bias = layers.copy_of(convolution.bias)  # type: ignore[arg-type]
-        return holding(kind, layout, weight, bias).train(convolution.training)
+        matrix = _checkpoint.current_weight(convolution).flatten(1)
+        layout = _checkpoint.choose_layout(
+            "convolution", matrix, checks.block(block), density, exact
+        )
+        weight = nn.Parameter(
+            _weights.stored(matrix, layout), _checkpoint.trains(convolution, "weight")
+        )
+        kind: Any = functools.partial(cls, **_conv1x1.geometry(convolution))
+        bias = _checkpoint.copy_of(convolution.bias)  # type: ignore[arg-type]
+        return from_parameters(kind, layout, weight, bias).train(convolution.training)
 
 
 class QuantizedBlockSparseConv1x1(_Conv1x1, QuantizedBlockSparseLinear):

@@ -6,11 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._internal import check_layout, checks, layers, matmul, modules, ranking, running_on_ipu
-from .._internal.layout_module import LayoutModule, holding
-from .._internal.layout_state import require_fit
+from .._compat import modules
+from .._compat.tracing import running_on_ipu
+from .._ops.broadcast import matmul
+from .._utils import checks
 from ..layout import Layout
+from ..layout import _check_layout as check_layout
 from ..tensor import BlockSparseTensor
+from . import _checkpoint, _weights
+from ._layout_buffer import require_fit
+from ._module import LayoutModule, from_parameters
 
 __all__ = ["BlockSparseLinear"]
 
@@ -54,7 +59,7 @@ class BlockSparseLinear(LayoutModule):
         ones = torch.ones(self.weight.shape, device="cpu", dtype=torch.float32)
         kept = (BlockSparseTensor(ones, layout) * 1).values  # zero outside the mask
         rows = layout.block_indices()[1]
-        fan_in = kept.new_zeros(ranking.grid(layout.shape, layout.block)[0], layout.block[0])
+        fan_in = kept.new_zeros(_weights.grid(layout.shape, layout.block)[0], layout.block[0])
         fan_in.index_add_(0, rows, kept.sum(-1))
         bound = fan_in.rsqrt().masked_fill(fan_in == 0, 0)
         self.weight.uniform_(-1, 1).mul_((kept * bound[rows, :, None]).to(self.weight))
@@ -92,15 +97,19 @@ class BlockSparseLinear(LayoutModule):
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
         density = None if density is None else checks.share("density", density)
-        matrix = layers.current_weight(linear)
-        layout = layers.choose_layout("linear", matrix, checks.block(block), density, exact)
-        weight = nn.Parameter(ranking.stored(matrix, layout), layers.trains(linear, "weight"))
-        return holding(cls, layout, weight, layers.copy_of(linear.bias)).train(linear.training)
+        matrix = _checkpoint.current_weight(linear)
+        layout = _checkpoint.choose_layout("linear", matrix, checks.block(block), density, exact)
+        weight = nn.Parameter(_weights.stored(matrix, layout), _checkpoint.trains(linear, "weight"))
+        return from_parameters(cls, layout, weight, _checkpoint.copy_of(linear.bias)).train(
+            linear.training
+        )
 
     def to_dense(self) -> nn.Linear:
         """An `nn.Linear` that computes the same, with its own copy of the parameters."""
         linear = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
-        matrix = BlockSparseTensor(layers.current_weight(self).detach(), self.layout).to_dense()
-        linear.weight = nn.Parameter(matrix, layers.trains(self, "weight"))
-        linear.register_parameter("bias", layers.copy_of(self.bias))
+        matrix = BlockSparseTensor(
+            _checkpoint.current_weight(self).detach(), self.layout
+        ).to_dense()
+        linear.weight = nn.Parameter(matrix, _checkpoint.trains(self, "weight"))
+        linear.register_parameter("bias", _checkpoint.copy_of(self.bias))
         return linear.train(self.training)

@@ -8,19 +8,15 @@ from typing import Iterator
 import torch
 from torch import Tensor, nn
 
-from .._internal import (
-    check_layout,
-    checks,
-    int8,
-    layers,
-    modules,
-    quantized_linear,
-    straight_through_linear,
-)
-from .._internal.layout_module import LayoutModule
-from .._internal.layout_state import require_fit
+from .._compat import modules
+from .._ops.int8_linear import quantized_linear, straight_through_linear
+from .._utils import checks
 from ..layout import Layout
+from ..layout import _check_layout as check_layout
 from ..tensor import BlockSparseTensor
+from . import _checkpoint, _int8
+from ._layout_buffer import require_fit
+from ._module import LayoutModule
 
 __all__ = ["QuantizedBlockSparseLinear"]
 
@@ -51,7 +47,7 @@ class QuantizedBlockSparseLinear(LayoutModule):
         self.out_features = checks.integer("out_features", out_features, 0)
         check_layout(layout)
         require_fit(layout, (self.out_features, self.in_features))
-        int8.check_sums("layout", layout)
+        _int8.check_sums("layout", layout)
         zeros = torch.zeros(self.out_features, device=device, dtype=dtype)
         checks.floating("dtype", zeros)
         self._dtype = zeros.dtype
@@ -82,7 +78,7 @@ class QuantizedBlockSparseLinear(LayoutModule):
         steps = BlockSparseTensor(self.weight, self.layout).to_dense()
         matrix = (steps * self.scale.detach()[:, None]).to(self.dtype)
         linear.weight = nn.Parameter(matrix, self.scale.requires_grad)
-        linear.register_parameter("bias", layers.copy_of(self.bias))
+        linear.register_parameter("bias", _checkpoint.copy_of(self.bias))
         return linear.train(self.training)
 
     @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Pruning: a whole recipe, schedules for block-sparse layers, and masks for dense ones."""
 
-from ._distillation import distill
-from ._live import prune
+from ._distill import distill
+from ._prune import prune
 from .schedules import GradualPruner, RigL
 from .sparsifiers import BlockMagnitudeSparsifier, NearlyDiagonalSparsifier
 

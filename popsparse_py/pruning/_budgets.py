@@ -8,8 +8,7 @@ from typing import Mapping
 import torch
 from torch import Tensor
 
-from .._internal import ranking
-from ..nn import BlockSparseLinear
+from ..nn import BlockSparseLinear, _weights
 from ..tensor import BlockSparseTensor
 
 Layers = Mapping[str, BlockSparseLinear]
@@ -17,14 +16,14 @@ Layers = Mapping[str, BlockSparseLinear]
 
 def block_count(layer: BlockSparseLinear) -> int:
     """All the blocks of the layer's matrix, stored or not."""
-    return math.prod(ranking.grid(layer.layout.shape, layer.layout.block))
+    return math.prod(_weights.grid(layer.layout.shape, layer.layout.block))
 
 
 @torch.no_grad()
 def magnitudes(layer: BlockSparseLinear) -> Tensor:
     """The sum of the squares of each stored block, as float64 on the CPU."""
     masked = BlockSparseTensor(layer.weight, layer.layout) * 1  # slots outside the mask are zero
-    return ranking.norms(masked.values).cpu().double().square()
+    return _weights.norms(masked.values).cpu().double().square()
 
 
 def by_layer(
@@ -36,7 +35,7 @@ def by_layer(
     """Bool `[blocks]` for each layer that loses some. Magnitude ranks them, or breaks the ties."""
     kept = {}
     for name, layer in layers.items():
-        count = max(ranking.count(densities[name], block_count(layer)), fewest)
+        count = max(_weights.count(densities[name], block_count(layer)), fewest)
         if count < layer.layout.num_blocks:
             order = _best_first(magnitudes(layer), None if scores is None else scores[name])
             kept[name] = order.argsort() < count
@@ -67,7 +66,7 @@ def by_model(
     order = places.argsort(stable=True)
     spent_before = torch.empty_like(costs)
     spent_before[order] = costs[order].cumsum(0) - costs[order]
-    kept = (spent_before < ranking.count(pool, 1)) | (places < 0)
+    kept = (spent_before < _weights.count(pool, 1)) | (places < 0)
     return {name: own for name, own in zip(layers, kept.split(counts)) if not own.all()}
 
 

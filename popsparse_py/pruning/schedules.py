@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._internal import checks, layers, naming
-from .._internal.layout_module import probe_of, set_probe
-from . import _budgets, _live, _scores
-from ._scores import GradientScores, Score
+from .._convert import find_modules
+from .._utils import checks
+from ..nn import _checkpoint
+from ..nn._module import probe_of, set_probe
+from . import _budgets, _importance, _prune
+from ._importance import GradientScores, Score
 
 __all__ = ["GradualPruner", "RigL"]
 
@@ -30,13 +32,13 @@ class _Schedule(abc.ABC):
         start: int,
         end: int,
         every: int,
-        include: naming.Include,
+        include: find_modules.Include,
     ) -> None:
         self._start = checks.integer("start", start, 0)
         self._end = checks.integer("end", end, self._start + 1)
         self._every = checks.integer("every", every, 1)
-        self._layers = _live.find_layers(model, optimizer, include)
-        _live.check_state(self._layers, optimizer)
+        self._layers = _prune.find_layers(model, optimizer, include)
+        _prune.check_state(self._layers, optimizer)
         self._optimizer = optimizer
         self._steps = 0
 
@@ -89,7 +91,7 @@ class GradualPruner(_Schedule):
         end: int,
         start: int = 0,
         every: int = 1,
-        include: naming.Include = None,
+        include: find_modules.Include = None,
         score: str | Score = "magnitude",
         budget: str = "layer",
     ) -> None:
@@ -118,8 +120,8 @@ class GradualPruner(_Schedule):
         is_due = self._is_periodic(self._steps) or self._steps == self._end
         if not is_due or self._awaits_gradients():
             return False
-        _live.check_state(self._layers, self._optimizer)
-        return _live.keep_blocks(self._layers, self._optimizer, self._kept())
+        _prune.check_state(self._layers, self._optimizer)
+        return _prune.keep_blocks(self._layers, self._optimizer, self._kept())
 
     def state_dict(self) -> dict[str, Any]:
         state = {**super().state_dict(), "initial_densities": list(self._initial.values())}
@@ -159,7 +161,7 @@ class GradualPruner(_Schedule):
             name: self._density + (initial - self._density) * remaining
             for name, initial in self._initial.items()
         }
-        scores = None if self._score is None else _scores.agreed(self._layers, self._score)
+        scores = None if self._score is None else _importance.agreed(self._layers, self._score)
         if self._budget == "model":
             kept = _budgets.by_model(self._layers, densities, scores)
             if scores is not None and isinstance(self._score, GradientScores):
@@ -196,7 +198,7 @@ class RigL(_Schedule):
         end: int,
         start: int = 0,
         every: int = 100,
-        include: naming.Include = None,
+        include: find_modules.Include = None,
     ) -> None:
         self._fraction = checks.share("fraction", fraction)
         super().__init__(model, optimizer, start, end, every, include)
@@ -222,7 +224,7 @@ class RigL(_Schedule):
                 set_probe(layer, zero.expand(layer.layout.shape).requires_grad_())
 
     def _update(self) -> bool:
-        _live.check_state(self._layers, self._optimizer)
+        _prune.check_state(self._layers, self._optimizer)
         every = {layer: probe_of(layer) for layer in self._layers.values()}
         probes = {layer: probe for layer, probe in every.items() if probe is not None}
         if all(probe.grad is None for probe in probes.values()):
@@ -236,6 +238,6 @@ class RigL(_Schedule):
             gradient = (
                 probe.new_zeros(probe.shape) if probe.grad is None else probe.grad.contiguous()
             )
-            layers.sum_over_ranks(layer, gradient)
-            changed |= _live.regrow(layer, self._optimizer, gradient, fraction)
+            _checkpoint.sum_over_ranks(layer, gradient)
+            changed |= _prune.regrow(layer, self._optimizer, gradient, fraction)
         return changed

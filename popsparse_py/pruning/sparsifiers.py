@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.ao.pruning import BaseSparsifier
 
 from .. import patterns
-from .._internal import checks, naming, ranking
+from .._convert import find_modules
+from .._utils import checks
+from ..nn import _weights
 
 __all__ = ["BlockMagnitudeSparsifier", "NearlyDiagonalSparsifier"]
 
@@ -61,10 +63,10 @@ class BlockMagnitudeSparsifier(BaseSparsifier):
             density = 1 - checks.share("sparsity_level", sparsity_level)
         block, density = checks.block(block), checks.share("density", density)
         mask, weight = _matrix_mask(module, tensor_name), getattr(module, tensor_name)
-        if naming.is_conv1d(module):  # a block is (outputs, inputs), as in `sparsify`
-            kept = ranking.kept_elements(weight.mT, block, density).mT
+        if find_modules.is_conv1d(module):  # a block is (outputs, inputs), as in `sparsify`
+            kept = _weights.kept_elements(weight.mT, block, density).mT
         else:
-            kept = ranking.kept_elements(weight, block, density)
+            kept = _weights.kept_elements(weight, block, density)
         mask.data = torch.empty_like(mask).copy_(kept)
 
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import popsparse_py as ps
 from popsparse_py import _backends
 from popsparse_py import patterns as P
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
 
 from support import dense
 
@@ -309,5 +309,11 @@ def test_the_chosen_back_end_runs_forward_and_backward(monkeypatch):
         out = fast(x)
     out.sum().backward()
     compiled(choose_inside)(x).sum().backward()
-    assert used == 2 * ["pattern_block", "fuses", "attention", "fuses", "attention_backward"]
+    assert used == 2 * [
+        "pattern_block",
+        "supports_fused_attention",
+        "attention",
+        "supports_fused_attention",
+        "attention_backward",
+    ]
     assert ps.backend_for(x) == "cpu"

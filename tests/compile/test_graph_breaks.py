@@ -11,7 +11,7 @@ import popsparse_py as ps
 from popsparse_py import _backends
 from popsparse_py import patterns as P
 from popsparse_py._backends import portable
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
 
 
 def model(x):

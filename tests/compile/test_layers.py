@@ -9,7 +9,7 @@ from torch.func import functional_call
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
 
 from support import torch_functions
 

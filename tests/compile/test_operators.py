@@ -6,13 +6,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
 
 if not versions.HAS_OPERATORS:
     pytest.skip("needs torch 2.4 or later", allow_module_level=True)
 
 from popsparse_py._backends.interface import AttentionOptions
-from popsparse_py._ops import pattern_text
+from popsparse_py._ops.attention import pattern_args
 
 ops = torch.ops.popsparse_py
 LAYOUT = ps.Layout.from_pattern([P.causal(), P.band(1, 2)], (5, 7), (2, 3))
@@ -43,11 +43,11 @@ def test_opcheck_of_layout_operators():
     check(ops.to_dense, values(), HANDLE, SIZES)
     check(ops.kept_keys, torch.randint(2, (3, 4)).mT)
     check(ops.layer_layout, *layer.buffers(), layer._state._handle, [4, 4, 1, 4, 4, 0])
-    check(ops.lower, q, q, *pattern_text.write([P.sliding_window(2)]), *offsets, "cpu", False)
+    check(ops.lower, q, q, *pattern_args.write([P.sliding_window(2)]), *offsets, "cpu", False)
     # Never cached, so its handles differ from call to call and cannot be compared.
     pattern = P.sliding_window(2) | P.from_function(torch.eq)
     only = ["test_schema", "test_faketensor"]
-    check(ops.lower, q, q, *pattern_text.write([pattern]), *offsets, "cpu", False, test_utils=only)
+    check(ops.lower, q, q, *pattern_args.write([pattern]), *offsets, "cpu", False, test_utils=only)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])

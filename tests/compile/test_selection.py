@@ -4,7 +4,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
 
 pytestmark = pytest.mark.skipif(not versions.HAS_OPERATORS, reason="needs torch 2.4 or later")
 

@@ -10,8 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._ops import stored_masks
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
+from popsparse_py._ops.export import mask_args
 
 if not versions.HAS_OPERATORS:
     pytest.skip("needs torch 2.4 or later", allow_module_level=True)
@@ -75,7 +75,7 @@ def test_the_meaning_of_stored_layouts_patterns_and_rules():
         chosen = rule.choose(q, k, mask, q_offset=2).indices
         assert torch.equal(call("choose_v1", q_offset=2, **stored), chosen)
     marked = torch.tensor([-1, *WORDS], dtype=torch.int32)  # as an int8 layer holds them
-    assert stored_masks.read_layout(marked) == LAYOUT
+    assert mask_args.read_layout(marked) == LAYOUT
 
 
 def test_every_pattern_is_read_as_it_was_written():
@@ -88,8 +88,8 @@ def test_every_pattern_is_read_as_it_was_written():
     )
     assert {x._spec.name for x in patterns} == set(P.__all__) - {"Pattern", "from_function"}
     patterns += (~(P.causal() | P.strided(2) | ~P.full()) & P.band(1, 1),)
-    text = stored_masks.write_patterns([x._spec for x in patterns])
-    assert stored_masks.read_patterns(text) == patterns
+    text = mask_args.write_patterns([x._spec for x in patterns])
+    assert mask_args.read_patterns(text) == patterns
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
@@ -140,11 +140,11 @@ def test_damaged_text_is_refused(text):
 
 def test_a_layout_is_forgotten_with_its_words():
     words = torch.tensor(WORDS, dtype=torch.int32)
-    layout, address = stored_masks.read_layout(words), words.data_ptr()
-    assert stored_masks.read_layout(words.detach()) is layout
+    layout, address = mask_args.read_layout(words), words.data_ptr()
+    assert mask_args.read_layout(words.detach()) is layout
     del words
     gc.collect(0)
-    assert address not in stored_masks._layouts
+    assert address not in mask_args._layouts
 
 
 def test_a_derivative_that_would_be_lost_raises():

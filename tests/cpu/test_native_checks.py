@@ -9,7 +9,7 @@ import torch
 import popsparse_py as ps
 from popsparse_py import _backends, _native
 from popsparse_py import patterns as P
-from popsparse_py._backends.interface import AttentionOptions, Upstream
+from popsparse_py._backends.interface import AttentionGradOutput, AttentionOptions
 
 INDEX = ps.Layout.from_pattern([P.causal(), P.full()], (10, 12), 4)._index
 VALUES = 3, INDEX.num_blocks, 4, 4
@@ -35,7 +35,7 @@ def attention(q, k, v, **options):
 
 def attention_backward(q, k, v, out, statistics, grad, grad_lse, **options):
     results = attention(**QKV)._replace(out=out, statistics=statistics)
-    arguments = AttentionOptions(**options), results, Upstream(grad, grad_lse)
+    arguments = AttentionOptions(**options), results, AttentionGradOutput(grad, grad_lse)
     return cpu().attention_backward(q, k, v, INDEX, *arguments, ["sinks", "relative_bias"])
 
 

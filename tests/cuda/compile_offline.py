@@ -20,9 +20,11 @@ from triton.backends.compiler import GPUTarget
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._backends.cuda import access, attending, launch, routes, tuning
-from popsparse_py._backends.cuda.steps import TritonSteps
-from popsparse_py._backends.interface import AttentionOptions, Upstream
+from popsparse_py._backends.cuda import attention as cuda_attention
+from popsparse_py._backends.cuda import launch, tuning
+from popsparse_py._backends.cuda.kernels import kv_iteration, memory
+from popsparse_py._backends.cuda.matmul_softmax import TritonSteps
+from popsparse_py._backends.interface import AttentionGradOutput, AttentionOptions
 
 from support import machine_code
 
@@ -71,7 +73,7 @@ class OfflineDriver:
 def report(plan, compiled, tiling):
     ptx = compiled.asm["ptx"]
     across = re.findall(r"nvidia_mma<.*warpsPerCTA = \[\d+, (\d+)\]", compiled.asm["ttgir"])
-    windows = access.load, access.store, routes.load_rows, routes.store_rows
+    windows = memory.load, memory.store, kv_iteration.load_rows, kv_iteration.store_rows
     return {
         "kernel": compiled.name,
         "planned": [plan.tiling.rows, plan.tiling.step],
@@ -106,9 +108,9 @@ def every_option(empty, length):
 
 
 def both_passes(q, k, index, options, wanted=("q", "k", "v")):
-    results = attending.attend(q, k, k, index, options)
-    upstream = Upstream(results.out, results.lse)
-    attending.differentiate(q, k, k, index, options, results, upstream, wanted)
+    results = cuda_attention.attend(q, k, k, index, options)
+    upstream = AttentionGradOutput(results.out, results.lse)
+    cuda_attention.differentiate(q, k, k, index, options, results, upstream, wanted)
 
 
 def attention(empty, depth, block=None, length=16384, everything=False, documents=False):
@@ -128,7 +130,7 @@ def decoding(empty, queries=1, depth=128, everything=False):
     block = tuning.pattern_block(tuning.chip(None), queries)
     index = ps.Layout.from_pattern(P.causal(), (queries, 1001), block, row_offset=1000)._index
     options = every_option(empty, 1001) if everything else AttentionOptions(0.1)
-    attending.attend(q, k, k, index, options)
+    cuda_attention.attend(q, k, k, index, options)
 
 
 def selection(empty, block, team, depth=128, queries=2048, everything=False):

@@ -18,9 +18,9 @@ def triton_target():
 @pytest.fixture
 def launches(triton_target, monkeypatch):
     """A mock that passes on each launch."""
-    from popsparse_py._backends.cuda import attending, launch, steps
+    from popsparse_py._backends.cuda import attention, launch, matmul_softmax
 
     spy = mock.Mock(wraps=launch.launch)
-    for module in (attending, steps):
+    for module in (attention, matmul_softmax):
         monkeypatch.setattr(module, "launch", spy)
     return spy

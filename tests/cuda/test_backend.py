@@ -11,7 +11,7 @@ import torch
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._backends import uploads
+from popsparse_py._backends import device_tables
 
 from support import dense, targets
 
@@ -74,8 +74,8 @@ def test_every_kernel_runs_and_tables_are_copied_once(triton_target, launches):
 @pytest.fixture
 def capturing(monkeypatch):
     """Only the flag of a CUDA graph's capture."""
-    monkeypatch.setattr(uploads, "_read_by_graphs", set())
-    return mock.patch.object(uploads, "is_capturing", lambda device: True)
+    monkeypatch.setattr(device_tables, "_read_by_graphs", set())
+    return mock.patch.object(device_tables, "is_capturing", lambda device: True)
 
 
 def test_a_first_copy_during_a_capture_raises_and_caches_nothing(triton_target, capturing):
@@ -92,7 +92,7 @@ def test_tables_outlive_their_layout_only_if_a_graph_reads_them(
     triton_target, capturing, is_captured
 ):
     layout, x = problem(triton_target.device)
-    copies, copy = [], uploads.copy
+    copies, copy = [], device_tables.copy
 
     def watched(*arguments):
         result = copy(*arguments)
@@ -100,7 +100,7 @@ def test_tables_outlive_their_layout_only_if_a_graph_reads_them(
         return result
 
     with triton_target.active(), ps.use_backend("cuda"), torch.no_grad():
-        with mock.patch.object(uploads, "copy", watched):
+        with mock.patch.object(device_tables, "copy", watched):
             ps.attention(x, x, x, layout)
         with capturing if is_captured else contextlib.nullcontext():
             ps.attention(x, x, x, layout)

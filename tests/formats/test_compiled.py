@@ -3,7 +3,7 @@ import torch
 
 import popsparse_py as ps
 from popsparse_py import csr, interop
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
 
 band_part, SparseCS = ps.band_part, ps.SparseCS
 

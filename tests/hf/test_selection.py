@@ -5,7 +5,7 @@ import torch
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py.hf import _batch
+from popsparse_py.hf._attention import batch as _batch
 
 from support.tiny_transformers import (
     IS_OLDEST,

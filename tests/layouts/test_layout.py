@@ -11,7 +11,7 @@ from hypothesis import strategies
 import popsparse_py as ps
 from popsparse_py import Layout
 from popsparse_py import patterns as P
-from popsparse_py._index import building, coordinates, masks, reblocking
+from popsparse_py._layout import builder, from_coo, from_mask
 
 from support import dense, targets
 from support.problems import Problem
@@ -134,11 +134,11 @@ def test_work_in_small_pieces_gives_the_same_result(block, monkeypatch):
     matrix = torch.zeros(41, 41).index_put_((rows, cols), torch.arange(1.0, 1501), accumulate=True)
     expected = Layout.from_dense_mask(matrix > 0, block)
     for module, name in [
-        (coordinates, "_ENTRIES_AT_ONCE"),
-        (coordinates, "_TILES_AT_ONCE"),
-        (masks, "_ELEMENTS_AT_ONCE"),
-        (building, "_IDS_AT_ONCE"),
-        (reblocking, "_SLOTS_AT_ONCE"),
+        (from_coo, "_ENTRIES_AT_ONCE"),
+        (from_coo, "_TILES_AT_ONCE"),
+        (from_mask, "_ELEMENTS_AT_ONCE"),
+        (builder, "_IDS_AT_ONCE"),
+        (builder, "_SLOTS_AT_ONCE"),
     ]:
         monkeypatch.setattr(module, name, 9)
     tensor = ps.BlockSparseTensor.from_coo(rows, cols, torch.arange(1.0, 1501), (41, 41), block)
@@ -146,7 +146,7 @@ def test_work_in_small_pieces_gives_the_same_result(block, monkeypatch):
     assert tensor.layout == expected == Layout.from_dense_mask(matrix > 0, block)
     assert Layout.from_indices(rows.to(torch.int8), cols.byte(), (41, 41), block) == expected
     other = Layout.from_dense_mask(matrix > 0, (7, 4))
-    assert Layout(reblocking.reblocked(other._index, expected.block)) == expected
+    assert Layout(builder.reblocked(other._index, expected.block)) == expected
 
 
 @pytest.mark.parametrize(

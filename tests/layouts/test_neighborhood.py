@@ -11,8 +11,8 @@ from hypothesis import strategies
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._index.lowering import neighborhood
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
+from popsparse_py._layout.lowering import neighborhood
 
 from support import dense
 

@@ -10,10 +10,10 @@ from hypothesis import strategies
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._common import checks
-from popsparse_py._index import lowering
-from popsparse_py._index.index import Geometry
-from popsparse_py._index.lowering import random_choice, search
+from popsparse_py._layout import lowering
+from popsparse_py._layout.index import Geometry
+from popsparse_py._layout.lowering import quadtree, random_choice
+from popsparse_py._utils import checks
 
 
 def document(position):
@@ -262,7 +262,7 @@ def test_all_steps_at_once_draw_what_floyds_loop_draws(count):
 
 
 def test_large_blocks_of_a_diagonal_pattern_share_their_tiles(monkeypatch):
-    monkeypatch.setattr(search, "_ELEMENTS_AT_ONCE", 50)
+    monkeypatch.setattr(quadtree, "_ELEMENTS_AT_ONCE", 50)
     rng = random.Random(0)
     for _ in range(20):
         pattern = P.band(30, 9) & ~P.strided(7)

@@ -10,8 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 import popsparse_py as ps
 from popsparse_py import BlockSparseTensor, Layout, interop
 from popsparse_py import patterns as P
-from popsparse_py._index import coordinates, limits, packing, reblocking
-from popsparse_py._index.lowering import random_choice, rule, search
+from popsparse_py._layout import bitmask, builder, from_coo, limits
+from popsparse_py._layout.lowering import predicates, quadtree, random_choice
 
 MILLION = 2**20
 
@@ -40,13 +40,13 @@ def test_a_million_tokens(pattern, blocks):
 
 
 def test_a_document_mask_looks_only_at_the_documents_edges(monkeypatch):
-    evaluated, tiles = [], rule.Rule.tiles
+    evaluated, tiles = [], predicates.Rule.tiles
 
     def counted(self, boxes, block):
         evaluated.append(len(boxes.top))
         return tiles(self, boxes, block)
 
-    monkeypatch.setattr(rule.Rule, "tiles", counted)
+    monkeypatch.setattr(predicates.Rule, "tiles", counted)
     layout = Layout.from_pattern(P.causal() & P.documents([4000] * 17), (65536, 65536), 64)
     assert 0 < sum(evaluated) < layout.num_blocks / 10
 
@@ -59,7 +59,7 @@ def test_indices_are_never_densified():
 
 
 def test_scattered_entries_cost_no_tile_each(monkeypatch):
-    monkeypatch.setattr(coordinates, "_ENTRIES_AT_ONCE", 2**12)
+    monkeypatch.setattr(from_coo, "_ENTRIES_AT_ONCE", 2**12)
     rows, cols = np.random.RandomState(0).randint(MILLION, size=(2, 100_000))
     layout, peak = with_peak_megabytes(lambda: Layout.from_indices(rows, cols, (MILLION,) * 2, 32))
     assert layout.density == 100_000 / MILLION**2
@@ -84,9 +84,9 @@ def test_a_broadcast_mask_is_read_once():
 
 
 def test_a_new_block_size_lists_few_elements_at_a_time(monkeypatch):
-    monkeypatch.setattr(reblocking, "_SLOTS_AT_ONCE", 2**14)
+    monkeypatch.setattr(builder, "_SLOTS_AT_ONCE", 2**14)
     layout = Layout.from_pattern(P.causal(), (1024, 1024), 8)
-    index, peak = with_peak_megabytes(lambda: reblocking.reblocked(layout._index, (16, 16)))
+    index, peak = with_peak_megabytes(lambda: builder.reblocked(layout._index, (16, 16)))
     assert Layout(index) == Layout.from_pattern(P.causal(), (1024, 1024), 16) and peak < 4
 
 
@@ -106,8 +106,8 @@ def test_only_the_rows_asked_for_are_drawn(pattern, offset, checksum, monkeypatc
 
 
 def test_a_diagonal_pattern_makes_each_large_tile_once(monkeypatch):
-    packed, pack = [], packing.pack
-    monkeypatch.setattr(packing, "pack", lambda kept: packed.append(len(kept)) or pack(kept))
+    packed, pack = [], bitmask.pack
+    monkeypatch.setattr(bitmask, "pack", lambda kept: packed.append(len(kept)) or pack(kept))
     layout = Layout.from_pattern(P.sliding_window(10), (2**17, 2**17), 2048)
     assert layout.num_blocks == 127 and sum(packed) < 10
 
@@ -186,7 +186,7 @@ def test_a_limit_itself_is_allowed_and_no_more(limit, most, monkeypatch):
         lambda: Layout.from_pattern(pattern, mask.shape, 64),
         lambda: Layout.from_tensor(saved),
     ]
-    monkeypatch.setattr(search, "_SUSPICIOUS_POOL_BYTES", 0)
+    monkeypatch.setattr(quadtree, "_SUSPICIOUS_POOL_BYTES", 0)
     monkeypatch.setattr(limits, limit, most)
     assert all(torch.equal(route().to_tensor(), saved) for route in routes)
     monkeypatch.setattr(limits, limit, most - 1)
@@ -197,7 +197,7 @@ def test_a_limit_itself_is_allowed_and_no_more(limit, most, monkeypatch):
 
 def test_too_many_coordinates_in_order_are_refused_before_they_are_copied(monkeypatch):
     monkeypatch.setattr(limits, "MAX_BLOCKS", 2**16)
-    monkeypatch.setattr(coordinates, "_ENTRIES_AT_ONCE", 2**12)
+    monkeypatch.setattr(from_coo, "_ENTRIES_AT_ONCE", 2**12)
     rows, cols = np.broadcast_to(0, MILLION), np.arange(MILLION)
 
     def refuse():
@@ -211,6 +211,6 @@ def test_counting_outlines_refuses_no_layout_that_fits(monkeypatch):
     # Five blocks: empty, full, two with one column each, and a ragged one like the third.
     columns = torch.tensor([*range(64, 128), 128 + 1, 192 + 2, 256 + 1])
     pattern = P.from_function(lambda i, j: torch.isin(j, columns))
-    monkeypatch.setattr(search, "_SUSPICIOUS_POOL_BYTES", 0)
+    monkeypatch.setattr(quadtree, "_SUSPICIOUS_POOL_BYTES", 0)
     monkeypatch.setattr(limits, "MAX_TILE_BYTES", 2 * 512)
     assert "num_blocks=4, tiles=2," in repr(Layout.from_pattern(pattern, (64, 258), 64))

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import popsparse_py as ps
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
 from popsparse_py.nn import BlockSparseConv1x1, QuantizedBlockSparseConv1x1
 
 KINDS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import popsparse_py as ps
-from popsparse_py.pruning import _batches, _teacher, distill
+from popsparse_py.pruning import _batches, _distill_loss, distill
 
 
 def mlp():
@@ -161,7 +161,7 @@ def test_a_model_that_draws_random_numbers_is_compared_on_the_same_ones():
             return super().forward(x[torch.randperm(len(x))])
 
     model, x = Shuffled(*mlp()).eval(), torch.randn(8, 16)
-    assert _teacher.Teacher(model, ["0"]).loss(model, _batches.Batch.of(x), False) < 1e-6
+    assert _distill_loss.Teacher(model, ["0"]).loss(model, _batches.Batch.of(x), False) < 1e-6
 
 
 def test_a_layer_that_the_first_batches_do_not_use_is_left_alone():

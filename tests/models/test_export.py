@@ -9,8 +9,8 @@ from torch import nn
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._backends.portable import steps
-from popsparse_py._torch import versions
+from popsparse_py._backends.portable import matmul_softmax
+from popsparse_py._compat import versions
 
 pytestmark = pytest.mark.skipif(versions.TORCH_VERSION < (2, 7), reason="needs torch 2.7 or later")
 
@@ -51,8 +51,8 @@ class Products(nn.Module):
 @pytest.fixture(autouse=True)
 def _few_blocks_at_once(monkeypatch):
     """So that a small batch takes one pass over the blocks, and a batch of 50 several."""
-    monkeypatch.setattr(steps, "_GATHERED_AT_ONCE", 2**9)
-    monkeypatch.setattr(steps, "_ASSUMED_VECTORS", 1)  # one pass makes a small graph
+    monkeypatch.setattr(matmul_softmax, "_GATHERED_AT_ONCE", 2**9)
+    monkeypatch.setattr(matmul_softmax, "_ASSUMED_VECTORS", 1)  # one pass makes a small graph
 
 
 def free_batch():

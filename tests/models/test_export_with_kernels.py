@@ -11,8 +11,8 @@ from torch import nn
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._ops import keeping
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
+from popsparse_py._ops.export import keep_kernels
 
 needs_export = pytest.mark.skipif(not versions.HAS_EXPORT, reason="needs torch 2.7 or later")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -61,7 +61,7 @@ RUN_ALONE = """
 import torch
 import popsparse_py
 from popsparse_py import _backends
-from popsparse_py._index import storage
+from popsparse_py._layout import serialization as storage
 
 decoded, decode = [], storage.decode
 storage.decode = lambda words: decoded.append(1) or decode(words)
@@ -147,7 +147,7 @@ def test_the_request_touches_only_exports_and_ends_with_its_block():
     layer, x = linear(), torch.randn(2, 8)
     expected = layer(x)
     with pytest.raises(KeyError), ps.keep_kernels(), ps.use_backend("portable"):
-        assert not keeping.is_on()
+        assert not keep_kernels.is_on()
         torch.testing.assert_close(layer(x), expected)
         raise KeyError
     assert operators(torch.export.export(layer, (x,))) == []

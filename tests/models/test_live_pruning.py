@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
 from popsparse_py.pruning import GradualPruner, RigL, prune
 
 from support import dense

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import popsparse_py as ps
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
 
 
 def frozen(dtype=torch.float32):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import popsparse_py as ps
-from popsparse_py._torch import tracing
+from popsparse_py._compat import tracing
 
 from support import dense
 

@@ -5,8 +5,8 @@ import torch
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._ops import positions
-from popsparse_py._torch import versions
+from popsparse_py._compat import versions
+from popsparse_py._ops.attention import offsets as positions
 
 from support.watching import Watch
 

@@ -9,20 +9,20 @@ import torch
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._backends import uploads
-from popsparse_py._torch import versions
+from popsparse_py._backends import device_tables
+from popsparse_py._compat import versions
 
 X = torch.empty(2, 2, 40, 4, device="meta", requires_grad=True)
 
 
 @pytest.fixture
 def capture(monkeypatch):
-    monkeypatch.setattr(uploads, "_read_by_graphs", set())
+    monkeypatch.setattr(device_tables, "_read_by_graphs", set())
 
     @contextlib.contextmanager
     def capturing():
         with monkeypatch.context() as patch:
-            patch.setattr(uploads, "is_capturing", lambda device: True)
+            patch.setattr(device_tables, "is_capturing", lambda device: True)
             yield
 
     return capturing
@@ -31,14 +31,14 @@ def capture(monkeypatch):
 @pytest.fixture
 def copies(monkeypatch):
     """Weak references to all that has gone to the device."""
-    made, copy = [], uploads.copy
+    made, copy = [], device_tables.copy
 
     def counted(*arguments):
         result = copy(*arguments)
         made.append(weakref.ref(result))
         return result
 
-    monkeypatch.setattr(uploads, "copy", counted)
+    monkeypatch.setattr(device_tables, "copy", counted)
     return made
 
 
@@ -79,7 +79,7 @@ def test_a_repeated_call_copies_nothing_and_so_can_be_captured(select, capture):
     call()
     with capture():
         call()
-    assert uploads._read_by_graphs
+    assert device_tables._read_by_graphs
 
 
 def test_beams_on_the_host_reach_the_device_without_a_wait(copies):

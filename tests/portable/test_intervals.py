@@ -7,8 +7,8 @@ import torch
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._backends.portable import choice, intervals
-from popsparse_py._torch import versions
+from popsparse_py._backends.portable import topk, topk_contiguous
+from popsparse_py._compat import versions
 
 from support.watching import Watch
 
@@ -68,11 +68,11 @@ def test_it_equals_the_general_path(monkeypatch):
     for seed in range(120):
         call = problem(seed)
         with monkeypatch.context() as patch:
-            patch.setattr(intervals, "exist", lambda index: False)
+            patch.setattr(topk_contiguous, "exist", lambda index: False)
             expected = outcome(call)
         with monkeypatch.context() as patch:
-            patch.setattr(choice, "_forced", None)  # the general path would call it
-            patch.setattr(choice, "_ELEMENTS_AT_ONCE", [2**25, 2**12, 2**9, 1][seed % 4])
+            patch.setattr(topk, "_forced", None)  # the general path would call it
+            patch.setattr(topk, "_ELEMENTS_AT_ONCE", [2**25, 2**12, 2**9, 1][seed % 4])
             assert outcome(call) == expected, seed
 
 
@@ -81,7 +81,7 @@ def test_it_equals_the_general_path(monkeypatch):
 def test_one_gap_is_noticed(block, gap):
     kept = torch.ones(2, 7, 13, dtype=torch.bool)
     kept[1, 5, gap] = False
-    assert intervals.exist(ps.Layout.from_dense_mask(kept, block)._index) == kept.all()
+    assert topk_contiguous.exist(ps.Layout.from_dense_mask(kept, block)._index) == kept.all()
 
 
 @needs_2_4

@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._backends.portable import choice
+from popsparse_py._backends.portable import topk
+from popsparse_py._compat import transforms, versions
 from popsparse_py._ops import cutting
-from popsparse_py._torch import transforms, versions
 
 from support import dense, properties, targets
 from support.problems import Problem
@@ -40,7 +40,7 @@ def test_random_problems(check, monkeypatch):
     for seed in range(10):
         print("seed", seed)
         monkeypatch.setattr(cutting, "_ELEMENTS_AT_ONCE", 2 ** (15 + seed % 4))
-        monkeypatch.setattr(choice, "_ELEMENTS_AT_ONCE", 2 ** (7 + seed % 4))
+        monkeypatch.setattr(topk, "_ELEMENTS_AT_ONCE", 2 ** (7 + seed % 4))
         check(Problem(targets.load("portable"), seed))
 
 

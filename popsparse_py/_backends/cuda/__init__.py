@@ -15,12 +15,12 @@ except ModuleNotFoundError as error:
 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
     raise ImportError(f"the cuda back end needs Triton 3.6 or later, got {triton.__version__}")
 
-from ..._index.arithmetic import Pair
-from ..._index.index import BlockIndex
+from ..._layout.arithmetic import Pair
+from ..._layout.index import BlockIndex
 from ..interface import AttentionOptions
 from ..portable import Portable
-from . import attending, tuning
-from .steps import TritonSteps
+from . import attention, tuning
+from .matmul_softmax import TritonSteps
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _OLDEST_CAPABILITY = (8, 0)
@@ -42,8 +42,8 @@ class CudaKernels:
 
     def __init__(self) -> None:
         self._triton, self._portable = TritonSteps(), Portable()
-        self.attention = attending.attend
-        self.attention_backward = attending.differentiate
+        self.attention = attention.attend
+        self.attention_backward = attention.differentiate
 
     def _for(self, operand: Tensor, index: BlockIndex) -> TritonSteps | Portable:
         return self._triton if _covers(operand, index.block) else self._portable
@@ -62,13 +62,15 @@ class CudaKernels:
     def softmax_grad(self, probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:
         return self._for(grad, index).softmax_grad(probabilities, grad, index)
 
-    def fuses(self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions) -> bool:
+    def supports_fused_attention(
+        self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
+    ) -> bool:
         selects = options.indices is not None  # and then looks up a layout of any block
         block = (tuning.SMALLEST, tuning.SMALLEST) if selects else index.block
         return (
             _covers(q, block, max(q.shape[3], v.shape[3]))
             and not (options.learns_bias or (selects and options.learns_relative_bias))
-            and attending.is_within_limits(q, v, index, options)
+            and attention.is_within_limits(q, v, index, options)
         )
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:

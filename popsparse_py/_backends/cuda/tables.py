@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._index import arithmetic
-from ..._index.index import BlockIndex
-from ..._torch import tracing
-from .. import uploads
+from ..._compat import tracing
+from ..._layout import arithmetic
+from ..._layout.index import BlockIndex
+from .. import device_tables
 from .arguments import ABSENT, VECTOR_BYTES, Lookup, Walk
 
 _ALIGNMENT = VECTOR_BYTES // 4  # int32s; the tiles are also read as wider words
@@ -30,8 +30,8 @@ class _Upload:
         for size, array in zip(sizes, arrays.values()):
             joined[start : start + len(array)] = array
             start += size
-        with tracing.unwatched():
-            self._whole = uploads.Resident(torch.from_numpy(joined), device)
+        with tracing.disable_tracing_modes():
+            self._whole = device_tables.Resident(torch.from_numpy(joined), device)
             self._fields = fields._replace(**dict(zip(arrays, self._whole.read().split(sizes))))
 
     def read(self) -> Any:

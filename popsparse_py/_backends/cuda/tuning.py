@@ -11,7 +11,7 @@ from typing import Iterator, NamedTuple
 
 import torch
 
-from ..._index.arithmetic import Pair
+from ..._layout.arithmetic import Pair
 from .arguments import Tiling
 
 SMALLEST = 16  # side of a tensor-core product

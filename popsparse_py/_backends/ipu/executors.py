@@ -14,7 +14,7 @@ from typing import Any, Collection, Iterable
 
 from torch import nn
 
-from ..._torch.tracing import running_on_ipu
+from ..._compat.tracing import running_on_ipu
 
 _COPYING_METHODS = ("copyWeightsToDevice", "copyWeightsToHost")
 

@@ -7,7 +7,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from ..._torch.tracing import running_on_ipu
+from ..._compat.tracing import running_on_ipu
 
 _NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16)
 

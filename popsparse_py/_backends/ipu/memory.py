@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 from typing import Iterator
 
-from ..._common import checks
+from ..._utils import checks
 
 bound = contextvars.ContextVar("max_temporary_bytes", default=0)  # 0 leaves it to the ops
 

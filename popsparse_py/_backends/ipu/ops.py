@@ -9,10 +9,10 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from ..._index import storage
-from ..._index.arithmetic import Pair
-from ..._index.index import BlockIndex
-from ..._torch.tracing import running_on_ipu
+from ..._compat.tracing import running_on_ipu
+from ..._layout import serialization
+from ..._layout.arithmetic import Pair
+from ..._layout.index import BlockIndex
 from ..interface import AttentionOptions
 from ..portable import blocks
 from . import build, memory
@@ -51,7 +51,7 @@ def _add_op(
         inputs = [torch.feature_dropout(inputs[0], 0.0, False), *inputs[1:]]
     attributes = {
         # PopTorch keeps every distinct dictionary, so they all share one list.
-        "layout": index.derived("words", lambda index: storage.encode(index).tolist()),
+        "layout": index.derived("words", lambda index: serialization.encode(index).tolist()),
         "digest": index.digest,
         "max_temporary_bytes": memory.bound.get(),
         **numbers,
@@ -115,7 +115,9 @@ class Ipu:
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
         return _custom_op("Softmax", [values], index, values.shape)
 
-    def fuses(self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions) -> bool:
+    def supports_fused_attention(
+        self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
+    ) -> bool:
         """Whether `attend` covers this call. The steps know what to do with sizes of zero."""
         uncovered = options.bias, options.relative_bias, options.indices
         is_empty = 0 in (index.num_blocks, *q.shape, v.shape[3])

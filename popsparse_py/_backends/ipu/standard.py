@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..._index.index import BlockIndex
+from ..._layout.index import BlockIndex
 from ..portable import Portable
 from .ops import Ipu
 

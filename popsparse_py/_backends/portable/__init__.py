@@ -1,5 +1,5 @@
 """Plain torch, for any device. It uses only ops that PopTorch lowers; autograd does the rest."""
 
-from .steps import Portable
+from .matmul_softmax import Portable
 
 __all__ = ["Portable"]

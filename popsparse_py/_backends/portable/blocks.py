@@ -8,28 +8,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._index import packing
-from ..._index.index import BlockIndex
-from ..._torch import tracing
-from .. import uploads
+from ..._compat import tracing
+from ..._layout import bitmask
+from ..._layout.index import BlockIndex
+from .. import device_tables
 
 ROWS, COLUMNS = 0, 1  # the axes of a shape, a block or a grid
 
 
-def leaves_torch() -> bool:
+def is_export_or_ipu_trace() -> bool:
     """Whether the ops are traced for another runtime, which has fewer, and plans its own memory."""
     return tracing.running_on_ipu() or tracing.is_exporting()
 
 
 def _on_host(array: np.ndarray) -> Tensor:
-    with tracing.unwatched():
+    with tracing.disable_tracing_modes():
         return torch.from_numpy(array)
 
 
 def constant(array: np.ndarray, like: Tensor) -> Tensor:
     """A contiguous array as a tensor beside `like`."""
-    if uploads.serves(like):
-        return uploads.copy(_on_host(array), like.device)
+    if device_tables.serves(like):
+        return device_tables.copy(_on_host(array), like.device)
     # PopTorch refuses the odd strides that NumPy gives to a dimension of size 1.
     return torch.from_numpy(array).to(like.device, memory_format=torch.contiguous_format)
 
@@ -46,10 +46,12 @@ def table(
 ) -> Tensor:
     """A constant of the index as a tensor beside `like`, copied to each device once."""
     array = index.derived(key, lambda index: np.ascontiguousarray(make(index)))
-    if not uploads.serves(like):
+    if not device_tables.serves(like):
         return constant(array, like)
     device = like.device
-    return index.derived((key, device), lambda _: uploads.Resident(_on_host(array), device)).read()
+    return index.derived(
+        (key, device), lambda _: device_tables.Resident(_on_host(array), device)
+    ).read()
 
 
 def lines(index: BlockIndex, axis: int, like: Tensor) -> Tensor:
@@ -68,8 +70,8 @@ def fill_masked(values: Tensor, index: BlockIndex, fill: float = 0) -> Tensor:
         return values
 
     def hidden(index: BlockIndex) -> np.ndarray:
-        return ~packing.unpack(
-            np.concatenate([packing.full(index.block), index.tiles]), index.block
+        return ~bitmask.unpack(
+            np.concatenate([bitmask.full(index.block), index.tiles]), index.block
         )
 
     pool = table(index, "hidden tiles", hidden, values)

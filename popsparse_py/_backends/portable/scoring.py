@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._torch import autocast, tracing
+from ..._compat import autocast, tracing
 from ..interface import AttentionOptions
 from . import blocks
 

@@ -8,24 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._index.index import BlockIndex
+from ..._layout.index import BlockIndex
 from ..interface import AttentionOptions
-from . import blocks, lookup
+from . import blocks, layout_lookup
 
 
 def kept(index: BlockIndex, queries: slice, like: Tensor) -> Tensor:
     """Bool `[B or 1, H or 1, queries, Lk]`: what the layout keeps of these rows."""
-    if blocks.leaves_torch():  # which has no `searchsorted`
+    if blocks.is_export_or_ipu_trace():  # which has no `searchsorted`
         return _kept_as_constant(index, queries, like)
     count, (height, width) = queries.stop - queries.start, index.block
-    if lookup.keeps_all(index):
+    if layout_lookup.keeps_all(index):
         return like.new_ones((1, 1, count, index.shape[1]), dtype=torch.bool)
     rows = blocks.arange(queries.start, queries.stop, like)[:, None]
     groups = range(index.samples), range(index.groups // index.samples)
-    lines = lookup.lines(index, *groups, rows // height)
-    tiles = lookup.tiles_at(index, lines, blocks.arange(0, index.grid[1], like))
+    lines = layout_lookup.lines(index, *groups, rows // height)
+    tiles = layout_lookup.tiles_at(index, lines, blocks.arange(0, index.grid[1], like))
     places = (rows % height).add(tiles, alpha=height)
-    hidden = lookup.hidden_tiles(index, like).view(-1, width).index_select(0, places.flatten())
+    hidden = (
+        layout_lookup.hidden_tiles(index, like).view(-1, width).index_select(0, places.flatten())
+    )
     return ~hidden.view(*places.shape[:3], -1)[..., : index.shape[1]]
 
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from ... import Layout, _demo
-from ..._internal import printing
+from ..._utils import printing
 from .. import clock, positive
 
 _LONGEST_CONTEXT = 16384  # the dense comparison needs memory for its square

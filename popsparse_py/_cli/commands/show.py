@@ -7,8 +7,11 @@ import os
 
 import numpy as np
 
-from ..._internal import Geometry, Pair, files, formats, imports, printing
-from ..._internal.elements import Entries
+from ..._layout.arithmetic import Pair
+from ..._layout.index import Geometry
+from ..._utils import files, optional, printing
+from ...interop._coo import Entries
+from ...io import _formats
 from ...layout import Layout
 from .. import positive
 
@@ -62,14 +65,14 @@ def _save_picture(layout: Layout, path: str) -> None:
         with files.replacing(path) as file:
             figure.savefig(file, format="png", dpi=150)
     finally:
-        imports.require("matplotlib.pyplot", "plot").close(figure)
+        optional.require("matplotlib.pyplot", "plot").close(figure)
 
 
 def run(arguments: argparse.Namespace) -> None:
     png, block = arguments.png, arguments.block
     if png and os.path.realpath(png) == os.path.realpath(arguments.file):
         raise ValueError(f"--png must not name the matrix file itself, got {printing.escaped(png)}")
-    with formats.reading(arguments.file, block) as entries:
+    with _formats.reading(arguments.file, block) as entries:
         layout = Layout.from_indices(entries.rows, entries.cols, entries.shape, block)
     if png:
         _save_picture(layout, png)

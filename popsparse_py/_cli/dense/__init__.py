@@ -9,7 +9,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from ..._internal import dense_ops
+from ..._bench import dense_ops
 from ..clock import Run
 from ..heats import SAMPLE, Field, Form
 from . import in_onnxruntime, in_torch

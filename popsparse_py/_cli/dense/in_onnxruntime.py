@@ -11,7 +11,7 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from ..._internal import imports
+from ..._utils import optional
 from ..clock import Run
 from .weights import in_7_bits
 
@@ -20,7 +20,7 @@ _TYPES = {torch.float32: 1, torch.int8: 3}
 
 def version() -> str:
     try:
-        return imports.load("onnxruntime").__version__
+        return optional.load("onnxruntime").__version__
     except ImportError:
         return "not installed"
 
@@ -54,7 +54,7 @@ def _call(
     operator: str, inputs: Sequence[Tensor], constants: Sequence[Tensor | None], domain: str = ""
 ) -> Run:
     """The first two operands are matrices, and the result is as large as their product."""
-    runtime = imports.load("onnxruntime")
+    runtime = optional.load("onnxruntime")
     operands = {f"x{n}": x for n, x in enumerate([*inputs, *constants]) if x is not None}
     names, (a, b, *_) = list(operands), operands.values()
     fed = names[: len(inputs)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..._internal import dense_ops
+from ..._bench import dense_ops
 from ..clock import Run
 from .weights import in_7_bits
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import interop
-from ..._internal import band_part
+from ..._ops.band_part import band_part
 from ...layout import Layout
 from ...tensor import BlockSparseTensor, masked_matmul
 from ..timing import Case, Contest, Peer

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ... import Selection, TopK, attention
 from ... import patterns as P
-from ..._internal import Pair, versions
+from ..._compat import versions
+from ..._layout.arithmetic import Pair
 from ..timing import Case, Contest, Peer, Run
 from ..workloads import sdpa, with_backward
 

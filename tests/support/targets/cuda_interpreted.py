@@ -55,9 +55,9 @@ def _check_specialisation(kernel, *arguments):
 
 def _without_long_selections():
     """Each list is a program, which takes the interpreter 30 ms. So many go to torch's ops."""
-    from popsparse_py._backends.cuda import attending
+    from popsparse_py._backends.cuda import attention
 
-    is_within_limits = attending.is_within_limits
+    is_within_limits = attention.is_within_limits
 
     def is_quick(q, v, index, options):
         if options.indices is not None:
@@ -66,7 +66,7 @@ def _without_long_selections():
                 return False
         return is_within_limits(q, v, index, options)
 
-    return mock.patch.object(attending, "is_within_limits", is_quick)
+    return mock.patch.object(attention, "is_within_limits", is_quick)
 
 
 @contextlib.contextmanager

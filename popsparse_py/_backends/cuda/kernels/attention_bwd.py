@@ -1,0 +1,245 @@
+"""The backward kernels of fused attention.
+
+The queries' gradient goes along rows. Those of keys and values go along columns, with every window
+transposed, and that of `relative_bias` along diagonals. So each output element has one writer.
+
+The first leaves the others `terms`, `[B, H, Lq, 2]`. The gradient of a row's scores is
+`weights * (gain * grad_weights - mean)`, where `gain` is the share that the sinks leave.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from ..arguments import Matrices, Route, Scoring
+from .kv_iteration import (
+    Tokens,
+    begin,
+    group_of,
+    load_rows,
+    meet,
+    numbered,
+    of_queries,
+    own_keys,
+    own_queries,
+    store_rows,
+)
+from .memory import span
+from .score_mods import (
+    EMPTY,
+    Scalars,
+    in_base_2,
+    load_scalars,
+    log_sum_exp,
+    scores_of,
+    survives,
+    unhidden,
+)
+
+
+@triton.jit
+def _load_pairs(pairs: tl.tensor, route: Route, queries: Tokens) -> tl.tuple:
+    first, places = numbered(route, queries)
+    own = pairs + 2 * first + 2 * places
+    return tl.load(own, queries.valid, 0.0), tl.load(own + 1, queries.valid, 0.0)
+
+
+@triton.jit
+def _differentiate(
+    own: tl.tuple,
+    other: tl.tuple,
+    queries: Tokens,
+    keys: Tokens,
+    spot: tl.tuple,
+    statistics: tl.tuple,
+    terms: tl.tuple,
+    scalars: Scalars,
+    scoring: Scoring,
+    route: Route,
+    T: tl.constexpr,
+) -> tl.tuple:
+    """The weights that met the values, the scores' gradient, and the slope of their cap.
+
+    Of `own` and `other`, one is the rows of `q` and `grad`, and one those of `k` and `v`.
+    """
+    products = tl.dot(own[0], tl.trans(other[0]), input_precision=T.precision)
+    scores, slope = scores_of(products, queries, keys, spot, scalars, scoring, route, T)
+    exponents = in_base_2(scores - of_queries(statistics[0], T), scoring)
+    weights = tl.exp2(exponents - of_queries(statistics[1], T))
+    grad_weights = tl.dot(own[1], tl.trans(other[1]), input_precision=T.precision)
+    used = weights
+    if scoring.sinks is not None:
+        used *= of_queries(terms[1], T)
+        grad_weights *= of_queries(terms[1], T)
+    if scoring.seed is not None:
+        kept = survives(queries, keys, scalars, scoring, T)
+        used = tl.where(kept, used, 0)
+        grad_weights = tl.where(kept, grad_weights * scoring.survivor_scale, 0)
+    return used, weights * (grad_weights - of_queries(terms[0], T)), slope
+
+
+@triton.jit
+def backward_queries(
+    q: Matrices,
+    k: Matrices,
+    v: Matrices,
+    grad: Matrices,
+    statistics: tl.tensor,
+    terms: tl.tensor,
+    out: Matrices,
+    grad_lse: tl.tensor,
+    grad_q: Matrices,
+    grad_scale: tl.tensor,
+    grad_sinks: tl.tensor,
+    scoring: Scoring,
+    route: Route,
+    T: tl.constexpr,
+) -> None:
+    """`grad_scale` and `grad_sinks` get each row's share, `[B, H, Lq]`."""
+    queries, head, line, part = own_queries(route, T)
+    scalars = load_scalars(scoring, queries.sample)
+    first, places = numbered(route, queries)
+    places += first
+    q_rows, upstream = load_rows(q, queries, T.depth), load_rows(grad, queries, T.value_depth)
+    peak, log_mass = _load_pairs(statistics, route, queries)
+    mean = tl.sum(upstream.to(tl.float32) * load_rows(out, queries, T.value_depth), 1)
+    gain = tl.full((T.rows,), 1.0, tl.float32)
+    if scoring.sinks is not None:
+        excess = tl.load(scoring.sinks + queries.head) - log_sum_exp(peak, log_mass, scoring)
+        tl.store(grad_sinks + places, -mean / (1 + tl.exp(-excess)), queries.valid)
+        gain /= 1 + tl.exp(excess)
+        mean *= gain
+    if grad_lse is not None:
+        mean -= tl.load(grad_lse + places, queries.valid & (log_mass != EMPTY), 0.0)
+    tl.store(terms + 2 * places, mean, queries.valid)
+    tl.store(terms + 2 * places + 1, gain, queries.valid)
+    total = tl.zeros((T.rows, T.depth), tl.float32)
+    steps, cursor = begin(route, queries, head, line, part, T)
+    for step in range(steps):
+        cursor, listed, spot = meet(route, cursor, step, queries.sample, head // route.sharing, T)
+        keys = unhidden(listed, scoring)
+        k_rows, v_rows = load_rows(k, keys, T.depth), load_rows(v, keys, T.value_depth)
+        _used, grad_scores, slope = _differentiate(
+            (q_rows, upstream),
+            (k_rows, v_rows),
+            queries,
+            keys,
+            spot,
+            (peak, log_mass),
+            (mean, gain),
+            scalars,
+            scoring,
+            route,
+            T,
+        )
+        grad_scaled = (grad_scores * slope).to(k_rows.dtype)
+        total = tl.dot(grad_scaled, k_rows, total, input_precision=T.precision)
+    if scoring.scale_tensor is not None:
+        tl.store(grad_scale + places, tl.sum(total * q_rows, 1), queries.valid)
+    store_rows(grad_q, queries, total * scalars.scale)
+
+
+@triton.jit
+def backward_keys(
+    q: Matrices,
+    k: Matrices,
+    v: Matrices,
+    grad: Matrices,
+    statistics: tl.tensor,
+    terms: tl.tensor,
+    grad_k: Matrices,
+    grad_v: Matrices,
+    scoring: Scoring,
+    route: Route,
+    T: tl.constexpr,
+) -> None:
+    """The keys meet each sample and each team of heads that shares them, in turn."""
+    TEAM: tl.constexpr = T.team if T.team > 0 else 1
+    own, line = own_keys(route, T)
+    k_rows, v_rows = load_rows(k, own, T.depth), load_rows(v, own, T.value_depth)
+    for_keys = tl.zeros((T.rows, T.depth), tl.float32)
+    for_values = tl.zeros((T.rows, T.value_depth), tl.float32)
+    teams = route.sharing // TEAM
+    for turn in range(route.samples // route.key_samples * teams):
+        sample, head = own.sample + turn // teams, own.head * route.sharing + turn % teams * TEAM
+        scalars = load_scalars(scoring, sample)
+        keys = unhidden(Tokens(sample, own.head, own.first, own.within, own.valid), scoring)
+        steps, cursor = begin(route, keys, head, line, 0, T)
+        for step in range(steps):
+            cursor, queries, spot = meet(route, cursor, step, sample, head, T)
+            q_rows = load_rows(q, queries, T.depth)
+            upstream = load_rows(grad, queries, T.value_depth)
+            used, grad_scores, slope = _differentiate(
+                (k_rows, v_rows),
+                (q_rows, upstream),
+                queries,
+                keys,
+                spot,
+                _load_pairs(statistics, route, queries),
+                _load_pairs(terms, route, queries),
+                scalars,
+                scoring,
+                route,
+                T,
+            )
+            grad_scaled = grad_scores * slope
+            if scoring.key_mask is not None:  # a hidden key's NaN can reach only its own row
+                grad_scaled = tl.where(keys.valid[:, None], grad_scaled, 0)
+            grad_scaled, used = grad_scaled.to(q_rows.dtype), used.to(upstream.dtype)
+            for_values = tl.dot(used, upstream, for_values, input_precision=T.precision)
+            for_keys = tl.dot(grad_scaled, q_rows, for_keys, input_precision=T.precision)
+    store_rows(grad_k, own, for_keys * load_scalars(scoring, own.sample).scale)
+    store_rows(grad_v, own, for_values * scoring.survivor_scale)
+
+
+@triton.jit
+def backward_diagonals(
+    q: Matrices,
+    k: Matrices,
+    v: Matrices,
+    grad: Matrices,
+    statistics: tl.tensor,
+    terms: tl.tensor,
+    sums: tl.tensor,
+    scoring: Scoring,
+    route: Route,
+    T: tl.constexpr,
+) -> None:
+    """Sums the scores' gradient along each diagonal, into `[B, H, 2, (lines + 1) * side]`.
+
+    A line of windows shares diagonals with the line before it and the one after. So it writes those
+    below its windows' own diagonal to the first of the two rows, and the rest to the second.
+    """
+    walk, side = route.walk, tl.arange(0, T.rows)
+    matrix, line = tl.program_id(0) // walk.lines, tl.program_id(0) % walk.lines
+    line = tl.load(walk.schedule + line)
+    sample, head = matrix // route.heads, matrix % route.heads
+    scalars = load_scalars(scoring, sample)
+    total = tl.zeros((T.rows, T.rows), tl.float32)
+    first, count = span(walk, group_of(route, sample, head), line)
+    for window in range(first, first + count):
+        row, col = tl.load(walk.stored + window) * T.rows, tl.load(walk.cols + window) * T.rows
+        top = row % T.height
+        queries = Tokens(sample, head, row - top, top + side, side < route.queries - row)
+        keys = Tokens(sample, head // route.sharing, col, side, side < route.keys - col)
+        keys = unhidden(keys, scoring)
+        _used, grad_scores, _slope = _differentiate(
+            (load_rows(q, queries, T.depth), load_rows(grad, queries, T.value_depth)),
+            (load_rows(k, keys, T.depth), load_rows(v, keys, T.value_depth)),
+            queries,
+            keys,
+            (tl.load(walk.tile_ids + window), col % T.width),
+            _load_pairs(statistics, route, queries),
+            _load_pairs(terms, route, queries),
+            scalars,
+            scoring,
+            route,
+            T,
+        )
+        total += grad_scores
+    cols = side[:, None] + side[None, :]
+    turned = tl.gather(total, cols % T.rows, 1)  # each column is now one diagonal of either kind
+    below = sums + (matrix.to(tl.int64) * 2 * (walk.lines + 1) + line) * T.rows + side
+    tl.store(below, tl.sum(tl.where(cols < T.rows, 0.0, turned), 0))
+    tl.store(below + (walk.lines + 2) * T.rows, tl.sum(tl.where(cols < T.rows, turned, 0.0), 0))

@@ -1,0 +1,147 @@
+"""The products and softmax, as gathers, batched products and sums."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._compat import autocast
+from ..._compat.tensors import contiguous_if_symbolic
+from ..._layout import arithmetic
+from ..._layout.arithmetic import Pair
+from ..._layout.index import BlockIndex
+from ..interface import INT8_LARGEST, acc_dtype
+from . import blocks
+from .blocks import COLUMNS, ROWS
+
+_GATHERED_AT_ONCE = 2**25  # elements; each block takes its own copy of a dense operand
+_ASSUMED_VECTORS = 2**10
+_EXACT_WIDTH = 2**10  # float32 holds the sum of so many products of int8 exactly
+
+
+def _passes(index: BlockIndex, vectors: int) -> list[slice]:
+    """The blocks to take together, when each meets this many vectors of a dense operand."""
+    if isinstance(vectors, torch.SymInt):  # an exported program has the same passes at every size
+        vectors = _ASSUMED_VECTORS
+    step = max(1, _GATHERED_AT_ONCE // max(1, vectors * max(index.block)))
+    return list(arithmetic.slices(max(1, index.num_blocks), step))
+
+
+class _Exponentials(NamedTuple):
+    weights: Tensor  # [batch, blocks, height, width]: exp(score - its row's peak)
+    peaks: Tensor  # [batch, groups * block rows, height, 1]; finite, and with no gradient
+    sums: Tensor  # of each row's weights, shaped like `peaks`
+
+
+def _exponentials(values: Tensor, index: BlockIndex) -> _Exponentials:
+    scores = blocks.fill_masked(values.to(acc_dtype(values.dtype)), index, -float("inf"))
+    rows = blocks.lines(index, ROWS, values)
+    row_shape = (values.shape[0], index.groups * index.grid[ROWS], index.block[ROWS], 1)
+    # Starting from the lowest finite value spares an empty row the NaN of inf - inf.
+    lowest = scores.new_full(row_shape, torch.finfo(scores.dtype).min)
+    peaks = scores.detach().amax(dim=3, keepdim=True)
+    peaks = lowest.scatter_reduce(1, rows.view(1, -1, 1, 1).expand(peaks.shape), peaks, "amax")
+    weights = (scores - peaks.index_select(1, rows)).exp()
+    sums = blocks.sum_into(scores.new_zeros(row_shape), rows, weights.sum(dim=3, keepdim=True))
+    return _Exponentials(weights, peaks, sums)
+
+
+def logsumexp(values: Tensor, index: BlockIndex) -> Tensor:
+    """Of each row's kept elements, as `[batch, groups, rows, 1]`; `-inf` for an empty row."""
+    _, peaks, sums = _exponentials(values, index)
+    is_empty = sums == 0
+    result = (peaks + sums.masked_fill(is_empty, 1).log()).masked_fill(is_empty, -float("inf"))
+    return blocks.join_rows(result, index.groups, index.shape[ROWS])
+
+
+class Portable:
+    """The products also take plain matrices, with values that have no batch."""
+
+    fill_masked = staticmethod(blocks.fill_masked)
+
+    def matmul(
+        self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
+    ) -> Tensor:
+        if dense.dim() == 2:
+            return self.matmul(values[None], index, dense[None, None], transpose, dense_first)[0, 0]
+        if dense_first:  # `dense @ S` is the transpose of `S.mT @ dense.mT`
+            dense, transpose = dense.transpose(2, 3), not transpose
+        outer, inner = (COLUMNS, ROWS) if transpose else (ROWS, COLUMNS)
+        batch, groups, _, n = dense.shape
+        wide = acc_dtype(dense.dtype)
+        weights = blocks.fill_masked(values, index).to(wide)
+        weights = weights.transpose(2, 3) if transpose else weights
+        rows = blocks.split_rows(contiguous_if_symbolic(dense.to(wide)), index.block[inner])
+        source, target = blocks.lines(index, inner, dense), blocks.lines(index, outer, dense)
+        total = rows.new_zeros(batch, groups * index.grid[outer], index.block[outer], n)
+        with autocast.off(dense):
+            for part in _passes(index, batch * n):
+                # Not a slice, which `is_grads_batched` refuses when it is the whole.
+                own = weights.narrow(1, part.start, len(source[part]))
+                products = own @ rows.index_select(1, source[part])
+                total = blocks.sum_into(total, target[part], products)
+        out = blocks.join_rows(total, groups, index.shape[outer]).to(dense.dtype)
+        return contiguous_if_symbolic(out.transpose(2, 3) if dense_first else out).contiguous()
+
+    def quantized_linear(
+        self, weight: Tensor, scale: Tensor, bias: Tensor | None, index: BlockIndex, input: Tensor
+    ) -> Tensor:
+        # Not every device multiplies integer matrices, so a block's own sums are taken in floats.
+        exact = torch.float32 if index.block[COLUMNS] <= _EXACT_WIDTH else torch.float64
+        steps, row_scales = quantized_rows(input.detach())
+        columns = contiguous_if_symbolic(steps.to(exact).transpose(0, 1))[None, None]
+        columns, n = blocks.split_rows(columns, index.block[COLUMNS]), input.shape[0]
+        source, target = blocks.lines(index, COLUMNS, input), blocks.lines(index, ROWS, input)
+        total = columns.new_zeros(1, index.grid[ROWS], index.block[ROWS], n, dtype=torch.int32)
+        with autocast.off(input):
+            for part in _passes(index, n):
+                products = weight[None, part].to(exact) @ columns.index_select(1, source[part])
+                total = blocks.sum_into(total, target[part], products.int())
+        sums = blocks.join_rows(total, 1, index.shape[ROWS])[0, 0]
+        out = contiguous_if_symbolic(sums.transpose(0, 1)).float() * scale.detach() * row_scales
+        if bias is not None:
+            out = out + bias.detach().float()
+        return out.to(input.dtype).contiguous()
+
+    def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
+        if a.dim() == 2:
+            return self.sampled(a[None, None], b[None, None], index)[0]
+        wide = acc_dtype(a.dtype)
+        left = blocks.split_rows(a.to(wide), index.block[ROWS])
+        right = blocks.split_rows(b.to(wide).transpose(2, 3), index.block[COLUMNS])
+        rows, cols = blocks.lines(index, ROWS, a), blocks.lines(index, COLUMNS, a)
+        with autocast.off(a):
+            parts = [
+                left.index_select(1, rows[part]) @ right.index_select(1, cols[part]).transpose(2, 3)
+                for part in _passes(index, a.shape[0] * a.shape[3])
+            ]
+        return blocks.fill_masked(torch.cat(parts, dim=1), index).to(a.dtype)
+
+    def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
+        weights, _, sums = _exponentials(values, index)
+        sums = sums.masked_fill(sums == 0, 1).index_select(1, blocks.lines(index, ROWS, values))
+        return blocks.fill_masked(weights / sums, index).to(values.dtype)
+
+    def softmax_grad(self, probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:
+        wide, rows = acc_dtype(grad.dtype), blocks.lines(index, ROWS, grad)
+        probabilities = probabilities.to(wide)
+        weighted = probabilities * blocks.fill_masked(grad.to(wide), index)
+        row_shape = (grad.shape[0], index.groups * index.grid[ROWS], index.block[ROWS], 1)
+        means = blocks.sum_into(weighted.new_zeros(row_shape), rows, weighted.sum(3, keepdim=True))
+        return (weighted - probabilities * means.index_select(1, rows)).to(grad.dtype)
+
+    def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
+        return max(1, min(64, q.shape[2])), max(1, min(64, k.shape[2]))
+
+
+def quantized_rows(input: Tensor) -> tuple[Tensor, Tensor]:
+    """`[rows, inputs]` as whole numbers in float32, and each row's scale: `[rows, 1]`."""
+    x = input.float()
+    peaks = x.abs().amax(1, keepdim=True) if x.shape[1] else x.new_zeros(x.shape[0], 1)
+    # By a tensor, since CUDA would multiply by the rounded reciprocal of a number.
+    scales = (peaks / x.new_full((), INT8_LARGEST)).clamp(min=torch.finfo(torch.float32).tiny)
+    is_broken = ~peaks.isfinite()
+    steps = (x * scales.reciprocal()).round().masked_fill(is_broken, 0)
+    return steps, scales.masked_fill(is_broken, float("nan"))

@@ -1,0 +1,125 @@
+"""Registers functions as `torch.ops.popsparse_py` operators, which the compiler does not enter."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from . import tracing
+from .versions import HAS_OPERATORS, TORCH_VERSION
+
+_SCHEMA_TYPES = {
+    "Tensor": "Tensor",
+    "Tensor | None": "Tensor?",
+    "bool": "bool",
+    "float": "float",
+    "int": "SymInt",
+    "list[Tensor]": "Tensor[]",
+    "list[Tensor | None]": "Tensor?[]",
+    "list[int]": "SymInt[]",
+    "list[str]": "str[]",
+    "str": "str",
+    "torch.device": "Device",
+}
+# A replayed CUDA graph would skip the Python that finds each call's layout.
+_TAGS = (torch.Tag.cudagraph_unsafe,) if TORCH_VERSION >= (2, 8) else ()
+
+_library = torch.library.Library("popsparse_py", "FRAGMENT") if HAS_OPERATORS else None
+
+
+def custom_op(fake: Callable[..., Any], record: Any = None) -> Callable[[Callable[..., Any]], Any]:
+    """Decorates a function that returns new, contiguous tensors and changes none.
+
+    Its annotations give the schema, with the fields of the named tuple `record` in place of its
+    `*arguments`. `fake` takes the same arguments, and returns empty results of the right shapes.
+    An operator has no derivative: an `autograd.Function` that calls it provides that.
+    """
+
+    def register(function: Callable[..., Any]) -> Any:
+        if _library is None:
+            return function
+        name = function.__name__.strip("_").replace("_operator", "")
+        returns = _SCHEMA_TYPES[function.__annotations__["return"]]
+        schema = f"{name}({', '.join(_parameters(function, record))}) -> {returns}"
+        return _define(_library, schema, function, fake)
+
+    return register
+
+
+def stored_custom_op(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """As `custom_op`, for one that saved programs call, with nothing of ours around it.
+
+    It has the derivative of the function itself. A compiler cannot see that, so in a compiled
+    program a backward pass raises.
+    """
+
+    def register(function: Callable[..., Any]) -> Any:
+        if _library is None:
+            return function
+        defined = _define(_library, schema, function, fake)
+
+        def with_autograd(keys: Any, *arguments: Any) -> Any:
+            if tracing.under_transform():
+                raise RuntimeError(
+                    "forward mode and torch.func cannot follow the kernels in an exported "
+                    "program: export it without keep_kernels"
+                )
+            if not keys.has(torch._C.DispatchKey.Python):  # no tracer, and no tensor of one
+                return function(*arguments)
+            results = _Traced.apply(defined, keys & torch._C._after_autograd_keyset, *arguments)
+            return list(results) if isinstance(results, tuple) else results
+
+        _library.impl(defined, with_autograd, "Autograd", with_keyset=True)
+        return defined
+
+    return register
+
+
+def _define(library: Any, schema: str, function: Any, fake: Callable[..., Any]) -> Any:
+    name = library.define(schema, tags=_TAGS)
+    library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"popsparse_py::{name}", fake, lib=library)
+    return getattr(torch.ops.popsparse_py, name).default
+
+
+def _parameters(function: Callable[..., Any], record: Any) -> Iterator[str]:
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            for field, annotation in record.__annotations__.items():
+                yield f"{_SCHEMA_TYPES[annotation.__forward_arg__]} {field}"
+        else:
+            yield f"{_SCHEMA_TYPES[parameter.annotation]} {name}"
+
+
+class _Traced(torch.autograd.Function):
+    """Hands a stored operator on to the tracer."""
+
+    @staticmethod
+    def forward(ctx: Any, defined: Any, keys: Any, *arguments: Any) -> Any:
+        ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in arguments]
+        with torch._C._AutoDispatchBelowAutograd():
+            results = defined.redispatch(keys, *arguments)
+        return tuple(results) if isinstance(results, list) else results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        never = no_gradient(
+            grads[0],
+            "a program that keeps its kernels has no gradient once it is compiled or traced: "
+            "run it as it is, or compile the model itself",
+        )
+        inputs = zip(ctx.inputs, ctx.needs_input_grad[2:])
+        return (
+            None,
+            None,
+            *[never.to(x[1]).expand(x[0]) if needed else None for x, needed in inputs],
+        )
+
+
+@custom_op(lambda grad, reason: grad.new_empty(()))
+def no_gradient(grad: Tensor, reason: str) -> Tensor:
+    """The compiler traces a backward pass with its forward one, so the error waits in the graph."""
+    raise RuntimeError(reason)

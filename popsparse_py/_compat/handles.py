@@ -1,0 +1,62 @@
+"""Tensors and numbers that stand for Python objects, since a graph holds nothing else.
+
+A handle is an input of the compiled graph, never a constant in it, so a graph that is shared by
+two layouts still runs each with its own. It keeps its object alive, also from forward to backward.
+"""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import weakref
+from typing import Any, Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import tracing
+
+_tokens = itertools.count(1 + secrets.randbits(62))  # so that another process's mean nothing here
+_targets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class Checked:
+    """Resolves to `target`, unless `check` raises."""
+
+    def __init__(self, target: object, check: Callable[[], None]) -> None:
+        self.target, self.check = target, check
+
+
+def token(target: object) -> int:
+    """A positive number that `resolve` turns back into `target`, for as long as that lives."""
+    number = vars(target).setdefault("_token", next(_tokens))
+    _targets[number] = target
+    return number
+
+
+def of_token(number: int) -> Tensor:
+    """A handle that keeps nothing alive: one int64 on the CPU."""
+    if torch.is_inference_mode_enabled() or tracing.needs_torch_ops():
+        with tracing.disable_tracing_modes():  # it may be cached, and outlive the mode
+            return torch.from_numpy(np.array([number], np.int64))
+    return torch.from_numpy(np.array([number], np.int64))
+
+
+def make(target: object) -> Tensor:
+    handle = of_token(token(target))
+    vars(handle)["target"] = target
+    return handle
+
+
+def resolve(handle: Tensor | int) -> Any:
+    target = _targets.get(int(handle))
+    if target is None:
+        raise RuntimeError(
+            "the layout or pattern of this compiled graph no longer exists: a graph cannot leave "
+            "its process, and hooks on saved tensors must leave CPU tensors as they are"
+        )
+    if type(target) is Checked:
+        target.check()
+        return target.target
+    return target

@@ -1,0 +1,193 @@
+"""The rules from which every pattern is made."""
+
+from __future__ import annotations
+
+from typing import Callable, Sequence
+
+import numpy as np
+
+from ..arithmetic import Pair
+from .predicates import Boxes, Rule, Verdict
+
+
+class _Diagonals(Rule):
+    """Depends on `i - j` alone, so boxes at one offset share a tile, as in bsCreateMaskTensor."""
+
+    def tiles(self, boxes: Boxes, block: Pair) -> np.ndarray:
+        offsets, which = boxes.top - boxes.left, None
+        if len(offsets) > 4:  # or looking for repeats costs more than it saves
+            offsets, which = np.unique(offsets, return_inverse=True)
+        zeros = np.zeros_like(offsets)
+        tiles = super().tiles(Boxes(offsets, offsets + block[0], zeros, zeros + block[1]), block)
+        return tiles if which is None else tiles[which]
+
+
+class Band(_Diagonals):
+    """`low <= i - j <= high`."""
+
+    def __init__(self, low: int, high: int) -> None:
+        self.low, self.high = low, high
+
+    def judge(self, boxes: Boxes) -> Verdict:
+        least, most = boxes.top - boxes.right, boxes.bottom - boxes.left
+        some = np.maximum(least, self.low) <= np.minimum(most, self.high)
+        return Verdict(some, (least >= self.low) & (most <= self.high))
+
+    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        return (j <= i - self.low) & (j >= i - self.high)
+
+
+class Strided(_Diagonals):
+    """`i - j` is a multiple of `stride`."""
+
+    def __init__(self, stride: int) -> None:
+        self.stride = stride
+
+    def judge(self, boxes: Boxes) -> Verdict:
+        least, most = boxes.top - boxes.right, boxes.bottom - boxes.left
+        multiples = most // self.stride - (least - 1) // self.stride
+        return Verdict(multiples > 0, multiples == most - least + 1)
+
+    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        return i % self.stride == j % self.stride
+
+
+class Rectangle(Rule):
+    """`0 <= i < rows` and `0 <= j < cols`."""
+
+    def __init__(self, rows: int, cols: int) -> None:
+        self.rows, self.cols = rows, cols
+
+    def judge(self, boxes: Boxes) -> Verdict:
+        top, bottom, left, right = boxes
+        return Verdict(
+            some=(bottom >= 0) & (top < self.rows) & (right >= 0) & (left < self.cols),
+            every=(top >= 0) & (bottom < self.rows) & (left >= 0) & (right < self.cols),
+        )
+
+    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        return ((i >= 0) & (i < self.rows)) & ((j >= 0) & (j < self.cols))
+
+
+class _Lines(Rule):
+    """Whole rows or columns. `below(x)` counts the chosen ones before each position in `x`."""
+
+    def __init__(self, below: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.below = below
+
+    def _judge_runs(self, first: np.ndarray, last: np.ndarray) -> Verdict:
+        chosen = self.below(last + 1) - self.below(first)
+        return Verdict(chosen > 0, chosen == last - first + 1)
+
+
+class Rows(_Lines):
+    def judge(self, boxes: Boxes) -> Verdict:
+        return self._judge_runs(boxes.top, boxes.bottom)
+
+    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        return self.below(i + 1) > self.below(i)
+
+
+class Columns(_Lines):
+    def judge(self, boxes: Boxes) -> Verdict:
+        return self._judge_runs(boxes.left, boxes.right)
+
+    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        return self.below(j + 1) > self.below(j)
+
+
+class Documents(Rule):
+    """`i` and `j` lie in the same one of consecutive runs of these lengths."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.starts = np.cumsum([0, *lengths], dtype=np.int64)
+
+    def _number(self, position: np.ndarray) -> np.ndarray:
+        """Each position's document, from 1. It is 0 before them all, and `len(starts)` after."""
+        return np.searchsorted(self.starts, position, side="right").astype(np.int32)
+
+    def judge(self, boxes: Boxes) -> Verdict:
+        top, bottom, left, right = map(self._number, boxes)
+        first = np.maximum(np.maximum(top, left), 1)
+        some = first <= np.minimum(np.minimum(bottom, right), len(self.starts) - 1)
+        return Verdict(some, some & (top == bottom) & (left == right))
+
+    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        document = self._number(i)
+        outside = (document == 0) | (document == len(self.starts))
+        return np.where(outside, -1, document) == self._number(j)
+
+
+class Coarse(Rule):
+    """Another rule, applied to `i // size` and `j // size`."""
+
+    def __init__(self, part: Rule, size: int) -> None:
+        self.part, self.size = part, size
+
+    def judge(self, boxes: Boxes) -> Verdict:
+        return self.part.judge(Boxes(*(bound // self.size for bound in boxes)))
+
+    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        return self.part.keeps(i // self.size, j // self.size)
+
+
+class Cells(Rule):
+    """Listed cells of a square grid, as sorted values of `row * side + column`."""
+
+    def __init__(self, cells: np.ndarray, side: int) -> None:
+        self.side = side
+        self._levels = {0: cells}  # at level n, the occupied squares of 2**n cells a side
+
+    def _count(
+        self, level: int, row: np.ndarray, left: np.ndarray, right: np.ndarray
+    ) -> np.ndarray:
+        """How many occupied squares of this level each run `left` to `right` of `row` touches."""
+        if level not in self._levels:
+            rows, cols = np.divmod(self._levels[0], max(self.side, 1))
+            self._levels[level] = np.unique((rows >> level) * self.side + (cols >> level))
+        cells, start = self._levels[level], np.clip(row >> level, -1, self.side) * self.side
+        end = np.searchsorted(cells, start + np.clip((right >> level) + 1, 0, self.side))
+        return end - np.searchsorted(cells, start + np.clip(left >> level, 0, self.side))
+
+    def judge(self, boxes: Boxes) -> Verdict:
+        top, bottom, left, right = boxes
+        # The finest level at which each box lies within two rows of squares.
+        level = int((bottom - top).max(initial=0)).bit_length()
+        count = self._count(level, top, left, right)
+        if level == 0:
+            return Verdict(count > 0, count == right - left + 1)
+        count += self._count(level, bottom, left, right)
+        return Verdict(count > 0, np.zeros(len(top), bool))
+
+    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        return self._count(0, i, j, j) > 0
+
+
+class Function(Rule):
+    """A user's function of `i` and `j`, of which bounds tell nothing."""
+
+    calls_function = True
+
+    def __init__(self, fn: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> None:
+        self.fn = fn
+
+    def judge(self, boxes: Boxes) -> Verdict:
+        return Verdict(np.ones(len(boxes.top), bool), np.zeros(len(boxes.top), bool))
+
+    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        kept = self.fn(i, j)
+        if kept.dtype.kind not in "biu":
+            raise TypeError(f"from_function's fn must return booleans, got {kept.dtype}")
+        if kept.dtype.kind == "i" and kept.min(initial=0) < 0:
+            raise ValueError(
+                f"from_function's fn must return True or 1 to keep, got {kept.min()}: "
+                "pass an additive mask as bias"
+            )
+        shape = np.broadcast_shapes(i.shape, j.shape)
+        try:
+            return np.broadcast_to(kept.astype(bool, copy=False), shape)
+        except ValueError:
+            raise ValueError(
+                f"from_function's fn must return a shape that broadcasts to {shape}, "
+                f"that of i and j together, got {kept.shape}"
+            ) from None

@@ -1,0 +1,1 @@
+"""Attention. This file imports nothing, since `selection` needs parts of the package."""

@@ -1,0 +1,282 @@
+"""Checks attention's arguments, and puts them in the form that the back ends take."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from ..._backends.interface import AttentionOptions, acc_dtype
+from ..._compat import autocast, autograd, tracing
+from ..._compat.custom_op import custom_op
+from ..._utils import checks
+from ...layout import Layout
+from ...patterns import Pattern
+from .. import dispatch
+from .offsets import Positions
+
+_NO_OPTIONS = AttentionOptions()._asdict()  # torch 2.0 cannot compile a named tuple's defaults
+
+
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+
+
+def sizes(q: Tensor, k: Tensor, v: Tensor, has_v: bool = True) -> Sizes:
+    """A call that has no `v` passes `k` in its place."""
+    checks.tensor("q", q)
+    checks.tensor("k", k)
+    checks.tensor("v", v)
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if len(q_shape) != 4 or len(k_shape) != 4 or len(v_shape) != 4:
+        rule = f"{'q, k and v' if has_v else 'q and k'} must be [batch, heads, length, depth]"
+    elif (q_shape[0] != k_shape[0] and k_shape[0] != 1) or q_shape[3] != k_shape[3]:
+        rule = "k must have the batch and depth of q, though its batch may be 1"
+    elif k_shape[0] != v_shape[0] or k_shape[1] != v_shape[1] or k_shape[2] != v_shape[2]:
+        rule = "v must have the batch, heads and length of k"
+    elif q_shape[1] == 0 or k_shape[1] == 0 or q_shape[1] % k_shape[1]:
+        rule = "the heads of q must be a positive multiple of the heads of k"
+    else:
+        return Sizes(q_shape[0], q_shape[1], q_shape[2], k_shape[2])
+    if not has_v:
+        raise ValueError(f"{rule}, got q {tuple(q_shape)} and k {tuple(k_shape)}")
+    raise ValueError(f"{rule}, got q {tuple(q_shape)}, k {tuple(k_shape)} and v {tuple(v_shape)}")
+
+
+def types(q: Tensor, k: Tensor, v: Tensor) -> None:
+    checks.floating("q", q)
+    checks.alike("k", k, "q", q)
+    checks.alike("v", v, "q", q)
+
+
+def mask(given: Any, sizes: Sizes) -> Layout | Sequence[Pattern]:
+    if isinstance(given, Pattern):
+        return (given,)
+    if isinstance(given, Layout):
+        if given.shape != (sizes.queries, sizes.keys):
+            raise ValueError(
+                f"mask must be a layout for {sizes.queries} queries and {sizes.keys} keys, "
+                f"got shape {given.shape}"
+            )
+        if given.groups != 1 and given.groups != sizes.heads:
+            raise ValueError(
+                f"mask must have 1 group or one per head, {sizes.heads}, got {given.groups}"
+            )
+    elif not isinstance(given, (list, tuple)) or not all(isinstance(p, Pattern) for p in given):
+        raise TypeError(
+            f"mask must be a Layout, a Pattern or a list of patterns, got {type(given).__name__}; "
+            "Layout.from_dense_mask converts a tensor"
+        )
+    elif len(given) != sizes.heads:
+        raise ValueError(
+            f"mask must list one pattern for each of {sizes.heads} heads, got {len(given)}"
+        )
+    return given
+
+
+def options(
+    q: Tensor,
+    k: Tensor,
+    sizes: Sizes,
+    positions: Positions,
+    *,
+    key_mask: Any,
+    segment_ids: Any,
+    scale: Any = None,
+    softcap: Any = None,
+    relative_bias: Any = None,
+    bias: Any = None,
+    sinks: Any = None,
+    dropout_p: Any = 0.0,
+    return_lse: Any = False,
+) -> AttentionOptions:
+    """Only what is given is looked at, which counts in a tiny call."""
+    fields = _NO_OPTIONS.copy()
+    if scale is None:
+        fields["scale"] = (q.shape[3] or 1) ** -0.5
+    elif type(scale) is not float and isinstance(scale, Tensor):
+        fields["scale_tensor"] = _scale_tensor(scale, q)
+    else:
+        fields["scale"] = checks.real("scale", scale)
+    if softcap is not None:
+        fields["softcap"] = _softcap(softcap)
+    if relative_bias is not None:
+        fields["relative_bias"] = _relative_bias(relative_bias, q, sizes)
+        distance = positions.distance(q)
+        fields["distances" if isinstance(distance, Tensor) else "distance"] = distance
+        fields["learns_relative_bias"] = relative_bias.requires_grad and torch.is_grad_enabled()
+    if bias is not None:
+        fields["bias"] = _bias(bias, q, sizes)
+        fields["learns_bias"] = bias.requires_grad and torch.is_grad_enabled()
+    if key_mask is not None:
+        fields["key_mask"] = bool_key_mask(key_mask, q, k)
+    if segment_ids is not None:
+        fields["q_segments"], fields["k_segments"] = _segments(segment_ids, q, k)
+    if sinks is not None:
+        fields["sinks"] = _sinks(sinks, q, sizes)
+    if type(dropout_p) is not float or dropout_p != 0:
+        fields["dropout_p"] = checks.share("dropout_p", dropout_p)
+        if dropout_p and not tracing.running_on_ipu():
+            fields["seed"] = autograd.random_seed(q.device)
+    if return_lse is not False:
+        if return_lse is not True:
+            raise TypeError(f"return_lse must be True or False, got {return_lse!r}")
+        fields["returns_lse"] = True
+    return AttentionOptions(*fields.values())
+
+
+def without_positions(
+    q: Tensor, k: Tensor, v: Tensor, patterns: Any, **keywords: Any
+) -> tuple[Tensor, Tensor, Tensor, Any, AttentionOptions]:
+    """All these checks, for a caller that finds the positions itself, and takes no bias."""
+    checked_sizes = sizes(q, k, v)
+    if autocast.is_on_anywhere():
+        q, k, v = autocast.cast(q, k, v)
+    types(q, k, v)
+    checked = options(q, k, checked_sizes, Positions(0, 0), **keywords)
+    return q, k, v, mask(patterns, checked_sizes), checked
+
+
+def indices(given: Tensor, height: int, q: Tensor, k: Tensor) -> Tensor:
+    """Those of a `Selection`, as `AttentionOptions` has them."""
+    checks.same_device("select's indices", given, "q", q)
+    (batch, heads, queries, _), key_heads = q.shape, k.shape[1]
+    samples, groups, rows, length = given.shape
+    wanted_rows = (queries + height - 1) // height
+    if (
+        (samples != batch and samples != 1)
+        or (groups != 1 and groups != key_heads and groups != heads)
+        or rows != wanted_rows
+    ):
+        raise ValueError(
+            f"select's indices must be [{batch}, G, {wanted_rows}, K] for {queries} queries in "
+            f"rows of {height}, with G one of 1, {key_heads} and {heads}, "
+            f"got shape {tuple(given.shape)}"
+        )
+    if length == 0:
+        return q.new_full((1, 1, rows, 1), -1, dtype=torch.int32)
+    return given if given.dtype in (torch.int64, torch.int32) else given.int()
+
+
+def _wide(name: str, value: Any, q: Tensor) -> Tensor:
+    """A small tensor of floats, in the dtype in which scores are computed."""
+    checks.tensor(name, value)
+    checks.floating(name, value)
+    checks.same_device(name, value, "q", q)
+    return value.to(acc_dtype(q.dtype))
+
+
+def _scale_tensor(scale: Tensor, q: Tensor) -> Tensor:
+    if scale.dim() != 0:
+        raise ValueError(f"scale must be a number or a 0-d tensor, got shape {tuple(scale.shape)}")
+    return _wide("scale", scale.to(q.device) if scale.is_cpu else scale, q)  # as torch allows
+
+
+def _softcap(softcap: Any) -> float:
+    if isinstance(softcap, bool):
+        raise TypeError(f"softcap must be a number, got {softcap}")
+    number = checks.real("softcap", softcap)
+    if number <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
+    return min(max(number, 1e-30), 1e30)  # beyond which only its overflow would show in a result
+
+
+def _relative_bias(given: Any, q: Tensor, sizes: Sizes) -> Tensor:
+    table = _wide("relative_bias", given, q)
+    if (
+        table.dim() != 2
+        or (table.shape[0] != 1 and table.shape[0] != sizes.heads)
+        or table.shape[1] % 2 == 0
+    ):
+        raise ValueError(
+            f"relative_bias must be [{sizes.heads} or 1, 2R + 1], for the distances from -R to R, "
+            f"got shape {tuple(table.shape)}"
+        )
+    return table
+
+
+def _sinks(given: Any, q: Tensor, sizes: Sizes) -> Tensor:
+    sinks = _wide("sinks", given, q)
+    if sinks.shape != (sizes.heads,):
+        raise ValueError(
+            f"sinks must have shape ({sizes.heads},), one for each head, got {tuple(sinks.shape)}"
+        )
+    return sinks
+
+
+def _per_token(name: str, value: Any, q: Tensor, tokens: Tensor) -> Tensor:
+    """`[B, L]`, for `tokens`, which is `q` or `k`. It may have a batch of 1 where they do."""
+    checks.tensor(name, value)
+    checks.same_device(name, value, "q", q)
+    shape = q.shape[0], tokens.shape[2]
+    if value.shape == shape:
+        return value
+    if value.shape != (tokens.shape[0], tokens.shape[2]):
+        raise ValueError(f"{name} must have shape {shape}, got {tuple(value.shape)}")
+    return value.expand(shape)
+
+
+def bool_key_mask(given: Any, q: Tensor, k: Tensor) -> Tensor:
+    kept = _per_token("key_mask", given, q, k)
+    if kept.dtype in checks.INTEGER_DTYPES:  # as tokenizers give it
+        if dispatch.custom_ops_unavailable():
+            return dispatch.call_outside_dynamo(_kept_keys, kept)
+        return _kept_keys_operator(kept) if tracing.is_compiling() else _kept_keys(kept)
+    if kept.dtype != torch.bool:
+        checks.not_wide_unsigned("key_mask", kept)
+        raise TypeError(
+            f"key_mask must be bool, True to keep, got {kept.dtype}; pass an additive mask as bias"
+        )
+    return kept
+
+
+def _kept_keys(key_mask: Tensor) -> Tensor:
+    """An additive mask, which has 0 where it keeps, would be read upside down."""
+    if tracing.running_on_ipu():  # which cannot raise, and cannot compare narrower integers
+        return key_mask.int() != 0
+    fault = "key_mask must not be negative: 1 keeps and 0 hides; pass an additive mask as bias"
+    tracing.require(key_mask >= 0, fault)
+    return key_mask != 0
+
+
+@custom_op(lambda key_mask: key_mask.new_empty(key_mask.shape, dtype=torch.bool))
+def _kept_keys_operator(key_mask: Tensor) -> Tensor:
+    return _kept_keys(key_mask).contiguous()
+
+
+def _segments(ids: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    if not isinstance(ids, (tuple, list)):
+        if q.shape[2] != k.shape[2]:
+            raise ValueError(
+                f"segment_ids must be a pair, for the {q.shape[2]} queries and the "
+                f"{k.shape[2]} keys, got a single one"
+            )
+        ids = ids, ids
+    if len(ids) != 2:
+        raise ValueError(f"segment_ids must be a tensor or a pair of them, got {len(ids)} items")
+    of_queries = _per_token("segment_ids", ids[0], q, q)
+    of_keys = _per_token("segment_ids", ids[1], q, k)
+    for side in (of_queries, of_keys):
+        checks.integers("segment_ids", side)
+    if tracing.running_on_ipu():  # PopLibs cannot gather or compare narrower integers
+        return of_queries.int(), of_keys.int()
+    if of_queries.dtype != of_keys.dtype:
+        return of_queries.long(), of_keys.long()
+    return of_queries, of_keys
+
+
+def _bias(bias: Tensor, q: Tensor, sizes: Sizes) -> Tensor:
+    checks.tensor("bias", bias)
+    checks.floating("bias", bias)
+    checks.same_device("bias", bias, "q", q)
+    shape = (1,) * (4 - bias.dim()) + tuple(bias.shape)
+    if len(shape) > 4 or any(size != 1 and size != full for size, full in zip(shape, sizes)):
+        raise ValueError(f"bias must broadcast to {tuple(sizes)}, got shape {tuple(bias.shape)}")
+    compact = bias if tracing.running_on_ipu() else autograd.unexpanded(bias)
+    if bias.dim() == 4:  # `compact[()]` would be an alias, which PopTorch does not lower
+        return compact
+    return compact[(None,) * (4 - bias.dim())]

@@ -1,0 +1,132 @@
+"""The layouts to which attention lowers its patterns, of which the latest are remembered."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+import threading
+from typing import Any, Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import _backends
+from ..._compat import handles, tracing
+from ..._compat.custom_op import custom_op
+from ..._layout import bitmask, limits, lowering
+from ..._layout.arithmetic import Pair
+from ..._layout.index import BlockIndex, Geometry
+from ..._layout.lowering import Offset, Spec
+from ...layout import Layout
+from ...patterns import Pattern
+from . import pattern_args
+from .offsets import Positions
+from .pattern_args import PatternText
+
+_SELECTION_BLOCK = 256
+_MAX_ENTRIES = 64
+_MAX_BYTES = 2**27  # the latest entry stays whatever its size, as the next layer will want it
+
+_entries: collections.OrderedDict[Hashable, Layout] = collections.OrderedDict()
+_bytes = 0  # of those entries
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+def lower(
+    patterns: Sequence[Pattern] | PatternText,
+    q: Tensor,
+    k: Tensor,
+    positions: Positions,
+    backend: str,
+    selects: bool,
+) -> Layout:
+    """For attention from `q` to `k`: one group for each pattern, at each sample's position."""
+    if isinstance(patterns, PatternText):
+        specs, calls_function = pattern_args.read(patterns), len(patterns.functions) > 0
+    elif tracing.is_compiling():
+        text = pattern_args.write(patterns)
+        numbers = [0 if isinstance(x, Tensor) else x for x in positions]
+        tensors = [x if isinstance(x, Tensor) else None for x in positions]
+        handle = _lower_operator(
+            q.detach(), k.detach(), *text, *numbers, *tensors, backend, selects
+        )
+        return Layout._in_graph(handle)
+    else:
+        specs, calls_function = [], False
+        for pattern in patterns:
+            specs.append(pattern._spec)
+            calls_function = calls_function or len(pattern._functions) > 0
+    shape = int(q.shape[2]), int(k.shape[2])
+    # Offsets on a device are read only if the blocks depend on them.
+    is_full = specs[0].name == "full" and all(spec.name == "full" for spec in specs)
+    offsets: Any = ((0, 0),) if is_full else positions.offsets()
+    if not selects:
+        block = _backends.load(backend).pattern_block(q, k)
+    elif _is_one_whole_row(specs, shape, offsets):
+        return _whole_row(shape[1])
+    else:  # its blocks are only looked up, so the fewer the better
+        block = max(1, min(shape[0], _SELECTION_BLOCK)), max(1, min(shape[1], _SELECTION_BLOCK))
+    # A function may answer differently next time.
+    key = None if calls_function else (shape, block, offsets, *specs)
+    with _lock:
+        layout = _entries.get(key)
+        if layout is not None:
+            _entries.move_to_end(key)
+            return layout
+    groups = len(specs) * len(offsets)
+    layout = Layout(lowering.lower(specs, Geometry(shape, block, groups, groups > 1), offsets))
+    if key is not None:
+        _remember(key, layout)
+    return layout
+
+
+def _is_one_whole_row(specs: Sequence[Spec], shape: Pair, offsets: Sequence[Offset]) -> bool:
+    """As in most decoding steps, where lowering would take as long as the selected keys do."""
+    if shape[0] != 1 or not 0 < shape[1] <= limits.MAX_BLOCK_ELEMENTS:
+        return False
+    sees_last_key = all(row >= col + shape[1] - 1 for row, col in offsets)
+    return all(spec.name == "full" or (spec.name == "causal" and sees_last_key) for spec in specs)
+
+
+@functools.lru_cache(4)
+def _whole_row(keys: int) -> Layout:
+    offsets, cols, tile_ids = (np.array(x, np.int32) for x in ([0, 1], [0], [bitmask.FULL]))
+    no_tiles = np.zeros((0, bitmask.byte_count((1, keys))), np.uint8)
+    return Layout(BlockIndex(Geometry((1, keys), (1, keys)), offsets, cols, tile_ids, no_tiles))
+
+
+def _remember(key: Hashable, layout: Layout) -> None:
+    global _bytes
+    with _lock:
+        if _entries.setdefault(key, layout) is layout:
+            _bytes += layout._index.nbytes
+        while len(_entries) > _MAX_ENTRIES or (_bytes > _MAX_BYTES and len(_entries) > 1):
+            _, oldest = _entries.popitem(last=False)
+            _bytes -= oldest._index.nbytes
+
+
+@custom_op(lambda *_: torch.empty(1, dtype=torch.int64, device="cpu"))
+def _lower_operator(
+    q: Tensor,
+    k: Tensor,
+    form: str,
+    numbers: list[int],
+    functions: list[Tensor],
+    q_offset: int,
+    k_offset: int,
+    q_offsets: Tensor | None,
+    k_offsets: Tensor | None,
+    backend: str,
+    selects: bool,
+) -> Tensor:
+    """An operator of its own, so that backward gets the very layout that forward had."""
+    text = PatternText(form, numbers, functions)
+    positions = Positions(
+        q_offset if q_offsets is None else q_offsets, k_offset if k_offsets is None else k_offsets
+    )
+    return handles.make(lower(text, q, k, positions, backend, selects)._index)

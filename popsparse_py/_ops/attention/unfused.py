@@ -1,0 +1,147 @@
+"""Attention composed of the sampled product, softmax and the product, on any back end.
+
+`listed` takes the place of those steps on `portable` and for a selection, unless the call is
+traced for another runtime. There `gathered` serves a selection.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import SymInt, Tensor
+
+from ..._backends.interface import AttentionOptions, AttentionOutput, acc_dtype
+from ..._backends.ipu.ops import require_elements, zeros
+from ..._backends.portable import blocks
+from ..._backends.portable.matmul_softmax import logsumexp
+from ..._compat.tracing import running_on_ipu
+from ..._layout.index import BlockIndex
+from ...layout import Layout
+from .. import gathered, listed, scores
+from ..matmul import matmul, sampled
+from ..softmax import softmax
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: AttentionOptions, backend: str
+) -> AttentionOutput:
+    if running_on_ipu():
+        require_elements((*q.shape, v.shape[3]))
+        if not layout.num_blocks:
+            return _of_no_keys(q, k, v, options)
+    selects = options.indices is not None
+    is_traced = blocks.is_export_or_ipu_trace() or isinstance(q.shape[0], SymInt)
+    if (selects or (backend == "portable" and not is_traced)) and layout.num_blocks and q.shape[0]:
+        return (gathered if is_traced else listed).attention(q, k, v, layout._index, options)
+    dtype = q.dtype if backend == "ipu" else acc_dtype(q.dtype)  # of the two products
+    folding = Folding(q, layout._index)
+    if options.key_mask is not None:
+        hidden = ~options.key_mask[:, None, :, None]
+        k, v = (x.expand(folding.batch, -1, -1, -1).masked_fill(hidden, 0) for x in (k, v))
+    queries, keys, values = (folding.fold(x.to(dtype)) for x in (q, k, v))
+    scale = options.scale if options.scale_tensor is None else options.scale_tensor.to(dtype)
+    products = sampled(queries * scale, keys.transpose(2, 3), layout, backend)
+    found = scores.from_products(folding.by_sample(products), folding, options)
+    found = found.reshape(products.shape)
+    weights = softmax(found, layout, backend).to(dtype)
+    if options.dropout_p:
+        weights = scores.drop(folding.by_sample(weights), folding, options).reshape(products.shape)
+    out = folding.unfold(matmul(weights, values, layout, False, False, backend))
+    if options.sinks is None and not options.returns_lse:
+        return AttentionOutput(out.to(q.dtype), None, None)
+    return scores.finish(out, folding.unfold(logsumexp(found, layout._index)), options, q.dtype)
+
+
+def _of_no_keys(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> AttentionOutput:
+    out = zeros((*q.shape[:3], v.shape[3]), [q, k, v])
+    lse = zeros(q.shape[:3], [q]).float() + scores.MASKED if options.returns_lse else None
+    return AttentionOutput(out, None, lse)
+
+
+class Folding:
+    """Samples, and heads, are groups if each has a mask of its own, and else part of the batch."""
+
+    def __init__(self, q: Tensor, index: BlockIndex) -> None:
+        self.index = index
+        self.batch, self.heads = q.shape[:2]
+        self.sizes = (self.batch, self.heads, *index.shape)
+        self._sample_groups, self._head_groups = index.samples, index.groups // index.samples
+        # How many samples, and how many heads, share each group.
+        self._sharing = self.batch if index.samples == 1 else 1, self.heads // self._head_groups
+
+    def fold(self, x: Tensor) -> Tensor:
+        """`[B or 1, H or Hkv, rows, n]` as the steps' `[batch, groups, rows, n]`."""
+        _, own_heads, rows, n = x.shape
+        x = x[:, :, None].expand(self.batch, own_heads, self.heads // own_heads, rows, n)
+        return self._spread(x.reshape(self.batch, self.heads, rows, n)).flatten(0, 1)
+
+    def unfold(self, x: Tensor) -> Tensor:
+        """The reverse, to `[B, H, rows, n]`."""
+        if self._sample_groups > 1 and self._head_groups == 1:
+            return x.transpose(0, 1).contiguous()
+        return x.reshape(self.batch, self.heads, *x.shape[2:])
+
+    def by_sample(self, values: Tensor) -> Tensor:
+        """The steps' values as `[sharing samples, sharing heads, blocks, height, width]`."""
+        return values.reshape(*self._sharing, *values.shape[1:])
+
+    def at(self, x: Tensor) -> Tensor:
+        """`[B or 1, H or 1, Lq or 1, Lk or 1]` as values that broadcast with `by_sample`'s."""
+        spread = self._spread(x)
+        gathered = blocks.gather(spread.flatten(0, 1), self.index)
+        return gathered.reshape(*spread.shape[:2], *gathered.shape[1:])
+
+    def relative(self, table: Tensor, options: AttentionOptions) -> Tensor:
+        """As `at`, for `relative_bias`. It is looked up once for each diagonal of blocks."""
+        reach, distances = table.shape[1] // 2, self._distances() + int(options.distance)
+        if options.distances is None:
+            slots = blocks.constant(np.clip(distances, -reach, reach)[None] + reach, table)
+        else:
+            of_samples = blocks.constant(distances, table) + options.distances[:, None, None]
+            slots = of_samples.clamp(-reach, reach) + reach
+        found = table.index_select(1, slots.flatten()).reshape(table.shape[0], *slots.shape)
+        return self._along_diagonals(found.transpose(0, 1))
+
+    def _distances(self) -> np.ndarray:
+        """int64 `[diagonals, height * width]`: column minus row in a block of each diagonal."""
+        height, width = self.index.block
+        within = np.arange(width) - np.arange(height)[:, None]
+        return self.index.derived(_diagonals, _diagonals).corners[:, None] + within.ravel()
+
+    def _along_diagonals(self, x: Tensor) -> Tensor:
+        """As `at`, for `[B or 1, H or 1]` of matrices in the shape of `_distances()`."""
+        spread = self._spread(x)
+        samples, heads, groups, count, _ = spread.shape
+
+        def places(index: BlockIndex) -> np.ndarray:
+            of_blocks = index.derived(_diagonals, _diagonals).of_blocks
+            return index.coordinates()[0] % groups * count + of_blocks
+
+        chosen = blocks.table(self.index, ("diagonal places", groups), places, x)
+        stacked = spread.reshape(samples, heads, groups * count, *self.index.block)
+        return stacked.index_select(2, chosen)
+
+    def _spread(self, x: Tensor) -> Tensor:
+        """`[B or 1, H or 1, a, b]` as `[sharing samples or 1, sharing heads or 1, G, a, b]`.
+
+        `G` divides the number of groups, and group `g` takes entry `g % G`.
+        """
+        if self._sample_groups == 1:
+            return x[:, None] if self._head_groups > 1 else x[:, :, None]
+        if self._head_groups == 1:
+            return x.transpose(0, 1)[None]
+        heads = x.shape[1] if x.shape[0] == 1 else self.heads
+        return x.expand(-1, heads, -1, -1).flatten(0, 1)[None, None]
+
+
+class _Diagonals(NamedTuple):
+    """Blocks lie on one diagonal if column minus row is the same at their first elements."""
+
+    corners: np.ndarray  # int64 [diagonals]: that difference
+    of_blocks: np.ndarray  # int64 [blocks]: each block's diagonal
+
+
+def _diagonals(index: BlockIndex) -> _Diagonals:
+    _, row, col = index.coordinates()
+    return _Diagonals(*np.unique(col * index.block[1] - row * index.block[0], return_inverse=True))

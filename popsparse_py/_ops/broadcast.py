@@ -1,0 +1,154 @@
+"""Checks and broadcasts the operands of the products into the back ends' four dimensions."""
+
+from __future__ import annotations
+
+import math
+from typing import Sequence
+
+from torch import SymInt, Tensor
+
+from .. import _backends
+from .._compat import autocast, tracing
+from .._compat.tensors import contiguous_if_symbolic
+from .._utils import checks
+from ..layout import Layout
+from . import dispatch
+from . import matmul as products
+
+
+def leading_shape(names: str, first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
+    rank = max(len(first), len(second))
+    result = []
+    for a, b in zip(_padded(first, rank), _padded(second, rank)):
+        if _is_one(a) or _is_one(b):
+            result.append(b if _is_one(a) else a)
+        elif a == b or a == 1 or b == 1:
+            result.append(a if a == b or b == 1 else b)
+        else:
+            raise ValueError(
+                f"the leading dimensions of {names} must broadcast, "
+                f"got {tuple(first)} and {tuple(second)}"
+            )
+    return tuple(result)
+
+
+def _is_one(size: int) -> bool:
+    """Asking a free size would tie an export to its example, if that has size 1."""
+    return not isinstance(size, SymInt) and size == 1
+
+
+def _padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+def check_values(values: Tensor, layout: Layout) -> None:
+    """At every use, since pruning or loading resizes a layer's weight in place."""
+    if tuple(values.shape)[-3:] != (layout.num_blocks, *layout.block):  # a Size is slow to slice
+        raise ValueError(
+            f"values must be [..., {layout.num_blocks}, {layout.block[0]}, {layout.block[1]}] "
+            f"for this layout, got shape {tuple(values.shape)}"
+        )
+
+
+def batch_shape(name: str, dense: Tensor, layout: Layout) -> tuple[int, ...]:
+    """The dimensions of a dense operand that come before its groups and its matrix."""
+    if not layout.grouped:
+        return tuple(dense.shape[:-2])
+    if dense.dim() > 2 and dense.shape[-3] not in (1, layout.groups):
+        raise ValueError(
+            f"dimension -3 of {name} must be 1 or the layout's {layout.groups} groups, "
+            f"got shape {tuple(dense.shape)}"
+        )
+    return tuple(dense.shape[:-3])
+
+
+def _stack(dense: Tensor, batch: tuple[int, ...], layout: Layout) -> Tensor:
+    """`[samples, groups, rows, columns]`, with `dense` broadcast to `batch` and that flattened."""
+    matrix = dense.shape[-2:]
+    groups = (layout.groups,) if layout.grouped else ()
+    return dense.expand(*batch, *groups, *matrix).reshape(math.prod(batch), layout.groups, *matrix)
+
+
+def _takes_plain_matrices(like: Tensor) -> bool:
+    """The CPU kernels need no batch or groups. Adding those takes a third of a tiny call."""
+    return not tracing.is_compiling() and _backends.name_for(like) == "cpu"
+
+
+def matmul(
+    values: Tensor, dense: Tensor, layout: Layout, transpose: bool, dense_first: bool
+) -> Tensor:
+    """`values` is `[..., blocks, height, width]`; `dense` is a vector or `[..., rows, columns]`."""
+    check_values(values, layout)
+    checks.tensor("the dense operand", dense)
+    if autocast.is_on_anywhere():
+        values, dense = autocast.cast(values, dense)
+    checks.floating("the sparse operand", values)
+    checks.alike("the dense operand", dense, "the sparse one", values)
+    rows, cols = layout.shape[::-1] if transpose else layout.shape
+    shape = dense.shape
+    rank, inner = len(shape), rows if dense_first else cols
+    if rank == 0 or shape[-1 if dense_first or rank == 1 else -2] != inner:
+        left, right = (tuple(shape), (rows, cols)) if dense_first else ((rows, cols), tuple(shape))
+        raise ValueError(f"cannot multiply shapes {left} and {right}: the inner sizes differ")
+    free_axis = -2 if dense_first else -1
+    dense = dense.unsqueeze(free_axis) if rank == 1 else dense
+
+    if values.dim() > 3 or layout.grouped or (rank > 2 and not dense_first):
+        out = _batched_matmul(values, dense, layout, transpose, dense_first)
+    # From here on there is one matrix, as in a linear layer: a dense batch is just more rows.
+    elif not _takes_plain_matrices(dense):
+        leading = dense.shape[:-1]
+        stacked = dense.reshape(1, 1, math.prod(leading), dense.shape[-1])
+        out = products.matmul(values.unsqueeze(0), stacked, layout, transpose, dense_first)
+        out = out.view(*leading, cols) if dense_first else out.view(rows, dense.shape[-1])
+    elif dispatch.is_one_matrix(shape) and not dispatch.learns(values, dense):
+        out = _backends.load("cpu").matmul(values, layout._index, dense, transpose, dense_first)
+    elif rank > 2:
+        out = products.matmul(values, dense.flatten(0, -2), layout, transpose, dense_first, "cpu")
+        out = out.view(*tuple(shape)[:-1], cols)
+    else:
+        out = products.matmul(values, dense, layout, transpose, dense_first, "cpu")
+    return out.squeeze(free_axis) if rank == 1 else out
+
+
+def _batched_matmul(
+    values: Tensor, dense: Tensor, layout: Layout, transpose: bool, dense_first: bool
+) -> Tensor:
+    """`matmul` for a `dense` of two dimensions or more, whose leading ones broadcast."""
+    own_batch = batch_shape("the dense operand", dense, layout)
+    batch = leading_shape("the sparse and dense operands", values.shape[:-3], own_batch)
+    count, blocks = math.prod(batch), values.shape[-3:]
+    stacked = _stack(dense, batch, layout)
+    if math.prod(values.shape[:-3]) == 1 and (isinstance(count, SymInt) or count > 1):
+        # Folding the batch into the free dimension keeps the values' gradient from being
+        # made once for each sample. An export's free batch is always folded.
+        free = 2 if dense_first else 3
+        folded = contiguous_if_symbolic(stacked.movedim(0, free - 1)).flatten(free - 1, free)[None]
+        out = products.matmul(values.reshape(1, *blocks), folded, layout, transpose, dense_first)
+        out = out[0].unflatten(free - 1, (count, stacked.shape[free]))
+        out = contiguous_if_symbolic(out.movedim(free - 1, 0)).contiguous()
+    else:
+        values = values.expand(*batch, *blocks).reshape(count, *blocks)
+        out = products.matmul(values, stacked, layout, transpose, dense_first)
+    return out.reshape(*batch, *out.shape[1 if layout.grouped else 2 :])
+
+
+def sampled(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
+    """The values, `[..., blocks, height, width]`, of `[..., rows, K]` times `[..., K, columns]`."""
+    checks.tensor("a", a)
+    checks.tensor("b", b)
+    if autocast.is_on_anywhere():
+        a, b = autocast.cast(a, b)
+    checks.floating("a", a)
+    checks.alike("b", b, "a", a)
+    rows, cols = layout.shape
+    if min(a.dim(), b.dim()) < 2 or (a.shape[-2], *b.shape[-2:]) != (rows, a.shape[-1], cols):
+        raise ValueError(
+            f"a and b must be [..., {rows}, K] and [..., K, {cols}] for this layout, "
+            f"got shapes {tuple(a.shape)} and {tuple(b.shape)}"
+        )
+    if a.dim() == b.dim() == 2 and not layout.grouped and _takes_plain_matrices(a):
+        return products.sampled(a, b, layout, "cpu")
+    batch = leading_shape("a and b", batch_shape("a", a, layout), batch_shape("b", b, layout))
+    values = products.sampled(_stack(a, batch, layout), _stack(b, batch, layout), layout)
+    return values.reshape(*batch, *values.shape[1:])

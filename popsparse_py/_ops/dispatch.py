@@ -1,0 +1,115 @@
+"""How a call reaches a kernel: directly, through autograd, or from a compiled graph."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _backends
+from .._compat import autograd, dynamo, handles, tracing, versions
+from .._layout.index import BlockIndex
+from ..layout import Layout
+
+
+def runner(function: Any, backend: str, *inputs: Tensor | None) -> Callable[..., Any]:
+    """What to call with an `autograd.Function`'s arguments. Its `forward` accepts None as `ctx`.
+
+    `inputs` are those of the arguments that have gradients.
+    """
+    if learns(*inputs):
+        if tracing.is_compiling():
+            return functools.partial(_apply_to_views, function)
+        if backend in _backends.NATIVE:
+            return function.apply
+    return functools.partial(function.forward, None)
+
+
+def learns(*inputs: Tensor | None) -> bool:
+    for tensor in inputs:
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
+
+
+def is_one_matrix(shape: Sequence[int]) -> bool:
+    """Whether the CPU kernels take a layer's input as it is: a row, rows, or a batch of one."""
+    return len(shape) < 3 or (len(shape) == 3 and shape[0] == 1)
+
+
+def _apply_to_views(function: Any, *arguments: Any) -> Any:
+    """The compiler refuses a function that is given one tensor twice."""
+    return function.apply(*[x.view_as(x) if isinstance(x, Tensor) else x for x in arguments])
+
+
+def sizes_of(layout: Layout) -> list[int]:
+    """Groups, rows and columns, then blocks, height and width: a dense matrix's and its values'."""
+    return [layout.groups, *layout.shape, layout.num_blocks, *layout.block]
+
+
+def for_backward(layout: Layout) -> Layout:
+    """The compiler hands a symbolic size to a backward pass only if forward has computed it."""
+    if not tracing.is_compiling():
+        return layout
+    groups, rows, cols, count, height, width = [size + 0 for size in sizes_of(layout)]
+    sizes = {"groups": groups, "shape": (rows, cols), "num_blocks": count, "block": (height, width)}
+    return Layout._in_graph(layout._handle, layout, **sizes)
+
+
+def index_named(handle: Tensor) -> BlockIndex:
+    """In a product's operator. A layer's handle names a function that gives its layout."""
+    target = handles.resolve(handle)
+    return target()._index if callable(target) else target
+
+
+def upstream(grad: Tensor, backend: str) -> tuple[Tensor, str]:
+    """A gradient as a backward pass can use it, and the back end that can take it."""
+    if tracing.needs_torch_ops():  # the forward pass would then have run on `portable`
+        raise RuntimeError(
+            "this backward pass runs under a transform or a tracer, but its forward pass did not: "
+            'run that with use_backend("portable")'
+        )
+    return (
+        (grad, "portable") if autograd.is_batched(grad) else (autograd.materialised(grad), backend)
+    )
+
+
+def custom_ops_unavailable() -> bool:
+    """Whether the compiler is tracing, but for a graph that cannot hold our operators."""
+    return tracing.is_compiling() and (
+        not versions.HAS_OPERATORS
+        or tracing.is_exporting()
+        or tracing.under_transform()
+        or _backends.ipu_chosen()
+    )
+
+
+def call_outside_dynamo(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a module's `function` without the compiler entering it.
+
+    That breaks the graph, except in an export: there torch's next stage records the ops that it
+    runs, which are torch's own unless `keep_kernels` asks for ours.
+    """
+    if not tracing.is_exporting():
+        return tracing.uncompiled(function)(*arguments)
+    layouts = [n for n, x in enumerate(arguments) if isinstance(x, Layout)]
+    plain = [(x._token, x._buffer) if isinstance(x, Layout) else x for x in arguments]
+    return _call_in_export(function.__module__, function.__name__, layouts, plain)
+
+
+def _call_in_export(module: str, name: str, layouts: list[int], plain: list[Any]) -> Any:
+    arguments = [_layout_of(*x) if n in layouts else x for n, x in enumerate(plain)]
+    return getattr(sys.modules[module], name)(*arguments)
+
+
+def _layout_of(token: int, buffer: Tensor | None) -> Layout:
+    """With a buffer, the token is that of a layer's state."""
+    if buffer is None:
+        return Layout._of_token(token)
+    return handles.resolve(token).current(buffer, for_product=True)
+
+
+dynamo.allow_in_graph(_call_in_export)

@@ -1,0 +1,1 @@
+"""`keep_kernels`, and the versioned custom ops that exported programs call."""

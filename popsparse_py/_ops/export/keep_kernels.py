@@ -1,0 +1,178 @@
+"""`keep_kernels`, and the calls that it puts in an export. `stored_operators` runs them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+from typing import Any, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..._backends.interface import AttentionOptions, Rule
+from ..._compat import tracing, versions
+from ..._layout.lowering import Spec
+from ...layout import Layout
+from ...patterns import Pattern
+from ..attention import layout_cache, pattern_args
+from ..attention.offsets import Positions
+from ..attention.pattern_args import PatternText
+from . import mask_args
+
+_operators = torch.ops.popsparse_py
+# What `attention_v1` takes, or finds from its other arguments. Dropout is not among them.
+_STORED_OPTIONS = {
+    *("scale", "scale_tensor", "softcap", "relative_bias", "distance", "distances", "bias"),
+    *("key_mask", "q_segments", "k_segments", "indices", "list_height", "list_width"),
+    *("sinks", "returns_lse"),
+    *(name for name in AttentionOptions._fields if name.startswith("learns_")),
+}
+
+
+class _Request(threading.local):
+    is_made = False
+
+
+_request = _Request()
+
+
+@contextlib.contextmanager
+def keep_kernels() -> Iterator[None]:
+    """Make `torch.export`, on this thread, keep this package's kernels in its program.
+
+    Such a program runs at their speed, and loads only after `import popsparse_py`.
+    """
+    if not versions.HAS_EXPORT:
+        raise RuntimeError(
+            f"keep_kernels needs the torch.export of torch 2.7 or later, got {torch.__version__}"
+        )
+    previous, _request.is_made = _request.is_made, True
+    try:
+        yield
+    finally:
+        _request.is_made = previous
+
+
+def is_on() -> bool:
+    """Whether this call is to be stored as an operator. Transforms follow only torch's own ops."""
+    return (
+        not tracing.is_compiling()  # a strict export asks again in its next stage
+        and _request.is_made
+        and tracing.is_exporting()
+        and tracing.is_recorded()
+        and not tracing.under_transform()
+    )
+
+
+def matmul(
+    values: Tensor, dense: Tensor, layout: Layout, transpose: bool, dense_first: bool
+) -> Tensor:
+    words, outer = mask_args.write_layout(layout), layout.shape[transpose != dense_first]
+    return _operators.matmul_v1.default(values, dense, words, outer, transpose, dense_first)
+
+
+def sampled(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
+    words = mask_args.write_layout(layout)
+    return _operators.sampled_v1.default(a, b, words, layout.num_blocks, *layout.block)
+
+
+def softmax(values: Tensor, layout: Layout) -> Tensor:
+    return _operators.softmax_v1.default(values, mask_args.write_layout(layout))
+
+
+def quantized_linear(
+    weight: Tensor, scale: Tensor, bias: Tensor | None, input: Tensor, layout: Layout
+) -> Tensor:
+    words = mask_args.write_layout(layout)
+    return _operators.quantized_linear_v1.default(input, weight, scale, bias, words)
+
+
+def covers(
+    mask: Layout | Sequence[Pattern] | PatternText, options: AttentionOptions, rule: Rule | None
+) -> bool:
+    """Whether to store this attention, or this choice, as one operator."""
+    if not is_on():
+        return False
+    for name, value, default in zip(options._fields, options, AttentionOptions()):
+        if name not in _STORED_OPTIONS and (isinstance(value, Tensor) or value != default):
+            return False
+    # A rule finds the documents in a pattern, which the layout of a function no longer shows.
+    return rule is None or isinstance(mask, Layout) or _specs(mask) is not None
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Layout | Sequence[Pattern] | PatternText,
+    starts: Positions,
+    options: AttentionOptions,
+    rule: Rule | None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    if not isinstance(mask, Layout) and _specs(mask) is None:  # a program cannot hold a function
+        mask = layout_cache.lower(mask, q, k, starts, "cpu", options.indices is not None)
+        starts = Positions(0, 0) if options.relative_bias is None else starts
+    out, *lse = _operators.attention_v1.default(
+        q,
+        k,
+        v,
+        *_what_is_seen(mask, starts, options),
+        "" if rule is None else _write_rule(rule),
+        options.indices,
+        options.list_height,
+        options.list_width,
+        options.scale,
+        options.scale_tensor,
+        options.softcap,
+        options.relative_bias,
+        options.bias,
+        options.sinks,
+        options.returns_lse,
+    )
+    return (out, lse[0]) if lse else out
+
+
+def choose(
+    q: Tensor,
+    k: Tensor,
+    mask: Layout | Sequence[Pattern] | PatternText,
+    starts: Positions,
+    options: AttentionOptions,
+    rule: Rule,
+) -> Tensor:
+    seen = _what_is_seen(mask, starts, options)
+    return _operators.choose_v1.default(q.detach(), k.detach(), *seen, _write_rule(rule))
+
+
+def _specs(patterns: Sequence[Pattern] | PatternText) -> list[Spec] | None:
+    """None if one of them calls a function."""
+    if isinstance(patterns, PatternText):
+        return None if patterns.functions else pattern_args.read(patterns)
+    return None if any(x._functions for x in patterns) else [x._spec for x in patterns]
+
+
+def _what_is_seen(
+    mask: Layout | Sequence[Pattern] | PatternText, starts: Positions, options: AttentionOptions
+) -> list[Any]:
+    """The arguments that attention and choosing share."""
+    if isinstance(mask, Layout):
+        stored: Any = mask_args.write_layout(mask), ""
+    else:
+        stored = None, mask_args.write_patterns(_specs(mask) or ())
+    numbers = [0 if isinstance(x, Tensor) else x for x in starts]
+    tensors = [x if isinstance(x, Tensor) else None for x in starts]
+    return [*stored, *numbers, *tensors, options.key_mask, options.q_segments, options.k_segments]
+
+
+def _write_rule(rule: Rule) -> str:
+    """JSON: the keywords of `TopK`."""
+    keywords = {
+        "keys": rule.blocks * rule.width,
+        "block": (rule.height, rule.width),
+        "local": rule.local,
+        "first": rule.first,
+        "score": "bound" if rule.bounds else "mean",
+        "shared": rule.shared,
+    }
+    return json.dumps(keywords, default=int)

@@ -1,0 +1,93 @@
+"""Layouts and patterns as a saved program holds them. Reading one checks all of it, once."""
+
+from __future__ import annotations
+
+import functools
+import json
+import operator
+import weakref
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import patterns
+from ..._compat import tracing
+from ..._layout import serialization
+from ..._layout.index import BlockIndex
+from ..._layout.lowering import Spec
+from ...layout import Layout
+from ...patterns import Pattern
+
+_INT8_MARK = -1  # comes before the words in an int8 layer's buffer, in version 1 of its format
+_JOINS = {"&": operator.and_, "|": operator.or_}
+_MAKERS = set(patterns.__all__) - {"Pattern", "from_function"}
+
+# By the address of the words, for as long as their memory lives.
+_layouts: dict[int, tuple[bytes, Layout]] = {}
+
+
+def write_layout(layout: Layout) -> Tensor:
+    """A layer's own buffer, or a constant that all uses of the layout share."""
+    return layout._index.derived(_constant, _constant) if layout._buffer is None else layout._buffer
+
+
+def _constant(index: BlockIndex) -> Tensor:
+    with (
+        tracing.disable_tracing_modes()
+    ):  # a tensor that the exporter sees being made is copied at each run
+        return torch.from_numpy(serialization.encode(index))
+
+
+def read_layout(tensor: Tensor) -> Layout:
+    """The words are compared at every call, since loading a state writes them in place."""
+    if tensor.dtype is not torch.int32 or tensor.dim() != 1:
+        raise ValueError(
+            "the layout is corrupt: it must be a one-dimensional int32 tensor, "
+            f"got {tensor.dtype} of shape {tuple(tensor.shape)}"
+        )
+    memory, address = tensor.cpu().contiguous().numpy().data, tensor.data_ptr()
+    known = _layouts.get(address)
+    if known is not None and len(known[0]) == memory.nbytes and known[0].startswith(memory):
+        return known[1]
+    found = memory.tobytes()
+    words = np.frombuffer(found, np.int32)
+    layout = Layout(
+        serialization.decode(words[1:] if len(words) and words[0] == _INT8_MARK else words)
+    )
+    if known is None:
+        weakref.finalize(tensor.untyped_storage(), _layouts.pop, address, None)
+    _layouts[address] = found, layout
+    return layout
+
+
+def write_patterns(specs: Sequence[Spec]) -> str:
+    """JSON: for each pattern, a list of its name and then its arguments or its parts."""
+
+    def listed(spec: Spec) -> list[Any]:
+        return [spec.name, *spec.arguments, *map(listed, spec.parts)]
+
+    return json.dumps(list(map(listed, specs)), default=int)  # which fixes a symbolic number
+
+
+@functools.lru_cache(256)
+def read_patterns(text: str) -> Pattern | tuple[Pattern, ...]:
+    """One for all heads, or one for each."""
+    try:
+        found = tuple(_pattern(*listed) for listed in json.loads(text))
+    except (RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"the program's patterns are corrupt: {error}") from None
+    return found[0] if len(found) == 1 else found
+
+
+def _pattern(name: str, *rest: Any) -> Pattern:
+    """Through the public functions, for their checks."""
+    if name == "~":
+        (part,) = rest
+        return ~_pattern(*part)
+    if name in _JOINS:
+        return functools.reduce(_JOINS[name], [_pattern(*part) for part in rest])
+    if name not in _MAKERS:
+        raise ValueError(f"none is called {name!r}, unless in a later release")
+    return getattr(patterns, name)(*rest)

@@ -1,0 +1,190 @@
+"""The operators in programs that users have saved (docs/export.md). `keeping` writes their calls.
+
+Their schemas and meanings never change. A new need gets a last argument with a default, or the next
+version beside this one. Each argument may come from a damaged file, so all are checked, and each
+result has the sizes that its fake promises, on which a compiled program relies.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._backends.interface import acc_dtype
+from ..._compat import autocast
+from ..._compat.custom_op import stored_custom_op
+from ..._utils import checks
+from ...selection import Selection, TopK
+from .. import int8_linear, matmul
+from ..attention.api import attention
+from ..softmax import softmax
+from .mask_args import read_layout, read_patterns
+
+# A layout, or else patterns. Offsets in tensors take the place of the numbers.
+_WHAT_IS_SEEN = (
+    "Tensor? layout, str patterns, SymInt q_offset, SymInt k_offset, Tensor? q_offsets, "
+    "Tensor? k_offsets, Tensor? key_mask, Tensor? q_segments, Tensor? k_segments"
+)
+
+
+def _empty_product(
+    values: Tensor, dense: Tensor, layout: Tensor, outer: int, transpose: bool, dense_first: bool
+) -> Tensor:
+    *leading, rows, cols = dense.shape
+    return dense.new_empty((*leading, *((rows, outer) if dense_first else (outer, cols))))
+
+
+@stored_custom_op(
+    "matmul_v1(Tensor values, Tensor dense, Tensor layout, int outer, bool transpose, "
+    "bool dense_first) -> Tensor",
+    _empty_product,
+)
+def _matmul_v1(
+    values: Tensor, dense: Tensor, words: Tensor, outer: int, transpose: bool, dense_first: bool
+) -> Tensor:
+    layout = read_layout(words)
+    values, dense = _factors(values, dense)
+    batch, groups, rows, cols = dense.shape
+    inner = cols if dense_first else rows
+    shape = (outer, inner) if transpose == dense_first else (inner, outer)
+    _require_fit("the dense operand", (groups, *shape), (layout.groups, *layout.shape))
+    _require_fit("the values", values.shape, (batch, layout.num_blocks, *layout.block))
+    return matmul.matmul(values, dense, layout, transpose, dense_first)
+
+
+@stored_custom_op(
+    "sampled_v1(Tensor a, Tensor b, Tensor layout, int blocks, int height, int width) -> Tensor",
+    lambda a, b, layout, *sizes: a.new_empty((a.shape[0], *sizes)),
+)
+def _sampled_v1(a: Tensor, b: Tensor, words: Tensor, *sizes: int) -> Tensor:
+    layout = read_layout(words)
+    a, b = _factors(a, b)
+    (batch, _, _, depth), (rows, cols) = a.shape, layout.shape
+    _require_fit("a", a.shape, (batch, layout.groups, rows, depth))
+    _require_fit("b", b.shape, (batch, layout.groups, depth, cols))
+    _require_fit("the values", sizes, (layout.num_blocks, *layout.block))
+    return matmul.sampled(a, b, layout).contiguous()
+
+
+@stored_custom_op(
+    "softmax_v1(Tensor values, Tensor layout) -> Tensor",
+    lambda values, layout: values.new_empty(values.shape),
+)
+def _softmax_v1(values: Tensor, words: Tensor) -> Tensor:
+    layout = read_layout(words)
+    checks.floating("values", values)
+    _require_fit("the values", values.shape[1:], (layout.num_blocks, *layout.block))
+    return softmax(values, layout).contiguous()
+
+
+@stored_custom_op(
+    "quantized_linear_v1(Tensor input, Tensor weight, Tensor scale, Tensor? bias, Tensor layout) "
+    "-> Tensor",
+    lambda input, weight, scale, bias, layout: input.new_empty((*input.shape[:-1], *scale.shape)),
+)
+def _quantized_linear_v1(
+    input: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, words: Tensor
+) -> Tensor:
+    layout = read_layout(words)
+    _require_fit("the scales", (1, *scale.shape), (layout.groups, layout.shape[0]))
+    return int8_linear.quantized_linear(weight, scale, bias, input, layout)
+
+
+def _empty_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
+    rows, return_lse = q.shape[:3], rest[-1]
+    lse = [q.new_empty(rows, dtype=acc_dtype(q.dtype))] if return_lse else []
+    return [q.new_empty((*rows, v.shape[3])), *lse]
+
+
+@stored_custom_op(
+    f"attention_v1(Tensor q, Tensor k, Tensor v, {_WHAT_IS_SEEN}, str rule, Tensor? indices, "
+    "int height, int width, float scale, Tensor? scale_tensor, float softcap, "
+    "Tensor? relative_bias, Tensor? bias, Tensor? sinks, bool return_lse) -> Tensor[]",
+    _empty_attention,
+)
+def _attention_v1(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
+    """`out`, and `lse` if it is asked for. An empty `rule` and a `softcap` of 0 mean none."""
+    *seen, rule, indices, height, width = rest[:-7]
+    scale, scale_tensor, softcap, relative_bias, bias, sinks, return_lse = rest[-7:]
+    listed = None if indices is None else Selection(indices, (height, width))
+    results = attention(
+        q,
+        k,
+        v,
+        **_keywords(*seen),
+        select=_read_rule(rule) if rule else listed,
+        scale=scale if scale_tensor is None else scale_tensor,
+        softcap=softcap or None,
+        relative_bias=relative_bias,
+        bias=bias,
+        sinks=sinks,
+        return_lse=return_lse,
+    )
+    return [x.contiguous() for x in (results if return_lse else [results])]
+
+
+def _empty_indices(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
+    rule = _read_rule(rest[-1])
+    height, width = rule.block
+    heads, rows = (k if rule.shared else q).shape[1], (q.shape[2] + height - 1) // height
+    listed = torch.sym_min(rule.keys // width, (k.shape[2] + width - 1) // width)
+    return q.new_empty((q.shape[0], heads, rows, listed), dtype=torch.int64)
+
+
+@stored_custom_op(
+    f"choose_v1(Tensor q, Tensor k, {_WHAT_IS_SEEN}, str rule) -> Tensor", _empty_indices
+)
+def _choose_v1(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
+    *seen, rule = rest
+    return _read_rule(rule).choose(q, k, **_keywords(*seen)).indices.contiguous()
+
+
+def _keywords(
+    layout: Tensor | None,
+    patterns: str,
+    q_offset: int,
+    k_offset: int,
+    q_offsets: Tensor | None,
+    k_offsets: Tensor | None,
+    key_mask: Tensor | None,
+    q_segments: Tensor | None,
+    k_segments: Tensor | None,
+) -> dict[str, Any]:
+    has_segments = q_segments is not None or k_segments is not None
+    return {
+        "mask": read_patterns(patterns) if layout is None else read_layout(layout),
+        "q_offset": q_offset if q_offsets is None else q_offsets,
+        "k_offset": k_offset if k_offsets is None else k_offsets,
+        "key_mask": key_mask,
+        "segment_ids": (q_segments, k_segments) if has_segments else None,
+    }
+
+
+@functools.lru_cache(256)
+def _read_rule(text: str) -> TopK:
+    try:
+        return TopK(**json.loads(text))
+    except (RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"the program's rule is corrupt: {error}") from None
+
+
+def _factors(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    if autocast.is_on_anywhere():
+        first, second = autocast.cast(first, second)
+    checks.floating("a factor", first)
+    checks.alike("a factor", second, "the other", first)
+    if first.dim() != 4 or second.dim() != 4:
+        raise ValueError(f"factors must have 4 dimensions, got {first.dim()} and {second.dim()}")
+    return first, second
+
+
+def _require_fit(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if found != wanted:
+        raise ValueError(
+            f"a layout in this program does not fit {name}: it needs the sizes {wanted}, "
+            f"got {tuple(found)}"
+        )

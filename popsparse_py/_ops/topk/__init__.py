@@ -1,0 +1,1 @@
+"""Top-k block selection."""

@@ -1,0 +1,1 @@
+"""The attention and mask functions that are registered with transformers."""

@@ -1,0 +1,126 @@
+"""The stored form of an int8 layer (docs/checkpoints.md): making it, and holding loads to it.
+
+The layer's `layout` tensor starts with one more word than a float layer's, its *mark*. Loaders
+that never ask a module cast what they load and skip the keys that they do not know. They do
+compare shapes, and the layer compares its words at every use, so neither kind passes for the other.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._backends.interface import INT8_LARGEST, INT8_LONGEST_SUM, acc_dtype
+from .._backends.portable.blocks import fill_masked
+from .._layout import serialization
+from .._utils import checks
+from ..layout import Layout
+
+_VERSION = 1  # the mark is minus this, since a plain layout starts with a positive word
+_REMEDY = "ps.load_sparse gives each layer of a model the kind that was saved"
+
+
+def encode(layout: Layout, is_int8: bool) -> np.ndarray:
+    """The words of a layer's `layout` tensor."""
+    words = serialization.encode(layout._index)
+    return np.insert(words, 0, -_VERSION) if is_int8 else words
+
+
+def is_marked(words: Any) -> bool:
+    return _first_word(words) < 0
+
+
+def without_mark(words: Any, is_int8: bool) -> Any:
+    """The words of the layout alone, if they were saved by a layer of this kind."""
+    first = _first_word(words)
+    if first < -_VERSION:
+        raise ValueError(
+            f"it has version {-first} of the int8 format, but this release reads only up to "
+            f"version {_VERSION}: upgrade popsparse_py"
+        )
+    if first < 0 and not is_int8:
+        raise ValueError(f"it is an int8 layer's, but this layer holds floats: {_REMEDY}")
+    if first > 0 and is_int8:
+        raise ValueError(f"it is a float layer's, but this layer is int8: {_REMEDY}")
+    return words[1:] if first < 0 else words
+
+
+def _first_word(words: Any) -> int:
+    """0 for what holds no words, which the layout's own reader refuses."""
+    if isinstance(words, Tensor):
+        is_plain = words.layout is torch.strided and not (words.is_meta or words.is_nested)
+        if not is_plain or words.dtype not in checks.INTEGER_DTYPES:
+            return 0
+    elif not isinstance(words, np.ndarray) or words.dtype.kind != "i":
+        return 0
+    return int(words[0]) if words.ndim == 1 and len(words) else 0
+
+
+def check_sums(name: str, layout: Layout) -> None:
+    longest = int(np.diff(layout._index.row_offsets).max(initial=0)) * layout.block[1]
+    if longest > INT8_LONGEST_SUM:
+        raise ValueError(
+            f"{name} stores {longest:,} inputs for one output, but an int8 layer takes at most "
+            f"{INT8_LONGEST_SUM:,}, or its sums could overflow"
+        )
+
+
+@torch.no_grad()
+def quantized(name: str, weight: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """Float `[blocks, height, width]` as int8, and the float32 scale of each output."""
+    if weight.is_meta:
+        raise ValueError(f"the weight of {name} must hold values, but it is on 'meta'")
+    checks.floating(f"the weight of {name}", weight)
+    check_sums(name, layout)
+    index = layout._index
+    values = fill_masked(weight.to(acc_dtype(weight.dtype)), index)
+    rows = layout.block_indices()[1].to(weight.device)
+    peaks = values.abs().amax(2).float()
+    if not peaks.isfinite().all():
+        raise ValueError(f"the weight of {name} must be finite in float32 to be quantised")
+    scale = peaks.new_zeros(index.grid[0], layout.block[0])
+    scale.scatter_reduce_(0, rows[:, None].expand(peaks.shape), peaks, "amax")
+    scale = (scale / INT8_LARGEST).clamp_(min=torch.finfo(torch.float32).tiny)
+    steps = (values / scale[rows, :, None]).round_()
+    return steps.to(torch.int8).contiguous(), scale.flatten()[: layout.shape[0]].clone()
+
+
+def check_float_weight(state_dict: Mapping[str, Any], prefix: str) -> None:
+    """torch would cast the integers, which mean nothing without their scales."""
+    if getattr(state_dict.get(prefix + "weight"), "dtype", None) is torch.int8:
+        raise ValueError(
+            f"cannot load {prefix}weight: it is int8, but this layer holds floats: {_REMEDY}"
+        )
+
+
+def check_complete(state_dict: Mapping[str, Any], prefix: str) -> None:
+    """Each of these is read through the others, so they load together or not at all."""
+    keys = [prefix + name for name in ("weight", "scale", "layout")]
+    missing = [key for key in keys if key not in state_dict]
+    if 0 < len(missing) < len(keys):
+        raise ValueError(
+            f"an int8 layer loads {', '.join(keys)} together, but {missing[0]} is missing"
+        )
+
+
+def check_values(state_dict: Mapping[str, Any], prefix: str, layout: Layout) -> None:
+    """Of a saved weight and scale, whose shapes are known to fit `layout`."""
+    weight, scale = state_dict[prefix + "weight"], state_dict[prefix + "scale"]
+    for name, saved, dtype in ("weight", weight, torch.int8), ("scale", scale, torch.float32):
+        if saved.dtype is not dtype or saved.layout is not torch.strided:
+            raise ValueError(
+                f"cannot load {prefix}{name}: an int8 layer's must be a dense tensor of {dtype}, "
+                f"got {saved.dtype} in {saved.layout}"
+            )
+    check_sums(f"{prefix}layout", layout)
+    if not scale.is_meta and not scale.isfinite().all():
+        raise ValueError(f"cannot load {prefix}scale: it must be finite")
+    if weight.is_meta or not weight.numel():
+        return
+    if weight.min() < -INT8_LARGEST:
+        raise ValueError(f"cannot load {prefix}weight: it must lie in [-127, 127], got -128")
+    if not torch.equal(fill_masked(weight, layout._index), weight):
+        raise ValueError(f"cannot load {prefix}weight: its slots outside the mask must be zero")

@@ -1,0 +1,153 @@
+"""Drops and grows the blocks of live layers. The optimizer's state follows its blocks."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._convert import find_modules
+from .._layout.builder import IndexBuilder
+from .._utils import checks
+from ..layout import Layout
+from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear, _weights
+from ..nn._module import replace_blocks
+from . import _budgets, _optimizer_state
+from ._budgets import Layers
+
+
+def prune(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    density: float,
+    *,
+    include: find_modules.Include = None,
+) -> bool:
+    """Drop the weakest blocks of each `BlockSparseLinear`, until `density` of all blocks remain.
+
+    A layer that is already sparser stays as it is. `optimizer` is None when nothing trains.
+    Returns whether any layout changed.
+    """
+    density = checks.share("density", density)
+    layers = find_layers(model, optimizer, include)
+    check_state(layers, optimizer)
+    return keep_blocks(layers, optimizer, _budgets.by_layer(layers, dict.fromkeys(layers, density)))
+
+
+def find_layers(
+    model: nn.Module, optimizer: Optimizer | None, include: find_modules.Include
+) -> Layers:
+    find_modules.check_model(model)
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
+    sparse: dict[Any, list[str]] = {
+        layer: names
+        for layer, names in find_modules.names_of(model).items()
+        if isinstance(layer, (BlockSparseLinear, QuantizedBlockSparseLinear))
+    }
+    layers = find_modules.select(sparse, include, "BlockSparseLinear")
+    if not layers:
+        raise ValueError(
+            "model must have a BlockSparseLinear to prune, but none is included: "
+            "sparsify(model, block, density=1.0) converts layers and keeps every block"
+        )
+    ties = find_modules.ties(model)
+    groups = [] if optimizer is None else optimizer.param_groups
+    optimized = {parameter for group in groups for parameter in group["params"]}
+    for name, layer in layers.items():
+        _require_floats(name, layer)
+        if not isinstance(layer.weight, nn.Parameter):
+            raise ValueError(f"layer {name!r} cannot be pruned: its weight is computed")
+        if layer in ties:
+            raise ValueError(
+                f"layer {name!r} cannot be pruned: its weight is tied to {ties[layer]}"
+            )
+        if optimizer is not None and layer.weight.requires_grad and layer.weight not in optimized:
+            raise ValueError(
+                f"optimizer must hold the weight of layer {name!r}: make the optimizer after "
+                "sparsify, or leave the layer out with include"
+            )
+    return layers
+
+
+def _require_floats(name: str, layer: nn.Module) -> None:
+    if isinstance(layer, QuantizedBlockSparseLinear):
+        raise ValueError(
+            f"layer {name!r} cannot be pruned: it is int8. Prune before quantize, or leave the "
+            "layer out with include"
+        )
+
+
+def keep_blocks(layers: Layers, optimizer: Optimizer | None, kept: Mapping[str, Tensor]) -> bool:
+    """`kept` is bool `[blocks]` for each layer that changes. Returns whether any does."""
+    for name, own in kept.items():
+        _rearrange(layers[name], optimizer, own, torch.empty(0, dtype=torch.int64, device="cpu"))
+    return bool(kept)
+
+
+def regrow(
+    layer: BlockSparseLinear, optimizer: Optimizer | None, gradient: Tensor, fraction: float
+) -> bool:
+    """Swap the weakest `fraction` of the blocks for the absent ones of largest `gradient`.
+
+    That is the dense gradient, `[out, in]`. Returns whether the layout changed.
+    """
+    layout = layer.layout
+    scores = _weights.norms(_weights.split(gradient, layout.block)).cpu()
+    if not scores.isfinite().all():  # an overflow, as loss scaling causes now and then
+        return False
+    scores[layout.to_block_mask()] = 0
+    swaps = min(round(fraction * layout.num_blocks), int(scores.count_nonzero()))
+    if swaps:
+        grown = _weights.largest(scores, swaps).flatten().nonzero()[:, 0]
+        kept = _weights.largest(_budgets.magnitudes(layer), layout.num_blocks - swaps)
+        _rearrange(layer, optimizer, kept, grown)
+    return swaps > 0
+
+
+def check_state(layers: Layers, optimizer: Optimizer | None) -> None:
+    """Refuses, before any layer changes, state that cannot follow its blocks."""
+    for name, layer in layers.items():
+        _require_floats(name, layer)  # it may have been quantised since it was found
+        _optimizer_state.check(optimizer, layer.weight, name)
+
+
+@torch.no_grad()
+def _rearrange(
+    layer: BlockSparseLinear, optimizer: Optimizer | None, kept: Tensor, grown: Tensor
+) -> None:
+    """Keep the blocks where `kept`, bool `[blocks]`, is True, and add the `grown` ones as zeros.
+
+    `grown` is int64 `[new blocks]`: places in the grid of blocks, counted row by row.
+    """
+    old, weight = layer.layout, layer.weight
+    layout = _with_blocks(old, kept, grown)
+    _, rows, cols = layout.block_indices()
+    is_old = ~torch.isin(rows * _weights.grid(old.shape, old.block)[1] + cols, grown)
+    # The kept blocks come in the same order in both layouts.
+    sources, targets = kept.nonzero()[:, 0], is_old.nonzero()[:, 0]
+
+    def follow(values: Tensor, initial: float = 0) -> Tensor:
+        result = values.new_full((layout.num_blocks, *values.shape[1:]), initial)
+        result[targets] = values[sources]
+        return result
+
+    grad = None if weight.grad is None else follow(weight.grad)
+    replace_blocks(layer, layout, {"weight": follow(weight)})
+    weight.grad = grad
+    _optimizer_state.follow(optimizer, weight, old.num_blocks, follow)
+
+
+def _with_blocks(layout: Layout, kept: Tensor, grown: Tensor) -> Layout:
+    """The `kept` blocks with their tiles, and the `grown` ones.
+
+    Going through a dense mask would cost the whole matrix.
+    """
+    index, chosen = layout._index, kept.numpy()
+    builder = IndexBuilder(index.geometry)
+    _, rows, cols = index.coordinates()
+    builder.add_pooled(0, rows[chosen], cols[chosen], index.tile_ids[chosen], index.tiles)
+    builder.add_full(0, *divmod(grown.numpy(), index.grid[1]))
+    return Layout(builder.finish())
