@@ -1,4 +1,4 @@
-"""Prints the table in export.md. Needs onnxruntime and onnxscript.
+"""Prints the table in deployment.md. Needs onnxruntime and onnxscript.
 
 OMP_NUM_THREADS=1 python docs/export_costs.py
 """

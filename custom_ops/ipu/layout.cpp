@@ -1,4 +1,4 @@
-// Reads and writes the stored form of a layout (docs/checkpoints.md).
+// Reads and writes the stored form of a layout (docs/formats.md).
 #include <algorithm>
 #include <stdexcept>
 #include <string>

@@ -1,4 +1,4 @@
-"""A layout as one int32 array, as pickles and checkpoints store it (docs/checkpoints.md)."""
+"""A layout as one int32 array, as pickles and checkpoints store it (docs/formats.md)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The stored form of an int8 layer (docs/checkpoints.md): making it, and holding loads to it.
+"""The stored form of an int8 layer (docs/formats.md): making it, and holding loads to it.
 
 The layer's `layout` tensor starts with one more word than a float layer's, its *mark*. Loaders
 that never ask a module cast what they load and skip the keys that they do not know. They do

@@ -1,4 +1,4 @@
-"""Keeps a layer's layout and its torch state in step (docs/checkpoints.md).
+"""Keeps a layer's layout and its torch state in step (docs/formats.md).
 
 The layout's stored form, its *words*, is the layer's buffer `layout`. torch's tools change state
 without telling a module, so the words are compared at every use:
