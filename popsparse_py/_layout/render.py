@@ -13,7 +13,7 @@ from . import arithmetic
 from .arithmetic import Pair
 from .index import BlockIndex
 
-_EMPTY, _PARTIAL, _FULL = "·░█"
+_SYMBOLS = "·░█"  # empty, partial and full
 
 
 def coverage(index: BlockIndex, side: int) -> tuple[np.ndarray, Pair]:
@@ -39,7 +39,8 @@ def coverage(index: BlockIndex, side: int) -> tuple[np.ndarray, Pair]:
 
 def draw(index: BlockIndex, side: int) -> str:
     shares, _ = coverage(index, side)
-    symbols = np.where(shares == 0, _EMPTY, np.where(shares == 1, _FULL, _PARTIAL))
+    empty, partial, full = _SYMBOLS
+    symbols = np.where(shares == 0, empty, np.where(shares == 1, full, partial))
     pictures = ["\n".join("".join(line) for line in group) for group in symbols]
     if index.grouped:
         pictures = [f"group {group}\n{picture}" for group, picture in enumerate(pictures)]
