@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._backends import device_tables
-from ._backends.interface import Rule
+from ._backends.interface import TopKConfig
 from ._compat import tracing
 from ._layout import limits
 from ._layout.arithmetic import Pair
@@ -182,10 +182,10 @@ class TopK:
         parts = summarise(k, kept, width, self.score == "bound", earlier)
         return Summaries(parts, width, self.score)
 
-    def _rule(self) -> Rule:
+    def _rule(self) -> TopKConfig:
         height, width = self.block
         blocks, bounds = self.keys // width, self.score == "bound"
-        return Rule(height, width, blocks, self.first, self.local, bounds, self.shared, False)
+        return TopKConfig(height, width, blocks, self.first, self.local, bounds, self.shared, False)
 
     def _check_summaries(self, name: str, summaries: Any, k: Tensor) -> None:
         if not isinstance(summaries, Summaries):

@@ -13,8 +13,8 @@ from .._utils import checks, optional
 from . import cpu, ipu, portable
 
 NAMES = ("portable", "cpu", "ipu", "cuda")
-# These are `Kernels`, whose derivatives `_ops` defines. The others are only `Steps`, which autograd
-# or PopART can follow by itself.
+# These are `NativeBackend`s, whose derivatives `_ops` defines. Autograd or PopART
+# differentiates the others by itself.
 NATIVE = ("cpu", "cuda")
 
 _loaded: dict[str, Any] = {"portable": portable.Portable(), "ipu": ipu.Ipu()}
@@ -64,7 +64,7 @@ def name_for(tensor: torch.Tensor) -> str:
 
 
 def load(name: str) -> Any:
-    """The `Steps` or `Kernels` of this name. Making a native one can fail, so it waits for this."""
+    """The backend of this name. A native one is created on first use, since that can fail."""
     if name == "portable" and tracing.running_on_ipu():
         return ipu.StandardOps()
     if name not in _loaded:

@@ -17,7 +17,7 @@ from .interface import (
     AttentionOptions,
     AttentionOutput,
     BlockSummaries,
-    Rule,
+    TopKConfig,
     acc_dtype,
 )
 
@@ -167,7 +167,7 @@ class CpuKernels:
         k: Tensor,
         index: BlockIndex,
         options: AttentionOptions,
-        rule: Rule,
+        rule: TopKConfig,
         summaries: BlockSummaries | None,
     ) -> Tensor:
         if summaries is None:

@@ -64,7 +64,7 @@ class AttentionGradOutput(NamedTuple):
     lse: Tensor | None
 
 
-class Rule(NamedTuple):
+class TopKConfig(NamedTuple):
     """How to choose blocks of keys: `TopK`'s arguments."""
 
     height: int
@@ -98,7 +98,7 @@ class BlockSummaries(NamedTuple):
     counts: Tensor  # int64 [B or 1, blocks]: how many keys went into each
 
 
-class Steps(Protocol):
+class Backend(Protocol):
     """The three operations from which attention can be composed."""
 
     def matmul(
@@ -116,7 +116,7 @@ class Steps(Protocol):
         """The block size at which to lower a pattern for attention on these operands."""
 
 
-class Int8Steps(Protocol):
+class Int8Backend(Protocol):
     """What `cpu` and `portable` have for int8 layers. Both give the same bits."""
 
     def quantized_linear(
@@ -132,7 +132,7 @@ class Int8Steps(Protocol):
         """
 
 
-class Kernels(Steps, Protocol):
+class NativeBackend(Backend, Protocol):
     """Native code, which autograd cannot follow. Results are new, contiguous and not views."""
 
     def softmax_grad(self, probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:

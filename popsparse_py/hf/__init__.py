@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
-from torch import nn
-
-from .._convert import find_modules
 from .._utils import optional
 from ..patterns import Pattern
 from ..selection import TopK
 from . import _building
 from ._attention import forward, mask, registry
+from ._loaders import from_pretrained, get_peft_model
+from ._requirements import require_transformers
 
 if TYPE_CHECKING:
     from ._cache import EvictingCache
@@ -53,7 +51,7 @@ def register(
             f"which mean something to transformers, got {name!r}"
         )
     settings = registry.Settings(name, pattern, select, dense_tail)
-    transformers = _transformers()
+    transformers = require_transformers()
     with optional.may_import():  # transformers imports each of its names on first use
         attentions, masks = transformers.AttentionInterface, transformers.AttentionMaskInterface
     registry.REGISTERED[name] = settings
@@ -62,47 +60,11 @@ def register(
     _building.watch_new_models()
 
 
-def from_pretrained(
-    model_class: Any, path: str | os.PathLike[str], *, strict: bool = True, **kwargs: Any
-) -> Any:
-    """`model_class.from_pretrained(path, **kwargs)`, also if sparse or int8 layers were saved.
-
-    Their dense weights are never allocated. If the folder has such a layer and does not match the
-    class, a `ValueError` names what differs.
-
-    Args:
-        strict: with False, the folder may lack dense tensors, which start at random, and have
-            tensors left over. That gives a model a new head.
-    """
-    _transformers()
-    is_class = isinstance(model_class, type)
-    if not is_class or not (
-        issubclass(model_class, nn.Module) or hasattr(model_class, "from_config")
-    ):
-        found = model_class.__name__ if is_class else f"a {type(model_class).__name__}"
-        raise TypeError(f"model_class must be a model's class or an Auto class, got {found}")
-    return optional.load(f"{__name__}._from_pretrained").from_pretrained(
-        model_class, path, strict, kwargs
-    )
-
-
-def get_peft_model(model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:
-    """`peft.get_peft_model`, with LoRA on block-sparse layers too, float or int8.
-
-    It passes gradients through the model's int8 layers, as if they did not round their inputs.
-    """
-    find_modules.check_model(model)
-    peft = optional.require("peft", "peft")
-    if not isinstance(config, peft.PeftConfig):
-        raise TypeError(f"config must be a config of peft, got {type(config).__name__}")
-    return optional.load(f"{__name__}._adapters").get_peft_model(model, config, *args, **kwargs)
-
-
 def __getattr__(name: str) -> Any:
     if name != "EvictingCache":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        _transformers()  # which has its base class
+        require_transformers()  # which has its base class
     except ImportError:  # `import *` and `help` must work without it
         return _cache_without_transformers
     return optional.load(f"{__name__}._cache").EvictingCache
@@ -114,14 +76,5 @@ def __dir__() -> list[str]:
 
 def _cache_without_transformers(model: Any) -> Any:
     """`EvictingCache` needs transformers 5.4 or later, which the `hf` extra installs."""
-    _transformers()
+    require_transformers()
     return __getattr__("EvictingCache")(model)
-
-
-def _transformers() -> Any:
-    transformers = optional.require("transformers", "hf")
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 4):  # another mask hook
-        raise ImportError(
-            f"popsparse_py.hf needs transformers 5.4 or later, got {transformers.__version__}"
-        )
-    return transformers

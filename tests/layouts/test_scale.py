@@ -40,13 +40,13 @@ def test_a_million_tokens(pattern, blocks):
 
 
 def test_a_document_mask_looks_only_at_the_documents_edges(monkeypatch):
-    evaluated, tiles = [], predicates.Rule.tiles
+    evaluated, tiles = [], predicates.Predicate.tiles
 
     def counted(self, boxes, block):
         evaluated.append(len(boxes.top))
         return tiles(self, boxes, block)
 
-    monkeypatch.setattr(predicates.Rule, "tiles", counted)
+    monkeypatch.setattr(predicates.Predicate, "tiles", counted)
     layout = Layout.from_pattern(P.causal() & P.documents([4000] * 17), (65536, 65536), 64)
     assert 0 < sum(evaluated) < layout.num_blocks / 10
 

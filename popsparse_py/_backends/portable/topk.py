@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._compat import tracing
 from ..._layout import arithmetic
 from ..._layout.index import BlockIndex
-from ..interface import AttentionOptions, BlockSummaries, Rule, acc_dtype
+from ..interface import AttentionOptions, BlockSummaries, TopKConfig, acc_dtype
 from . import blocks, scoring, tokens, topk_contiguous
 
 _ELEMENTS_AT_ONCE = 2**25
@@ -74,7 +74,7 @@ def choose(
     k: Tensor,
     index: BlockIndex,
     options: AttentionOptions,
-    rule: Rule,
+    rule: TopKConfig,
     summaries: BlockSummaries | None,
 ) -> Tensor:
     (batch, heads, queries, depth), (_, key_heads, keys, _) = q.shape, k.shape
@@ -146,7 +146,7 @@ def _joined(parts: Iterator[Tensor], rows: int) -> Tensor:
 
 class _Scorer:
     def __init__(
-        self, k: Tensor, options: AttentionOptions, rule: Rule, given: BlockSummaries | None
+        self, k: Tensor, options: AttentionOptions, rule: TopKConfig, given: BlockSummaries | None
     ) -> None:
         self._options, self._rule, self._key_heads = options, rule, k.shape[1]
         unhidden, has_segments = options.key_mask, options.k_segments is not None
@@ -217,7 +217,7 @@ class _Scorer:
         return scoring.by_block(keys.transpose(2, 3), self._rule.width).permute(0, 1, 3, 4, 2)
 
 
-def _refreshed(given: BlockSummaries, k: Tensor, unhidden: Tensor, rule: Rule) -> Tensor:
+def _refreshed(given: BlockSummaries, k: Tensor, unhidden: Tensor, rule: TopKConfig) -> Tensor:
     """Their values for each sample. Only the stale blocks of `k` are read."""
     shape = given.counts.shape[1], rule.width
     end = shape[0] * shape[1]
@@ -230,7 +230,7 @@ def _refreshed(given: BlockSummaries, k: Tensor, unhidden: Tensor, rule: Rule) -
     return values.index_copy(2, stale, _summaries(keys, counted[:, None, stale], rule.bounds))
 
 
-def _forced(visible: Tensor, own: slice, options: AttentionOptions, rule: Rule) -> Tensor:
+def _forced(visible: Tensor, own: slice, options: AttentionOptions, rule: TopKConfig) -> Tensor:
     """Those of the `visible` keys, `[B, H, queries, Lk]`, that are among the first or local."""
     keys = visible.shape[3]
     centre = scoring.centres(own, options, keys, visible)

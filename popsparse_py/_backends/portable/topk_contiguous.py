@@ -15,7 +15,7 @@ from ..._compat import autocast, tracing
 from ..._compat.tensors import searchsorted
 from ..._layout import arithmetic, bitmask
 from ..._layout.index import BlockIndex
-from ..interface import AttentionOptions, Rule
+from ..interface import AttentionOptions, TopKConfig
 from . import blocks, scoring
 
 _INF = float("inf")
@@ -63,7 +63,11 @@ def _borders(index: BlockIndex, height: int, width: int) -> np.ndarray:
 
 
 def _runs(
-    index: BlockIndex, options: AttentionOptions, rule: Rule, unhidden: Tensor | None, q: Tensor
+    index: BlockIndex,
+    options: AttentionOptions,
+    rule: TopKConfig,
+    unhidden: Tensor | None,
+    q: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """`[B or 1, H or 1, Lq, 3]` each: the first block of each run, and its end."""
     queries, keys = index.shape
@@ -107,7 +111,7 @@ class Chooser:
         unhidden: Tensor | None,
         index: BlockIndex,
         options: AttentionOptions,
-        rule: Rule,
+        rule: TopKConfig,
     ) -> None:
         height, width = int(rule.height), int(rule.width)
         _, key_heads, count, depth = map(int, summaries.shape)

@@ -10,11 +10,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import bitmask
 from ..arithmetic import Pair
-from .predicates import And, Boxes, Rule, Verdict
+from .predicates import And, Boxes, Predicate, Verdict
 from .primitives import Rectangle
 
 
-def neighborhood(sides: Sequence[int], kernel: Sequence[int]) -> Rule:
+def neighborhood(sides: Sequence[int], kernel: Sequence[int]) -> Predicate:
     windows = [
         _Window(side, math.prod(sides[axis + 1 :]), size)
         for axis, (side, size) in enumerate(zip(sides, kernel))
@@ -24,7 +24,7 @@ def neighborhood(sides: Sequence[int], kernel: Sequence[int]) -> Rule:
     return And([Rectangle(tokens, tokens), *windows])
 
 
-class _Window(Rule):
+class _Window(Predicate):
     """Along one axis, the key is among the `size` coordinates nearest to the query's.
 
     The axis has `side` coordinates, and a step along it is `stride` positions.

@@ -29,7 +29,7 @@ class Boxes(NamedTuple):
         return Boxes(self.top[which], self.bottom[which], self.left[which], self.right[which])
 
 
-class Rule:
+class Predicate:
     """A set of positions `(i, j)`. A subclass defines `judge`, and `keeps` or `tiles`."""
 
     calls_function = False  # whether it calls a user's function, which is slow
@@ -50,8 +50,8 @@ class Rule:
         return bitmask.pack(np.broadcast_to(kept, (len(i), *block)))
 
 
-class Not(Rule):
-    def __init__(self, part: Rule) -> None:
+class Not(Predicate):
+    def __init__(self, part: Predicate) -> None:
         self.part = part
         self.calls_function = part.calls_function
 
@@ -63,8 +63,8 @@ class Not(Rule):
         return ~self.part.tiles(boxes, block)
 
 
-class And(Rule):
-    def __init__(self, parts: Sequence[Rule]) -> None:
+class And(Predicate):
+    def __init__(self, parts: Sequence[Predicate]) -> None:
         # Users' functions go last, to be spared the blocks that the other parts settle.
         self.parts = sorted(parts, key=lambda part: part.calls_function)
         self.calls_function = self.parts[-1].calls_function
@@ -89,5 +89,5 @@ class And(Rule):
         return tiles
 
 
-def any_of(parts: Sequence[Rule]) -> Rule:
+def any_of(parts: Sequence[Predicate]) -> Predicate:
     return Not(And([Not(part) for part in parts]))

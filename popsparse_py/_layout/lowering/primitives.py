@@ -7,10 +7,10 @@ from typing import Callable, Sequence
 import numpy as np
 
 from ..arithmetic import Pair
-from .predicates import Boxes, Rule, Verdict
+from .predicates import Boxes, Predicate, Verdict
 
 
-class _Diagonals(Rule):
+class _Diagonals(Predicate):
     """Depends on `i - j` alone, so boxes at one offset share a tile, as in bsCreateMaskTensor."""
 
     def tiles(self, boxes: Boxes, block: Pair) -> np.ndarray:
@@ -52,7 +52,7 @@ class Strided(_Diagonals):
         return i % self.stride == j % self.stride
 
 
-class Rectangle(Rule):
+class Rectangle(Predicate):
     """`0 <= i < rows` and `0 <= j < cols`."""
 
     def __init__(self, rows: int, cols: int) -> None:
@@ -69,7 +69,7 @@ class Rectangle(Rule):
         return ((i >= 0) & (i < self.rows)) & ((j >= 0) & (j < self.cols))
 
 
-class _Lines(Rule):
+class _Lines(Predicate):
     """Whole rows or columns. `below(x)` counts the chosen ones before each position in `x`."""
 
     def __init__(self, below: Callable[[np.ndarray], np.ndarray]) -> None:
@@ -96,7 +96,7 @@ class Columns(_Lines):
         return self.below(j + 1) > self.below(j)
 
 
-class Documents(Rule):
+class Documents(Predicate):
     """`i` and `j` lie in the same one of consecutive runs of these lengths."""
 
     def __init__(self, lengths: Sequence[int]) -> None:
@@ -118,10 +118,10 @@ class Documents(Rule):
         return np.where(outside, -1, document) == self._number(j)
 
 
-class Coarse(Rule):
+class Coarse(Predicate):
     """Another rule, applied to `i // size` and `j // size`."""
 
-    def __init__(self, part: Rule, size: int) -> None:
+    def __init__(self, part: Predicate, size: int) -> None:
         self.part, self.size = part, size
 
     def judge(self, boxes: Boxes) -> Verdict:
@@ -131,7 +131,7 @@ class Coarse(Rule):
         return self.part.keeps(i // self.size, j // self.size)
 
 
-class Cells(Rule):
+class Cells(Predicate):
     """Listed cells of a square grid, as sorted values of `row * side + column`."""
 
     def __init__(self, cells: np.ndarray, side: int) -> None:
@@ -163,7 +163,7 @@ class Cells(Rule):
         return self._count(0, i, j, j) > 0
 
 
-class Function(Rule):
+class Function(Predicate):
     """A user's function of `i` and `j`, of which bounds tell nothing."""
 
     calls_function = True

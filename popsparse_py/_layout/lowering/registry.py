@@ -10,7 +10,7 @@ import numpy as np
 from .. import arithmetic, limits
 from . import random_choice
 from .neighborhood import neighborhood
-from .predicates import And, Not, Rule, any_of
+from .predicates import And, Not, Predicate, any_of
 from .primitives import Band, Cells, Coarse, Columns, Documents, Function, Rows, Strided
 from .spec import Spec
 
@@ -25,7 +25,7 @@ class Region(NamedTuple):
     cols: range
 
 
-def rule_for(spec: Spec, regions: Sequence[Region]) -> Rule:
+def rule_for(spec: Spec, regions: Sequence[Region]) -> Predicate:
     """The rule need only be right inside these regions."""
     if spec.name in _RANDOM_RULES:
         length, block, *others = spec.arguments
@@ -41,11 +41,11 @@ def _blocks_of(positions: range, block: int, side: int) -> range:
     return range(start, min(max(-(-positions.stop // block), start), side))
 
 
-def _band(lower: int, upper: int) -> Rule:
+def _band(lower: int, upper: int) -> Predicate:
     return Band(-_FAR if upper < 0 else -min(upper, _FAR), _FAR if lower < 0 else min(lower, _FAR))
 
 
-def _global_lines(tokens: int | tuple[int, ...]) -> list[Rule]:
+def _global_lines(tokens: int | tuple[int, ...]) -> list[Predicate]:
     def among_first(x: np.ndarray) -> np.ndarray:
         return np.maximum(np.minimum(x, tokens), 0)
 
@@ -53,7 +53,7 @@ def _global_lines(tokens: int | tuple[int, ...]) -> list[Rule]:
     return [Rows(below), Columns(below)]
 
 
-def _fixed(stride: int, summary: int) -> Rule:
+def _fixed(stride: int, summary: int) -> Predicate:
     def summaries_below(x: np.ndarray) -> np.ndarray:
         return x // stride * summary + np.maximum(x % stride - (stride - summary), 0)
 
@@ -61,14 +61,14 @@ def _fixed(stride: int, summary: int) -> Rule:
     return And([_band(-1, 0), seen])
 
 
-def _longformer(window: int, tokens: int | tuple[int, ...], dilation: int) -> Rule:
+def _longformer(window: int, tokens: int | tuple[int, ...], dilation: int) -> Predicate:
     reach = window // 2 * dilation
     return any_of([And([_band(reach, reach), Strided(dilation)]), *_global_lines(tokens)])
 
 
 def _drawn_cells(
     regions: frozenset[Region], side: int, count: int, draw: Callable[[np.ndarray], np.ndarray]
-) -> Rule:
+) -> Predicate:
     """`draw` gives `[n, count]` columns for `[n]` rows. Negative ones stand for none."""
     cells, next_row = [np.zeros(0, np.int64)], 0
     left = min(region.cols.start for region in regions)
@@ -86,7 +86,7 @@ def _drawn_cells(
 @functools.lru_cache(maxsize=8)  # decoding asks for the same blocks many times in a row
 def _random_blocks(
     regions: frozenset[Region], side: int, block: int, count: int, seed: int
-) -> Rule:
+) -> Predicate:
     count = min(count, side)
 
     def draw(rows: np.ndarray) -> np.ndarray:
@@ -104,7 +104,7 @@ def _bigbird(
     leading: int,
     count: int,
     seed: int,
-) -> Rule:
+) -> Predicate:
     reach, first_free, count = window // 2, min(leading, side), min(count, side)
 
     def draw(rows: np.ndarray) -> np.ndarray:
@@ -121,12 +121,12 @@ def _bigbird(
 
 
 # These take the regions and the length, both counted in blocks, and then the other arguments.
-_RANDOM_RULES: dict[str, Callable[..., Rule]] = {
+_RANDOM_RULES: dict[str, Callable[..., Predicate]] = {
     "bigbird": _bigbird,
     "random_blocks": _random_blocks,
 }
 
-_RULES: dict[str, Callable[..., Rule]] = {
+_RULES: dict[str, Callable[..., Predicate]] = {
     "&": lambda *parts: And(parts),
     "|": lambda *parts: any_of(parts),
     "~": Not,

@@ -12,7 +12,7 @@ from ..._backends.interface import (
     AttentionGradOutput,
     AttentionOptions,
     AttentionOutput,
-    Rule,
+    TopKConfig,
     acc_dtype,
 )
 from ..._backends.ipu import Ipu
@@ -123,7 +123,7 @@ def _attend(
     mask: Layout | Sequence[Pattern] | PatternText,
     starts: Positions,
     options: AttentionOptions,
-    rule: Rule | None,
+    rule: TopKConfig | None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     backend = _backends.name_for(q)
     if backend == "portable" and keep_kernels.covers(mask, options, rule):
@@ -152,7 +152,7 @@ def _attend(
     return _returned(kernels.attention(q, k, v, layout._index, options))
 
 
-def _rule_of(select: Any) -> Rule | None:
+def _rule_of(select: Any) -> TopKConfig | None:
     if not isinstance(select, (Selection, TopK)):
         raise TypeError(f"select must be a Selection or a TopK, got {type(select).__name__}")
     return select._rule() if isinstance(select, TopK) else None

@@ -10,7 +10,7 @@ from typing import Any, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..._backends.interface import AttentionOptions, Rule
+from ..._backends.interface import AttentionOptions, TopKConfig
 from ..._compat import tracing, versions
 from ..._layout.lowering import Spec
 from ...layout import Layout
@@ -89,7 +89,9 @@ def quantized_linear(
 
 
 def covers(
-    mask: Layout | Sequence[Pattern] | PatternText, options: AttentionOptions, rule: Rule | None
+    mask: Layout | Sequence[Pattern] | PatternText,
+    options: AttentionOptions,
+    rule: TopKConfig | None,
 ) -> bool:
     """Whether to store this attention, or this choice, as one operator."""
     if not is_on():
@@ -108,7 +110,7 @@ def attention(
     mask: Layout | Sequence[Pattern] | PatternText,
     starts: Positions,
     options: AttentionOptions,
-    rule: Rule | None,
+    rule: TopKConfig | None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     if not isinstance(mask, Layout) and _specs(mask) is None:  # a program cannot hold a function
         mask = layout_cache.lower(mask, q, k, starts, "cpu", options.indices is not None)
@@ -139,7 +141,7 @@ def choose(
     mask: Layout | Sequence[Pattern] | PatternText,
     starts: Positions,
     options: AttentionOptions,
-    rule: Rule,
+    rule: TopKConfig,
 ) -> Tensor:
     seen = _what_is_seen(mask, starts, options)
     return _operators.choose_v1.default(q.detach(), k.detach(), *seen, _write_rule(rule))
@@ -165,7 +167,7 @@ def _what_is_seen(
     return [*stored, *numbers, *tensors, options.key_mask, options.q_segments, options.k_segments]
 
 
-def _write_rule(rule: Rule) -> str:
+def _write_rule(rule: TopKConfig) -> str:
     """JSON: the keywords of `TopK`."""
     keywords = {
         "keys": rule.blocks * rule.width,

@@ -1,4 +1,4 @@
-"""The operators in programs that users have saved (docs/deployment.md). `keeping` writes their calls.
+"""The custom ops that saved programs call (docs/deployment.md). `keep_kernels` emits them.
 
 Their schemas and meanings never change. A new need gets a last argument with a default, or the next
 version beside this one. Each argument may come from a damaged file, so all are checked, and each

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import _backends
-from ..._backends.interface import AttentionOptions, Rule, acc_dtype
+from ..._backends.interface import AttentionOptions, TopKConfig, acc_dtype
 from ..._backends.portable import topk
 from ..._compat import autocast, tracing
 from ..._compat.custom_op import custom_op
@@ -32,7 +32,7 @@ def choose(
     segment_ids: Any,
     q_offset: Any,
     k_offset: Any,
-    rule: Rule,
+    rule: TopKConfig,
     summaries: Summarised | None,
 ) -> Tensor:
     """Checks the arguments as `attention` does."""
@@ -61,7 +61,7 @@ def _choose(
     mask: Layout | Sequence[Pattern] | PatternText,
     starts: Positions,
     options: AttentionOptions,
-    rule: Rule,
+    rule: TopKConfig,
     summaries: Summarised | None,
 ) -> Tensor:
     backend = _backends.name_for(q)
@@ -81,7 +81,7 @@ def indices(
     layout: Layout,
     starts: Positions,
     options: AttentionOptions,
-    rule: Rule,
+    rule: TopKConfig,
     summaries: Summarised | None,
     backend: str,
 ) -> Tensor:
@@ -92,7 +92,7 @@ def indices(
         specs = [] if isinstance(mask, Layout) else [pattern._spec for pattern in mask]
     borders = document_ids.borders(specs)
     if borders is None:  # the keys that the layout keeps are at least of the query's own document
-        borders, rule = document_ids.Borders([], []), Rule(*rule[:-1], True)
+        borders, rule = document_ids.Borders([], []), TopKConfig(*rule[:-1], True)
     masks = options.key_mask, options.q_segments, options.k_segments
     numbers = [0 if isinstance(x, Tensor) else x for x in starts]
     tensors = [x if isinstance(x, Tensor) else None for x in starts]
@@ -124,7 +124,7 @@ def _run(
     kept: Tensor | None,
     *fields: Any,
 ) -> Tensor:
-    rule = Rule(*fields)
+    rule = TopKConfig(*fields)
     starts = Positions(
         q_offset if q_offsets is None else q_offsets, k_offset if k_offsets is None else k_offsets
     )
@@ -148,7 +148,7 @@ def _run(
 
 
 def _empty_indices(layout: Tensor, backend: str, q: Tensor, k: Tensor, *rest: Any) -> Tensor:
-    rule = Rule(*rest[-len(Rule._fields) :])
+    rule = TopKConfig(*rest[-len(TopKConfig._fields) :])
     rows, blocks = (
         (q.shape[2] + rule.height - 1) // rule.height,
         (k.shape[2] + rule.width - 1) // rule.width,
@@ -157,7 +157,7 @@ def _empty_indices(layout: Tensor, backend: str, q: Tensor, k: Tensor, *rest: An
     return q.new_empty(shape, dtype=torch.int64)
 
 
-@custom_op(_empty_indices, Rule)
+@custom_op(_empty_indices, TopKConfig)
 def _choose_operator(
     layout: Tensor,
     backend: str,
