@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from . import csr, distributed, hf, interop, io, ipu, nn, pruning
     from ._convert.load_sparse import load_sparse
     from ._convert.quantize import quantize
-    from ._convert.replace import densify, sparsify
+    from ._convert.sparsify import densify, sparsify
 
 __version__ = "0.1.0"
 
@@ -64,10 +64,10 @@ __all__ = [
 # These are loaded on first use.
 _MODULES = ("csr", "distributed", "hf", "interop", "io", "ipu", "nn", "pruning")
 _CONVERSIONS = {
-    "densify": "replace",
+    "densify": "sparsify",
     "load_sparse": "load_sparse",
     "quantize": "quantize",
-    "sparsify": "replace",
+    "sparsify": "sparsify",
 }
 
 

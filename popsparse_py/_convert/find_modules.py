@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import re
 import sys
 from fnmatch import fnmatchcase
@@ -29,6 +30,31 @@ def conv1d_class() -> Any:
 
 def is_conv1d(module: nn.Module) -> bool:
     return isinstance(module, conv1d_class())
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether `module` is a transformers model. This does not import transformers."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def heads(model: nn.Module) -> set[nn.Module]:
+    """The modules of the task heads (`lm_head`, `classifier`...) of each transformers model here.
+
+    As in transformers, the head is whatever a model adds to its `base_model`.
+    """
+    found: set[Any] = set()
+    owner: Any
+    for owner in filter(is_pretrained, model.modules()):
+        bodies = [x for x in owner.modules() if x is not owner and is_pretrained(x)]
+        if owner.base_model is not owner:
+            inside = {x for body in (owner.base_model, *bodies) for x in body.modules()}
+            found.update(x for x in owner.modules() if x not in inside and x is not owner)
+        elif bodies:  # T5 and CLIP have no `base_model`: their heads sit beside their stacks
+            found.update(x for x in owner.children() if isinstance(x, nn.Linear))
+        with contextlib.suppress(AttributeError, NotImplementedError):  # a model with no tokens
+            found.add(owner.get_output_embeddings())
+    return found - {None}
 
 
 def names_of(model: nn.Module) -> dict[nn.Module, list[str]]:
