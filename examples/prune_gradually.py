@@ -5,7 +5,7 @@ import argparse
 import torch
 
 import popsparse_py as ps
-from popsparse_py import _demo as demo
+from popsparse_py._cli import byte_model as demo
 
 BLOCK, DENSITY = 16, 0.25
 LAYERS = "layers.*"  # every linear layer but the output head

@@ -1,4 +1,4 @@
-"""The benchmark's machinery, on tiny problems and a clock that only the contenders move."""
+"""The benchmark's machinery, on tiny problems and a clock that only the implementations move."""
 
 import json
 import runpy
@@ -12,8 +12,20 @@ from torch.nn import functional
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._cli import clock, dense, heats, layers, main, memory, timing, workloads
-from popsparse_py._cli.suites import density, linear, selection
+from popsparse_py._bench import (
+    SUITES,
+    Suite,
+    attention,
+    baseline_selection,
+    baselines,
+    linear,
+    matmul,
+    memory,
+    runner,
+    timing,
+    topk,
+)
+from popsparse_py._cli import main
 from popsparse_py._compat import versions
 
 MB = 1 << 20
@@ -37,11 +49,11 @@ class FakeTime:
 
         return call
 
-    def form(self, name, seconds, result=1.0, **options):
-        return heats.Form(
+    def variant(self, name, seconds, result=1.0, **options):
+        return baseline_selection.Variant(
             name,
             lambda: self.run(name, seconds, result),
-            lambda: self.run(f"sample of {name}", seconds / heats.SAMPLE),
+            lambda: self.run(f"sample of {name}", seconds / baseline_selection.SAMPLE),
             **options,
         )
 
@@ -49,54 +61,65 @@ class FakeTime:
 @pytest.fixture(autouse=True)
 def fake(monkeypatch):
     time = FakeTime()
-    monkeypatch.setattr(clock, "time", time)
-    monkeypatch.setattr(clock, "settle", lambda: time.events.append("settle"))
+    monkeypatch.setattr(timing, "time", time)
+    monkeypatch.setattr(timing, "settle", lambda: time.events.append("settle"))
     return time
 
 
 def test_only_quick_calls_are_timed_in_bursts(fake, monkeypatch):
-    monkeypatch.setattr(clock, "_BURST_SECONDS", 0.45)
-    clock.in_turn([fake.run("quick", 0.1), fake.run("slow", 0.3)], 1)
+    monkeypatch.setattr(timing, "_BURST_SECONDS", 0.45)
+    timing.interleaved([fake.run("quick", 0.1), fake.run("slow", 0.3)], 1)
     assert fake.events == [*["quick"] * (1 + 4), "slow"]
 
 
 def test_slow_forms_are_dropped_early(fake):
     times = {"close": 0.11, "best": 0.1, "slow": 0.2, "very slow": 0.8, "hopeless": 60}
-    heat = heats.run(heats.Field("work", [fake.form(*x) for x in times.items()]))
-    assert heat.winner == "best"
-    assert heat.seconds == pytest.approx({**times, "hopeless": None})
+    found = baseline_selection.run(
+        baseline_selection.Candidates("work", [fake.variant(*x) for x in times.items()])
+    )
+    assert found.winner == "best"
+    assert found.seconds == pytest.approx({**times, "hopeless": None})
     calls = Counter(fake.events)
     assert calls["best"] == calls["close"] > calls["slow"] > calls["very slow"] == 1
     assert calls["hopeless"] == 0
 
 
-def test_a_slow_first_call_does_not_lose_a_heat(fake):
+def test_a_slow_first_call_does_not_lose_a_selection(fake):
     times = iter([0.3, *[0.05] * 99])
-    warming = fake.form("warming", 0.05)._replace(
+    warming = fake.variant("warming", 0.05)._replace(
         build=lambda: lambda: fake.run("warming", next(times))()
     )
-    assert heats.run(heats.Field("", [fake.form("steady", 0.06), warming])).winner == "warming"
+    assert (
+        baseline_selection.run(
+            baseline_selection.Candidates("", [fake.variant("steady", 0.06), warming])
+        ).winner
+        == "warming"
+    )
 
 
 @pytest.mark.parametrize("default, best", [(0.3, "b"), (0.05, "default")])
 def test_the_best_dense_form_may_be_the_default_but_no_other_peer(fake, default, best):
     peers = [
-        timing.Peer("default", fake.run("default", default), is_dense=True),
-        timing.Peer("sparse", fake.run("sparse", 0.03)),
+        runner.Baseline("default", fake.run("default", default), is_dense=True),
+        runner.Baseline("sparse", fake.run("sparse", 0.03)),
     ]
-    field = heats.Field("work", [fake.form("a", 0.2), fake.form("b", 0.1)])
-    result = timing.hold(timing.Contest(fake.run("ours", 0.04), peers, dense=field), 3)
+    candidates = baseline_selection.Candidates(
+        "work", [fake.variant("a", 0.2), fake.variant("b", 0.1)]
+    )
+    result = runner.run(runner.Benchmark(fake.run("ours", 0.04), peers, dense=candidates), 3)
     assert result.best_dense == best
     assert result.peer_seconds == pytest.approx({"default": default, "sparse": 0.03, "b": 0.1})
 
 
-def test_rows_of_the_same_work_share_a_heat(fake):
+def test_rows_of_the_same_work_share_a_selection(fake):
     past = {}
 
     def losers_calls(work):
-        field = heats.Field(work, [fake.form("loser", 0.2), fake.form("winner", 0.1)])
+        candidates = baseline_selection.Candidates(
+            work, [fake.variant("loser", 0.2), fake.variant("winner", 0.1)]
+        )
         fake.events.clear()
-        timing.hold(timing.Contest(fake.run("ours", 0.04), [], dense=field), 1, "cpu", past)
+        runner.run(runner.Benchmark(fake.run("ours", 0.04), [], dense=candidates), 1, "cpu", past)
         return fake.events.count("loser")
 
     assert [losers_calls(work) > 0 for work in "aab"] == [True, False, True]
@@ -104,28 +127,32 @@ def test_rows_of_the_same_work_share_a_heat(fake):
 
 def test_other_sizes_and_precisions_are_other_work():
     weight, bias, x = torch.ones(8, 4), torch.ones(8), torch.ones(2, 4)
-    fields = [
-        dense.linear(weight, bias, x),
-        dense.linear(weight, bias, x[:1]),
-        dense.linear(weight, None, x),
-        dense.linear(weight, bias, x, "bfloat16"),
-        dense.linear(weight, bias, x, upstream=torch.ones(2, 8)),
-        dense.product_of_inputs(x, weight.T),
+    candidate_sets = [
+        baselines.linear(weight, bias, x),
+        baselines.linear(weight, bias, x[:1]),
+        baselines.linear(weight, None, x),
+        baselines.linear(weight, bias, x, "bfloat16"),
+        baselines.linear(weight, bias, x, grad_output=torch.ones(2, 8)),
+        baselines.product_of_inputs(x, weight.T),
     ]
-    assert len({field.work for field in fields}) == len(fields)
-    assert dense.linear(-weight, bias, x).work == fields[0].work
+    assert len({candidates.work for candidates in candidate_sets}) == len(candidate_sets)
+    assert baselines.linear(-weight, bias, x).work == candidate_sets[0].work
 
 
 def test_threads_sleep_around_the_turns_of_a_peer_with_its_own(fake):
-    field = heats.Field("work", [fake.form("apart", 0.1, own_threads=True)])
-    timing.hold(timing.Contest(fake.run("ours", 0.04), [], dense=field), 3)
+    candidates = baseline_selection.Candidates(
+        "work", [fake.variant("apart", 0.1, own_threads=True)]
+    )
+    runner.run(runner.Benchmark(fake.run("ours", 0.04), [], dense=candidates), 3)
     assert fake.events[-8:] == ["ours", "settle", "apart", "settle"] * 2
 
 
 def test_a_wrong_dense_form_is_refused(fake):
-    field = heats.Field("work", [fake.form("wrong", 0.1, result=1.1)])
+    candidates = baseline_selection.Candidates("work", [fake.variant("wrong", 0.1, result=1.1)])
     with pytest.raises(RuntimeError, match="differs from that of wrong"):
-        timing.hold(timing.Contest(fake.run("ours", 0.04), [], dense=field, tolerance=0.06), 1)
+        runner.run(
+            runner.Benchmark(fake.run("ours", 0.04), [], dense=candidates, tolerance=0.06), 1
+        )
 
 
 def error(result, expected):
@@ -141,53 +168,58 @@ def test_every_dense_form_computes_the_layer(precision, bound, has_bias):
     weight[0], x[0] = 1, 3  # whose products would saturate 16 bits
     weight[0, 100:] = -0.9
     bias = 8 * torch.randn(72) if has_bias else None
-    forms = dense.linear(weight, bias, x, precision).forms
-    assert any(form.name.endswith(precision) for form in forms)
-    for form in forms:
-        assert error(form.build()(), functional.linear(x, weight, bias)) < bound, form.name
-        assert form.build_sample()().shape == (5, 3)
+    variants = baselines.linear(weight, bias, x, precision).variants
+    assert any(variant.name.endswith(precision) for variant in variants)
+    for variant in variants:
+        assert error(variant.build()(), functional.linear(x, weight, bias)) < bound, variant.name
+        assert variant.build_sample()().shape == (5, 3)
 
 
 def test_every_dense_form_of_training_finds_all_three_gradients():
-    weight, bias, x, upstream = map(torch.randn, [(40, 24), (40,), (5, 24), (5, 40)])
-    expected = x @ weight.T + bias, upstream @ weight, upstream.T @ x, upstream.sum(0)
-    for form in dense.linear(weight, bias, x, "bfloat16", upstream).forms:
-        results = form.build()()
-        assert len(results) == 4 and max(map(error, results, expected)) < 2e-2, form.name
-        assert form.build_sample()()[0].shape == (5, 2)
+    weight, bias, x, grad_output = map(torch.randn, [(40, 24), (40,), (5, 24), (5, 40)])
+    expected = x @ weight.T + bias, grad_output @ weight, grad_output.T @ x, grad_output.sum(0)
+    for variant in baselines.linear(weight, bias, x, "bfloat16", grad_output).variants:
+        results = variant.build()()
+        assert len(results) == 4 and max(map(error, results, expected)) < 2e-2, variant.name
+        assert variant.build_sample()()[0].shape == (5, 2)
 
 
 def test_every_dense_form_of_a_product():
     a, b = torch.randn(40, 24), torch.randn(24, 7)
-    for form in [*dense.sparse_times_dense(a, b).forms, *dense.product_of_inputs(a, b).forms]:
-        assert error(form.build()(), a @ b) < 1e-5, form.name
+    for variant in [
+        *baselines.sparse_times_dense(a, b).variants,
+        *baselines.product_of_inputs(a, b).variants,
+    ]:
+        assert error(variant.build()(), a @ b) < 1e-5, variant.name
 
 
 def test_torch_s_private_operators_are_still_there():
-    """A form that fails is left out, which would otherwise flatter us unnoticed."""
+    """A variant that fails is left out, which would otherwise flatter us unnoticed."""
     engines = set(torch.backends.quantized.supported_engines) - {"none"}
     expected = {"torch float32", "torch bfloat16", *(f"torch {x} int8" for x in engines)}
     if torch.backends.mkldnn.is_available():
         expected.add("oneDNN float32")
     if torch.backends.mkldnn.is_available() and versions.TORCH_VERSION >= (2, 13):
         expected |= {"oneDNN qlinear int8", "torch int_mm int8"}
-        assert all("oneDNN float32" in [x.name for x in dense.available(y)] for y in dense.METHODS)
+        assert all(
+            "oneDNN float32" in [x.name for x in baselines.available(y)] for y in baselines.METHODS
+        )
         if torch.backends.mkl.is_available():
             expected.add("packed MKL float32")
-    assert expected <= {method.name for method in dense.available("inference")}
+    assert expected <= {method.name for method in baselines.available("inference")}
 
 
 def test_onnxruntime_competes_if_it_is_installed():
     version = pytest.importorskip("onnxruntime").__version__
-    facts = dense.describe()
+    facts = baselines.describe()
     assert facts["onnxruntime"] == version and facts["dense forms"].count("onnxruntime") == 2
-    assert "onnxruntime float32" in [x.name for x in dense.available("changing weights")]
+    assert "onnxruntime float32" in [x.name for x in baselines.available("changing weights")]
 
 
 def test_onnxruntime_is_skipped_if_it_is_not(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    monkeypatch.setattr(dense, "available", dense.available.__wrapped__)
-    facts = dense.describe()
+    monkeypatch.setattr(baselines, "available", baselines.available.__wrapped__)
+    facts = baselines.describe()
     assert facts["onnxruntime"] == "not installed" and "onnxruntime" not in facts["dense forms"]
     assert "onnxruntime int8" in facts["missing dense forms"]
 
@@ -196,8 +228,8 @@ def test_onnxruntime_is_skipped_if_it_is_not(monkeypatch):
     "precision, backward, size",
     [("float32", False, 4), ("float32", True, 4), ("bfloat16", True, 2), ("int8", False, 1)],
 )
-def test_a_layer_s_contest(precision, backward, size):
-    result = timing.hold(layers.linear(32, 0.5, 3, 256, 64, precision, backward), 1)
+def test_a_layer_s_benchmark(precision, backward, size):
+    result = runner.run(linear.linear(32, 0.5, 3, 256, 64, precision, backward), 1)
     assert ("nn.Linear" if precision == "float32" else "our float32") in result.peer_seconds
     assert result.best_dense in result.peer_seconds and len(result.peer_seconds) == 2
     assert 1 < result.memory.weight_bytes / (256 * 64 * size / 2) < 1.2
@@ -206,20 +238,20 @@ def test_a_layer_s_contest(precision, backward, size):
 
 
 def test_the_products_keep_torch_s_default_beside_the_best_form():
-    for contest in workloads.product((64, 96), 4, columns=5), workloads.sampled_product(64, 4, 8):
-        result = timing.hold(contest, 1)
+    for benchmark in matmul.product((64, 96), 4, columns=5), matmul.sddmm(64, 4, 8):
+        result = runner.run(benchmark, 1)
         assert "dense" in result.peer_seconds and result.peer_seconds.keys() & result.dense_forms
 
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_bfloat16_attention_meets_sdpa_in_both_dtypes(backward):
-    result = timing.hold(workloads.bfloat16_attention(P.causal(), 48, backward), 1)
+    result = runner.run(attention.bfloat16_attention(P.causal(), 48, backward), 1)
     assert set(result.dense_forms) == {"causal SDPA float32", "causal SDPA bfloat16"}
     assert set(result.peer_seconds) == {"our float32", result.best_dense}
 
 
 def test_bfloat16_selection():
-    assert 1e-4 < timing.hold(selection._bfloat16((64, 64), 1088), 1).difference < 2e-2
+    assert 1e-4 < runner.run(topk._bfloat16((64, 64), 1088), 1).difference < 2e-2
 
 
 needs_memory = pytest.mark.skipif(
@@ -247,11 +279,15 @@ def test_peak_memory_counts_the_kernels_kept_scratch():
 
 
 def test_the_text_and_the_json_name_the_winner(fake, monkeypatch, capsys):
-    field = heats.Field("", [fake.form("a", 0.2), fake.form("b", 0.1, weight_bytes=8_000_000)])
-    peers = [timing.Peer("nn.Linear", fake.run("nn.Linear", 0.3), is_dense=True)]
-    contest = timing.Contest(fake.run("ours", 0.05), peers, dense=field, weight_bytes=1_000_000)
-    monkeypatch.setattr(linear, "CASES", [timing.Case("made up", lambda: contest)])
-    monkeypatch.setattr("popsparse_py._cli.machine.peak_flops", lambda: 1e9)
+    candidates = baseline_selection.Candidates(
+        "", [fake.variant("a", 0.2), fake.variant("b", 0.1, weight_bytes=8_000_000)]
+    )
+    peers = [runner.Baseline("nn.Linear", fake.run("nn.Linear", 0.3), is_dense=True)]
+    benchmark = runner.Benchmark(
+        fake.run("ours", 0.05), peers, dense=candidates, weight_bytes=1_000_000
+    )
+    monkeypatch.setitem(SUITES, "linear", Suite([runner.Case("made up", lambda: benchmark)]))
+    monkeypatch.setattr("popsparse_py._bench.machine.peak_flops", lambda: 1e9)
     monkeypatch.setattr(memory, "peak_bytes", lambda run: 2_500_000)
     assert main(["bench", "made up"]) == 0
     header, _, line = capsys.readouterr().out.splitlines()
@@ -271,14 +307,14 @@ def test_the_chart_has_a_panel_for_each_precision(tmp_path, monkeypatch):
     figures = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "figures.py"))
     peers = {"dense": {"speedup": 9}, "best": {"speedup": 4}}
     rows = [
-        {"name": f"density: {x.name}", "best_dense": "best", "peers": peers} for x in density.CASES
+        {"name": f"density: {x.name}", "best_dense": "best", "peers": peers} for x in linear.DENSITY
     ]
     (tmp_path / "rows.json").write_text(json.dumps({"rows": rows}))
     saved = []
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda x, *_, **__: saved.append(x))
     figures["draw_density"](tmp_path / "rows.json")
     panels = saved[0].axes
-    assert [x.get_title() for x in panels] == [f"{x}, against best" for x in dense.PRECISIONS]
+    assert [x.get_title() for x in panels] == [f"{x}, against best" for x in baselines.PRECISIONS]
     drawn = [
         y for x in panels for line in x.lines if line.get_marker() == "o" for y in line.get_ydata()
     ]

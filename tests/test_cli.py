@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from popsparse_py import _backends
-from popsparse_py._cli import main, timing
+from popsparse_py._bench import runner
+from popsparse_py._cli import main
 
 
 def test_info(capsys):
@@ -74,7 +75,7 @@ def test_show_on_an_ascii_terminal(tmp_path, monkeypatch):
     terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
     monkeypatch.setattr(sys, "stdout", terminal)
     assert main(["show", str(tmp_path / "a.smtx"), "--block", "2"]) == 0
-    assert b"\n#+.\n# full, + partial, . empty\n" in terminal.buffer.getvalue()
+    assert re.search(rb"entries  5\n.* 2x2 +2 ", terminal.buffer.getvalue(), re.DOTALL)
 
 
 @pytest.mark.parametrize("command", ["info", "demo", "bench --list", "show a.mtx", "build-ipu"])
@@ -97,17 +98,8 @@ def test_bench_as_json(capsys):
 
 @pytest.mark.parametrize("wrong", [1.01, float("nan")])
 def test_bench_refuses_to_time_a_wrong_result(wrong):
-    contest = timing.Contest(
-        lambda: torch.tensor(wrong), [timing.Peer("peer", lambda: torch.ones(()))]
+    benchmark = runner.Benchmark(
+        lambda: torch.tensor(wrong), [runner.Baseline("peer", lambda: torch.ones(()))]
     )
     with pytest.raises(RuntimeError, match="differs from that of peer"):
-        timing.hold(contest, 1)
-
-
-def test_another_programs_error_keeps_its_lines_but_not_its_escape_codes(monkeypatch, capsys):
-    def fail():
-        raise RuntimeError("the compiler said\n\x1b[31merror")
-
-    monkeypatch.setattr("popsparse_py.ipu.load", fail)
-    assert main(["build-ipu"]) == 1
-    assert capsys.readouterr().err == "popsparse build-ipu: the compiler said\n\\x1b[31merror\n"
+        runner.run(benchmark, 1)

@@ -1,4 +1,4 @@
-"""The GPU benchmark's contests, shrunk. Holding one fails if the contenders' results differ."""
+"""The GPU benchmarks at small sizes. Running one fails if the results differ."""
 
 from functools import partial
 
@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import popsparse_py as ps
-from popsparse_py._cli import timing
-from popsparse_py._cli.suites import cuda as suite
+from popsparse_py._bench import cuda as suite
+from popsparse_py._bench import runner
 
 
 @pytest.fixture
@@ -16,9 +16,9 @@ def hold(triton_target, monkeypatch):
     monkeypatch.setattr(suite, "_WINDOW", 8)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # it takes minutes
 
-    def run(contest):
+    def run(benchmark):
         with triton_target.active():
-            return set(timing.hold(contest, 1, triton_target.device).peer_seconds)
+            return set(runner.run(benchmark, 1, triton_target.device).peer_seconds)
 
     return run
 

@@ -1,4 +1,4 @@
-"""Show the versions, the instruction set, the threads and the back ends."""
+"""`popsparse info`."""
 
 from __future__ import annotations
 
@@ -8,11 +8,7 @@ from typing import Mapping
 
 import torch
 
-from .. import machine
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no arguments."""
+from .._bench import machine
 
 
 def _state(needs: Mapping[str, object], use: str) -> str:
@@ -21,14 +17,15 @@ def _state(needs: Mapping[str, object], use: str) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Show the versions, the instruction set, the threads and the backends."""
     ipu = {"poptorch": find_spec("poptorch"), "cppimport": find_spec("cppimport")}
     cuda = {"a GPU": torch.cuda.is_available(), "triton": find_spec("triton")}
     facts = {
         **machine.describe(),
-        "back end cpu": "the default for CPU tensors",
-        "back end portable": "the default for other tensors",
-        "back end ipu": _state(ipu, "the default under PopTorch"),
-        "back end cuda": _state(cuda, 'chosen with use_backend("cuda")'),
+        "backend cpu": "the default for CPU tensors",
+        "backend portable": "the default for other tensors",
+        "backend ipu": _state(ipu, "the default under PopTorch"),
+        "backend cuda": _state(cuda, 'chosen with use_backend("cuda")'),
     }
     for name, value in facts.items():
         if value:

@@ -1,4 +1,4 @@
-"""Blocks chosen from the data: 1024 of 32,768 keys for each query, against plain `causal()`."""
+"""Top-k block selection: 1024 of 32,768 keys for each query, against plain `causal()`."""
 
 from __future__ import annotations
 
@@ -9,25 +9,26 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from ... import Selection, TopK, attention
-from ... import patterns as P
-from ..._compat import versions
-from ..._layout.arithmetic import Pair
-from ..timing import Case, Contest, Peer, Run
-from ..workloads import sdpa, with_backward
+from .. import Selection, TopK, attention
+from .. import patterns as P
+from .._compat import versions
+from .._layout.arithmetic import Pair
+from .runner import Baseline, Benchmark, Case
+from .timing import Run
+from .workloads import sdpa, with_backward
 
-_LENGTH, _KEYS, _DEPTH = 32768, 1024, 64
+_LENGTH, _KEYS, _HEAD_DIM = 32768, 1024, 64
 _CHECKED = 64  # of the last queries, whose results are compared with a dense computation
 _CAUSAL = P.causal()
-_RULE = TopK(_KEYS, block=(1, 32))
+_TOP_K = TopK(_KEYS, block=(1, 32))
 
 
 def random_selection(groups: int, length: int, block: Pair, among: int | None = None) -> Selection:
-    """Distinct blocks that each row can see, in no order. `among` confines them to the first."""
+    """Distinct unmasked blocks for each row, unordered; with `among`, from the first so many."""
     (height, width), count = block, _KEYS // block[1]
     visible = (torch.arange(height, length + height, height).clamp(max=length) - 1) // width + 1
     visible = visible.clamp(min=count, max=among)[:, None]
-    # One from each of `count` equal ranges, all then moved round by a random amount.
+    # One from each of `count` equal ranges, all then rotated by a random amount.
     edges = visible * torch.arange(count + 1) // count
     chosen = (torch.rand(1, groups, len(visible), count) * edges.diff()).int() + edges[:, :-1].int()
     chosen += torch.randint(length, (1, groups, len(visible), 1), dtype=torch.int32)
@@ -70,86 +71,89 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, selection: Selection) -> Run:
     return partial(torch.compile(flex_attention, dynamic=False), q, k, v, block_mask=mask)
 
 
-def _contest(
+def _benchmark(
     select: Callable[[], Selection | TopK],
     backward: bool = False,
     heads: Pair = (4, 4),
     flex: bool = False,
-) -> Contest:
-    """`heads` are those of the queries and of the keys."""
-    q, upstream = torch.randn(2, 1, heads[0], _LENGTH, _DEPTH)
-    k, v = torch.randn(2, 1, heads[1], _LENGTH, _DEPTH)
+) -> Benchmark:
+    """`heads` counts the query heads and the KV heads."""
+    q, grad_output = torch.randn(2, 1, heads[0], _LENGTH, _HEAD_DIM)
+    k, v = torch.randn(2, 1, heads[1], _LENGTH, _HEAD_DIM)
     given = select()
     selection = given.choose(q, k, _CAUSAL) if isinstance(given, TopK) else given
 
     def timed(**options: Any) -> Run:
         attend = partial(attention, mask=_CAUSAL, **options)
-        return with_backward(attend, (q, k, v), upstream) if backward else partial(attend, q, k, v)
+        return (
+            with_backward(attend, (q, k, v), grad_output) if backward else partial(attend, q, k, v)
+        )
 
-    peers = [Peer("plain causal", timed(), same_result=False)]
+    peers = [Baseline("plain causal", timed(), same_result=False)]
     if flex and versions.HAS_FLEX:
-        peers.append(Peer("FlexAttention", _flex(q, k, v, selection)))
-    flops = (14 if backward else 4) * heads[0] * _LENGTH * _KEYS * _DEPTH
+        peers.append(Baseline("FlexAttention", _flex(q, k, v, selection)))
+    flops = (14 if backward else 4) * heads[0] * _LENGTH * _KEYS * _HEAD_DIM
     expected = partial(_last_rows, q, k, v, selection, _LENGTH)
-    return Contest(timed(select=given), peers, flops, expected, _last_of)
+    return Benchmark(timed(select=given), peers, flops, expected, _last_of)
 
 
-def _given(block: Pair, among: int | None = None, **settings: Any) -> Callable[[], Contest]:
+def _given(block: Pair, among: int | None = None, **settings: Any) -> Callable[[], Benchmark]:
     groups = settings.get("heads", (4, 4))[1]
-    return partial(_contest, partial(random_selection, groups, _LENGTH, block, among), **settings)
+    return partial(_benchmark, partial(random_selection, groups, _LENGTH, block, among), **settings)
 
 
-def _bfloat16(block: Pair, length: int = _LENGTH) -> Contest:
-    narrow = torch.randn(3, 1, 4, length, _DEPTH).bfloat16()
-    q, k, v = narrow.float()
+def _bfloat16(block: Pair, length: int = _LENGTH) -> Benchmark:
+    bf16 = torch.randn(3, 1, 4, length, _HEAD_DIM).bfloat16()
+    q, k, v = bf16.float()
     selection = random_selection(4, length, block)
     attend = partial(attention, mask=_CAUSAL, select=selection)
-    return Contest(
-        partial(attend, *narrow),
-        [Peer("our float32", partial(attend, q, k, v))],
-        4 * 4 * length * _KEYS * _DEPTH,
+    return Benchmark(
+        partial(attend, *bf16),
+        [Baseline("our float32", partial(attend, q, k, v))],
+        4 * 4 * length * _KEYS * _HEAD_DIM,
         partial(_last_rows, q, k, v, selection, length),
         _last_of,
     )
 
 
-def _ten_times_the_length() -> Contest:
+def _ten_times_the_length() -> Benchmark:
     def prepare(length: int) -> tuple[Run, Run]:
-        q, k, v = torch.randn(3, 1, 4, length, _DEPTH)
+        q, k, v = torch.randn(3, 1, 4, length, _HEAD_DIM)
         selection = random_selection(4, length, (1, 32))
         ours = partial(attention, q, k, v, _CAUSAL, select=selection)
         return ours, partial(_last_rows, q, k, v, selection, length)
 
     (ours, expected), (short, _) = prepare(10 * _LENGTH), prepare(_LENGTH)
-    return Contest(ours, [Peer("32,768 tokens", short, False)], 0, expected, _last_of)
+    return Benchmark(ours, [Baseline("32,768 tokens", short, False)], 0, expected, _last_of)
 
 
-def _decoding() -> Contest:
-    """Each call is the next step, so one in 32 completes a block and extends the summaries."""
-    q, (k, v) = torch.randn(1, 4, 1, _DEPTH), torch.randn(2, 1, 4, _LENGTH, _DEPTH)
+def _decoding() -> Benchmark:
+    """Each call is the next step, so one in 32 completes a block and extends the pooled keys."""
+    q, (k, v) = torch.randn(1, 4, 1, _HEAD_DIM), torch.randn(2, 1, 4, _LENGTH, _HEAD_DIM)
     first = _LENGTH - 1024
-    at_first = latest = _RULE.summarise(k[:, :, : first - 1])
+    at_first = latest = _TOP_K.summarise(k[:, :, : first - 1])
     our_ends, plain_ends = (itertools.cycle(range(first, _LENGTH)) for _ in range(2))
 
     def step() -> Tensor:
         nonlocal latest
         end = next(our_ends)
         keys, values = k[:, :, :end], v[:, :, :end]
-        latest = _RULE.summarise(keys, previous=at_first if end == first else latest)
-        selection = _RULE.choose(q, keys, _CAUSAL, q_offset=end - 1, summaries=latest)
+        latest = _TOP_K.summarise(keys, previous=at_first if end == first else latest)
+        selection = _TOP_K.choose(q, keys, _CAUSAL, q_offset=end - 1, summaries=latest)
         return attention(q, keys, values, _CAUSAL, q_offset=end - 1, select=selection)
 
     def plain() -> Tensor:
         end = next(plain_ends)
         return attention(q, k[:, :, :end], v[:, :, :end], _CAUSAL, q_offset=end - 1)
 
-    selection = _RULE.choose(q, k[:, :, :first], _CAUSAL, q_offset=first - 1)
+    selection = _TOP_K.choose(q, k[:, :, :first], _CAUSAL, q_offset=first - 1)
     expected = partial(_last_rows, q, k, v, selection, first)
-    return Contest(step, [Peer("the whole cache", plain, same_result=False)], expected=expected)
+    return Benchmark(
+        step, [Baseline("the whole cache", plain, same_result=False)], expected=expected
+    )
 
 
-OPTIONAL = True  # plain causal attention takes seconds at this length
-CASES = [
+SELECTION = [
     Case("given, block (64, 64)", _given((64, 64), flex=True)),
     Case("given, block (1, 32)", _given((1, 32))),
     Case("given, block (1, 32), with backward", _given((1, 32), backward=True)),
@@ -160,7 +164,7 @@ CASES = [
     Case("given, block (1, 32), 327,680 tokens", _ten_times_the_length),
     Case("bfloat16, given, block (64, 64)", partial(_bfloat16, (64, 64))),
     Case("bfloat16, given, block (1, 32)", partial(_bfloat16, (1, 32))),
-    Case("TopK, block (1, 32)", partial(_contest, lambda: _RULE)),
-    Case("TopK, block (1, 32), with backward", partial(_contest, lambda: _RULE, True)),
+    Case("TopK, block (1, 32)", partial(_benchmark, lambda: _TOP_K)),
+    Case("TopK, block (1, 32), with backward", partial(_benchmark, lambda: _TOP_K, True)),
     Case("TopK, one decoding step", _decoding),
 ]

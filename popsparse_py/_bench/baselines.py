@@ -1,4 +1,4 @@
-"""The dense forms of `x @ weight.T + bias` that a user could pick, in each precision."""
+"""The dense implementations of `x @ weight.T + bias` that a user could pick."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from typing import Any, Callable, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from ..._bench import dense_ops
-from ..clock import Run
-from ..heats import SAMPLE, Field, Form
-from . import in_onnxruntime, in_torch
+from . import dense_onnxruntime, dense_torch
+from .baseline_selection import SAMPLE, Candidates, Variant
+from .timing import Run
 
 PRECISIONS = ("float32", "bfloat16", "int8")
 _BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
@@ -33,17 +32,17 @@ class Method(NamedTuple):
         return self.build(*(x if x is None else x.to(dtype) for x in tensors))
 
 
-# Within a use, float32 comes before bfloat16, which is hopeless without its instructions.
+# Within a use, float32 comes before bfloat16, which is very slow without its instructions.
 METHODS = {
     "inference": [
-        Method("torch", "float32", in_torch.default),
-        Method("oneDNN", "float32", dense_ops.onednn_packed),
-        Method("packed MKL", "float32", dense_ops.mkl_packed),
-        Method("onnxruntime", "float32", in_onnxruntime.float32, own_threads=True),
-        Method("torch", "bfloat16", in_torch.default),
-        Method("oneDNN", "bfloat16", dense_ops.onednn_packed),
+        Method("torch", "float32", dense_torch.default),
+        Method("oneDNN", "float32", dense_torch.onednn_packed),
+        Method("packed MKL", "float32", dense_torch.mkl_packed),
+        Method("onnxruntime", "float32", dense_onnxruntime.float32, own_threads=True),
+        Method("torch", "bfloat16", dense_torch.default),
+        Method("oneDNN", "bfloat16", dense_torch.onednn_packed),
         *(
-            Method(f"torch {engine}", "int8", partial(in_torch.dynamic, engine), own_threads)
+            Method(f"torch {engine}", "int8", partial(dense_torch.dynamic, engine), own_threads)
             for engine, own_threads in [
                 ("x86", False),
                 ("fbgemm", False),
@@ -51,19 +50,22 @@ METHODS = {
                 ("qnnpack", True),
             ]
         ),
-        Method("onnxruntime", "int8", in_onnxruntime.int8, own_threads=True),
-        Method("oneDNN qlinear", "int8", in_torch.onednn_qlinear),
-        Method("torch int_mm", "int8", in_torch.int_mm),
+        Method("onnxruntime", "int8", dense_onnxruntime.int8, own_threads=True),
+        Method("oneDNN qlinear", "int8", dense_torch.onednn_qlinear),
+        Method("torch int_mm", "int8", dense_torch.int_mm),
     ],
     "changing weights": [
-        Method("torch", "float32", in_torch.default),
-        Method("oneDNN", "float32", dense_ops.onednn),
-        Method("onnxruntime", "float32", in_onnxruntime.of_two_inputs, own_threads=True),
+        Method("torch", "float32", dense_torch.default),
+        Method("oneDNN", "float32", dense_torch.onednn),
+        Method("onnxruntime", "float32", dense_onnxruntime.unpacked, own_threads=True),
     ],
     "training": [
         Method(library, precision, build)
         for precision in ("float32", "bfloat16")
-        for library, build in [("torch", in_torch.training), ("oneDNN", in_torch.onednn_training)]
+        for library, build in [
+            ("torch", dense_torch.training),
+            ("oneDNN", dense_torch.onednn_training),
+        ]
     ],
 }
 
@@ -91,18 +93,20 @@ def describe() -> dict[str, str]:
         for is_there in (True, False)
     }
     return {
-        "onnxruntime": in_onnxruntime.version(),
+        "onnxruntime": dense_onnxruntime.version(),
         "dense forms": ", ".join(names[True]),
         "missing dense forms": ", ".join(names[False]),
     }
 
 
-def _field(use: str, precision: str, whole: Sequence[Any], sample: Sequence[Any]) -> Field:
-    # Whoever finds bfloat16 slow stays in float32, and so pays for no conversion.
+def _candidates(
+    use: str, precision: str, whole: Sequence[Any], sample: Sequence[Any]
+) -> Candidates:
+    # Where bfloat16 is slow a user stays in float32, so float32 competes too.
     allowed = {precision, "float32"} if precision == "bfloat16" else {precision}
     methods = [method for method in available(use) if method.precision in allowed]
-    forms = [
-        Form(
+    variants = [
+        Variant(
             method.name,
             partial(method.built, *whole),
             partial(method.built, *sample),
@@ -111,7 +115,7 @@ def _field(use: str, precision: str, whole: Sequence[Any], sample: Sequence[Any]
         )
         for method in methods or [x for x in available(use) if x.precision == "float32"]
     ]
-    return Field((use, precision, *(x if x is None else x.shape for x in whole)), forms)
+    return Candidates((use, precision, *(x if x is None else x.shape for x in whole)), variants)
 
 
 def linear(
@@ -119,30 +123,33 @@ def linear(
     bias: Tensor | None,
     x: Tensor,
     precision: str = "float32",
-    upstream: Tensor | None = None,
-) -> Field:
-    """All are given in float32. With `upstream`, the gradients of all three are found too."""
+    grad_output: Tensor | None = None,
+) -> Candidates:
+    """All are given in float32. With `grad_output`, the gradients of all three are found too."""
     few = slice(-(-len(weight) // SAMPLE))
     whole, sample = [weight, bias, x], [weight[few], bias if bias is None else bias[few], x]
-    if upstream is None:
-        return _field("inference", precision, whole, sample)
-    return _field("training", precision, [*whole, upstream], [*sample, upstream[:, few]])
+    if grad_output is None:
+        return _candidates("inference", precision, whole, sample)
+    return _candidates("training", precision, [*whole, grad_output], [*sample, grad_output[:, few]])
 
 
-def sparse_times_dense(matrix: Tensor, x: Tensor) -> Field:
-    """`matrix @ x` as a layer. It is spared the transposing of `x` and of the result."""
+def sparse_times_dense(matrix: Tensor, x: Tensor) -> Candidates:
+    """`matrix @ x` as a layer. Transposing `x` and the result is not timed."""
 
     def transposed(build: Callable[[], Run]) -> Run:
         run = build()
         return lambda: run().T
 
-    field = linear(matrix, None, x.T.contiguous())
-    forms = [form._replace(build=partial(transposed, form.build)) for form in field.forms]
-    return field._replace(forms=forms)
+    candidates = linear(matrix, None, x.T.contiguous())
+    variants = [
+        variant._replace(build=partial(transposed, variant.build))
+        for variant in candidates.variants
+    ]
+    return candidates._replace(variants=variants)
 
 
-def product_of_inputs(a: Tensor, b: Tensor) -> Field:
+def product_of_inputs(a: Tensor, b: Tensor) -> Candidates:
     """`a @ b`, where neither is known early enough to be packed."""
     weight = b.T.contiguous()
     sample = weight[: -(-len(weight) // SAMPLE)]
-    return _field("changing weights", "float32", [weight, None, a], [sample, None, a])
+    return _candidates("changing weights", "float32", [weight, None, a], [sample, None, a])

@@ -1,4 +1,4 @@
-"""Holds a contest: checks that the contenders agree, then measures their time and memory."""
+"""Runs a benchmark: checks that all results agree, then measures time and memory."""
 
 from __future__ import annotations
 
@@ -7,36 +7,36 @@ from typing import Any, Callable, Hashable, NamedTuple, Sequence
 
 import torch
 
-from . import clock, heats, memory
-from .clock import Run
+from . import baseline_selection, memory, timing
+from .timing import Run
 
 _TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
-class Peer(NamedTuple):
+class Baseline(NamedTuple):
     name: str
     run: Run | Sequence[Run]  # given several settings of a peer, the fastest counts
     same_result: bool = True  # False if it does other work, such as plain causal attention
-    is_dense: bool = False  # whether it can be named as the best dense form
+    is_dense: bool = False  # whether it can be named as the best dense variant
     weight_bytes: int | None = None
 
 
-class Contest(NamedTuple):
+class Benchmark(NamedTuple):
     """Each run returns a tensor or a tuple of them."""
 
     ours: Run
-    peers: Sequence[Peer]
+    peers: Sequence[Baseline]
     flops: float = 0  # the useful arithmetic, to report as a share of the machine's float32 peak
     expected: Run | None = None  # an untimed reference, for when no peer gives the exact result
     comparable: Callable[[Any], Any] = lambda result: result  # applied, untimed, before checking
-    dense: heats.Field | None = None  # the fastest of these joins the peers
+    dense: baseline_selection.Candidates | None = None  # the fastest of these becomes a baseline
     weight_bytes: int | None = None
     tolerance: float | None = None  # by default, what suits the dtype of our result
 
 
 class Case(NamedTuple):
     name: str
-    prepare: Callable[[], Contest]
+    prepare: Callable[[], Benchmark]
     rounds: int = 11  # unless the user asks for another number
 
 
@@ -53,7 +53,7 @@ class Result(NamedTuple):
     memory: Memory
     peer_memory: dict[str, Memory]
     best_dense: str | None  # one of the peers
-    dense_forms: dict[str, float | None]  # their seconds in the heat
+    dense_forms: dict[str, float | None]  # the seconds of each dense variant
 
 
 def _difference(name: str, ours: Any, theirs: Any, tolerance: float | None) -> float:
@@ -66,54 +66,56 @@ def _difference(name: str, ours: Any, theirs: Any, tolerance: float | None) -> f
     return difference
 
 
-def _checked(contest: Contest, entries: Sequence[tuple[Peer, Run]]) -> float:
-    """Calls every contender once, which also warms it up."""
-    ours = contest.comparable(contest.ours())
-    if contest.expected is not None:
-        entries = [*entries, (Peer("the reference", contest.expected), contest.expected)]
+def _checked(benchmark: Benchmark, entries: Sequence[tuple[Baseline, Run]]) -> float:
+    """Returns the largest difference between results. This also warms every call up."""
+    ours = benchmark.comparable(benchmark.ours())
+    if benchmark.expected is not None:
+        entries = [*entries, (Baseline("the reference", benchmark.expected), benchmark.expected)]
     differences = []
-    for peer, run in entries:
+    for peer, call in entries:
         if peer.same_result:
-            theirs = contest.comparable(run())
-            differences.append(_difference(peer.name, ours, theirs, contest.tolerance))
+            theirs = benchmark.comparable(call())
+            differences.append(_difference(peer.name, ours, theirs, benchmark.tolerance))
         else:
-            run()
+            call()
     return max(differences)
 
 
-def hold(
-    contest: Contest,
+def run(
+    benchmark: Benchmark,
     rounds: int,
     device: str = "cpu",
-    past_heats: dict[Hashable, heats.Heat] | None = None,
+    selections: dict[Hashable, baseline_selection.BaselineTimes] | None = None,
     with_memory: bool = False,
 ) -> Result:
-    """`past_heats` is filled as it goes, so that rows of the same dense work share one heat."""
-    peak_bytes = memory.peak_bytes if with_memory else lambda run: None
-    peers, apart, peaks = list(contest.peers), [], {}
+    """`selections` caches the choice of dense variant among rows with the same dense work."""
+    peak_bytes = memory.peak_bytes if with_memory else lambda call: None
+    peers, apart, peaks = list(benchmark.peers), [], {}
     dense_forms: dict[str, float | None] = {}
-    if contest.dense is not None:
-        field, past_heats = contest.dense, {} if past_heats is None else past_heats
-        if field.work not in past_heats:
-            past_heats[field.work] = heats.run(field)
-        winner, dense_forms = past_heats[field.work]
-        form = next(form for form in field.forms if form.name == winner)
-        call = form.build()
-        peaks[winner] = peak_bytes(call)  # now, before it has a pool to draw on
-        peers.append(Peer(winner, call, field.same_result, True, form.weight_bytes))
-        if form.own_threads:
+    if benchmark.dense is not None:
+        candidates, selections = benchmark.dense, {} if selections is None else selections
+        if candidates.work not in selections:
+            selections[candidates.work] = baseline_selection.run(candidates)
+        winner, dense_forms = selections[candidates.work]
+        variant = next(variant for variant in candidates.variants if variant.name == winner)
+        call = variant.build()
+        peaks[winner] = peak_bytes(call)  # now, before its memory pool has grown
+        peers.append(Baseline(winner, call, candidates.same_result, True, variant.weight_bytes))
+        if variant.own_threads:
             apart.append(call)
     entries = [
-        (peer, run) for peer in peers for run in ([peer.run] if callable(peer.run) else peer.run)
+        (peer, call) for peer in peers for call in ([peer.run] if callable(peer.run) else peer.run)
     ]
-    difference = _checked(contest, entries)
+    difference = _checked(benchmark, entries)
     if apart:
-        clock.settle()
-    times = clock.in_turn([contest.ours, *(run for _, run in entries)], rounds, device, apart)
+        timing.settle()
+    times = timing.interleaved(
+        [benchmark.ours, *(call for _, call in entries)], rounds, device, apart
+    )
     seconds, *others = map(statistics.median, times)
     peer_seconds, peer_memory = {}, {}
     for peer in peers:
-        settings = [(taken, run) for taken, (own, run) in zip(others, entries) if own is peer]
+        settings = [(taken, call) for taken, (own, call) in zip(others, entries) if own is peer]
         peer_seconds[peer.name], fastest = min(settings, key=lambda setting: setting[0])
         peak = peaks[peer.name] if peer.name in peaks else peak_bytes(fastest)
         peer_memory[peer.name] = Memory(peak, peer.weight_bytes)
@@ -121,9 +123,9 @@ def hold(
     return Result(
         seconds,
         peer_seconds,
-        contest.flops,
+        benchmark.flops,
         difference,
-        Memory(peak_bytes(contest.ours), contest.weight_bytes),
+        Memory(peak_bytes(benchmark.ours), benchmark.weight_bytes),
         peer_memory,
         min(dense, key=peer_seconds.__getitem__, default=None),
         dense_forms,

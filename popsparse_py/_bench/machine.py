@@ -1,4 +1,4 @@
-"""What this machine and installation offer."""
+"""The processor, the installed versions and the peak arithmetic rate."""
 
 from __future__ import annotations
 

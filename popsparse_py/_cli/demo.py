@@ -1,4 +1,4 @@
-"""Train a small byte-level transformer with block-sparse attention, then compare it with dense."""
+"""`popsparse demo`."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import tqdm
 
-from ... import Layout, _demo
-from ..._utils import printing
-from .. import clock, positive
+from .. import Layout
+from .._bench import timing
+from . import byte_model
+from .arguments import positive
 
 _LONGEST_CONTEXT = 16384  # the dense comparison needs memory for its square
 
@@ -27,30 +28,33 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Train a small transformer with block-sparse attention, then compare it with dense."""
     context = arguments.context
     if context > _LONGEST_CONTEXT:
         raise ValueError(f"--context must be at most {_LONGEST_CONTEXT}, got {context}")
-    text = _demo.read_text(arguments.text_file)
-    corpus = _demo.Corpus(text, context)
+    text = byte_model.read_text(arguments.text_file)
+    corpus = byte_model.Corpus(text, context)
     torch.manual_seed(0)
-    model = _demo.ByteTransformer()
-    layout = Layout.from_pattern(_demo.PATTERN, (context, context), 64)
-    source = printing.escaped(str(arguments.text_file or "Python's standard library"))
+    model = byte_model.ByteTransformer()
+    layout = Layout.from_pattern(byte_model.PATTERN, (context, context), 64)
+    source = repr(str(arguments.text_file)) if arguments.text_file else "Python's standard library"
     parameters = sum(parameter.numel() for parameter in model.parameters())
     print(f"Text: {len(text):,} bytes of {source}")
-    print(f"Model: {parameters:,} parameters, attending to {_demo.PATTERN}")
+    print(f"Model: {parameters:,} parameters, attending to {byte_model.PATTERN}")
     print(f"{layout}\n\n{layout.draw()}\n", flush=True)
 
-    before = _demo.held_out_loss(model, corpus)
+    before = byte_model.held_out_loss(model, corpus)
     _train(model, corpus, arguments.steps)
-    print(f"Held-out loss: {before:.3f} before, {_demo.held_out_loss(model, corpus):.3f} after\n")
+    print(
+        f"Held-out loss: {before:.3f} before, {byte_model.held_out_loss(model, corpus):.3f} after\n"
+    )
     _compare(model, corpus.held_out_samples(1)[0], layout.to_dense_mask())
 
 
-def _train(model: _demo.ByteTransformer, corpus: _demo.Corpus, steps: int) -> None:
+def _train(model: byte_model.ByteTransformer, corpus: byte_model.Corpus, steps: int) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
     progress = tqdm(
-        _demo.train(model, optimizer, corpus, steps), total=steps, unit="step", leave=False
+        byte_model.train(model, optimizer, corpus, steps), total=steps, unit="step", leave=False
     )
     recent = []
     for step, loss in enumerate(progress, 1):
@@ -61,17 +65,17 @@ def _train(model: _demo.ByteTransformer, corpus: _demo.Corpus, steps: int) -> No
             recent.clear()
 
 
-def _compare(model: _demo.ByteTransformer, sample: Tensor, mask: Tensor) -> None:
+def _compare(model: byte_model.ByteTransformer, sample: Tensor, mask: Tensor) -> None:
     def dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return functional.scaled_dot_product_attention(q, k, v, attn_mask=mask)
 
-    def step(attend: _demo.model.Attend) -> tuple[Tensor, ...]:
-        loss = _demo.loss_of(model, sample, attend)
+    def step(attend: byte_model.Attend) -> tuple[Tensor, ...]:
+        loss = byte_model.loss_of(model, sample, attend)
         return (loss.detach(), *torch.autograd.grad(loss, list(model.parameters())))
 
-    runs = [lambda: step(_demo.sparse_attention), lambda: step(dense_attention)]
+    runs = [lambda: step(byte_model.sparse_attention), lambda: step(dense_attention)]
     difference = max(float((a - b).abs().max()) for a, b in zip(runs[0](), runs[1]()))
-    sparse, dense = map(statistics.median, clock.in_turn(runs, rounds=3))
+    sparse, dense = map(statistics.median, timing.interleaved(runs, rounds=3))
     print("One step of the whole model, forward and backward:")
     print(f"  block-sparse attention  {sparse * 1e3:7.0f} ms")
     print(f"  dense masked attention  {dense * 1e3:7.0f} ms  ({dense / sparse:.1f} times as long)")

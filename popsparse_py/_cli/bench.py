@@ -1,4 +1,4 @@
-"""Time the operations against their fastest peers, after checking that the results agree."""
+"""`popsparse bench`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any, Hashable
 
 import torch
 
-from .. import dense, heats, machine, modules_of, positive, suites, timing
+from .._bench import SUITES, baseline_selection, baselines, machine, runner
+from .arguments import positive
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,17 +22,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=positive, help="default: torch's")
     parser.add_argument(
-        "--rounds", type=positive, help="timings of each contender; default: 11, or 5 for density"
+        "--rounds",
+        type=positive,
+        help="timings of each implementation; default: 11, or 5 for density",
     )
 
 
-def _cases(arguments: argparse.Namespace) -> list[timing.Case]:
+def _cases(arguments: argparse.Namespace) -> list[runner.Case]:
     cases = [
-        case._replace(name=f"{suite}: {case.name}")
-        for suite, module in modules_of(suites).items()
-        if getattr(module, "DEVICE", "cpu") == arguments.device
-        and (arguments.all or arguments.words or not getattr(module, "OPTIONAL", False))
-        for case in module.CASES
+        case._replace(name=f"{name}: {case.name}")
+        for name, suite in SUITES.items()
+        if suite.device == arguments.device and (arguments.all or arguments.words or not suite.slow)
+        for case in suite.cases
     ]
     words = [word.lower() for word in arguments.words]
     chosen = [case for case in cases if all(word in case.name.lower() for word in words)]
@@ -40,7 +42,7 @@ def _cases(arguments: argparse.Namespace) -> list[timing.Case]:
     return chosen
 
 
-def _row(name: str, result: timing.Result, peak: float | None) -> dict[str, Any]:
+def _row(name: str, result: runner.Result, peak: float | None) -> dict[str, Any]:
     return {
         "name": name,
         "seconds": result.seconds,
@@ -60,8 +62,8 @@ def _row(name: str, result: timing.Result, peak: float | None) -> dict[str, Any]
     }
 
 
-def _megabytes(contender: dict[str, Any]) -> str:
-    peak, weights = contender["peak_bytes"], contender["weight_bytes"]
+def _megabytes(measured: dict[str, Any]) -> str:
+    peak, weights = measured["peak_bytes"], measured["weight_bytes"]
     if peak is None and weights is None:
         return ""
     call = "?" if peak is None else f"{peak / 1e6:.1f}"
@@ -82,6 +84,7 @@ def _line(row: dict[str, Any], width: int) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Time the operations against the fastest baselines, after checking that results agree."""
     cases = _cases(arguments)
     if arguments.list:
         print("\n".join(case.name for case in cases))
@@ -97,7 +100,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         peak = machine.peak_flops()
         facts["peak"] = f"{peak / 1e9:.0f} GFLOP/s"
-        facts.update(dense.describe())
+        facts.update(baselines.describe())
     width = max(len(case.name) for case in cases)
     if not arguments.json:
         print("; ".join(f"{name} {value}" for name, value in facts.items() if value))
@@ -106,11 +109,11 @@ def run(arguments: argparse.Namespace) -> None:
             "speed-up over each peer, the best dense form first"
         )
     rows, on_cpu = [], arguments.device == "cpu"
-    past_heats: dict[Hashable, heats.Heat] = {}
+    selections: dict[Hashable, baseline_selection.BaselineTimes] = {}
     for case in cases:
         torch.manual_seed(0)
         rounds = arguments.rounds or case.rounds
-        result = timing.hold(case.prepare(), rounds, arguments.device, past_heats, on_cpu)
+        result = runner.run(case.prepare(), rounds, arguments.device, selections, on_cpu)
         rows.append(_row(case.name, result, peak))
         if not arguments.json:
             print(_line(rows[-1], width), flush=True)

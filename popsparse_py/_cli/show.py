@@ -1,4 +1,4 @@
-"""Describe a sparse matrix file: its shape, density, picture, and the cost of each block size."""
+"""`popsparse show`."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import argparse
 import os
 
 import numpy as np
+from tabulate import tabulate
 
-from ..._layout.arithmetic import Pair
-from ..._layout.index import Geometry
-from ..._utils import files, optional, printing
-from ...interop._coo import Entries
-from ...io import _formats
-from ...layout import Layout
-from .. import positive
+from .._layout.arithmetic import Pair
+from .._layout.index import Geometry
+from .._utils import files, optional
+from ..interop._coo import Entries
+from ..io import _formats
+from ..layout import Layout
+from .arguments import positive
 
 _COMMON_BLOCKS = [(1, 1), (1, 4), *((side, side) for side in (2, 4, 8, 16, 32, 64, 128))]
 
@@ -45,14 +46,15 @@ def _count_blocks(entries: Entries, block: Pair) -> int:
 
 
 def _fill_in_table(entries: Entries, kept: int, chosen: Pair) -> str:
-    lines = [f"{'block':>9} {'stored blocks':>14} {'of all':>9} {'fill-in':>10}"]
+    rows = []
     for height, width in sorted({*_COMMON_BLOCKS, chosen}):
         stored = _count_blocks(entries, (height, width))
         grid = Geometry(entries.shape, (height, width)).grid
         share = _percent(stored, grid[0] * grid[1])
         fill_in = f"{stored * height * width / kept:,.2f}x" if kept else "-"
-        lines.append(f"{f'{height}x{width}':>9} {stored:14,} {share:>9} {fill_in:>10}")
-    return "\n".join(lines)
+        rows.append([f"{height}x{width}", f"{stored:,}", share, fill_in])
+    headers = ["block", "stored blocks", "of all", "fill-in"]
+    return tabulate(rows, headers, "plain", stralign="right", disable_numparse=True)
 
 
 def _percent(part: int, whole: int) -> str:
@@ -69,9 +71,10 @@ def _save_picture(layout: Layout, path: str) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Describe a sparse matrix file: shape, density, picture and the cost of each block size."""
     png, block = arguments.png, arguments.block
     if png and os.path.realpath(png) == os.path.realpath(arguments.file):
-        raise ValueError(f"--png must not name the matrix file itself, got {printing.escaped(png)}")
+        raise ValueError(f"--png must not name the matrix file itself, got {png!r}")
     with _formats.reading(arguments.file, block) as entries:
         layout = Layout.from_indices(entries.rows, entries.cols, entries.shape, block)
     if png:

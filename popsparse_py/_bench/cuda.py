@@ -9,16 +9,17 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from ... import BlockSparseTensor, TopK, attention, patterns, use_backend
-from ..timing import Case, Contest, Peer, Run
-from ..workloads import random_layout, sdpa, with_backward
+from .. import BlockSparseTensor, TopK, attention, patterns, use_backend
+from .runner import Baseline, Benchmark, Case
+from .timing import Run
+from .workloads import random_layout, sdpa, with_backward
 
 DEVICE = "cuda"
 _WINDOW = 512
-_DOCUMENTS = (1, 7, 2, 12, 3, 1, 5)  # their shares of a sample, whose borders lie inside blocks
+_DOCUMENTS = (1, 7, 2, 12, 3, 1, 5)  # relative lengths, so that boundaries fall inside blocks
 _LONG = 131072
 _CHECKED = 64  # of the last queries, whose results are compared with a dense computation
-_SHARPNESS = 4  # of queries, as a flat mean of thousands of values is too small to show an error
+_SHARPNESS = 4  # scales the queries: a uniform mean of thousands of values would hide an error
 _CAUSAL = patterns.causal()
 
 
@@ -52,7 +53,7 @@ def _causal_by_cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _mask(name: str, batch: int, length: int) -> tuple[dict[str, Any], Callable[..., Tensor]]:
-    """Our arguments for it, and its function of a query's and a key's position."""
+    """Our arguments for the named mask, and the same mask as a function of positions."""
     if name == "causal":
         return {"mask": _CAUSAL}, lambda i, j: i >= j
     if name == "window":
@@ -64,26 +65,30 @@ def _mask(name: str, batch: int, length: int) -> tuple[dict[str, Any], Callable[
 
 
 def _attention(
-    name: str, depth: int, backward: bool, sizes: tuple[int, ...] = (4, 16, 16384)
-) -> Contest:
-    *inputs, upstream = (_randn(*sizes, depth) for _ in range(4))
+    name: str, head_dim: int, backward: bool, sizes: tuple[int, ...] = (4, 16, 16384)
+) -> Benchmark:
+    *inputs, grad_output = (_randn(*sizes, head_dim) for _ in range(4))
     arguments, keeps = _mask(name, sizes[0], sizes[2])
 
     def timed(forward: Callable[..., Tensor]) -> Run:
-        return with_backward(forward, inputs, upstream) if backward else partial(forward, *inputs)
+        return (
+            with_backward(forward, inputs, grad_output) if backward else partial(forward, *inputs)
+        )
 
     causal = [timed(partial(sdpa, is_causal=True)), timed(_causal_by_cudnn)]
     peers = [
-        Peer("FlexAttention", [timed(flex) for flex in _flex(keeps, sizes[2])]),
-        Peer("causal SDPA", causal, same_result=name == "causal"),
+        Baseline("FlexAttention", [timed(flex) for flex in _flex(keeps, sizes[2])]),
+        Baseline("causal SDPA", causal, same_result=name == "causal"),
     ]
-    return Contest(timed(partial(_ours, **arguments)), peers)
+    return Benchmark(timed(partial(_ours, **arguments)), peers)
 
 
-def _top_k(rule: TopK, heads: tuple[int, int], length: int = _LONG, depth: int = 128) -> Contest:
-    """With the choice. `heads` are those of the queries and of the keys."""
-    q = _randn(1, heads[0], length, depth) * _SHARPNESS
-    k, v = (_randn(1, heads[1], length, depth) for _ in range(2))
+def _top_k(
+    rule: TopK, heads: tuple[int, int], length: int = _LONG, head_dim: int = 128
+) -> Benchmark:
+    """Selection included. `heads` counts the query heads and the KV heads."""
+    q = _randn(1, heads[0], length, head_dim) * _SHARPNESS
+    k, v = (_randn(1, heads[1], length, head_dim) for _ in range(2))
     all_k, all_v = (x.repeat_interleave(heads[0] // heads[1], 1) for x in (k, v))
 
     def expected() -> Tensor:
@@ -100,27 +105,31 @@ def _top_k(rule: TopK, heads: tuple[int, int], length: int = _LONG, depth: int =
         partial(sdpa, q, all_k, all_v, is_causal=True),
         partial(_causal_by_cudnn, q, all_k, all_v),
     ]
-    return Contest(
+    return Benchmark(
         partial(_ours, q, k, v, _CAUSAL, select=rule),
-        [Peer("causal SDPA", causal, same_result=False)],
+        [Baseline("causal SDPA", causal, same_result=False)],
         expected=expected,
         comparable=lambda out: out[:, :, -_CHECKED:],
     )
 
 
-def _decoding(keys: int = _LONG, heads: tuple[int, int] = (32, 8), depth: int = 128) -> Contest:
+def _decoding(
+    keys: int = _LONG, heads: tuple[int, int] = (32, 8), head_dim: int = 128
+) -> Benchmark:
     """At a position whose layout is cached, as it is for all but a model's first layer."""
-    q = _randn(1, heads[0], 1, depth) * _SHARPNESS
-    k, v = (_randn(1, heads[1], keys, depth) for _ in range(2))
-    by_key_head = q.view(1, heads[1], -1, depth)  # the heads that share keys, passed as queries
+    q = _randn(1, heads[0], 1, head_dim) * _SHARPNESS
+    k, v = (_randn(1, heads[1], keys, head_dim) for _ in range(2))
+    by_kv_head = q.view(1, heads[1], -1, head_dim)  # each GQA group, passed as queries
     settings: list[Run] = [
-        lambda: sdpa(by_key_head, k, v).reshape(q.shape),
+        lambda: sdpa(by_kv_head, k, v).reshape(q.shape),
         lambda: sdpa(q, k, v, enable_gqa=True),
     ]
-    return Contest(partial(_ours, q, k, v, _CAUSAL, q_offset=keys - 1), [Peer("SDPA", settings)])
+    return Benchmark(
+        partial(_ours, q, k, v, _CAUSAL, q_offset=keys - 1), [Baseline("SDPA", settings)]
+    )
 
 
-def _product(side: int = 8192, columns: int = 4096) -> Contest:
+def _product(side: int = 8192, columns: int = 4096) -> Benchmark:
     layout = random_layout((side, side), 64, 0.1)
     sparse, x = BlockSparseTensor.from_dense(_randn(side, side), layout), _randn(side, columns)
     matrix = sparse.to_dense()
@@ -132,16 +141,19 @@ def _product(side: int = 8192, columns: int = 4096) -> Contest:
         with use_backend("cuda"):
             return sparse @ x
 
-    return Contest(
-        ours, [Peer("dense", lambda: matrix @ x), Peer("torch BSR", lambda: blocked @ x)]
+    return Benchmark(
+        ours, [Baseline("dense", lambda: matrix @ x), Baseline("torch BSR", lambda: blocked @ x)]
     )
 
 
-CASES = [
+CUDA = [
     *(
-        Case(f"attention, {name}, D {depth}{suffix}", partial(_attention, name, depth, backward))
+        Case(
+            f"attention, {name}, D {head_dim}{suffix}",
+            partial(_attention, name, head_dim, backward),
+        )
         for name in ("window", "causal", "packed documents")
-        for depth in (64, 128)
+        for head_dim in (64, 128)
         for suffix, backward in [("", False), (", with backward", True)]
     ),
     Case("decoding, 131,072 keys", _decoding),

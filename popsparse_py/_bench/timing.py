@@ -1,4 +1,4 @@
-"""Times calls in turn in one process, so that noise falls on all alike."""
+"""Times calls in alternation in one process, so that noise affects all equally."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def settle() -> None:
 
 
 def seconds(run: Run, calls: int = 1, device: str = "cpu") -> float:
-    """For one call."""
+    """The mean time of one call."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -43,13 +43,13 @@ def seconds(run: Run, calls: int = 1, device: str = "cpu") -> float:
     return (time.perf_counter() - start) / calls
 
 
-def in_turn(
+def interleaved(
     runs: Sequence[Run], rounds: int, device: str = "cpu", apart: Collection[Run] = ()
 ) -> list[list[float]]:
-    """The times of each run, which has been called before.
+    """Returns the times of each run, which must be warmed up already.
 
-    Quick runs are timed in bursts, after a call that warms the caches. Those in `apart` have
-    threads other than torch's, so their turns start and end with all threads asleep.
+    Quick runs are timed in bursts, after a call that warms the caches. Those in `apart` use
+    a thread pool other than torch's, so all threads are asleep before and after them.
     """
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(rounds):

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from .. import BlockSparseTensor
-from . import clock
+from . import timing
 
 _PROCESS = Path("/proc/self")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # of `mallopt`
@@ -39,7 +39,7 @@ def _reset_high_water_mark() -> None:
 
 
 @contextlib.contextmanager
-def _keeping_nothing(libc: ctypes.CDLL) -> Iterator[None]:
+def _eager_free(libc: ctypes.CDLL) -> Iterator[None]:
     """Makes `free` hand memory back at once."""
     libc.mallopt(_MMAP_THRESHOLD, 64 << 10)
     libc.mallopt(_TRIM_THRESHOLD, 0)
@@ -51,7 +51,7 @@ def _keeping_nothing(libc: ctypes.CDLL) -> Iterator[None]:
         libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
 
 
-def peak_bytes(run: clock.Run) -> int | None:
+def peak_bytes(run: timing.Run) -> int | None:
     """How far one call raises the process's resident memory, to within about a megabyte.
 
     That is its results and all its scratch, but not the inputs and weights, which exist already.
@@ -81,10 +81,10 @@ def peak_bytes(run: clock.Run) -> int | None:
     collects = gc.isenabled()
     gc.disable()  # garbage that was freed during the call would cancel what the call takes
     try:
-        with _keeping_nothing(libc):
+        with _eager_free(libc):
             with ThreadPoolExecutor(1) as thread:
                 peak = thread.submit(measure).result()
-            clock.settle()  # the workers free their pools as they end
+            timing.settle()  # the workers free their pools as they end
     finally:
         if collects:
             gc.enable()

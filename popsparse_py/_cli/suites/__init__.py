@@ -1,1 +1,0 @@
-"""The benchmarks. Each module has `CASES`, and `DEVICE` if that is not the CPU."""
