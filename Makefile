@@ -71,7 +71,7 @@ clean:
 
 .venv/base:
 	$(PYTHON) -m venv .venv
-	$(INSTALL) $(BIN)/pip install -q -c requirements-dev.txt torch numpy tqdm pybind11 setuptools
+	$(INSTALL) $(BIN)/pip install -q -c requirements-dev.txt torch numpy tabulate tqdm pybind11 setuptools
 	touch $@
 
 .venv/tools: .venv/base requirements-dev.txt

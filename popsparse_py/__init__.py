@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 import torch  # noqa: F401  (first, so that the kernels share its OpenMP runtime)
 
 from . import patterns
 from ._backends import backend_for, use_backend
+from ._compat import moved as _moved
 from ._ops.attention.api import attention
 from ._ops.attention.merge import merge_attention
 from ._ops.band_part import band_part
-from ._ops.export import ops_v1 as _stored_operators  # noqa: F401  (saved programs need them)
+from ._ops.export import ops_v1 as _ops_v1  # noqa: F401  (registers what saved programs call)
 from ._ops.export.keep_kernels import keep_kernels
-from ._utils import optional as _imports
 from .layout import Layout
 from .patterns import Pattern
 from .selection import Selection, TopK
@@ -61,7 +62,12 @@ __all__ = [
     "use_backend",
 ]
 
-# These are loaded on first use.
+_moved.install()
+_moved.publish(
+    __name__, attention, backend_for, band_part, keep_kernels, merge_attention, use_backend
+)
+
+# These are imported on first use.
 _MODULES = ("csr", "distributed", "hf", "interop", "io", "ipu", "nn", "pruning")
 _CONVERSIONS = {
     "densify": "sparsify",
@@ -73,9 +79,12 @@ _CONVERSIONS = {
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
-        return _imports.load(f"{__name__}.{name}")
+        return importlib.import_module(f".{name}", __name__)
     if name in _CONVERSIONS:
-        return getattr(_imports.load(f"{__name__}._convert.{_CONVERSIONS[name]}"), name)
+        module = importlib.import_module(f"._convert.{_CONVERSIONS[name]}", __name__)
+        function = getattr(module, name)
+        _moved.publish(__name__, function)
+        return function
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
