@@ -14,7 +14,7 @@ from ._compat.tracing import dynamo_disable
 from ._layout import builder, from_coo, from_mask, limits, lowering, render, serialization
 from ._layout.arithmetic import Pair
 from ._layout.index import BlockIndex, Geometry
-from ._utils import checks, optional
+from ._utils import checks
 from ._utils.checks import Block
 from .patterns import Pattern
 from .sub_block_mask import SubBlockMask, _index_from_block_mask
@@ -224,8 +224,7 @@ class Layout:
     def plot(self, ax: Any = None, size: int = 512) -> Any:
         """Draw on matplotlib axes, at most `size` pixels a side. Needs the `plot` extra."""
         size = checks.integer("size", size, 1, render.CELLS_ACROSS_FIGURE)
-        with optional.may_import():  # matplotlib loads its back end for the first figure
-            return render.plot(self._index, ax, size)
+        return render.plot(self._index, ax, size)
 
     def _repr_svg_(self) -> str:
         return render.svg(self._index)

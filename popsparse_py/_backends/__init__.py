@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import threading
 from typing import Any, Iterator
 
 import torch
 
 from .._compat import tracing
-from .._utils import checks, optional
+from .._utils import checks
 from . import cpu, ipu, portable
 
 NAMES = ("portable", "cpu", "ipu", "cuda")
@@ -68,6 +69,6 @@ def load(name: str) -> Any:
     if name == "portable" and tracing.running_on_ipu():
         return ipu.StandardOps()
     if name not in _loaded:
-        module = cpu if name == "cpu" else optional.load(f"{__name__}.{name}")
+        module = cpu if name == "cpu" else importlib.import_module(f"{__name__}.{name}")
         _loaded[name] = module.create()
     return _loaded[name]

@@ -9,8 +9,6 @@ from typing import Any, Iterable, Mapping, NoReturn, cast
 
 from torch import Tensor, nn
 
-from .._utils import optional
-
 
 def output_heads(model: nn.Module) -> set[nn.Module]:
     """The layers that give a score for each token, in any transformers model inside `model`."""
@@ -47,10 +45,9 @@ def own_keys(
 
     That also adds or drops the name of the base model, for a class with or without a head.
     """
-    loading, known = (
-        optional.load("transformers.core_model_loading"),
-        _known_keys(model.state_dict()),
-    )
+    from transformers import core_model_loading as loading
+
+    known = _known_keys(model.state_dict())
     context = model.base_model_prefix, dict.fromkeys(known, True)
     rules = _rules(model, key_mapping)
     found = {}
@@ -77,9 +74,10 @@ def _known_keys(own: Mapping[str, Any]) -> set[str]:
 
 def _rules(model: Any, key_mapping: Mapping[str, str] | None = None) -> tuple[list[Any], list[Any]]:
     """Those that rename a saved tensor, and those that also merge, split or transpose it."""
-    loading = optional.load("transformers.core_model_loading")
-    mapping = optional.load("transformers.conversion_mapping")
-    rules = mapping.get_model_conversion_mapping(model, key_mapping)
+    from transformers import conversion_mapping
+    from transformers import core_model_loading as loading
+
+    rules = conversion_mapping.get_model_conversion_mapping(model, key_mapping)
     return (
         [rule for rule in rules if isinstance(rule, loading.WeightRenaming)],
         [rule for rule in rules if isinstance(rule, loading.WeightConverter)],
@@ -90,7 +88,8 @@ def _from_original_format(
     model: Any, state_dict: Mapping[str, Tensor], known: set[str]
 ) -> dict[str, Tensor]:
     """A model is saved as it was first released: with other names, or a tensor for each expert."""
-    loading = optional.load("transformers.core_model_loading")
+    from transformers import core_model_loading as loading
+
     renamings, converters = _rules(model)
     converter_of = {source: rule for rule in converters for source in rule.source_patterns}
     keys = sorted(state_dict, key=loading.dot_natural_key)  # expert 2 before expert 10

@@ -3,6 +3,3 @@
 All of it is NumPy. Tracers capture torch's factory calls (PopTorch sends them to the IPU) but never
 NumPy's, so this code is safe in the middle of a trace.
 """
-
-# `np.unique` would import this on its first call, which is unsafe while another thread forks.
-import numpy.ma  # noqa: F401

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from .._backends.interface import acc_dtype
 from .._compat import autograd, tracing, transforms
-from .._utils import optional
 
 
 class Box:
@@ -175,7 +174,6 @@ def _pullback(
         ]
         results = of_wanted(*inputs)
     used = [n for n, x in enumerate(results) if x.requires_grad]
-    optional.load("torch.fx.experimental.symbolic_shapes")  # as `grad` would, but safely for a fork
     outputs, grads = [results[n] for n in used], [upstream[n] for n in used]
     found = torch.autograd.grad(outputs, inputs, grads, create_graph=has_graph, allow_unused=True)
     return [torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, found)]

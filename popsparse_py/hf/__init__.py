@@ -6,7 +6,6 @@ import functools
 import re
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
-from .._utils import optional
 from ..patterns import Pattern
 from ..selection import TopK
 from . import _building
@@ -52,8 +51,7 @@ def register(
         )
     settings = registry.Settings(name, pattern, select, dense_tail)
     transformers = require_transformers()
-    with optional.may_import():  # transformers imports each of its names on first use
-        attentions, masks = transformers.AttentionInterface, transformers.AttentionMaskInterface
+    attentions, masks = transformers.AttentionInterface, transformers.AttentionMaskInterface
     registry.REGISTERED[name] = settings
     attentions.register(name, functools.partial(forward.forward, settings))
     masks.register(name, functools.partial(mask.create, name))
@@ -67,7 +65,9 @@ def __getattr__(name: str) -> Any:
         require_transformers()  # which has its base class
     except ImportError:  # `import *` and `help` must work without it
         return _cache_without_transformers
-    return optional.load(f"{__name__}._cache").EvictingCache
+    from ._cache import EvictingCache
+
+    return EvictingCache
 
 
 def __dir__() -> list[str]:

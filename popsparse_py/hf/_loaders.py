@@ -31,9 +31,9 @@ def from_pretrained(
     ):
         found = model_class.__name__ if is_class else f"a {type(model_class).__name__}"
         raise TypeError(f"model_class must be a model's class or an Auto class, got {found}")
-    return optional.load(f"{__package__}._from_pretrained").from_pretrained(
-        model_class, path, strict, kwargs
-    )
+    from . import _from_pretrained
+
+    return _from_pretrained.from_pretrained(model_class, path, strict, kwargs)
 
 
 def get_peft_model(model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -45,4 +45,6 @@ def get_peft_model(model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> 
     peft = optional.require("peft", "peft")
     if not isinstance(config, peft.PeftConfig):
         raise TypeError(f"config must be a config of peft, got {type(config).__name__}")
-    return optional.load(f"{__package__}._adapters").get_peft_model(model, config, *args, **kwargs)
+    from . import _adapters
+
+    return _adapters.get_peft_model(model, config, *args, **kwargs)

@@ -15,7 +15,7 @@ from .._layout import arithmetic, bitmask, limits
 from .._layout import builder as reblocking
 from .._layout.builder import IndexBuilder
 from .._layout.index import Geometry
-from .._utils import checks, optional
+from .._utils import checks
 from ..layout import Layout
 from ..layout import _check_layout as check_layout
 
@@ -95,7 +95,9 @@ def _flex() -> ModuleType:
         raise ImportError(
             f"converting a BlockMask needs torch 2.6 or later, got {torch.__version__}"
         )
-    return optional.load("torch.nn.attention.flex_attention")
+    from torch.nn.attention import flex_attention
+
+    return flex_attention
 
 
 def _listed(stored: Tensor) -> tuple[Tensor, Tensor]:
@@ -144,6 +146,5 @@ def _evaluate(mask: Any, sample: int, which: np.ndarray, geometry: Geometry) -> 
         i, j = (row[n] * height + i).clamp(max=rows - 1), (col[n] * width + j).clamp(max=cols - 1)
         return mask.mask_mod(zero + sample, head[n], i, j)
 
-    with optional.may_import():  # this loads torch's compiler
-        kept = _flex().create_mask(inside_block, len(head), 1, height, width, device)
+    kept = _flex().create_mask(inside_block, len(head), 1, height, width, device)
     return bitmask.pack(kept[:, 0].bool().cpu().numpy())

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import zlib
 from types import ModuleType
 from typing import Any, BinaryIO, Iterator, NamedTuple
 
 from .._layout.arithmetic import Pair
-from .._utils import files, optional, printing
+from .._utils import files
 from ..interop._coo import Entries
 from ..tensor import BlockSparseTensor
 from . import _matrix_market, _npz, _smtx
@@ -35,7 +36,7 @@ def reading(path: str | os.PathLike[str], block: Pair) -> Iterator[Entries]:
             entries = format.read(contents, block)
         yield entries
     except (ValueError, OverflowError) as error:
-        raise ValueError(printing.escaped(f"cannot read {name}: {error}")) from error
+        raise ValueError(f"cannot read {name!r}: {error}") from error
 
 
 def write(path: str | os.PathLike[str], tensor: BlockSparseTensor) -> None:
@@ -49,7 +50,7 @@ def _decompressing(file: BinaryIO, compression: str | None) -> Iterator[BinaryIO
     if compression is None:
         yield file
         return
-    module = optional.load(compression)
+    module = importlib.import_module(compression)
     damage = module.LZMAError if compression == "lzma" else zlib.error
     try:
         with module.open(file, "rb") as contents:
@@ -63,7 +64,7 @@ def _decompressing(file: BinaryIO, compression: str | None) -> Iterator[BinaryIO
 def _compressing(file: BinaryIO, compression: str | None) -> Any:
     if compression is None:
         return contextlib.nullcontext(file)
-    module = optional.load(compression)
+    module = importlib.import_module(compression)
     if compression == "gzip":  # with no name or time, so that equal matrices give equal files
         return module.GzipFile("", "wb", 6, file, mtime=0)
     return module.open(file, "wb")
@@ -81,5 +82,5 @@ def _identify(path: Any) -> _File:
                 return _File(name, format, _COMPRESSIONS.get(suffix))
     raise ValueError(
         f"path must end in one of {', '.join(_TEXT_FORMATS)}, perhaps followed by one of "
-        f"{', '.join(_COMPRESSIONS)}, or in .npz, got {printing.escaped(name)}"
+        f"{', '.join(_COMPRESSIONS)}, or in .npz, got {name!r}"
     )

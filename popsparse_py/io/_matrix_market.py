@@ -64,7 +64,7 @@ def read(file: BinaryIO, block: Pair) -> Entries:
     header = _read_header(lines)
     Geometry(header.shape, block).check()
     limits.check_entries(header.entries)
-    with _tidy(lines, header) as tidied, optional.may_import():
+    with _tidy(lines, header) as tidied:
         # An array with no rows makes scipy divide by zero, which ends the process.
         matrix = header.shape if header.format == "array" and not header.entries else mmread(tidied)
     matrix = optional.require("scipy.sparse", "io").coo_array(matrix)
@@ -81,8 +81,7 @@ def write(file: BinaryIO, tensor: BlockSparseTensor) -> None:
     matrix.data = matrix.data.astype(wide)
     mmwrite = optional.require("scipy.io", "io").mmwrite
     stream = SimpleNamespace(write=file.write, flush=file.flush)  # or scipy seeks, which bz2 cannot
-    with optional.may_import():
-        mmwrite(stream, matrix, precision=17, symmetry="general")
+    mmwrite(stream, matrix, precision=17, symmetry="general")
 
 
 def _read_header(lines: _text.Lines) -> _Header:

@@ -19,7 +19,6 @@ from ..tensor import BlockSparseTensor
 
 def read(file: BinaryIO, block: Pair) -> Entries:
     sparse = optional.require("scipy.sparse", "io")
-    optional.load("encodings.cp437")  # zipfile would, unguarded, to read the names
     if not zipfile.is_zipfile(file):
         raise ValueError("it is truncated, or is not a zip archive")
     try:

@@ -7,8 +7,6 @@ import io
 import re
 from typing import BinaryIO, Iterator
 
-from .._utils import optional
-
 LONGEST_LINE = 2**20  # characters, apart from the lists of a `.smtx` file
 
 # In lower case. Fortran writes 1.5D+03.
@@ -24,8 +22,7 @@ class Lines:
 
     def __init__(self, file: BinaryIO) -> None:
         # Only comments may hold more than ASCII, so their encoding does not matter.
-        with optional.may_import():  # the codec
-            self._text = io.TextIOWrapper(file, "utf-8-sig", "replace")
+        self._text = io.TextIOWrapper(file, "utf-8-sig", "replace")
         self.count = 0
 
     def next(self, longest: int = LONGEST_LINE, keep_comments: bool = False) -> str:

@@ -241,7 +241,7 @@ DAMAGED = [
 
 @pytest.mark.parametrize("ending, content, cause", DAMAGED, ids=range(len(DAMAGED)))
 def test_damage_names_the_file_and_the_cause(load, ending, content, cause):
-    with pytest.raises(ValueError, match=f"cannot read .*broken{ending}: .*({cause})"):
+    with pytest.raises(ValueError, match=f"cannot read .*broken{ending}': .*({cause})"):
         load(f"broken{ending}", content)
 
 
@@ -252,7 +252,7 @@ def test_an_archive_that_claims_an_absurd_array(load):
     content = io.BytesIO(archive(data=None))
     with zipfile.ZipFile(content, "a") as zipped:
         zipped.writestr("data.npy", header.getvalue())
-    with pytest.raises(ValueError, match=r"a\.npz: the number of entries .* limit"):
+    with pytest.raises(ValueError, match=r"a\.npz': the number of entries .* limit"):
         load("a.npz", content.getvalue())
 
 

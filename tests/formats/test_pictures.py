@@ -130,5 +130,5 @@ def test_show_reports_errors_in_one_line(path, capsys):
         file.write("1\n")
     assert _cli.main(["show", path]) == 1
     assert re.fullmatch(
-        r"popsparse show: cannot read .*a\.smtx: line 4 .*\n", capsys.readouterr().err
+        r"popsparse show: cannot read .*a\.smtx': line 4 .*\n", capsys.readouterr().err
     )

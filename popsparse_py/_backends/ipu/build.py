@@ -14,8 +14,6 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..._utils import optional
-
 _LIBRARY = "libpopsparse_py_ipu.so"
 _ENABLE = "enable the Poplar SDK with `source <sdk>/enable` before starting Python"
 
@@ -101,7 +99,8 @@ def _compiler_version(compiler: str) -> bytes:
 def _build(library: Path, compiler: str, source_hash: str) -> None:
     if find_spec("cppimport") is None:
         raise ImportError("building the IPU ops needs cppimport: pip install 'popsparse_py[ipu]'")
-    filelock = optional.load("filelock")  # a requirement of cppimport
+    import filelock  # a requirement of cppimport
+
     library.parent.mkdir(parents=True, exist_ok=True)
     # The lock spares the other processes a build. The library appears by a rename, so is whole.
     with filelock.FileLock(library.with_name("lock")):

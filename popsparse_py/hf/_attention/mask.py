@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._compat.tracing import is_compiling
-from ..._utils import optional
 from .. import _callers, _survey
 from .._recognition import ModelMask
 from . import documents as _documents
@@ -38,7 +37,9 @@ class Mask(LazyTensor):
         return may_omit and self.is_by_key() and self.key_mask is None
 
     def _build(self) -> Tensor:
-        eager = optional.load("transformers").AttentionMaskInterface()["eager"]
+        from transformers import AttentionMaskInterface
+
+        eager = AttentionMaskInterface()["eager"]
         tensor = eager(**{**self._request, "allow_is_bidirectional_skip": False})
         (batch, _, queries, keys), ends = self.shape, self.document_ends
         if ends is None or not self.own.is_causal or queries != keys:
