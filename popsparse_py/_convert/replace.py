@@ -34,14 +34,6 @@ _SPARSE_CONVOLUTIONS = BlockSparseConv1x1, QuantizedBlockSparseConv1x1  # subcla
 _DENSEST_USEFUL = 0.75
 
 
-def __getattr__(name: str) -> Any:
-    if name != "sparsify":
-        raise AttributeError(name)
-    from .sparsify import sparsify
-
-    return sparsify
-
-
 def candidates(model: nn.Module, convolutions: bool) -> dict[Any, list[str]]:
     """The names of each layer that multiplies by a matrix."""
     return {

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._convert.replace import sparsify
+from .._convert.sparsify import sparsify
 from ._batches import Batch
 
 _TEMPERATURE = 2.0
