@@ -150,20 +150,18 @@ class BlockSparseTensor:
         return BlockSparseTensor(result.reshape(values.shape), layout)
 
     def __matmul__(self, dense: Tensor) -> Tensor:
-        return broadcast.matmul(
+        return broadcast.spmm(
             self._values, dense, self._layout, self._transposed, dense_first=False
         )
 
     def __rmatmul__(self, dense: Tensor) -> Tensor:
-        return broadcast.matmul(
-            self._values, dense, self._layout, self._transposed, dense_first=True
-        )
+        return broadcast.spmm(self._values, dense, self._layout, self._transposed, dense_first=True)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.matmul and not kwargs and not is_compiling():  # `dense @ sparse`, quickly
             dense, self = args
-            return broadcast.matmul(self._values, dense, self._layout, self._transposed, True)
+            return broadcast.spmm(self._values, dense, self._layout, self._transposed, True)
         plan = torch_function.plan(func, args, kwargs or {})
         return plan.finish(plan.function(*plan.arguments))
 
@@ -244,4 +242,4 @@ def masked_matmul(a: Tensor, b: Tensor, layout: Layout) -> BlockSparseTensor:
     For a grouped layout, dimension -3 of `a` and `b` is the group.
     """
     _check_layout(layout)
-    return BlockSparseTensor(broadcast.sampled(a, b, layout), layout)
+    return BlockSparseTensor(broadcast.sddmm(a, b, layout), layout)

@@ -85,7 +85,7 @@ class CpuKernels:
         self.instruction_set = instruction_set or self.available[0]
         self._native = _native.Kernels(self.instruction_set)
 
-    def matmul(
+    def spmm(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
     ) -> Tensor:
         by_columns = transpose != dense_first
@@ -104,7 +104,7 @@ class CpuKernels:
         layout = index.derived(_by_rows, _by_rows)
         return self._native.quantized_linear(layout, weight.contiguous(), scale, bias, input)
 
-    def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
+    def sddmm(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
         return self._native.sampled(index.derived(_for_sampling, _for_sampling), a, b)
 
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
@@ -117,14 +117,16 @@ class CpuKernels:
         self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> bool:
         # The kernels sum a shared bias's gradient on one thread, so the steps are quicker at that.
-        return not options.learns_bias or options.indices is not None
+        return not options.bias_requires_grad or options.block_indices is not None
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> AttentionOutput:
         layout = index.derived(_for_attention, _for_attention)
-        out, statistics, lse = self._native.attention(layout, q, k, v, _in_native_types(options, q))
-        return AttentionOutput(out, statistics, None if lse is None else lse.squeeze_(3))
+        out, softmax_stats, lse = self._native.attention(
+            layout, q, k, v, _in_native_types(options, q)
+        )
+        return AttentionOutput(out, softmax_stats, None if lse is None else lse.squeeze_(3))
 
     def attention_backward(
         self,

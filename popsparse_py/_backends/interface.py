@@ -31,30 +31,48 @@ class AttentionOptions(NamedTuple):
     scale_tensor: Tensor | None = None  # wide and 0-d; it takes the place of `scale`
     softcap: float = 0.0  # 0 for none
     relative_bias: Tensor | None = None  # wide [H or 1, 2R + 1]
-    learns_relative_bias: bool = False  # whether it needs a gradient
+    relative_bias_requires_grad: bool = False  # whether it needs a gradient
     distance: int = 0  # for it: the first key's position minus the first query's
     distances: Tensor | None = None  # int64 [B], which add to `distance`
     bias: Tensor | None = None  # any float dtype, [B or 1, H or 1, Lq or 1, Lk or 1]
-    learns_bias: bool = False  # whether `bias` needs a gradient
+    bias_requires_grad: bool = False  # whether `bias` needs a gradient
     key_mask: Tensor | None = None  # bool [B, Lk]; keys and values that it hides may hold NaN
     q_segments: Tensor | None = None  # integer [B, Lq]; given together with k_segments
     k_segments: Tensor | None = None  # integer [B, Lk], of the same dtype
-    indices: Tensor | None = None  # int32 or int64 [B or 1, 1 or Hkv or H, rows, K], with K > 0
-    list_height: int = 1  # the queries that share a row of `indices`
-    list_width: int = 1  # the keys of each block that they name
+    block_indices: Tensor | None = None  # int32 or int64 [B or 1, 1 or Hkv or H, rows, K > 0]
+    q_block_size: int = 1  # the queries that share a row of `block_indices`
+    kv_block_size: int = 1  # the keys of each block that they name
     # These act on the weights.
     sinks: Tensor | None = None  # wide [H]
     dropout_p: float = 0.0
     seed: Tensor | None = None  # int64 [1], with dropout, unless PopART draws the mask
     returns_lse: bool = False
 
+    # The names under which the native module reads these fields.
+    @property
+    def indices(self) -> Tensor | None:
+        return self.block_indices
+
+    @property
+    def list_height(self) -> int:
+        return self.q_block_size
+
+    @property
+    def list_width(self) -> int:
+        return self.kv_block_size
+
 
 class AttentionOutput(NamedTuple):
     """The results of attention."""
 
     out: Tensor  # [B, H, Lq, Dv]
-    statistics: Tensor | None  # wide [B, H, Lq, 2], if fused: for that kernel's backward pass
+    softmax_stats: Tensor | None  # wide [B, H, Lq, 2], for a fused backward pass
     lse: Tensor | None  # wide [B, H, Lq], with `returns_lse`
+
+    @property
+    def statistics(self) -> Tensor | None:
+        """The name under which the native module reads that field."""
+        return self.softmax_stats
 
 
 class AttentionGradOutput(NamedTuple):
@@ -101,12 +119,12 @@ class BlockSummaries(NamedTuple):
 class Backend(Protocol):
     """The three operations from which attention can be composed."""
 
-    def matmul(
+    def spmm(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
     ) -> Tensor:
         """`S @ dense`, or `dense @ S`; with `transpose`, the transpose of `S` takes its place."""
 
-    def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
+    def sddmm(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
         """The values of `a @ b` at the kept elements."""
 
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:

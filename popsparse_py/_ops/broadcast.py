@@ -74,7 +74,7 @@ def _takes_plain_matrices(like: Tensor) -> bool:
     return not tracing.is_compiling() and _backends.name_for(like) == "cpu"
 
 
-def matmul(
+def spmm(
     values: Tensor, dense: Tensor, layout: Layout, transpose: bool, dense_first: bool
 ) -> Tensor:
     """`values` is `[..., blocks, height, width]`; `dense` is a vector or `[..., rows, columns]`."""
@@ -99,22 +99,22 @@ def matmul(
     elif not _takes_plain_matrices(dense):
         leading = dense.shape[:-1]
         stacked = dense.reshape(1, 1, math.prod(leading), dense.shape[-1])
-        out = products.matmul(values.unsqueeze(0), stacked, layout, transpose, dense_first)
+        out = products.spmm(values.unsqueeze(0), stacked, layout, transpose, dense_first)
         out = out.view(*leading, cols) if dense_first else out.view(rows, dense.shape[-1])
-    elif dispatch.is_one_matrix(shape) and not dispatch.learns(values, dense):
-        out = _backends.load("cpu").matmul(values, layout._index, dense, transpose, dense_first)
+    elif dispatch.is_one_matrix(shape) and not dispatch.needs_grad(values, dense):
+        out = _backends.load("cpu").spmm(values, layout._index, dense, transpose, dense_first)
     elif rank > 2:
-        out = products.matmul(values, dense.flatten(0, -2), layout, transpose, dense_first, "cpu")
+        out = products.spmm(values, dense.flatten(0, -2), layout, transpose, dense_first, "cpu")
         out = out.view(*tuple(shape)[:-1], cols)
     else:
-        out = products.matmul(values, dense, layout, transpose, dense_first, "cpu")
+        out = products.spmm(values, dense, layout, transpose, dense_first, "cpu")
     return out.squeeze(free_axis) if rank == 1 else out
 
 
 def _batched_matmul(
     values: Tensor, dense: Tensor, layout: Layout, transpose: bool, dense_first: bool
 ) -> Tensor:
-    """`matmul` for a `dense` of two dimensions or more, whose leading ones broadcast."""
+    """`spmm` for a `dense` of two dimensions or more, whose leading ones broadcast."""
     own_batch = batch_shape("the dense operand", dense, layout)
     batch = leading_shape("the sparse and dense operands", values.shape[:-3], own_batch)
     count, blocks = math.prod(batch), values.shape[-3:]
@@ -124,16 +124,16 @@ def _batched_matmul(
         # made once for each sample. An export's free batch is always folded.
         free = 2 if dense_first else 3
         folded = contiguous_if_symbolic(stacked.movedim(0, free - 1)).flatten(free - 1, free)[None]
-        out = products.matmul(values.reshape(1, *blocks), folded, layout, transpose, dense_first)
+        out = products.spmm(values.reshape(1, *blocks), folded, layout, transpose, dense_first)
         out = out[0].unflatten(free - 1, (count, stacked.shape[free]))
         out = contiguous_if_symbolic(out.movedim(free - 1, 0)).contiguous()
     else:
         values = values.expand(*batch, *blocks).reshape(count, *blocks)
-        out = products.matmul(values, stacked, layout, transpose, dense_first)
+        out = products.spmm(values, stacked, layout, transpose, dense_first)
     return out.reshape(*batch, *out.shape[1 if layout.grouped else 2 :])
 
 
-def sampled(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
+def sddmm(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
     """The values, `[..., blocks, height, width]`, of `[..., rows, K]` times `[..., K, columns]`."""
     checks.tensor("a", a)
     checks.tensor("b", b)
@@ -148,7 +148,7 @@ def sampled(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
             f"got shapes {tuple(a.shape)} and {tuple(b.shape)}"
         )
     if a.dim() == b.dim() == 2 and not layout.grouped and _takes_plain_matrices(a):
-        return products.sampled(a, b, layout, "cpu")
+        return products.sddmm(a, b, layout, "cpu")
     batch = leading_shape("a and b", batch_shape("a", a, layout), batch_shape("b", b, layout))
-    values = products.sampled(_stack(a, batch, layout), _stack(b, batch, layout), layout)
+    values = products.sddmm(_stack(a, batch, layout), _stack(b, batch, layout), layout)
     return values.reshape(*batch, *values.shape[1:])

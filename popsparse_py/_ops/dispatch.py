@@ -20,7 +20,7 @@ def runner(function: Any, backend: str, *inputs: Tensor | None) -> Callable[...,
 
     `inputs` are those of the arguments that have gradients.
     """
-    if learns(*inputs):
+    if needs_grad(*inputs):
         if tracing.is_compiling():
             return functools.partial(_apply_to_views, function)
         if backend in _backends.NATIVE:
@@ -28,7 +28,7 @@ def runner(function: Any, backend: str, *inputs: Tensor | None) -> Callable[...,
     return functools.partial(function.forward, None)
 
 
-def learns(*inputs: Tensor | None) -> bool:
+def needs_grad(*inputs: Tensor | None) -> bool:
     for tensor in inputs:
         if tensor is not None and tensor.requires_grad:
             return torch.is_grad_enabled()

@@ -23,8 +23,8 @@ def attention(
 ) -> AttentionOutput:
     """There must be a sample, a query and a key."""
     (batch, heads, queries, depth), keys = q.shape, k.shape[2]
-    indices = cast(Tensor, options.indices)
-    height, width = min(options.list_height, queries), min(options.list_width, keys)
+    indices = cast(Tensor, options.block_indices)
+    height, width = min(options.q_block_size, queries), min(options.kv_block_size, keys)
     groups = max(indices.shape[1], k.shape[1])
     listed = indices.shape[3] * width
     per_row = batch * (listed * (groups * depth + heads * height) + index.groups * height * keys)

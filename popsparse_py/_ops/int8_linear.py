@@ -45,7 +45,7 @@ def quantized_linear(
     if not shape or shape[-1] != inputs:
         raise ValueError(f"input must be [..., {inputs}] for this layer, got shape {shape}")
 
-    if backend == "cpu" and not (tracing.is_compiling() or dispatch.learns(input, scale, bias)):
+    if backend == "cpu" and not (tracing.is_compiling() or dispatch.needs_grad(input, scale, bias)):
         # A view takes as long as all these checks together, so none is made that can be spared.
         rows = input if dispatch.is_one_matrix(shape) else input.flatten(0, -2)
         out = _backends.load("cpu").quantized_linear(weight, scale, bias, layout._index, rows)
@@ -59,7 +59,7 @@ def quantized_linear(
     elif backend == "portable" and tracing.is_exporting():
         out = _Linear.forward(None, weight, scale, bias, rows, layout, backend)
         out = out + _zero_with_nan_derivative(rows, scale, bias).to(out.dtype)
-    elif dispatch.learns(rows, scale, bias):
+    elif dispatch.needs_grad(rows, scale, bias):
         out = _Linear.apply(weight, scale, bias, rows, layout, backend)
     else:
         out = _Linear.forward(None, weight, scale, bias, rows, layout, backend)
@@ -181,7 +181,7 @@ def straight_through_linear(
             straight_through_linear, weight, scale, bias, input, layout
         )
     checks.tensor("input", input)
-    if not dispatch.learns(input, bias) or input.shape[-1:] != layout.shape[1:]:
+    if not dispatch.needs_grad(input, bias) or input.shape[-1:] != layout.shape[1:]:
         return quantized_linear(weight, scale, bias, input, layout)  # which refuses a wrong shape
     # Out here, since torch lets nobody write into a view that a `Function` returns.
     rows = input.reshape(math.prod(input.shape[:-1]), layout.shape[1])
@@ -207,6 +207,6 @@ class _StraightThrough(torch.autograd.Function):
         if ctx.needs_input_grad[3]:
             scaled = grad * scale  # at least float32, since it would underflow in float16
             steps = weight.to(scaled.dtype)
-            grad_input = matmul.matmul(steps[None], scaled[None, None], ctx.layout, False, True)
+            grad_input = matmul.spmm(steps[None], scaled[None, None], ctx.layout, False, True)
             grad_input = grad_input[0, 0]
         return None, None, grad_bias, grad_input, None

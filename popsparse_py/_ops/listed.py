@@ -22,7 +22,7 @@ from .cutting import Cut, Lengths
 from .piecewise import Box, Piece, Places
 
 _LEARNABLE = ("scale_tensor", "relative_bias", "bias", "sinks")
-_CONSTANT = ("distances", "key_mask", "q_segments", "k_segments", "indices", "seed")
+_CONSTANT = ("distances", "key_mask", "q_segments", "k_segments", "block_indices", "seed")
 _COPIES_OF_SCORES = 4  # about so many are alive at once
 
 
@@ -72,12 +72,12 @@ class _Call:
         batch, heads, queries, _ = self.shapes["q"]
         key_batch, key_heads, keys, _ = self.shapes["k"]
         self.sizes, self.sharing = (batch, heads, queries, keys), heads // key_heads
-        if options.indices is None:
+        if options.block_indices is None:
             self.block, lengths = index.block, index.derived(_lengths, _lengths)
             samples, groups, _ = lengths.each.shape
         else:
-            self.block = min(options.list_height, queries), min(options.list_width, keys)
-            samples, groups, rows, count = map(int, options.indices.shape)
+            self.block = min(options.q_block_size, queries), min(options.kv_block_size, keys)
+            samples, groups, rows, count = map(int, options.block_indices.shape)
             lengths = Lengths(np.full((1, 1, rows), count), count, count)
         # Whether one copy of a row's keys serves all samples, and all the heads of a key head.
         self.samples_share, self.heads_share = samples == key_batch == 1, groups <= key_heads
@@ -158,7 +158,9 @@ class _Rows:
         self._rows, self._query_count, self._of_queries = self._find_queries()
         # The keys are `[samples or 1, groups or 1, rows, listed keys]`, as `_unlisted` can be.
         self._keys, self._unlisted, self.hidden = (
-            self._stored() if options.indices is None else self._selected(options.indices)
+            self._stored()
+            if options.block_indices is None
+            else self._selected(options.block_indices)
         )
         self._of_keys = self._key_places()
 

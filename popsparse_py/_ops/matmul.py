@@ -18,7 +18,7 @@ from . import dispatch
 from .export import keep_kernels
 
 
-def matmul(
+def spmm(
     values: Tensor,
     dense: Tensor,
     layout: Layout,
@@ -28,25 +28,25 @@ def matmul(
 ) -> Tensor:
     """`S @ dense`, or `dense @ S`; with `transpose`, the transpose of `S` takes its place."""
     if dispatch.custom_ops_unavailable():
-        return dispatch.call_outside_dynamo(matmul, values, dense, layout, transpose, dense_first)
+        return dispatch.call_outside_dynamo(spmm, values, dense, layout, transpose, dense_first)
     backend = backend or _backends.name_for(dense)
     if backend == "portable" and keep_kernels.is_on():
-        return keep_kernels.matmul(values, dense, layout, transpose, dense_first)
-    run = dispatch.runner(_Matmul, backend, values, dense)
+        return keep_kernels.spmm(values, dense, layout, transpose, dense_first)
+    run = dispatch.runner(_SpMM, backend, values, dense)
     return run(values, dense, layout, transpose, dense_first, backend)
 
 
-def sampled(a: Tensor, b: Tensor, layout: Layout, backend: str | None = None) -> Tensor:
+def sddmm(a: Tensor, b: Tensor, layout: Layout, backend: str | None = None) -> Tensor:
     """The values of `a @ b` at the kept elements."""
     if dispatch.custom_ops_unavailable():
-        return dispatch.call_outside_dynamo(sampled, a, b, layout)
+        return dispatch.call_outside_dynamo(sddmm, a, b, layout)
     backend = backend or _backends.name_for(a)
     if backend == "portable" and keep_kernels.is_on():
-        return keep_kernels.sampled(a, b, layout)
-    return dispatch.runner(_Sampled, backend, a, b)(a, b, layout, backend)
+        return keep_kernels.sddmm(a, b, layout)
+    return dispatch.runner(_SDDMM, backend, a, b)(a, b, layout, backend)
 
 
-class _Matmul(torch.autograd.Function):
+class _SpMM(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -62,8 +62,8 @@ class _Matmul(torch.autograd.Function):
             _save_factors(ctx, values, dense)
         if tracing.is_compiling():
             outer, sides = layout.shape[int(transpose != dense_first)], (transpose, dense_first)
-            return _matmul_operator(values, dense, layout._handle, outer, *sides, backend)
-        out = _backends.load(backend).matmul(values, layout._index, dense, transpose, dense_first)
+            return _spmm_operator(values, dense, layout._handle, outer, *sides, backend)
+        out = _backends.load(backend).spmm(values, layout._index, dense, transpose, dense_first)
         if backend not in _backends.NATIVE and layout._check is not None:
             autograd.before_backward(out, layout._check)  # the `backward` below will not run
         return out
@@ -79,29 +79,29 @@ class _Matmul(torch.autograd.Function):
         if dense is not None:
             a, b = (dense.mT, grad) if dense_first else (grad, dense.mT)
             a, b = (b.mT, a.mT) if transpose else (a, b)
-            grad_values = sampled(a, b, layout, backend)
+            grad_values = sddmm(a, b, layout, backend)
         if values is not None:
-            grad_dense = matmul(values, grad, layout, not transpose, dense_first, backend)
+            grad_dense = spmm(values, grad, layout, not transpose, dense_first, backend)
         return grad_values, grad_dense, None, None, None, None
 
 
-class _Sampled(torch.autograd.Function):
+class _SDDMM(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, layout: Layout, backend: str) -> Tensor:
         if ctx is not None:
             ctx.call = dispatch.for_backward(layout), backend
             _save_factors(ctx, a, b)
         if tracing.is_compiling():
-            return _sampled_operator(a, b, layout._handle, dispatch.sizes_of(layout), backend)
-        return _backends.load(backend).sampled(a, b, layout._index)
+            return _sddmm_operator(a, b, layout._handle, dispatch.sizes_of(layout), backend)
+        return _backends.load(backend).sddmm(a, b, layout._index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layout, backend = ctx.call
         grad, backend = dispatch.upstream(grad, backend)
         a, b = ctx.saved_tensors
-        grad_a = None if b is None else matmul(grad, b.mT, layout, False, False, backend)
-        grad_b = None if a is None else matmul(grad, a.mT, layout, False, True, backend)
+        grad_a = None if b is None else spmm(grad, b.mT, layout, False, False, backend)
+        grad_b = None if a is None else spmm(grad, a.mT, layout, False, True, backend)
         return grad_a, grad_b, None, None
 
 
@@ -124,7 +124,7 @@ def _saved_factors(ctx: Any) -> tuple[Tensor | None, Tensor | None]:
         raise RuntimeError(f"{error} {hint}.") from None
 
 
-def _fake_matmul(
+def _fake_spmm(
     values: Tensor,
     dense: Tensor,
     layout: Tensor,
@@ -137,8 +137,8 @@ def _fake_matmul(
     return dense.new_empty((*leading, *((rows, outer) if dense_first else (outer, cols))))
 
 
-@custom_op(_fake_matmul)
-def _matmul_operator(
+@custom_op(_fake_spmm)
+def _spmm_operator(
     values: Tensor,
     dense: Tensor,
     layout: Tensor,
@@ -148,11 +148,9 @@ def _matmul_operator(
     backend: str,
 ) -> Tensor:
     index = dispatch.index_named(layout)
-    return _backends.load(backend).matmul(values, index, dense, transpose, dense_first)
+    return _backends.load(backend).spmm(values, index, dense, transpose, dense_first)
 
 
 @custom_op(lambda a, b, layout, sizes, backend: a.new_empty((a.shape[0], *sizes[3:])))
-def _sampled_operator(
-    a: Tensor, b: Tensor, layout: Tensor, sizes: list[int], backend: str
-) -> Tensor:
-    return _backends.load(backend).sampled(a, b, handles.resolve(layout))
+def _sddmm_operator(a: Tensor, b: Tensor, layout: Tensor, sizes: list[int], backend: str) -> Tensor:
+    return _backends.load(backend).sddmm(a, b, handles.resolve(layout))

@@ -39,7 +39,7 @@ def from_products(products: Tensor, slots: Slots, options: AttentionOptions) -> 
         scores = scores + slots.relative(options.relative_bias, options)
     if options.bias is not None:
         # A broadcast bias sums many gradients, which half precision could not hold.
-        bias = options.bias.to(scores.dtype) if options.learns_bias else options.bias
+        bias = options.bias.to(scores.dtype) if options.bias_requires_grad else options.bias
         scores = scores + slots.at(bias).to(scores.dtype)
     if options.key_mask is not None:
         scores = scores.masked_fill(~slots.at(options.key_mask[:, None, None]), MASKED)

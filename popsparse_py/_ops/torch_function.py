@@ -52,7 +52,7 @@ def _matmul(input: Any, other: Any) -> Plan:
     dense_first = isinstance(input, Tensor)
     sparse, dense = (other, input) if dense_first else (input, other)
     arguments = sparse._values, dense, sparse._layout, sparse._transposed, dense_first
-    return Plan(broadcast.matmul, arguments, _same)
+    return Plan(broadcast.spmm, arguments, _same)
 
 
 def _product_of_rank(name: str, rank: int) -> Callable[..., Plan]:

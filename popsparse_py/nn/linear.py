@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from .._compat import modules
 from .._compat.tracing import running_on_ipu
-from .._ops.broadcast import matmul
+from .._ops.broadcast import spmm
 from .._utils import checks
 from ..layout import Layout
 from ..layout import _check_layout as check_layout
@@ -71,7 +71,7 @@ class BlockSparseLinear(LayoutModule):
         weight, bias = modules.parameter_of(self, "weight"), modules.parameter_of(self, "bias")
         layout = self._state.current(modules.buffers_of(self)["layout"], True)
         # Making a BlockSparseTensor would add a fifth to a tiny call.
-        out = matmul(weight, input, layout, transpose=True, dense_first=True)
+        out = spmm(weight, input, layout, transpose=True, dense_first=True)
         if self._probe is not None and torch.is_grad_enabled() and not running_on_ipu():
             out = out + functional.linear(input.detach(), self._probe.to(input))
         if bias is None:

@@ -182,9 +182,9 @@ def test_backward_uses_the_mask_that_forward_had():
     torch.testing.assert_close(torch.autograd.grad(out.sum(), x), expected)
 
 
-@pytest.mark.parametrize("learns_bias", [False, True])
-def test_dropout_repeats_in_backward_and_follows_the_seed(backend, learns_bias):
-    bias = torch.zeros(24, requires_grad=learns_bias)
+@pytest.mark.parametrize("bias_requires_grad", [False, True])
+def test_dropout_repeats_in_backward_and_follows_the_seed(backend, bias_requires_grad):
+    bias = torch.zeros(24, requires_grad=bias_requires_grad)
     q, v = torch.zeros(1, 1, 24, 2), torch.eye(24)[None, None].requires_grad_()
     fast = compiled(lambda v: ps.attention(q, q, v, P.full(), bias=bias, dropout_p=0.25))
     torch.manual_seed(1)

@@ -52,17 +52,17 @@ def test_opcheck_of_layout_operators():
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
 def test_opcheck_of_the_steps(backend):
-    check(ops.matmul, values(), strided(2, 2, 7, 4), HANDLE, 5, False, False, backend)
-    check(ops.matmul, values(), strided(2, 2, 4, 7), HANDLE, 5, True, True, backend)
-    check(ops.sampled, strided(2, 2, 5, 4), strided(2, 2, 4, 7), HANDLE, SIZES, backend)
+    check(ops.spmm, values(), strided(2, 2, 7, 4), HANDLE, 5, False, False, backend)
+    check(ops.spmm, values(), strided(2, 2, 4, 7), HANDLE, 5, True, True, backend)
+    check(ops.sddmm, strided(2, 2, 5, 4), strided(2, 2, 4, 7), HANDLE, SIZES, backend)
     check(ops.softmax, values(), HANDLE, backend)
     check(ops.softmax_grad, values(), values(), HANDLE, backend)
 
 
 @pytest.mark.parametrize(
-    ("backend", "learns_bias"), [("cpu", False), ("cpu", True), ("portable", False)]
+    ("backend", "bias_requires_grad"), [("cpu", False), ("cpu", True), ("portable", False)]
 )
-def test_opcheck_of_attention(backend, learns_bias):
+def test_opcheck_of_attention(backend, bias_requires_grad):
     operands = strided(2, 2, 5, 4), strided(2, 1, 7, 4), strided(2, 1, 7, 3)
     options = AttentionOptions(
         scale_tensor=torch.tensor(0.5),
@@ -75,14 +75,18 @@ def test_opcheck_of_attention(backend, learns_bias):
         q_segments=torch.randint(2, (2, 5)),
         k_segments=torch.randint(2, (2, 7)),
         bias=torch.randn(1, 2, 1, 7),
-        learns_bias=learns_bias,
+        bias_requires_grad=bias_requires_grad,
         dropout_p=0.25,
         seed=torch.tensor([7]),
     )
     check(ops.attention, HANDLE, backend, *operands, *options)
-    out, statistics, lse = ops.attention(HANDLE, backend, *operands, *options)
-    wanted = ["q", "v", "bias"] if learns_bias else ["k", "scale_tensor", "relative_bias", "sinks"]
-    results = out, statistics, out.cos(), lse.cos()
+    out, softmax_stats, lse = ops.attention(HANDLE, backend, *operands, *options)
+    wanted = (
+        ["q", "v", "bias"]
+        if bias_requires_grad
+        else ["k", "scale_tensor", "relative_bias", "sinks"]
+    )
+    results = out, softmax_stats, out.cos(), lse.cos()
     check(ops.attention_backward, HANDLE, backend, wanted, *operands, *results, *options)
 
 

@@ -33,8 +33,8 @@ def attention(q, k, v, **options):
     return cpu().attention(q, k, v, INDEX, AttentionOptions(**options))
 
 
-def attention_backward(q, k, v, out, statistics, grad, grad_lse, **options):
-    results = attention(**QKV)._replace(out=out, statistics=statistics)
+def attention_backward(q, k, v, out, softmax_stats, grad, grad_lse, **options):
+    results = attention(**QKV)._replace(out=out, softmax_stats=softmax_stats)
     arguments = AttentionOptions(**options), results, AttentionGradOutput(grad, grad_lse)
     return cpu().attention_backward(q, k, v, INDEX, *arguments, ["sinks", "relative_bias"])
 
@@ -42,17 +42,17 @@ def attention_backward(q, k, v, out, statistics, grad, grad_lse, **options):
 # Each with its operands, and the axes on which any size will do.
 CALLS = {
     "matmul": (
-        lambda values, dense: cpu().matmul(values, INDEX, dense, False, False),
+        lambda values, dense: cpu().spmm(values, INDEX, dense, False, False),
         {"values": torch.ones(VALUES), "dense": torch.ones(3, 2, 12, 7)},
         {("dense", 3)},
     ),
     "matmul from the left": (
-        lambda values, dense: cpu().matmul(values, INDEX, dense, False, True),
+        lambda values, dense: cpu().spmm(values, INDEX, dense, False, True),
         {"values": torch.ones(VALUES), "dense": torch.ones(3, 2, 7, 10)},
         {("dense", 2)},
     ),
     "sampled": (
-        lambda a, b: cpu().sampled(a, b, INDEX),
+        lambda a, b: cpu().sddmm(a, b, INDEX),
         {"a": torch.ones(3, 2, 10, 5), "b": torch.ones(3, 2, 5, 12)},
         set(),
     ),
@@ -73,7 +73,7 @@ CALLS = {
             **QKV,
             **OPTIONS,
             "out": torch.ones(3, 2, 10, 6),
-            "statistics": torch.ones(3, 2, 10, 2),
+            "softmax_stats": torch.ones(3, 2, 10, 2),
             "grad": torch.ones(3, 2, 10, 6),
             "grad_lse": torch.ones(3, 2, 10),
         },

@@ -138,19 +138,19 @@ def selection(empty, block, team, depth=128, queries=2048, everything=False):
     index = ps.Layout.from_pattern(P.causal(), (queries, 2048), 256)._index
     indices = empty(4, 16 // team, -(-queries // block[0]), 8).long()
     options = every_option(empty, 2048) if everything else AttentionOptions(0.1)
-    options = options._replace(indices=indices, list_height=block[0], list_width=block[1])
+    options = options._replace(block_indices=indices, q_block_size=block[0], kv_block_size=block[1])
     both_passes(q, k, index, options)
 
 
 def steps(empty, block, pattern, columns=4096, every_way=False):
     index = ps.Layout.from_pattern(pattern, (1536, 1536), block)._index
     values, dense = empty(1, index.num_blocks, *index.block), empty(1, 1, 1536, columns)
-    STEPS.matmul(values, index, dense, False, False)
+    STEPS.spmm(values, index, dense, False, False)
     if every_way:
-        STEPS.matmul(values, index, dense, True, False)
+        STEPS.spmm(values, index, dense, True, False)
         for transpose in (False, True):
-            STEPS.matmul(values, index, empty(1, 1, columns, 1536), transpose, True)
-    STEPS.sampled(dense, dense.mT, index)
+            STEPS.spmm(values, index, empty(1, 1, columns, 1536), transpose, True)
+    STEPS.sddmm(dense, dense.mT, index)
     STEPS.softmax(values, index)
     STEPS.softmax_grad(values, values, index)
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 
 EVERY_VARIANT = os.environ.get("POPSPARSE_ALL_KERNELS") == "1"
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
-MULTIPLYING = {"matmul", "sampled", "forward", "backward_queries", "backward_keys"}
+MULTIPLYING = {"spmm", "sddmm", "forward", "backward_queries", "backward_keys"}
 MULTIPLYING |= {"backward_diagonals"}
 OTHERS = {"clear", "merge", "narrow", "softmax", "softmax_grad"}
 

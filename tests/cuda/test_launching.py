@@ -70,7 +70,7 @@ def test_any_number_of_tokens_past_a_panel_shares_a_layer_s_kernel(compiled):
     weight = ps.BlockSparseTensor(empty(3, 64, 64), layout)
     for tokens in [129, 256, 1000, 1001]:
         empty(tokens, 128) @ weight.mT
-    assert compiled == ["matmul"]
+    assert compiled == ["spmm"]
 
 
 def test_strides_that_forbid_whole_vectors_get_their_own_kernel(compiled):

@@ -48,13 +48,13 @@ class CudaKernels:
     def _for(self, operand: Tensor, index: BlockIndex) -> TritonSteps | Portable:
         return self._triton if _covers(operand, index.block) else self._portable
 
-    def matmul(
+    def spmm(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
     ) -> Tensor:
-        return self._for(dense, index).matmul(values, index, dense, transpose, dense_first).detach()
+        return self._for(dense, index).spmm(values, index, dense, transpose, dense_first).detach()
 
-    def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
-        return self._for(a, index).sampled(a, b, index)
+    def sddmm(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
+        return self._for(a, index).sddmm(a, b, index)
 
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
         return self._for(values, index).softmax(values, index)
@@ -65,11 +65,13 @@ class CudaKernels:
     def supports_fused_attention(
         self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> bool:
-        selects = options.indices is not None  # and then looks up a layout of any block
+        selects = options.block_indices is not None  # and then looks up a layout of any block
         block = (tuning.SMALLEST, tuning.SMALLEST) if selects else index.block
         return (
             _covers(q, block, max(q.shape[3], v.shape[3]))
-            and not (options.learns_bias or (selects and options.learns_relative_bias))
+            and not (
+                options.bias_requires_grad or (selects and options.relative_bias_requires_grad)
+            )
             and attention.is_within_limits(q, v, index, options)
         )
 

@@ -22,7 +22,7 @@ _SMALL_GRID = 2**24  # blocks
 
 def is_within_limits(q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions) -> bool:
     """Whether 32 bits can count the tokens, and a selection's `Lookup` is not out of proportion."""
-    table, indices = options.relative_bias, options.indices
+    table, indices = options.relative_bias, options.block_indices
     if max(q.shape[1] * q.shape[2], v.shape[2], 0 if table is None else table.shape[1]) > _LONGEST:
         return False
     return indices is None or (
@@ -79,7 +79,7 @@ class _Call:
 
     def by_queries(self, splits: bool = False) -> tuple[Plan, Route, Callable[[Tiling], int]]:
         """A plan, its route, and the number of programs for a tiling."""
-        index, indices = self.index, self.options.indices
+        index, indices = self.index, self.options.block_indices
         if indices is not None:
             height, width = self._list_block()
             team = self.heads // max(self.key_heads, indices.shape[1])
@@ -100,7 +100,7 @@ class _Call:
         return plan, route, lambda tiling: count * parts * -(-rows // tiling.rows)
 
     def by_keys(self) -> tuple[Plan, Route, Callable[[Tiling], int]]:
-        indices = self.options.indices
+        indices = self.options.block_indices
         if indices is None:
             plan = tuning.attention(self.index.block[::-1], self.work, True)
             route = self._walk(plan.tiling, 1)
@@ -130,10 +130,13 @@ class _Call:
         """A side far past the end is cut, though not to each length, as it is a constant."""
         height = 1 if self.queries == 1 else tuning.padded(self.queries)
         width = max(1024, tuning.padded(self.keys))
-        return min(self.options.list_height, height), min(self.options.list_width, width)
+        return min(self.options.q_block_size, height), min(self.options.kv_block_size, width)
 
     def _lists(self, by_keys: bool, parts: int) -> Route:
-        indices, blocks = cast(Tensor, self.options.indices), -(-self.keys // self._list_block()[1])
+        indices, blocks = (
+            cast(Tensor, self.options.block_indices),
+            -(-self.keys // self._list_block()[1]),
+        )
         listed = (lists.by_blocks if by_keys else lists.by_rows)(indices, blocks)
         return self.route(parts, None, None, listed, tables.lookup(self.index, self.device))
 
@@ -144,10 +147,10 @@ def attend(
     call = _Call(q, v, index, options)
     batch, heads, queries, depth = call.batch, call.heads, call.queries, call.work.value_depth
     out = q.new_empty(batch, heads, queries, depth)
-    statistics = q.new_empty(batch, heads, queries, 2, dtype=torch.float32)
-    lse = statistics.new_empty(batch, heads, queries) if options.returns_lse else None
+    softmax_stats = q.new_empty(batch, heads, queries, 2, dtype=torch.float32)
+    lse = softmax_stats.new_empty(batch, heads, queries) if options.returns_lse else None
     if not batch * queries:
-        return AttentionOutput(out, statistics, lse)
+        return AttentionOutput(out, softmax_stats, lse)
     splits = queries <= tuning.FEW_QUERIES
     plan, route, programs = call.by_queries(splits)
     start = (
@@ -160,14 +163,14 @@ def attend(
         matrices(v),
     )
     if not splits:
-        launch(*start, matrices(out), statistics, lse, call.scoring, route)
-        return AttentionOutput(out, statistics, lse)
+        launch(*start, matrices(out), softmax_stats, lse, call.scoring, route)
+        return AttentionOutput(out, softmax_stats, lse)
     # Even a single part is merged, so that a growing cache never needs another kernel.
     rows, parts, scoring = batch * heads * queries, route.parts, call.scoring
     width = parts * plan.tiling.value_depth
     of_parts = (
-        matrices(statistics.new_empty(batch, heads, queries, width)),
-        statistics.new_empty(rows * parts * 2),
+        matrices(softmax_stats.new_empty(batch, heads, queries, width)),
+        softmax_stats.new_empty(rows * parts * 2),
     )
     without_sinks = scoring if scoring.sinks is None else scoring._replace(sinks=None)
     launch(*start, *of_parts, None, without_sinks, route)
@@ -178,14 +181,14 @@ def attend(
         lambda tiling: -(-rows // tiling.rows),
         *of_parts,
         matrices(out.view(1, 1, rows, depth)),
-        statistics,
+        softmax_stats,
         lse,
         scoring,
         heads,
         queries,
         parts,
     )
-    return AttentionOutput(out, statistics, lse)
+    return AttentionOutput(out, softmax_stats, lse)
 
 
 def differentiate(
@@ -198,12 +201,15 @@ def differentiate(
     upstream: AttentionGradOutput,
     wanted: Collection[str],
 ) -> dict[str, Tensor]:
-    call, statistics = _Call(q, v, index, options), cast(Tensor, results.statistics).contiguous()
+    call, softmax_stats = (
+        _Call(q, v, index, options),
+        cast(Tensor, results.softmax_stats).contiguous(),
+    )
     operands = map(matrices, (q, k, v, upstream.out))
-    shared = *operands, statistics, torch.empty_like(statistics)
+    shared = *operands, softmax_stats, torch.empty_like(softmax_stats)
     grads = {"q": q.new_empty(q.shape)}
     for_scale, for_sinks = (
-        None if x is None else statistics.new_empty(q.shape[:3])
+        None if x is None else softmax_stats.new_empty(q.shape[:3])
         for x in (options.scale_tensor, options.sinks)
     )
     grad_lse = None if upstream.lse is None else upstream.lse.contiguous()

@@ -49,7 +49,7 @@ def _cleared(values: Tensor, index: BlockIndex) -> Tensor:
 class TritonSteps:
     """For blocks whose sides are multiples of 16."""
 
-    def matmul(
+    def spmm(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
     ) -> Tensor:
         # `dense @ S` is the transpose of `S.mT @ dense.mT`, and a transpose is a matter of strides.
@@ -59,9 +59,9 @@ class TritonSteps:
         shape = index.outer_size(transpose, dense_first), columns
         out = dense.new_empty((batch, groups, *(shape[::-1] if dense_first else shape)))
         block = index.block[::-1] if by_columns else index.block
-        plan = tuning.matmul(block, tuning.numbers(dense.dtype), columns)
+        plan = tuning.spmm(block, tuning.numbers(dense.dtype), columns)
         _launch_on_lines(
-            matmul_softmax.matmul,
+            matmul_softmax.spmm,
             plan,
             batch * groups * -(-columns // plan.tiling.depth),
             tables.walk(index, dense.device, by_columns),
@@ -71,11 +71,11 @@ class TritonSteps:
         )
         return out
 
-    def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
+    def sddmm(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
         out = a.new_empty((len(a), index.num_blocks, *index.block))
         launch(
-            matmul_softmax.sampled,
-            tuning.sampled(index.block, tuning.numbers(a.dtype), a.shape[3]),
+            matmul_softmax.sddmm,
+            tuning.sddmm(index.block, tuning.numbers(a.dtype), a.shape[3]),
             out.device,
             lambda tiling: out.numel() // (tiling.rows * tiling.step),
             *map(matrices, (a, b, out)),

@@ -52,7 +52,7 @@ _HALF, _TF32, _FLOAT = Numbers(2, True), Numbers(4, True), Numbers(4, False)
 def numbers(dtype: torch.dtype) -> Numbers:
     if dtype is not torch.float32:
         return _HALF
-    return _TF32 if torch.backends.cuda.matmul.fp32_precision == "tf32" else _FLOAT
+    return _TF32 if torch.backends.cuda.spmm.fp32_precision == "tf32" else _FLOAT
 
 
 class Plan(NamedTuple):
@@ -91,7 +91,7 @@ def _tiling(block: Pair, kind: Numbers, rows: int, step: int, *depths: int) -> T
 
 
 @_remembered
-def matmul(block: Pair, kind: Numbers, columns: int) -> Plan:
+def spmm(block: Pair, kind: Numbers, columns: int) -> Plan:
     # Wide panels, as a block row reuses nothing else that it reads from the L2 cache.
     rows, step, panel = (128, 32, 512 // kind.itemsize) if kind.on_tensor_cores else (64, 16, 64)
     tiling = _tiling(block, kind, rows, step, min(panel, padded(columns)))
@@ -99,7 +99,7 @@ def matmul(block: Pair, kind: Numbers, columns: int) -> Plan:
 
 
 @_remembered
-def sampled(block: Pair, kind: Numbers, inner: int) -> Plan:
+def sddmm(block: Pair, kind: Numbers, inner: int) -> Plan:
     rows, depth = (128, 128 // kind.itemsize) if kind.on_tensor_cores else (64, 16)
     return Plan(_tiling(block, kind, rows, 64, min(depth, padded(inner))), 4, 3)
 

@@ -100,7 +100,7 @@ class Ipu:
         filled = _custom_op("Mask", [stacked], index, stacked.shape, fill_bits=bits)
         return filled.reshape(values.shape)
 
-    def matmul(
+    def spmm(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
     ) -> Tensor:
         shape = list(dense.shape)
@@ -109,7 +109,7 @@ class Ipu:
         flags = {"transpose": int(transpose), "dense_first": int(dense_first)}
         return _custom_op("MatMul", [values, dense], index, shape, **flags)
 
-    def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
+    def sddmm(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
         return _custom_op("Sampled", [a, b], index, (len(a), index.num_blocks, *index.block))
 
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
@@ -119,7 +119,7 @@ class Ipu:
         self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> bool:
         """Whether `attend` covers this call. The steps know what to do with sizes of zero."""
-        uncovered = options.bias, options.relative_bias, options.indices
+        uncovered = options.bias, options.relative_bias, options.block_indices
         is_empty = 0 in (index.num_blocks, *q.shape, v.shape[3])
         return not (is_empty or options.dropout_p) and all(x is None for x in uncovered)
 

@@ -12,14 +12,14 @@ from .ops import Ipu
 class StandardOps(Portable):
     """PopART misreads sizes of zero. `Ipu` takes those steps, and needs no custom op for them."""
 
-    def matmul(
+    def spmm(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
     ) -> Tensor:
-        step = super().matmul if index.num_blocks and dense.numel() else Ipu().matmul
+        step = super().spmm if index.num_blocks and dense.numel() else Ipu().spmm
         return step(values, index, dense, transpose, dense_first)
 
-    def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
-        step = super().sampled if index.num_blocks and a.numel() else Ipu().sampled
+    def sddmm(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
+        step = super().sddmm if index.num_blocks and a.numel() else Ipu().sddmm
         return step(a, b, index)
 
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:

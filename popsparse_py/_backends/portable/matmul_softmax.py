@@ -61,11 +61,11 @@ class Portable:
 
     fill_masked = staticmethod(blocks.fill_masked)
 
-    def matmul(
+    def spmm(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
     ) -> Tensor:
         if dense.dim() == 2:
-            return self.matmul(values[None], index, dense[None, None], transpose, dense_first)[0, 0]
+            return self.spmm(values[None], index, dense[None, None], transpose, dense_first)[0, 0]
         if dense_first:  # `dense @ S` is the transpose of `S.mT @ dense.mT`
             dense, transpose = dense.transpose(2, 3), not transpose
         outer, inner = (COLUMNS, ROWS) if transpose else (ROWS, COLUMNS)
@@ -105,9 +105,9 @@ class Portable:
             out = out + bias.detach().float()
         return out.to(input.dtype).contiguous()
 
-    def sampled(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
+    def sddmm(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
         if a.dim() == 2:
-            return self.sampled(a[None, None], b[None, None], index)[0]
+            return self.sddmm(a[None, None], b[None, None], index)[0]
         wide = acc_dtype(a.dtype)
         left = blocks.split_rows(a.to(wide), index.block[ROWS])
         right = blocks.split_rows(b.to(wide).transpose(2, 3), index.block[COLUMNS])

@@ -131,7 +131,7 @@ def _attend(
     if isinstance(mask, Layout):
         layout = mask
     else:
-        selects = rule is not None or options.indices is not None
+        selects = rule is not None or options.block_indices is not None
         layout = layout_cache.lower(mask, q, k, starts, backend, selects)
     if rule is not None:
         indices = choosing.indices(q, k, mask, layout, starts, options, rule, None, backend)
@@ -147,7 +147,7 @@ def _attend(
         q, v, layout._index, options
     ):
         return _returned(unfused.attention(q, k, v, layout, options, backend))
-    if dispatch.learns(*learnable):
+    if dispatch.needs_grad(*learnable):
         return _Attention.apply(layout, backend, q, k, v, *options)
     return _returned(kernels.attention(q, k, v, layout._index, options))
 
@@ -163,8 +163,8 @@ def _with_lists(
 ) -> AttentionOptions:
     # Older compilers refuse `_replace`.
     fields: dict[str, Any] = dict(zip(AttentionOptions._fields, options))
-    fields["indices"] = checks.indices(indices, block[0], q, k)
-    fields["list_height"], fields["list_width"] = block
+    fields["block_indices"] = checks.indices(indices, block[0], q, k)
+    fields["q_block_size"], fields["kv_block_size"] = block
     return AttentionOptions(*fields.values())
 
 
@@ -186,8 +186,10 @@ class _Attention(torch.autograd.Function):
         ctx: Any, layout: Layout, backend: str, q: Tensor, k: Tensor, v: Tensor, *fields: Any
     ) -> Tensor | tuple[Tensor, Tensor]:
         if tracing.is_compiling():
-            out, statistics, *lse = _attention_operator(layout._handle, backend, q, k, v, *fields)
-            results = AttentionOutput(out, statistics, lse[0] if lse else None)
+            out, softmax_stats, *lse = _attention_operator(
+                layout._handle, backend, q, k, v, *fields
+            )
+            results = AttentionOutput(out, softmax_stats, lse[0] if lse else None)
         else:
             options = AttentionOptions(*fields)
             results = _backends.load(backend).attention(q, k, v, layout._index, options)
@@ -198,7 +200,7 @@ class _Attention(torch.autograd.Function):
                 [x if n not in _TENSORS else None for n, x in enumerate(fields)],
             )
             ctx.save_for_backward(
-                q, k, v, results.out, results.statistics, *[fields[n] for n in _TENSORS]
+                q, k, v, results.out, results.softmax_stats, *[fields[n] for n in _TENSORS]
             )
         return _returned(results)
 
@@ -207,12 +209,12 @@ class _Attention(torch.autograd.Function):
         layout, backend, numbers = ctx.call
         grad_out, backend = dispatch.upstream(grads[0], backend)
         grad_lse, backend = dispatch.upstream(grads[1], backend) if grads[1:] else (None, backend)
-        q, k, v, out, statistics, *tensors = ctx.saved_tensors
+        q, k, v, out, softmax_stats, *tensors = ctx.saved_tensors
         fields = list(numbers)
         for n, tensor in zip(_TENSORS, tensors):
             fields[n] = tensor
         wanted = [name for name, needed in zip(_INPUTS, ctx.needs_input_grad) if needed]
-        arguments: Any = backend, wanted, q, k, v, out, statistics, grad_out, grad_lse, *fields
+        arguments: Any = backend, wanted, q, k, v, out, softmax_stats, grad_out, grad_lse, *fields
         if tracing.is_compiling():
             found = _attention_backward_operator(layout._handle, *arguments)
         elif torch.is_grad_enabled():
@@ -231,7 +233,7 @@ def _gradients(
     k: Tensor,
     v: Tensor,
     out: Tensor,
-    statistics: Tensor,
+    softmax_stats: Tensor,
     grad_out: Tensor,
     grad_lse: Tensor | None,
     *fields: Any,
@@ -240,7 +242,7 @@ def _gradients(
     options = AttentionOptions(*fields)
     if _fuses(backend, q, v, layout, options):
         results, upstream = (
-            AttentionOutput(out, statistics, None),
+            AttentionOutput(out, softmax_stats, None),
             AttentionGradOutput(grad_out, grad_lse),
         )
         grads = _backends.load(backend).attention_backward(
@@ -296,7 +298,7 @@ def _attention_operator(
         with torch.no_grad():
             results = unfused.attention(q, k, v, mask, options, backend)
         unused = q.new_zeros((*q.shape[:3], 2), dtype=acc_dtype(q.dtype))
-        results = results._replace(statistics=unused)
+        results = results._replace(softmax_stats=unused)
     return [x.contiguous() for x in results if x is not None]
 
 
@@ -317,10 +319,10 @@ def _attention_backward_operator(
     k: Tensor,
     v: Tensor,
     out: Tensor,
-    statistics: Tensor,
+    softmax_stats: Tensor,
     grad_out: Tensor,
     grad_lse: Tensor | None,
     *fields: Any,
 ) -> list[Tensor]:
-    arguments: Any = backend, wanted, q, k, v, out, statistics, grad_out, grad_lse, *fields
+    arguments: Any = backend, wanted, q, k, v, out, softmax_stats, grad_out, grad_lse, *fields
     return [x.contiguous() for x in _gradients(Layout._of_handle(layout), *arguments)]

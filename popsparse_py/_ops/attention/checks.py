@@ -108,10 +108,12 @@ def options(
         fields["relative_bias"] = _relative_bias(relative_bias, q, sizes)
         distance = positions.distance(q)
         fields["distances" if isinstance(distance, Tensor) else "distance"] = distance
-        fields["learns_relative_bias"] = relative_bias.requires_grad and torch.is_grad_enabled()
+        fields["relative_bias_requires_grad"] = (
+            relative_bias.requires_grad and torch.is_grad_enabled()
+        )
     if bias is not None:
         fields["bias"] = _bias(bias, q, sizes)
-        fields["learns_bias"] = bias.requires_grad and torch.is_grad_enabled()
+        fields["bias_requires_grad"] = bias.requires_grad and torch.is_grad_enabled()
     if key_mask is not None:
         fields["key_mask"] = bool_key_mask(key_mask, q, k)
     if segment_ids is not None:

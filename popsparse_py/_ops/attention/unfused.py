@@ -19,7 +19,7 @@ from ..._compat.tracing import running_on_ipu
 from ..._layout.index import BlockIndex
 from ...layout import Layout
 from .. import gathered, listed, scores
-from ..matmul import matmul, sampled
+from ..matmul import sddmm, spmm
 from ..softmax import softmax
 
 
@@ -30,7 +30,7 @@ def attention(
         require_elements((*q.shape, v.shape[3]))
         if not layout.num_blocks:
             return _of_no_keys(q, k, v, options)
-    selects = options.indices is not None
+    selects = options.block_indices is not None
     is_traced = blocks.is_export_or_ipu_trace() or isinstance(q.shape[0], SymInt)
     if (selects or (backend == "portable" and not is_traced)) and layout.num_blocks and q.shape[0]:
         return (gathered if is_traced else listed).attention(q, k, v, layout._index, options)
@@ -41,13 +41,13 @@ def attention(
         k, v = (x.expand(folding.batch, -1, -1, -1).masked_fill(hidden, 0) for x in (k, v))
     queries, keys, values = (folding.fold(x.to(dtype)) for x in (q, k, v))
     scale = options.scale if options.scale_tensor is None else options.scale_tensor.to(dtype)
-    products = sampled(queries * scale, keys.transpose(2, 3), layout, backend)
+    products = sddmm(queries * scale, keys.transpose(2, 3), layout, backend)
     found = scores.from_products(folding.by_sample(products), folding, options)
     found = found.reshape(products.shape)
     weights = softmax(found, layout, backend).to(dtype)
     if options.dropout_p:
         weights = scores.drop(folding.by_sample(weights), folding, options).reshape(products.shape)
-    out = folding.unfold(matmul(weights, values, layout, False, False, backend))
+    out = folding.unfold(spmm(weights, values, layout, False, False, backend))
     if options.sinks is None and not options.returns_lse:
         return AttentionOutput(out.to(q.dtype), None, None)
     return scores.finish(out, folding.unfold(logsumexp(found, layout._index)), options, q.dtype)

@@ -24,9 +24,9 @@ _operators = torch.ops.popsparse_py
 # What `attention_v1` takes, or finds from its other arguments. Dropout is not among them.
 _STORED_OPTIONS = {
     *("scale", "scale_tensor", "softcap", "relative_bias", "distance", "distances", "bias"),
-    *("key_mask", "q_segments", "k_segments", "indices", "list_height", "list_width"),
+    *("key_mask", "q_segments", "k_segments", "block_indices", "q_block_size", "kv_block_size"),
     *("sinks", "returns_lse"),
-    *(name for name in AttentionOptions._fields if name.startswith("learns_")),
+    *(name for name in AttentionOptions._fields if name.endswith("_requires_grad")),
 }
 
 
@@ -65,14 +65,14 @@ def is_on() -> bool:
     )
 
 
-def matmul(
+def spmm(
     values: Tensor, dense: Tensor, layout: Layout, transpose: bool, dense_first: bool
 ) -> Tensor:
     words, outer = mask_args.write_layout(layout), layout.shape[transpose != dense_first]
     return _operators.matmul_v1.default(values, dense, words, outer, transpose, dense_first)
 
 
-def sampled(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
+def sddmm(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
     words = mask_args.write_layout(layout)
     return _operators.sampled_v1.default(a, b, words, layout.num_blocks, *layout.block)
 
@@ -113,7 +113,7 @@ def attention(
     rule: TopKConfig | None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     if not isinstance(mask, Layout) and _specs(mask) is None:  # a program cannot hold a function
-        mask = layout_cache.lower(mask, q, k, starts, "cpu", options.indices is not None)
+        mask = layout_cache.lower(mask, q, k, starts, "cpu", options.block_indices is not None)
         starts = Positions(0, 0) if options.relative_bias is None else starts
     out, *lse = _operators.attention_v1.default(
         q,
@@ -121,9 +121,9 @@ def attention(
         v,
         *_what_is_seen(mask, starts, options),
         "" if rule is None else _write_rule(rule),
-        options.indices,
-        options.list_height,
-        options.list_width,
+        options.block_indices,
+        options.q_block_size,
+        options.kv_block_size,
         options.scale,
         options.scale_tensor,
         options.softcap,

@@ -53,7 +53,7 @@ def _matmul_v1(
     shape = (outer, inner) if transpose == dense_first else (inner, outer)
     _require_fit("the dense operand", (groups, *shape), (layout.groups, *layout.shape))
     _require_fit("the values", values.shape, (batch, layout.num_blocks, *layout.block))
-    return matmul.matmul(values, dense, layout, transpose, dense_first)
+    return matmul.spmm(values, dense, layout, transpose, dense_first)
 
 
 @stored_custom_op(
@@ -67,7 +67,7 @@ def _sampled_v1(a: Tensor, b: Tensor, words: Tensor, *sizes: int) -> Tensor:
     _require_fit("a", a.shape, (batch, layout.groups, rows, depth))
     _require_fit("b", b.shape, (batch, layout.groups, depth, cols))
     _require_fit("the values", sizes, (layout.num_blocks, *layout.block))
-    return matmul.sampled(a, b, layout).contiguous()
+    return matmul.sddmm(a, b, layout).contiguous()
 
 
 @stored_custom_op(

@@ -60,9 +60,9 @@ def _without_long_selections():
     is_within_limits = attention.is_within_limits
 
     def is_quick(q, v, index, options):
-        if options.indices is not None:
-            lines = options.indices.shape[2] + v.shape[2] // options.list_width
-            if len(q) * max(v.shape[1], options.indices.shape[1]) * lines > _MOST_LISTS:
+        if options.block_indices is not None:
+            lines = options.block_indices.shape[2] + v.shape[2] // options.kv_block_size
+            if len(q) * max(v.shape[1], options.block_indices.shape[1]) * lines > _MOST_LISTS:
                 return False
         return is_within_limits(q, v, index, options)
 

@@ -52,7 +52,7 @@ def _differentiate(
     queries: Tokens,
     keys: Tokens,
     spot: tl.tuple,
-    statistics: tl.tuple,
+    softmax_stats: tl.tuple,
     terms: tl.tuple,
     scalars: Scalars,
     scoring: Scoring,
@@ -65,8 +65,8 @@ def _differentiate(
     """
     products = tl.dot(own[0], tl.trans(other[0]), input_precision=T.precision)
     scores, slope = scores_of(products, queries, keys, spot, scalars, scoring, route, T)
-    exponents = in_base_2(scores - of_queries(statistics[0], T), scoring)
-    weights = tl.exp2(exponents - of_queries(statistics[1], T))
+    exponents = in_base_2(scores - of_queries(softmax_stats[0], T), scoring)
+    weights = tl.exp2(exponents - of_queries(softmax_stats[1], T))
     grad_weights = tl.dot(own[1], tl.trans(other[1]), input_precision=T.precision)
     used = weights
     if scoring.sinks is not None:
@@ -85,7 +85,7 @@ def backward_queries(
     k: Matrices,
     v: Matrices,
     grad: Matrices,
-    statistics: tl.tensor,
+    softmax_stats: tl.tensor,
     terms: tl.tensor,
     out: Matrices,
     grad_lse: tl.tensor,
@@ -102,7 +102,7 @@ def backward_queries(
     first, places = numbered(route, queries)
     places += first
     q_rows, upstream = load_rows(q, queries, T.depth), load_rows(grad, queries, T.value_depth)
-    peak, log_mass = _load_pairs(statistics, route, queries)
+    peak, log_mass = _load_pairs(softmax_stats, route, queries)
     mean = tl.sum(upstream.to(tl.float32) * load_rows(out, queries, T.value_depth), 1)
     gain = tl.full((T.rows,), 1.0, tl.float32)
     if scoring.sinks is not None:
@@ -146,7 +146,7 @@ def backward_keys(
     k: Matrices,
     v: Matrices,
     grad: Matrices,
-    statistics: tl.tensor,
+    softmax_stats: tl.tensor,
     terms: tl.tensor,
     grad_k: Matrices,
     grad_v: Matrices,
@@ -176,7 +176,7 @@ def backward_keys(
                 queries,
                 keys,
                 spot,
-                _load_pairs(statistics, route, queries),
+                _load_pairs(softmax_stats, route, queries),
                 _load_pairs(terms, route, queries),
                 scalars,
                 scoring,
@@ -199,7 +199,7 @@ def backward_diagonals(
     k: Matrices,
     v: Matrices,
     grad: Matrices,
-    statistics: tl.tensor,
+    softmax_stats: tl.tensor,
     terms: tl.tensor,
     sums: tl.tensor,
     scoring: Scoring,
@@ -230,7 +230,7 @@ def backward_diagonals(
             queries,
             keys,
             (tl.load(walk.tile_ids + window), col % T.width),
-            _load_pairs(statistics, route, queries),
+            _load_pairs(softmax_stats, route, queries),
             _load_pairs(terms, route, queries),
             scalars,
             scoring,

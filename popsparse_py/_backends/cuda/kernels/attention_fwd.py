@@ -1,4 +1,4 @@
-"""The forward kernels of attention. `statistics` is `[B, H, Lq, 2]`, and `lse` `[B, H, Lq]`."""
+"""The forward kernels of attention. `softmax_stats` is `[B, H, Lq, 2]`, and `lse` `[B, H, Lq]`."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ def _conclude(
     places: tl.tensor,
     heads: tl.tensor,
     valid: tl.tensor,
-    statistics: tl.tensor,
+    softmax_stats: tl.tensor,
     lse: tl.tensor,
     scoring: Scoring,
 ) -> tl.tensor:
     """Writes the statistics of some rows, and returns the factor for their weighted sums."""
     log_mass = tl.where(mass == 0, EMPTY, tl.log2(mass))
-    tl.store(statistics + 2 * places, peak, valid)
-    tl.store(statistics + 2 * places + 1, log_mass, valid)
+    tl.store(softmax_stats + 2 * places, peak, valid)
+    tl.store(softmax_stats + 2 * places + 1, log_mass, valid)
     total, factor = log_sum_exp(peak, log_mass, scoring), 1 / tl.where(mass == 0, 1.0, mass)
     if lse is not None:
         tl.store(lse + places, tl.where(mass == 0, MASKED, total), valid)
@@ -40,13 +40,13 @@ def forward(
     k: Matrices,
     v: Matrices,
     out: Matrices,
-    statistics: tl.tensor,
+    softmax_stats: tl.tensor,
     lse: tl.tensor,
     scoring: Scoring,
     route: Route,
     T: tl.constexpr,
 ) -> None:
-    """The parts of a row have their results side by side, in `out` and in `statistics`."""
+    """The parts of a row have their results side by side, in `out` and in `softmax_stats`."""
     queries, head, line, part = own_queries(route, T)
     scalars = load_scalars(scoring, queries.sample)
     q_rows = load_rows(q, queries, T.depth)
@@ -70,7 +70,7 @@ def forward(
         total = tl.dot(weights.to(v_rows.dtype), v_rows, total, input_precision=T.precision)
     first, places = numbered(route, queries)
     places = (first + places) * route.parts + part
-    factor = _conclude(peak, mass, places, queries.head, queries.valid, statistics, lse, scoring)
+    factor = _conclude(peak, mass, places, queries.head, queries.valid, softmax_stats, lse, scoring)
     store_rows(
         out, queries, total * (factor * scoring.survivor_scale)[:, None], part * T.value_depth
     )
@@ -79,9 +79,9 @@ def forward(
 @triton.jit
 def merge(
     part_outs: Matrices,
-    part_statistics: tl.tensor,
+    part_stats: tl.tensor,
     out: Matrices,
-    statistics: tl.tensor,
+    softmax_stats: tl.tensor,
     lse: tl.tensor,
     scoring: Scoring,
     heads: tl.tensor,
@@ -99,8 +99,8 @@ def merge(
         own = start + tl.arange(0, T.step)[None, :]
         places = rows[:, None].to(tl.int64) * parts + own
         valid = (rows < out.rows)[:, None] & (own < parts)
-        peaks = tl.load(part_statistics + 2 * places, valid, LOWEST)
-        log_masses = tl.load(part_statistics + 2 * places + 1, valid, EMPTY)
+        peaks = tl.load(part_stats + 2 * places, valid, LOWEST)
+        log_masses = tl.load(part_stats + 2 * places + 1, valid, EMPTY)
         cells = places[:, :, None] * T.value_depth + tl.arange(0, T.value_depth)[None, None, :]
         outs = tl.load(part_outs.data + cells, valid[:, :, None], 0.0)
         new_peak = tl.maximum(peak, tl.max(peaks, 1))
@@ -111,6 +111,6 @@ def merge(
         total = total * decay[:, None] + tl.sum(outs * masses[:, :, None], 1)
     head = rows // queries % heads
     factor = _conclude(
-        peak, mass, rows.to(tl.int64), head, rows < out.rows, statistics, lse, scoring
+        peak, mass, rows.to(tl.int64), head, rows < out.rows, softmax_stats, lse, scoring
     )
     store(out, (0, 0, top, 0), total * factor[:, None])

@@ -10,7 +10,7 @@ from .memory import LOWEST, MASKED, advance, assignment, begin, hide, load, stor
 
 
 @triton.jit
-def matmul(values: Matrices, dense: Matrices, out: Matrices, walk: Walk, T: tl.constexpr) -> None:
+def spmm(values: Matrices, dense: Matrices, out: Matrices, walk: Walk, T: tl.constexpr) -> None:
     """`out = sparse @ dense`, by panels of `T.depth` columns. Masked values must be zero.
 
     Masking them here would put them in registers, which Triton before 3.9 overwrites while an
@@ -50,7 +50,7 @@ def clear(values: Matrices, out: Matrices, blocks: tl.tensor, walk: Walk, T: tl.
 
 
 @triton.jit
-def sampled(
+def sddmm(
     a: Matrices,
     b: Matrices,
     out: Matrices,
