@@ -111,6 +111,19 @@ def test_the_best_dense_form_may_be_the_default_but_no_other_peer(fake, default,
     assert result.peer_seconds == pytest.approx({"default": default, "sparse": 0.03, "b": 0.1})
 
 
+def test_a_peer_counts_at_its_fastest_setting(fake):
+    settings = [fake.run("peer", seconds) for seconds in (0.3, 0.1, 0.2)]
+    benchmark = runner.Benchmark(fake.run("ours", 0.04), [runner.Baseline("peer", settings)])
+    assert runner.run(benchmark, 3).peer_seconds == pytest.approx({"peer": 0.1})
+
+
+def test_one_wrong_gradient_among_right_results_is_refused():
+    one = torch.ones(())
+    peer = runner.Baseline("peer", lambda: (one, one, one))
+    with pytest.raises(RuntimeError, match="differs from that of peer"):
+        runner.run(runner.Benchmark(lambda: (one, 2 * one, one), [peer]), 1)
+
+
 def test_rows_of_the_same_work_share_a_selection(fake):
     past = {}
 
