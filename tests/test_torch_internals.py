@@ -12,10 +12,8 @@ import popsparse_py as ps
 from popsparse_py._compat import (
     autocast,
     autograd,
-    closures,
     dynamo,
     modules,
-    tensors,
     tracing,
     versions,
 )
@@ -141,10 +139,10 @@ def test_earlier_graphs_fail_and_later_ones_do_not():
 
 def test_members_of_tensors():
     x = torch.ones(2)
-    before = tensors.write_count(x)
-    assert tensors.write_count(x.add_(1)) == before + 1
+    before = tracing.write_count(x)
+    assert tracing.write_count(x.add_(1)) == before + 1
     repeated = torch.sparse_coo_tensor([[1, 1]], [1.0, 2.0], (3,), check_invariants=True)
-    assert tensors.raw_coo_indices(repeated).tolist() == [[1, 1]]
+    assert tracing.raw_coo_indices(repeated).tolist() == [[1, 1]]
 
 
 def test_members_of_modules():
@@ -219,7 +217,7 @@ def test_the_compiler_s_method_is_still_there_to_wrap():
 def test_the_compiler_shows_a_closure_that_it_has_traced():
     def function(x):
         doubled = 2 * x
-        return closures.captured(lambda: doubled, "doubled")
+        return dynamo.captured(lambda: doubled, "doubled")
 
     x = torch.ones(2)
     assert torch.equal(torch.compile(function, backend="eager", fullgraph=True)(x), function(x))

@@ -17,6 +17,7 @@ from typing import Any, Callable
 
 import torch
 
+from .tracing import dynamo_disable, is_compiling
 from .versions import HAS_OPERATORS
 
 _COMPILER = "torch._dynamo"
@@ -91,3 +92,29 @@ def _wrap(classes: tuple[type, ...]) -> None:
 
         BuiltinVariable.call_function = call_function  # type: ignore[method-assign]
         _wrapped_for.extend(classes)
+
+
+def captured(function: Any, name: str) -> Any:
+    """Returns a closure's variable, which Dynamo hides for a function made in traced code.
+
+    If Dynamo's internals have moved, this breaks the graph and is still right.
+    """
+    place, cells = function.__code__.co_freevars.index(name), []  # type: ignore[var-annotated]
+    if is_compiling():
+        torch._dynamo.comptime.comptime(_fill_cells)
+    return cells[place] if cells else _read_cell(function, place)
+
+
+@dynamo_disable
+def _read_cell(function: Any, place: int) -> Any:
+    return function.__closure__[place].cell_contents
+
+
+def _fill_cells(context: Any) -> None:
+    """Runs inside Dynamo, on its records of the locals of `captured`."""
+    with contextlib.suppress(AttributeError):
+        tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+        function, cells = tracer.symbolic_locals["function"], tracer.symbolic_locals["cells"]
+        cells.items.extend(
+            [tracer.output.side_effects.load_cell(x) for x in function.closure.items]
+        )

@@ -1,9 +1,13 @@
-"""Who is watching a call: the compiler, an exporter, a `torch.func` transform or PopTorch."""
+"""Detects tracers (Dynamo, `torch.export`, PopTorch) and `torch.func` transforms.
+
+Also holds the tensor helpers whose behaviour depends on them, or on private members of tensors.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 from typing import Any, Callable, Iterator, TypeVar, cast
 
@@ -17,20 +21,83 @@ from .versions import HAS_EXPORT, TORCH_VERSION
 _F = TypeVar("_F", bound=Callable[..., Any])
 _RECORDING_MODES = ("FakeTensorMode", "ProxyTorchDispatchMode")
 
-# True only in code that the compiler is tracing, for `torch.compile` or for a strict export.
+# True only in code that Dynamo is tracing, for `torch.compile` or for a strict export.
 is_compiling: Callable[[], bool] = (
     torch.compiler.is_dynamo_compiling if TORCH_VERSION >= (2, 3) else torch._utils.is_compiling
 )
+# A tensor's version counter. Writes through `.data` or NumPy do not raise it.
+write_count: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def assume_constant_result(function: _F) -> _F:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def uncompiled(function: _F) -> _F:
+    """Returns a version of `function` that breaks the graph and runs eagerly."""
+    return torch._dynamo.disable(function)
+
+
+def dynamo_disable(function: _F) -> _F:
+    """Decorates a function whose NumPy calls Dynamo would turn into tensor operations."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            # Not through `uncompiled`: Dynamo skips a frame that has neither a tensor nor the
+            # name `torch` in it, and would then trace `function` after all.
+            return torch._dynamo.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return cast(_F, call)
 
 
 def is_exporting() -> bool:
-    """Not `torch.compiler.is_exporting`, which some versions also affirm for `torch.compile`."""
+    """Like `torch.compiler.is_exporting`, which some versions affirm for `torch.compile` too."""
+    if TORCH_VERSION < (2, 10) and is_compiling():  # Dynamo runs before the flag is set
+        return _dynamo_exports()
     return HAS_EXPORT and torch.compiler._is_exporting_flag
 
 
+@assume_constant_result
+def _dynamo_exports() -> bool:
+    if TORCH_VERSION < (2, 4):  # our calls break the graph, which an export refuses by itself
+        return False
+    exports = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export
+    if exports and not HAS_EXPORT:
+        raise RuntimeError(
+            f"exporting block-sparse operations needs torch 2.7 or later, got {torch.__version__}"
+        )
+    return exports
+
+
+@assume_constant_result
+def _functorch_is_active() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+if TORCH_VERSION >= (2, 6):  # from which on Dynamo can trace torch's function itself
+    _functorch_is_active = torch._C._are_functorch_transforms_active
+
+
 def under_transform() -> bool:
-    """Forward mode or `torch.func`. The compiler can trace this question."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    """Whether forward-mode AD or a `torch.func` transform is active. Dynamo can trace this."""
+    return forward_ad._current_level >= 0 or _functorch_is_active()
+
+
+def follow_functions() -> bool:
+    """Whether the active transforms support an `autograd.Function` that has no `jvp`."""
+    if forward_ad._current_level >= 0:
+        return False
+    if not _functorch_is_active():
+        return True
+    functorch = torch._C._functorch
+    return TORCH_VERSION >= (2, 4) and all(
+        level.key() != functorch.TransformType.Functionalize
+        for level in functorch.get_interpreter_stack()
+    )
 
 
 def needs_torch_ops() -> bool:
@@ -39,7 +106,7 @@ def needs_torch_ops() -> bool:
 
 
 def is_recorded() -> bool:
-    """Whether a tracer is making a graph of the ops that run, to which their values are lost."""
+    """Whether a tracer other than Dynamo is recording the ops that run, without their values."""
     return torch._C._is_tracing() or (
         torch._C._len_torch_dispatch_stack() > 0
         and any(type(m).__name__ in _RECORDING_MODES for m in _get_current_dispatch_mode_stack())
@@ -53,33 +120,8 @@ def running_on_ipu() -> bool:
 
 
 def may_branch_on(tensor: Tensor) -> bool:
-    """Whether it has values, and nothing is watching that would fix what they decide."""
+    """Whether `tensor` has values, and no tracer would bake a branch on them into its graph."""
     return not (tensor.is_meta or needs_torch_ops() or running_on_ipu())
-
-
-def uncompiled(function: _F) -> _F:
-    """Calling the result breaks the graph, and runs `function` as it is."""
-    return torch._dynamo.disable(function)
-
-
-def assume_constant_result(function: _F) -> _F:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing it takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def dynamo_disable(function: _F) -> _F:
-    """Decorates a function whose NumPy calls the compiler would turn into tensor operations."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            # Not through `uncompiled`: the compiler passes over a frame that has neither a tensor
-            # nor the name `torch` in it, and would then trace `function` after all.
-            return torch._dynamo.disable(function)(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    return cast(_F, call)
 
 
 @contextlib.contextmanager
@@ -89,11 +131,6 @@ def disable_tracing_modes() -> Iterator[None]:
         yield
 
 
-# The first use imports more of torch. Later, that could leave a lock held in a forked child.
-with _disable_current_modes():
-    pass
-
-
 @contextlib.contextmanager
 def _without_transforms() -> Iterator[None]:
     guard = torch._C._DisableFuncTorch()
@@ -101,16 +138,16 @@ def _without_transforms() -> Iterator[None]:
         with guard:
             yield
         return
-    try:  # it holds for as long as it lives
+    try:  # the guard holds for as long as it lives
         yield
     finally:
         del guard
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
-    """A real tensor with these values, to read under `disable_tracing_modes`, or None.
+    """Returns a real tensor with these values, to read under `disable_tracing_modes`, or None.
 
-    Under `vmap` it holds the values of every mapped call, in leading dimensions.
+    Under `vmap` the result holds the values of every mapped call, in leading dimensions.
     """
     functorch = torch._C._functorch
     if functorch.is_functorch_wrapped_tensor(tensor):
@@ -125,7 +162,7 @@ def values_of(tensor: Tensor) -> Tensor | None:
 
 
 def require(conditions: Tensor, fault: str) -> None:
-    """Raises `ValueError` unless all hold, if they can be read at once. An IPU cannot raise."""
+    """Checks that all `conditions` hold: at once on the CPU, else in the graph. Not on an IPU."""
     if running_on_ipu():
         return
     values = values_of(conditions)
@@ -138,5 +175,30 @@ def require(conditions: Tensor, fault: str) -> None:
 
 
 def assert_in_graph(condition: Tensor, message: str) -> None:
-    """A check that waits for no device, and that an exported program keeps."""
+    """A check that does not synchronize with the device, and that an exported program keeps."""
     torch._assert_async(condition, *([message] if TORCH_VERSION >= (2, 1) else []))
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether an export has made one of the dimensions dynamic."""
+    return any(isinstance(size, torch.SymInt) for size in tensor.shape)
+
+
+def contiguous_if_symbolic(tensor: Tensor) -> Tensor:
+    """Returns a contiguous copy of a tensor that has a dynamic dimension, and others as they are.
+
+    Reshaping a transposed tensor tests that size against 1, which specializes the export.
+    """
+    return tensor.clone(memory_format=torch.contiguous_format) if is_symbolic(tensor) else tensor
+
+
+def raw_coo_indices(sparse: Tensor) -> Tensor:
+    """The indices as they were given: `indices()` needs them coalesced first."""
+    return sparse._indices()
+
+
+def searchsorted(rising: Tensor, values: Tensor) -> Tensor:
+    """`torch.searchsorted`, which older versions lack for meta tensors."""
+    if values.is_meta:
+        return torch.empty_like(values, dtype=torch.int64)
+    return torch.searchsorted(rising, values)

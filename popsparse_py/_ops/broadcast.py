@@ -9,7 +9,7 @@ from torch import SymInt, Tensor
 
 from .. import _backends
 from .._compat import autocast, tracing
-from .._compat.tensors import contiguous_if_symbolic
+from .._compat.tracing import contiguous_if_symbolic
 from .._utils import checks
 from ..layout import Layout
 from . import dispatch

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._backends.interface import acc_dtype
-from .._compat import autograd, tracing, transforms
+from .._compat import autograd, tracing
 
 
 class Box:
@@ -82,7 +82,7 @@ def run(job: Job, *tensors: Tensor) -> Sequence[Tensor]:
     """On the operands, and then the constants."""
     # `is_grads_batched` would lose the graph of a function's results.
     is_batched = not tracing.under_transform() and any(map(autograd.is_batched, tensors))
-    if transforms.follow_functions() and not is_batched:
+    if tracing.follow_functions() and not is_batched:
         return _Recomputed.apply(job, *tensors)
     operands = map(_widened_to_learn, tensors[: job.operands])
     return _sum_of_pieces(job, *operands, *tensors[job.operands :])

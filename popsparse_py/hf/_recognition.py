@@ -7,7 +7,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from .._compat.closures import captured
+from .._compat.dynamo import captured
 from ._attention.inputs import Reach
 
 

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from .._backends.portable.blocks import fill_masked
-from .._compat.tensors import raw_coo_indices
-from .._compat.tracing import dynamo_disable
+from .._compat.tracing import dynamo_disable, raw_coo_indices
 from .._layout import csr
 from .._layout.index import Geometry
 from .._utils import checks

@@ -25,7 +25,7 @@ from torch import Tensor
 
 from .._backends.ipu import executors
 from .._compat import handles, tracing
-from .._compat.tensors import write_count
+from .._compat.tracing import write_count
 from .._layout import rounding, serialization
 from ..layout import Layout
 from . import _int8, _layout_in_graph

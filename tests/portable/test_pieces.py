@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import popsparse_py as ps
 from popsparse_py import patterns as P
 from popsparse_py._backends.portable import topk
-from popsparse_py._compat import transforms, versions
+from popsparse_py._compat import tracing, versions
 from popsparse_py._ops import cutting
 
 from support import dense, properties, targets
@@ -113,7 +113,7 @@ def test_a_tracer_follows_the_pieces(trace):
 
 def test_which_transforms_follow_a_function():
     def ask(x):
-        answers.append(transforms.follow_functions())
+        answers.append(tracing.follow_functions())
         return x.sum()
 
     x, answers, is_recent = torch.ones(2), [], versions.TORCH_VERSION >= (2, 4)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._compat.tensors import searchsorted
+from ..._compat.tracing import searchsorted
 from ..._layout import bitmask
 from ..._layout.index import BlockIndex
 from . import blocks

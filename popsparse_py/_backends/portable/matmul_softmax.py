@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._compat import autocast
-from ..._compat.tensors import contiguous_if_symbolic
+from ..._compat.tracing import contiguous_if_symbolic
 from ..._layout import arithmetic
 from ..._layout.arithmetic import Pair
 from ..._layout.index import BlockIndex

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._compat import autocast, tracing
-from ..._compat.tensors import searchsorted
+from ..._compat.tracing import searchsorted
 from ..._layout import arithmetic, bitmask
 from ..._layout.index import BlockIndex
 from ..interface import AttentionOptions, TopKConfig
