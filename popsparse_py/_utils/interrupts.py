@@ -1,0 +1,21 @@
+"""Makes a change of several objects atomic under Ctrl-C."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+import torch
+
+
+def run_to_completion(commit: Callable[[], object]) -> None:
+    """Calls `commit`. If it is interrupted, calls it again, and then re-raises the interrupt.
+
+    So `commit` must be idempotent from any point: compute new values first, and only assign there.
+    """
+    grad_enabled = torch.is_grad_enabled()
+    try:
+        commit()
+    except (KeyboardInterrupt, SystemExit):
+        torch.set_grad_enabled(grad_enabled)  # the interrupt may have skipped a `no_grad`'s exit
+        run_to_completion(commit)
+        raise
