@@ -1,0 +1,77 @@
+"""The loss of `distill`, against its formula."""
+
+import copy
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from popsparse_py.pruning import distill
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.head = nn.Linear(16, 32), nn.Linear(32, 8)
+
+    def forward(self, x):
+        return {"logits": 30 * self.head(self.first(x).relu())}
+
+
+class Residual(nn.Module):
+    """Its four blocks are held in any container."""
+
+    def __init__(self, hold):
+        super().__init__()
+        torch.manual_seed(0)
+        self.steps = [nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(4)]
+        self.blocks = hold(self.steps)
+
+    def states(self, x):
+        for block in self.steps:
+            yield (update := block(x))
+            x = x + update
+        yield x
+
+    def forward(self, x):
+        return [*self.states(x)][-1]
+
+
+@pytest.fixture
+def final_loss(capsys):
+    """Prunes with no learning, and gives the loss of the pruned model from the progress bar."""
+
+    def run(model, x):
+        distill(model, [x], 0.5, block=4, steps=4, lr=1e-12)
+        return float(re.findall(r"loss (\S+),", capsys.readouterr().err)[-1])
+
+    return run
+
+
+def relative_error(x, target):
+    sizes = target.square().sum(-1)
+    return ((x - target).square().sum(-1) / sizes.clamp(min=sizes.median())).mean().item()
+
+
+def test_logits_are_compared_by_kl_divergence_at_temperature_2(final_loss):
+    model, x = Classifier(), torch.randn(9, 16)
+    p = (model(x)["logits"] / 2).softmax(-1)
+    loss = final_loss(model, x)
+    q = (model(x)["logits"] / 2).softmax(-1)
+    expected = 4 * (p * (p / q).log()).sum(-1).mean().item()
+    assert expected > 0.1 and loss == pytest.approx(expected, abs=1e-3)
+
+
+CONTAINERS = {
+    "flat": nn.ModuleList,
+}
+
+
+@pytest.mark.parametrize("hold", CONTAINERS.values(), ids=CONTAINERS)
+def test_hidden_states_weigh_100_times_the_output(final_loss, hold):
+    model, x = Residual(hold), torch.randn(9, 16)
+    teacher = copy.deepcopy(model)
+    loss = final_loss(model, x)
+    *hidden, output = map(relative_error, model.states(x), teacher.states(x))
+    assert output > 0.01 and loss == pytest.approx(output + 100 * sum(hidden) / 4, abs=1e-3)
