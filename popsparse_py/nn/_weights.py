@@ -1,4 +1,4 @@
-"""Ranks the blocks of a weight matrix."""
+"""Splits a weight matrix into blocks, and ranks them for pruning."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from ..layout import Layout
 
 
 def grid(shape: Sequence[int], block: Pair) -> Pair:
-    """Block rows and columns. A block past the limits is refused, before it is padded for."""
+    """The numbers of block rows and columns. Raises for a block size past the limits."""
     geometry = Geometry((shape[0], shape[1]), block)
     geometry.check()
     return geometry.grid
 
 
 def count(density: float, blocks: int) -> int:
-    """`ceil(density * blocks)`, but not misled by rounding: 0.07 * 100 is a hair above 7."""
+    """`ceil(density * blocks)`, tolerant of rounding: in floats, 0.07 * 100 is above 7."""
     return math.ceil(density * blocks * (1 - 1e-12))
 
 
@@ -46,21 +46,50 @@ def norms(blocks: Tensor) -> Tensor:
     return torch.linalg.vector_norm(blocks, dim=(-2, -1), dtype=dtype)
 
 
-def largest(scores: Tensor, number: int) -> Tensor:
-    """Bool, True at the `number` largest scores. Ties go to the first, on every device."""
-    order = scores.flatten().argsort(descending=True, stable=True)
-    chosen = torch.zeros_like(order, dtype=torch.bool)
-    chosen[order[:number]] = True
-    return chosen.view(scores.shape)
+def descending(scores: Tensor) -> Tensor:
+    """Indices from the largest score to the smallest. Ties go to the first, on every device."""
+    return scores.argsort(descending=True, stable=True)
+
+
+def one_of_each_first(order: Tensor, groups: Tensor) -> Tensor:
+    """`order`, with the first member of each group moved to the front. `groups` is by index."""
+    if not len(order):
+        return order
+    groups, positions = groups[order], torch.arange(len(order), device=order.device)
+    firsts = positions.new_full((int(groups.max()) + 1,), len(order))
+    is_first = firsts.scatter_reduce_(0, groups, positions, "amin")[groups] == positions
+    return torch.cat([order[is_first], order[~is_first]])
+
+
+def rank(magnitudes: Tensor, rows: Tensor, scores: Tensor | None = None) -> Tensor:
+    """Indices of blocks, from the first to keep to the first to drop. Every argument is `[blocks]`.
+
+    The best block of each block row comes before all others, because the outputs of an empty row
+    do not depend on the input. `scores` decide if they are given, and `magnitudes` break ties.
+    """
+    order = descending(magnitudes)
+    if scores is not None:
+        return one_of_each_first(order[descending(scores[order])], rows)
+    # A row of zeros must not displace a non-zero block, or a model pruned elsewhere would change.
+    order = one_of_each_first(order, rows)
+    is_zero = magnitudes[order] == 0
+    return torch.cat([order[~is_zero], order[is_zero]])
+
+
+def mask_of(indices: Tensor, size: int) -> Tensor:
+    """Bool `[size]`, True at `indices`."""
+    return indices.new_zeros(size, dtype=torch.bool).index_fill_(0, indices, True)
 
 
 def kept_elements(matrix: Tensor, block: Pair, density: float | None) -> Tensor:
-    """Bool `[M, N]`: the blocks of largest norm or, with no density, those with a non-zero."""
+    """Bool `[M, N]`: the blocks that `rank` puts first or, with no density, the non-zero ones."""
     blocks = split(matrix, block)
     if density is None:
         kept = blocks.any(-1).any(-1)
     else:
-        scores = norms(blocks)
-        kept = largest(scores, count(density, scores.numel()))
+        shape, size = blocks.shape[:2], blocks.shape[:2].numel()
+        block_rows = torch.arange(shape[0], device=matrix.device).repeat_interleave(shape[1])
+        order = rank(norms(blocks).flatten(), block_rows)
+        kept = mask_of(order[: count(density, size)], size).view(shape)
     rows, cols = (torch.arange(n, device=kept.device) // b for n, b in zip(matrix.shape, block))
     return kept[:, cols][rows]

@@ -1,4 +1,4 @@
-"""Chooses the blocks that stay, from their scores."""
+"""Chooses which blocks of live layers to keep or grow. `_prune.py` applies the choice."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Mapping
 import torch
 from torch import Tensor
 
+from ..layout import Layout
 from ..nn import BlockSparseLinear, _weights
 from ..tensor import BlockSparseTensor
 
@@ -15,7 +16,7 @@ Layers = Mapping[str, BlockSparseLinear]
 
 
 def block_count(layer: BlockSparseLinear) -> int:
-    """All the blocks of the layer's matrix, stored or not."""
+    """The number of blocks in the layer's matrix, stored or not."""
     return math.prod(_weights.grid(layer.layout.shape, layer.layout.block))
 
 
@@ -26,50 +27,67 @@ def magnitudes(layer: BlockSparseLinear) -> Tensor:
     return _weights.norms(masked.values).cpu().double().square()
 
 
+def positions(layout: Layout) -> Tensor:
+    """The index of each stored block in the row-major grid of blocks."""
+    _, rows, cols = layout.block_indices()
+    return rows * _weights.grid(layout.shape, layout.block)[1] + cols
+
+
 def by_layer(
-    layers: Layers,
-    densities: Mapping[str, float],
-    scores: Mapping[str, Tensor] | None = None,
-    fewest: int = 0,
+    layers: Layers, densities: Mapping[str, float], scores: Mapping[str, Tensor] | None = None
 ) -> dict[str, Tensor]:
-    """Bool `[blocks]` for each layer that loses some. Magnitude ranks them, or breaks the ties."""
+    """The blocks to keep, as bool `[blocks]`, for each layer that is above its density."""
     kept = {}
     for name, layer in layers.items():
-        count = max(_weights.count(densities[name], block_count(layer)), fewest)
-        if count < layer.layout.num_blocks:
-            order = _best_first(magnitudes(layer), None if scores is None else scores[name])
-            kept[name] = order.argsort() < count
+        count, layout = _weights.count(densities[name], block_count(layer)), layer.layout
+        if count < layout.num_blocks:
+            own = None if scores is None else scores[name]
+            order = _weights.rank(magnitudes(layer), layout.block_indices()[1], own)
+            kept[name] = _weights.mask_of(order[:count], layout.num_blocks)
     return kept
 
 
 def by_model(
     layers: Layers, densities: Mapping[str, float], scores: Mapping[str, Tensor] | None
 ) -> dict[str, Tensor]:
-    """As `by_layer`, but the layers pool their allowances, and each is sure only of its best block.
+    """As `by_layer`, but the blocks of all layers compete for one budget.
 
-    Blocks may differ in size, so the pool counts weights, and ranks by score per weight.
+    Block sizes may differ, so the budget counts weights, and blocks are ranked by score per weight.
     """
     areas = {name: math.prod(layer.layout.block) for name, layer in layers.items()}
-    pool = sum(densities[name] * block_count(layer) * areas[name] for name, layer in layers.items())
+    budget = sum(densities[name] * block_count(x) * areas[name] for name, x in layers.items())
     counts = [layer.layout.num_blocks for layer in layers.values()]
     owners = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
     costs = torch.tensor(list(areas.values()), device="cpu")[owners]
-
-    def per_weight(values: Mapping[str, Tensor]) -> Tensor:
-        return torch.cat([values[name] for name in layers]) / costs
-
-    sizes = per_weight({name: magnitudes(layer) for name, layer in layers.items()})
-    places = _best_first(sizes, None if scores is None else per_weight(scores)).argsort()
-    for own in places.split(counts):
-        if len(own):
-            own[own.argmin()] = -1
-    order = places.argsort(stable=True)
-    spent_before = torch.empty_like(costs)
-    spent_before[order] = costs[order].cumsum(0) - costs[order]
-    kept = (spent_before < _weights.count(pool, 1)) | (places < 0)
-    return {name: own for name, own in zip(layers, kept.split(counts)) if not own.all()}
+    rows = torch.cat([layer.layout.block_indices()[1] for layer in layers.values()])
+    order = _weights.rank(
+        torch.cat([magnitudes(layer) for layer in layers.values()]) / costs,
+        rows * len(layers) + owners,
+        None if scores is None else torch.cat([scores[name] for name in layers]) / costs,
+    )
+    order = _weights.one_of_each_first(order, owners)
+    count = int((costs[order].cumsum(0) - costs[order] < _weights.count(budget, 1)).sum())
+    if budget:  # as in `by_layer`, any positive density rounds up to a block for each layer
+        count = max(count, sum(map(bool, counts)))
+    kept = _weights.mask_of(order[:count], len(order)).split(counts)
+    return {name: own for name, own in zip(layers, kept) if not own.all()}
 
 
-def _best_first(sizes: Tensor, scores: Tensor | None) -> Tensor:
-    order = sizes.argsort(descending=True, stable=True)
-    return order if scores is None else order[scores[order].argsort(descending=True, stable=True)]
+def swap(layer: BlockSparseLinear, gradient: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
+    """RigL's choice: the blocks to keep, as bool `[blocks]`, and the `positions` of those to grow.
+
+    `gradient` is dense, `[out, in]`. Nothing grows if it overflowed, as under loss scaling.
+    """
+    layout, stored = layer.layout, positions(layer.layout)
+    scores = _weights.norms(_weights.split(gradient, layout.block)).cpu()
+    rows = torch.arange(len(scores), device="cpu").repeat_interleave(scores.shape[1])
+    scores = scores.flatten() if scores.isfinite().all() else scores.new_zeros(len(rows))
+    scores[stored] = 0
+    absent = _weights.descending(scores)[: int(scores.count_nonzero())]
+    staying = len(stored) - min(round(fraction * len(stored)), len(absent))
+    present = stored[_weights.rank(magnitudes(layer), rows[stored])]
+    order = torch.cat([present[:staying], absent, present[staying:]])
+    if staying < len(stored):
+        order = _weights.one_of_each_first(order, rows)
+    chosen = order[: len(stored)]
+    return torch.isin(stored, chosen), chosen[~torch.isin(chosen, stored)].sort().values

@@ -94,17 +94,10 @@ def regrow(
 
     That is the dense gradient, `[out, in]`. Returns whether the layout changed.
     """
-    layout = layer.layout
-    scores = _weights.norms(_weights.split(gradient, layout.block)).cpu()
-    if not scores.isfinite().all():  # an overflow, as loss scaling causes now and then
-        return False
-    scores[layout.to_block_mask()] = 0
-    swaps = min(round(fraction * layout.num_blocks), int(scores.count_nonzero()))
-    if swaps:
-        grown = _weights.largest(scores, swaps).flatten().nonzero()[:, 0]
-        kept = _weights.largest(_budgets.magnitudes(layer), layout.num_blocks - swaps)
+    kept, grown = _budgets.swap(layer, gradient, fraction)
+    if len(grown):
         _rearrange(layer, optimizer, kept, grown)
-    return swaps > 0
+    return len(grown) > 0
 
 
 def check_state(layers: Layers, optimizer: Optimizer | None) -> None:

@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from .._convert import find_modules
 from .._utils import checks
 from ..nn import _checkpoint
-from ..nn._module import probe_of, set_probe
 from . import _budgets, _importance, _prune
 from ._importance import GradientScores, Score
 
@@ -162,22 +161,20 @@ class GradualPruner(_Schedule):
             for name, initial in self._initial.items()
         }
         scores = None if self._score is None else _importance.agreed(self._layers, self._score)
-        if self._budget == "model":
-            kept = _budgets.by_model(self._layers, densities, scores)
-            if scores is not None and isinstance(self._score, GradientScores):
-                _warn_of_unused([name for name in kept if not scores[name].any()])
-            return kept
-        # With the default arguments, a density of 0 has always emptied a layer.
-        return _budgets.by_layer(self._layers, densities, scores, fewest=int(scores is not None))
-
-
-def _warn_of_unused(names: list[str]) -> None:
-    if names:
-        warnings.warn(
-            f"{len(names)} layers have had no gradient, so they lose their blocks first, starting "
-            f"with {names[:3]}. Train on data that uses them, or leave them out with include.",
-            stacklevel=4,  # the caller of `step`
-        )
+        if self._budget == "layer":
+            return _budgets.by_layer(self._layers, densities, scores)
+        layers = self._layers
+        if scores is not None and isinstance(self._score, GradientScores):
+            # Without a gradient all of a layer's blocks score 0, which says nothing about them.
+            layers = {name: x for name, x in layers.items() if scores[name].any()} or layers
+        unranked = [name for name in self._layers if name not in layers]
+        if unranked and self._steps == self._end:
+            warnings.warn(
+                f"{len(unranked)} layers have had no gradient and were not pruned, starting with "
+                f"{unranked[:3]}. Train on data that uses them, or leave them out with include.",
+                stacklevel=3,
+            )
+        return _budgets.by_model(layers, densities, scores)
 
 
 class RigL(_Schedule):
@@ -217,15 +214,15 @@ class RigL(_Schedule):
     def _set_probes(self) -> None:
         recording = self._is_periodic(self._steps + 1)
         for layer in self._layers.values():
-            set_probe(layer, None)
+            layer._probe = None
             if recording and layer.weight.requires_grad:
                 dtype = torch.promote_types(layer.weight.dtype, torch.float32)
                 zero = torch.zeros((), dtype=dtype, device=layer.weight.device)
-                set_probe(layer, zero.expand(layer.layout.shape).requires_grad_())
+                layer._probe = zero.expand(layer.layout.shape).requires_grad_()
 
     def _update(self) -> bool:
         _prune.check_state(self._layers, self._optimizer)
-        every = {layer: probe_of(layer) for layer in self._layers.values()}
+        every = {layer: layer._probe for layer in self._layers.values()}
         probes = {layer: probe for layer, probe in every.items() if probe is not None}
         if all(probe.grad is None for probe in probes.values()):
             raise RuntimeError(

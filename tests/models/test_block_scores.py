@@ -36,11 +36,11 @@ def train(model, optimizer, pruner, seeds):
         pruner.step()
 
 
-def prepared(model=None, **options):
+def prepared(model=None, density=0.25, **options):
     model = model or sparse_mlp()
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     options = {"end": 8, "every": 2, "score": "gradient", "budget": "model", **options}
-    return model, optimizer, GradualPruner(model, optimizer, 0.25, **options)
+    return model, optimizer, GradualPruner(model, optimizer, density, **options)
 
 
 def block_sums(layer, values):
@@ -53,13 +53,15 @@ def masks(model):
 
 
 def best(scores, count):
-    return scores >= scores.topk(count).values[-1]
+    """`scores` are those of either layer, or of both."""
+    widths = {24: [4] * 6, 12: [6] * 2, 36: [4] * 6 + [6] * 2}[len(scores)]
+    return dense.strongest(scores.split(widths), count)
 
 
 @pytest.mark.parametrize("budget", ["layer", "model"])
 @pytest.mark.parametrize("clears_early", [False, True])
 def test_gradient_keeps_the_blocks_of_greatest_running_mean(budget, clears_early):
-    model, optimizer, pruner = prepared(start=4, end=5, budget=budget)
+    model, optimizer, pruner = prepared(density=0.5, start=4, end=5, budget=budget)
     if clears_early and torch.__version__ < "2.1" and "torch._dynamo" in sys.modules:
         pytest.skip("the compiler of torch 2.0 turns off the hooks of all optimizers")
     means = 0
@@ -71,9 +73,9 @@ def test_gradient_keeps_the_blocks_of_greatest_running_mean(budget, clears_early
         if clears_early:
             optimizer.zero_grad()
         assert pruner.step() == (seed == 4)
-    by_layer = torch.cat([best(means[:24], 6), best(means[24:], 3)])
-    assert not torch.equal(by_layer, best(means, 9))
-    assert torch.equal(masks(model), by_layer if budget == "layer" else best(means, 9))
+    by_layer = torch.cat([best(means[:24], 12), best(means[24:], 6)])
+    assert not torch.equal(by_layer, best(means, 18))
+    assert torch.equal(masks(model), by_layer if budget == "layer" else best(means, 18))
 
 
 def test_a_budget_for_the_model_ranks_magnitudes_together():
@@ -92,18 +94,33 @@ def test_blocks_of_several_sizes_share_a_budget_of_weights():
     assert 512 <= sum(layer.weight.numel() for layer in model) < 512 + 64
 
 
-@pytest.mark.parametrize("budget", ["layer", "model"])
-@pytest.mark.parametrize("density", [0, 0.25])
-def test_a_function_gives_the_scores_and_every_layer_keeps_a_block(budget, density):
+@pytest.mark.parametrize(
+    "budget, density, kept",
+    [
+        ("layer", 0.25, [3, 7, 11, 15, 19, 23, 29, 34, 35]),
+        ("model", 0.25, [3, 7, 11, 15, 19, 22, 23, 29, 35]),
+        ("model", 0.1, [15, 19, 23, 35]),
+        ("layer", 0.001, [23, 35]),
+        ("model", 0.001, [23, 35]),
+    ],
+)
+def test_a_function_gives_the_scores_and_every_layer_keeps_a_block(budget, density, kept):
     model = sparse_mlp()
 
     def last_first(layer):
         return torch.arange(layer.layout.num_blocks) - 100 * (layer is model[2])
 
     GradualPruner(model, None, density, end=1, score=last_first, budget=budget).step()
-    counts = {"layer": (6, 3), "model": (8, 1)}[budget] if density else (1, 1)
-    wanted = [torch.arange(size) >= size - count for size, count in zip((24, 12), counts)]
-    assert torch.equal(masks(model), torch.cat(wanted))
+    assert masks(model).nonzero()[:, 0].tolist() == kept
+
+
+@pytest.mark.parametrize("budget", ["layer", "model"])
+@pytest.mark.parametrize("score", ["magnitude", "gradient", lambda layer: layer.weight[:, 0, 0]])
+def test_a_density_of_0_keeps_nothing_whatever_the_score(budget, score):
+    model = sparse_mlp()
+    pruner = GradualPruner(model, None, 0, end=1, score=score, budget=budget)
+    backward(model, 0)
+    assert pruner.step() and not masks(model).any()
 
 
 @pytest.mark.parametrize("where", ["0.weight", "2.bias"])
@@ -128,12 +145,14 @@ def test_pruning_waits_for_a_first_gradient_but_not_for_ever():
     assert masks(model).all()
 
 
-def test_a_layer_that_loses_its_blocks_for_want_of_a_gradient_is_named():
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_layer_with_no_gradient_is_left_out_of_the_ranking(set_to_none):
     model, _, pruner = prepared(end=1)
     backward(model, 0)
-    model[2].zero_grad()
-    with pytest.warns(UserWarning, match=r"no gradient.*\['2'\]"):
+    model[2].zero_grad(set_to_none)
+    with pytest.warns(UserWarning, match=r"no gradient and were not pruned.*\['2'\]"):
         pruner.step()
+    assert [layer.layout.density for layer in model[::2]] == [0.25, 1]
 
 
 def through_a_file(value):

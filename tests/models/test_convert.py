@@ -111,7 +111,7 @@ def test_outputs_that_lose_every_weight_are_counted_and_the_last_layers_named():
         layer.weight.data[:8] = 100  # this block row takes all the blocks
         layer.weight.data[[3, 19]] = 0  # these outputs had nothing to lose
     assert not warnings_of(copy.deepcopy(model), 8)
-    (message,) = warnings_of(model, 8, 1 / 3)
+    (message,) = warnings_of(model, 8, 1 / 12)
     assert "11 of 20 outputs of '6', and more of 7 layers" in message and "'1'" not in message
     assert len(sparse_names(model)) == 7
 

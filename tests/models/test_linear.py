@@ -103,7 +103,7 @@ def test_a_density_keeps_the_strongest_blocks_rounding_up(density, blocks):
     layer = BlockSparseLinear.from_dense(
         linear_with(torch.kron(strength.float(), -torch.ones(2, 3))), (2, 3), density
     )
-    assert torch.equal(layer.layout.to_block_mask(), strength >= 100 - blocks)
+    assert torch.equal(layer.layout.to_block_mask().flatten(), dense.strongest(strength, blocks))
 
 
 @pytest.mark.parametrize("dtype, scale", [(torch.float32, 1), (torch.float16, 40000)])

@@ -52,7 +52,7 @@ def block_norms(matrix):
 
 
 def strongest(norms, count):
-    return norms >= norms.flatten().topk(count).values[-1]
+    return dense.strongest(norms, count).view(norms.shape)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -245,7 +245,8 @@ def test_rigl_swaps_the_weakest_blocks_for_those_of_largest_dense_gradient(backw
     assert rigl.step()
     swaps = 6  # of 20 blocks: 0.4 * (1 + cos(pi * 3 / 9)) / 2
     kept = strongest(block_norms(before[0]), 20 - swaps)
-    grown = strongest(block_norms(reference[0].weight.grad) * ~stored, swaps)
+    absent = block_norms(reference[0].weight.grad) * ~stored
+    grown = absent >= absent.flatten().topk(swaps).values[-1]
     assert torch.equal(layer.layout.to_block_mask(), kept | grown)
     assert torch.equal(as_matrices(layer, optimizer), before * layer.layout.to_dense_mask())
 

@@ -147,3 +147,10 @@ def assert_matches(target, fn, reference, inputs, slack=1, summed=(), **constant
                 continue
         assert_close(grad, expected_grad, slack, f"gradient {n}")
     return out, grads
+
+
+def strongest(rows, count):
+    """Flat bool: `count` blocks, from rows of scores. Each row's best goes before all the rest."""
+    keys = [(bool(x > 0), bool(x == row.max()), float(x)) for row in rows for x in row]
+    kept = sorted(keys, reverse=True)[:count]
+    return torch.tensor([key in kept for key in keys])
