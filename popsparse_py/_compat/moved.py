@@ -22,6 +22,7 @@ _MOVED = {
     "_ops.keeping": {"keep_kernels": "keep_kernels"},
     "_ops.merging": {"merge_attention": "merge_attention"},
     "_ops.summaries": {"Summarised": "_ops.topk.block_summaries.Summarised"},
+    "hf._loading": {"_Request": "hf._from_pretrained._Request"},
     "nn._distributed": {"_RequireSameLayouts": "nn._ddp._RequireSameLayouts"},
     "pruning._distillation": {"distill": "pruning.distill"},
     "pruning._live": {"prune": "pruning.prune"},

@@ -1,4 +1,4 @@
-"""Picks the layers of a model by name."""
+"""Finds modules in a model: by name, by weight tying, and by their role in transformers or peft."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 Include = Union[str, Iterable[str], Callable[[str, nn.Module], bool], None]
 
 _Layer = TypeVar("_Layer", bound=nn.Module)
-# A module's name, then its weight's: plain, or under one of torch's two kinds of mask.
+# A weight's full name: plain, under `torch.nn.utils.prune`, or under a parametrization.
 _WEIGHT = re.compile(r"(?:(.*?)\.)??(?:weight|weight_orig|parametrizations\.weight\.original)")
 
 
@@ -23,9 +23,14 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
 
 
+def _loaded_class(module: str, name: str) -> Any:
+    """A class for `isinstance`, without importing its library: until then it has no instances."""
+    return getattr(sys.modules.get(module), name, ())
+
+
 def conv1d_class() -> Any:
-    """transformers' linear layer, whose weight is `[in, out]`. No model has one unless imported."""
-    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
+    """transformers' linear layer, whose weight is `[in, out]`."""
+    return _loaded_class("transformers.pytorch_utils", "Conv1D")
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -33,9 +38,8 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 def is_pretrained(module: nn.Module) -> bool:
-    """Whether `module` is a transformers model. This does not import transformers."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+    """Whether `module` is a transformers model."""
+    return isinstance(module, _loaded_class("transformers.modeling_utils", "PreTrainedModel"))
 
 
 def heads(model: nn.Module) -> set[nn.Module]:
@@ -57,6 +61,18 @@ def heads(model: nn.Module) -> set[nn.Module]:
     return found - {None}
 
 
+def has_adapters(model: nn.Module) -> bool:
+    """Whether peft has adapted any part of `model`."""
+    wrapper = _loaded_class("peft.peft_model", "PeftModel")
+    layer = _loaded_class("peft.tuners.tuners_utils", "BaseTunerLayer")
+    return any(isinstance(module, (wrapper, layer)) for module in model.modules())
+
+
+def is_adapter_copy(name: str) -> bool:
+    """Whether the module of this name is in one of peft's trainable copies, such as a head's."""
+    return "modules_to_save" in name.split(".")
+
+
 def names_of(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Every module of the model, with all the names under which it is used."""
     names = collections.defaultdict(list)
@@ -66,7 +82,7 @@ def names_of(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 
 def ties(model: nn.Module) -> dict[nn.Module, str]:
-    """Each module whose weight another module holds too, and that other name of the weight."""
+    """Maps each module with a tied weight to another name of that weight."""
     holders: dict[Tensor, list[str]] = collections.defaultdict(list)
     for name, module in model.named_modules():
         for full_name, parameter in module.named_parameters(name, recurse=False):

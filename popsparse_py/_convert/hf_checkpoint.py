@@ -1,34 +1,48 @@
-"""What is special about the models of transformers: their heads, and how they are saved."""
+"""Deals with the renaming that transformers' `save_pretrained` applies to a `state_dict`.
+
+It writes a model as first released: with other names, fused projections, or a tensor per expert.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import sys
-from typing import Any, Iterable, Mapping, NoReturn, cast
+from typing import Any, Iterable, Mapping, NoReturn
 
+import torch
 from torch import Tensor, nn
 
-
-def output_heads(model: nn.Module) -> set[nn.Module]:
-    """The layers that give a score for each token, in any transformers model inside `model`."""
-    heads = set()
-    for module in filter(_is_pretrained, model.modules()):
-        with contextlib.suppress(AttributeError, NotImplementedError):  # a model with no tokens
-            heads.add(cast(Any, module).get_output_embeddings())
-    return heads - {None}
+from .find_modules import is_pretrained
 
 
-def _is_pretrained(model: nn.Module) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+def choose_save_format(model: Any, sparse: list[str]) -> None:
+    """Makes `save_pretrained` write the model's own keys if it would garble a `sparse` layer.
+
+    That is the effect of `save_original_format=False`. It ends when those layers are dense again.
+    """
+    if "_dense_weight_conversions" in vars(model):
+        model._weight_conversions = vars(model).pop("_dense_weight_conversions")
+    if sparse and not _survives_saving(model, sparse):
+        model._dense_weight_conversions = getattr(model, "_weight_conversions", None)
+        model._weight_conversions = []
+
+
+def _survives_saving(model: Any, layers: list[str]) -> bool:
+    """Whether the tensors of these layers are saved untouched, under keys that lead back here."""
+    keys = [f"{layer}.{name}" for layer in layers for name in ("weight", "layout", "scale")]
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        saved = revert_weight_conversion(model, {x: torch.empty(0, device="meta") for x in keys})
+        return sorted(own_keys(model, saved).values()) == sorted((key, False) for key in keys)
+    except Exception:  # each conversion fails in its own way, and transformers 4 has none
+        return False
 
 
 def restore(
     model: nn.Module, state_dict: Mapping[str, Tensor], own: Mapping[str, Any]
 ) -> Mapping[str, Tensor]:
-    """Undoes what `save_pretrained` did to `state_dict`, to match `own`, the model's."""
-    if not _is_pretrained(model):
+    """Undoes what `save_pretrained` did to `state_dict`. `own` is the model's own state."""
+    if not is_pretrained(model):
         return state_dict
     known = _known_keys(own)
     if not known.issuperset(state_dict):
@@ -41,9 +55,9 @@ def restore(
 def own_keys(
     model: Any, keys: Iterable[str], key_mapping: Mapping[str, str] | None = None
 ) -> dict[str, tuple[str, bool]]:
-    """The model's key for each saved one, as `from_pretrained` finds it, and if it is rearranged.
+    """Maps each saved key to the model's key, and to whether its tensor is merged or split.
 
-    That also adds or drops the name of the base model, for a class with or without a head.
+    Like `from_pretrained`, this adds or drops the base model's prefix to suit the model's head.
     """
     from transformers import core_model_loading as loading
 
@@ -51,7 +65,7 @@ def own_keys(
     context = model.base_model_prefix, dict.fromkeys(known, True)
     rules = _rules(model, key_mapping)
     found = {}
-    for key in keys:
+    for key in sorted(keys, key=loading.dot_natural_key):  # some rules depend on the order
         name, source = loading.rename_source_key(key, *rules, *context)
         if name not in known and key in known:
             name, source = loading.rename_source_key(key, [], [], *context)
@@ -61,8 +75,8 @@ def own_keys(
 
 def refuse_rearranged(key: str) -> NoReturn:
     raise ValueError(
-        f"cannot load {key}: save_pretrained rearranges the linear layers of this "
-        "architecture as if they were dense, unless it is given save_original_format=False"
+        f"cannot load {key}: save_pretrained merged or split this sparse layer as if it were "
+        "dense. Save the model again, with save_original_format=False"
     )
 
 
@@ -73,7 +87,7 @@ def _known_keys(own: Mapping[str, Any]) -> set[str]:
 
 
 def _rules(model: Any, key_mapping: Mapping[str, str] | None = None) -> tuple[list[Any], list[Any]]:
-    """Those that rename a saved tensor, and those that also merge, split or transpose it."""
+    """The rules that rename a saved tensor, and those that also merge, split or transpose it."""
     from transformers import conversion_mapping
     from transformers import core_model_loading as loading
 
@@ -87,7 +101,6 @@ def _rules(model: Any, key_mapping: Mapping[str, str] | None = None) -> tuple[li
 def _from_original_format(
     model: Any, state_dict: Mapping[str, Tensor], known: set[str]
 ) -> dict[str, Tensor]:
-    """A model is saved as it was first released: with other names, or a tensor for each expert."""
     from transformers import core_model_loading as loading
 
     renamings, converters = _rules(model)

@@ -1,9 +1,8 @@
-"""`load_sparse`: makes a fresh dense model into a saved sparse one."""
+"""`load_sparse`: loads a sparse checkpoint, converting the model's layers to match it."""
 
 from __future__ import annotations
 
 import contextlib
-import warnings
 from typing import Any, Mapping
 
 import torch
@@ -12,33 +11,44 @@ from torch.nn.parameter import is_lazy
 
 from .._compat import modules
 from ..layout import Layout
-from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear, _checkpoint, _int8
-from . import find_modules, hf_checkpoint
-from .replace import (
-    Model,
-    has_own_forward,
-    has_own_hooks,
-    is_dense,
-    is_sparse,
-    matrix_of,
-    quantized_like,
-    replace,
-    sparse_like,
-)
+from ..nn import _checkpoint, _int8
+from . import carry_over, find_modules, hf_checkpoint, replace
+
+# The entries of a layer's state that its replacement redefines. The others carry over.
+_REDEFINED = {"weight", "bias", "layout", "scale", "_extra_state", *carry_over.MASK_NAMES}
 
 
-def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
-    """Load a sparse model's `state_dict`, converting each layer that has a layout in it.
+def load_sparse(model: replace.Model, state_dict: Mapping[str, Tensor]) -> replace.Model:
+    """Loads a sparse model's `state_dict`, converting each layer that has a layout in it.
 
-    Such a layer becomes float or int8, as it was saved, whatever it is now.
-    Every layout, key and value is checked first: after a `ValueError`, the model is as it was.
-    Of tied tensors, one is enough, as safetensors and `save_pretrained` store them.
+    Each such linear layer or 1 x 1 convolution becomes float or int8, as it was saved. Its hooks,
+    custom attributes, mode and `requires_grad` carry over. Tied weights stay tied unless their
+    saved values differ. A converted layer has a new weight, so make the optimizer afterwards.
+
+    Args:
+        model: A dense or sparse model, not on `meta`. It keeps its dtype and device.
+        state_dict: The saved tensors. One of each set of tied tensors is enough, and the keys may
+            be those that transformers' `save_pretrained` writes.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: If a layout, key or value is corrupt or does not fit, or a layer to convert has
+            its own `forward` or a parametrization. The model is then unchanged.
+
+    Examples:
+        >>> model, fresh = (torch.nn.Sequential(torch.nn.Linear(64, 32)) for _ in range(2))
+        >>> report = ps.sparsify(model, block=8, density=0.25)
+        >>> ps.load_sparse(fresh, model.state_dict())[0].layout == model[0].layout
+        True
     """
     find_modules.check_model(model)
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must map names to tensors, got {type(state_dict).__name__}")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("model must have memory to load into, but it is on 'meta': see to_empty")
+    replace.follow_upcast(model)
     expected: dict[str, Any] = model.state_dict(keep_vars=True)
     saved = with_tied_entries(hf_checkpoint.restore(model, state_dict, expected), expected)
     replacements, paths = {}, {}
@@ -48,39 +58,43 @@ def load_sparse(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
         if found is None:
             continue
         layout, is_int8 = found
-        if not isinstance(layer, QuantizedBlockSparseLinear if is_int8 else BlockSparseLinear):
-            replacements[layer] = _empty_like(names[0], layer, layout, is_int8)
-            paths[layer] = prefixes[0]
-        for prefix in prefixes:
-            if layer in replacements:
-                for key in layer.state_dict(prefix=prefix):
-                    del expected[key]
-                expected.update(replacements[layer].state_dict(prefix=prefix))
-            else:
+        if replace.is_sparse(layer) and replace.is_int8(layer) == is_int8:
+            for prefix in prefixes:
                 expected.update(_resized(layer, saved, prefix, layout))
+            continue
+        replacements[layer], paths[layer] = _empty(names[0], layer, layout, is_int8), prefixes[0]
+        for prefix in prefixes:
+            for key in layer.state_dict():
+                if key.partition(".")[0] in _REDEFINED:
+                    del expected[prefix + key]
+                else:  # earlier releases did not carry it over, so a checkpoint may lack it
+                    saved.setdefault(prefix + key, expected[prefix + key])
+            expected.update(replacements[layer].state_dict(prefix=prefix))
     _check_entries(saved, expected)
     _keep_ties(replacements, paths, saved)
-    warn_of_lost_code(paths)  # first, since a warning can be an error
-    replace(model, replacements)
+    replace.replace(model, replacements)
     model.load_state_dict(saved)
     return model
 
 
 def with_tied_entries(state_dict: Mapping[str, Tensor], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `state_dict` that has each tensor under every key to which `own` ties it."""
     saved = modules.copy_of_state_dict(state_dict)
     stored = {id(value): key for key, value in own.items() if key in saved}
     for key, value in own.items():
         if id(value) in stored:
             source = stored[id(value)]
             saved.setdefault(key, saved[source])
-            if _beside(key, "weight") == key and _int8.is_marked(saved.get(_beside(key, "layout"))):
-                # Scales are tied wherever weights are, though a float model has none to show it.
+            if _sibling(key, "weight") == key and _int8.is_marked(
+                saved.get(_sibling(key, "layout"))
+            ):
+                # Tied int8 weights have tied scales, which a float model's state cannot show.
                 with contextlib.suppress(KeyError):
-                    saved.setdefault(_beside(key, "scale"), saved[_beside(source, "scale")])
+                    saved.setdefault(_sibling(key, "scale"), saved[_sibling(source, "scale")])
     return saved
 
 
-def _beside(key: str, name: str) -> str:
+def _sibling(key: str, name: str) -> str:
     """The key of another tensor of the same module."""
     path, dot, _ = key.rpartition(".")
     return path + dot + name
@@ -91,9 +105,9 @@ def saved_form(
 ) -> tuple[Layout, bool] | None:
     """The saved layout of a linear layer, if it has one, and whether its weight is int8."""
     prefixes = [prefix for prefix in prefixes if prefix + "layout" in saved]
-    if not prefixes or not (is_dense(layer) or is_sparse(layer)):
+    if not prefixes or not (replace.is_dense(layer) or replace.is_sparse(layer)):
         return None
-    rows, cols = layer.layout.shape if is_sparse(layer) else matrix_of(layer).shape
+    rows, cols = (layer.layout if replace.is_sparse(layer) else replace.matrix_of(layer)).shape
     is_int8 = _int8.is_marked(saved[prefixes[0] + "layout"])
     layouts = [
         _checkpoint.saved_layout(saved, prefix, (rows, cols), is_int8) for prefix in prefixes
@@ -105,63 +119,49 @@ def saved_form(
     return layouts[0], is_int8
 
 
-def _empty_like(name: str, layer: Any, layout: Layout, is_int8: bool) -> nn.Module:
-    """A sparse layer of the saved kind, to load into in place of one of another kind."""
-    if is_sparse(layer) and has_own_forward(layer):
+def _empty(name: str, layer: Any, layout: Layout, is_int8: bool) -> nn.Module:
+    """An uninitialized replacement for `layer`, of the saved kind."""
+    reason = replace.lost_behavior(layer, for_inference=is_int8)
+    if reason is not None:
         raise ValueError(
-            f"layer {name!r} was saved with {'int8' if is_int8 else 'float'} weights, but cannot "
-            f"be replaced: this {type(layer).__name__} has a forward of its own"
+            f"layer {name!r} was saved as a block-sparse {'int8' if is_int8 else 'float'} layer, "
+            f"but cannot become one, since {reason}: put a plain layer in its place first"
         )
     like, shape = _checkpoint.current_weight(layer), (layout.num_blocks, *layout.block)
     if not is_int8:
-        dtype = layer.dtype if is_sparse(layer) else like.dtype
-        return sparse_like(layer, like.new_empty(shape, dtype=dtype), layout)
+        dtype = layer.dtype if replace.is_int8(layer) else like.dtype
+        return replace.sparse_like(layer, like.new_empty(shape, dtype=dtype), layout)
     weight = nn.Parameter(like.new_empty(shape, dtype=torch.int8), False)
     scale = like.new_empty(layout.shape[0], dtype=torch.float32)
-    trains = _checkpoint.trains(layer, "weight")
-    return quantized_like(layer, weight, nn.Parameter(scale, trains), layout, like.dtype)
+    scale = nn.Parameter(scale, replace.is_trainable(layer))
+    return replace.quantized_like(layer, weight, scale, layout, like.dtype)
 
 
 def _keep_ties(
     replacements: Mapping[Any, Any], prefixes: Mapping[Any, str], saved: Mapping[str, Tensor]
 ) -> None:
-    """Layers that shared a weight go on sharing one, unless they were saved with different ones."""
+    """Ties the replacements of tied layers, unless their saved weights differ."""
     first: dict[Any, Any] = {}
     for layer, new in replacements.items():
         key = layer.weight if isinstance(layer.weight, nn.Parameter) else layer
         other = first.setdefault((key, type(new), new.layout), layer)
-        names = ["weight", "scale"] if isinstance(new, QuantizedBlockSparseLinear) else ["weight"]
+        names = ["weight", "scale"] if replace.is_int8(new) else ["weight"]
         pairs = ((saved[prefixes[layer] + name], saved[prefixes[other] + name]) for name in names)
         if other is not layer and all(a.dtype is b.dtype and a.equal(b.to(a)) for a, b in pairs):
             for name in names:
                 setattr(new, name, getattr(replacements[other], name))
 
 
-def warn_of_lost_code(prefixes: Mapping[Any, str]) -> None:
-    """Of the layers to replace. A sparse one with its own forward has been refused."""
-    lost = [
-        prefix.rstrip(".")
-        for layer, prefix in prefixes.items()
-        if has_own_hooks(layer) or has_own_forward(layer)
-    ]
-    if lost:
-        warnings.warn(
-            f"loading drops the hooks or the own forward of {len(lost)} layers that it "
-            f"replaces, starting with {lost[:4]}: add them after loading",
-            stacklevel=3,
-        )
-
-
 def _resized(
     layer: Any, saved: Mapping[str, Any], prefix: str, layout: Layout
 ) -> dict[str, Tensor]:
-    """Tensors like the entries that a sparse layer has once it has taken this layout."""
+    """Placeholders with the shapes that a sparse layer's state will have on `layout`."""
     if layout == layer.layout:
         return {}
     parts = _checkpoint.parts_of_weight(layer)
     shapes = _checkpoint.saved_shapes(parts, layer.layout, saved, prefix, layout)
     resized = {prefix + name: parts[name].new_empty(()).expand(shapes[name]) for name in parts}
-    words = _int8.encode(layout, isinstance(layer, QuantizedBlockSparseLinear))
+    words = _int8.encode(layout, replace.is_int8(layer))
     return {**resized, prefix + "layout": torch.from_numpy(words)}
 
 

@@ -9,72 +9,85 @@ import torch
 from torch import nn
 
 from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear, _checkpoint, _int8, _weights
-from . import find_modules
-from .replace import (
-    bytes_of,
-    has_own_forward,
-    has_own_hooks,
-    is_sparse,
-    model_bytes,
-    quantized_like,
-    replace,
-    sparse_like,
-)
-from .report import LayerReport, Report
+from . import find_modules, replace
+from .report import LayerReport, Report, bytes_of, model_bytes
 from .weight_readers import DtypeReads, weight_readers
 
-_ALREADY = "it is already int8"
-_NAMED = 3  # layers in the warning
+_ALREADY_INT8 = "it is already int8"
+_IN_ADAPTER = "it is part of an adapter"
+_MAX_NAMED = 3  # layers in the warning
 
 
 def quantize(model: nn.Module, *, include: find_modules.Include = None) -> Report:
-    """Replace each `BlockSparseLinear` with a `QuantizedBlockSparseLinear`, in place.
+    """Replaces each `BlockSparseLinear` with a `QuantizedBlockSparseLinear`, in place.
 
-    Those are for inference. They have int8 weights with a scale for each output, and round each
-    row of their input as it comes; inputs and outputs stay floats. Dense layers are left alone.
-    The report is like that of `sparsify`. After an error, the model is as it was.
+    The new layers are for inference. They have per-channel int8 weights and quantize their
+    activations dynamically, per token, so they need no calibration. Inputs and outputs stay floats.
+    Ties and custom attributes carry over, and a mask or parametrization is applied. Dense layers
+    stay as they are. Adapters stay in floats, and can go on training.
+
+    A sparse layer stays in floats, with a warning and the reason in the report, if:
+
+    - it has hooks or its own `forward`.
+    - a parent reads its `.weight`, or reads `.weight.dtype` with no test for integers, and so would
+      cast its activations to int8.
+    - a parent reads that dtype, and it is wider than the model's, as for T5's `wo` in float16.
 
     Args:
-        include: globs over whole layer names, or a function of `(name, module)`.
+        model: A model or a single layer, which is unchanged if this raises.
+        include: The layers to convert, as for `sparsify`.
+
+    Returns:
+        A report like that of `sparsify`.
+
+    Raises:
+        ValueError: If a weight is not finite or is on `meta`, or if an output has over 131,072
+            stored inputs, whose integer sum could overflow.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> report = ps.sparsify(model, block=8, density=0.25)
+        >>> ps.quantize(model).converted, model[0].weight.dtype
+        (['0'], torch.int8)
     """
     find_modules.check_model(model)
-    sparse = {
-        layer: names for layer, names in find_modules.names_of(model).items() if is_sparse(layer)
-    }
+    sparse = {x: names for x, names in find_modules.names_of(model).items() if replace.is_sparse(x)}
     included: dict[str, Any] = find_modules.select(sparse, include, "block-sparse layer")
-    readers = _readers(model)
+    readers, has_adapters = _dtype_readers(model), find_modules.has_adapters(model)
     report, replacements = Report(), {}
     rounded: dict[Any, tuple[nn.Parameter, nn.Parameter]] = {}  # tied weights stay tied
     for name, layer in included.items():
-        reason = _obstacle(layer, readers.get(layer))
+        reason = _reason_to_skip(name, layer, readers.get(layer))
         if reason is None:
             weight, layout = _checkpoint.current_weight(layer), layer.layout
             key = weight if isinstance(weight, nn.Parameter) else layer, layout
             if key not in rounded:
                 steps, scale = _int8.quantized(f"layer {name!r}", weight, layout)
-                trains = _checkpoint.trains(layer, "weight")
-                rounded[key] = nn.Parameter(steps, False), nn.Parameter(scale, trains)
-            replacements[layer] = quantized_like(layer, *rounded[key], layout, weight.dtype)
+                requires_grad = replace.is_trainable(layer)
+                rounded[key] = nn.Parameter(steps, False), nn.Parameter(scale, requires_grad)
+            replacements[layer] = replace.quantized_like(layer, *rounded[key], layout, weight.dtype)
+            replacements[layer].straight_through = has_adapters
         sizes = bytes_of(layer), bytes_of(replacements.get(layer, layer))
         report[name] = LayerReport(layer.layout.density, *sizes, reason)
     report.model_bytes = model_bytes(model)
-    _warn(report)  # first, since a warning can be an error
-    replace(model, replacements)
+    _warn(report)  # before the swap, since a filter can turn a warning into an error
+    replace.replace(model, replacements)
     return report
 
 
 def dequantized(layer: QuantizedBlockSparseLinear) -> BlockSparseLinear:
-    """A float layer with the same layout and the rounded weights, to take this one's place."""
+    """The float replacement of an int8 layer, with the same layout and the rounded weights."""
     layout = layer.layout
     scales = _weights.split(layer.scale.detach()[:, None], (layout.block[0], 1))[:, 0]
     blocks = layer.weight * scales[layout.block_indices()[1]]
-    return sparse_like(layer, blocks.to(layer.dtype), layout)
+    return replace.sparse_like(layer, blocks.to(layer.dtype), layout)
 
 
-def _readers(model: nn.Module) -> dict[nn.Module, str]:
-    """A parent that tests for integers skips its cast, which matters if that would widen the input.
+def _dtype_readers(model: nn.Module) -> dict[nn.Module, str]:
+    """The layers whose parent would compute something else if their weight were int8.
 
-    In float16, T5 keeps a layer in float32 whose outputs would overflow, and clamps infinities.
+    A parent that tests for integers skips its cast to the weight's dtype. That matters if the cast
+    widens the input: in float16, T5 keeps a layer in float32 whose outputs would overflow.
     """
     dtypes = {module: _float_dtypes(module) for module in model.modules()}
     in_model = set().union(*dtypes.values())
@@ -94,26 +107,28 @@ def _float_dtypes(module: nn.Module) -> set[torch.dtype]:
     return {x.dtype for x in module.parameters(recurse=False) if x.is_floating_point()}
 
 
-def _obstacle(layer: nn.Module, reader: str | None) -> str | None:
-    if isinstance(layer, QuantizedBlockSparseLinear):
-        return _ALREADY
-    if has_own_forward(layer):
-        return f"this {type(layer).__name__} has a forward of its own"
-    if has_own_hooks(layer):
+def _reason_to_skip(name: str, layer: nn.Module, reader: str | None) -> str | None:
+    if replace.is_int8(layer):
+        return _ALREADY_INT8
+    if find_modules.is_adapter_copy(name):
+        return _IN_ADAPTER
+    if replace.has_hooks(layer):
         return "it has hooks"
-    return None if reader is None else f"its parent {reader} reads .weight or its dtype"
+    reads = reader and f"its parent {reader} reads .weight or its dtype"
+    return replace.lost_behavior(layer, for_inference=True) or reads
 
 
 def _warn(report: Report) -> None:
     left = [
         f"{name!r}, since {layer.reason}"
         for name, layer in report.items()
-        if layer.reason not in (None, _ALREADY)
+        if layer.reason not in (None, _ALREADY_INT8, _IN_ADAPTER)
     ]
     if not report:
-        message = "found no block-sparse layer, and leaves dense ones alone: call sparsify first"
+        message = "found no block-sparse layer, and skips dense ones: call sparsify first"
     elif left:
-        message = f"left {len(left)} of {len(report)} layers in floats: {'; '.join(left[:_NAMED])}"
+        named = "; ".join(left[:_MAX_NAMED])
+        message = f"left {len(left)} of {len(report)} layers in floats: {named}"
     else:
         return
     warnings.warn(f"quantize {message}", stacklevel=3)

@@ -1,51 +1,99 @@
 """LoRA on block-sparse layers. Importing this needs peft.
 
-peft finds its targets by their classes. So while it works, a hollow dense layer stands in for each
-sparse one, and the targets, the adapters and their saved form are those of the dense model.
+peft finds its targets by their classes. So while it adds an adapter, a dense placeholder stands in
+for each sparse layer, and the targets, the adapters and their saved form are the dense model's.
+Pickled models name this module, its classes and the functions that override peft's methods.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import Any, Iterator
+import functools
+from typing import Any, Callable, Iterator
 
 import peft
 from peft.tuners import lora
-from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer, check_adapters_to_merge
 from torch import nn
 
+from .._convert import find_modules, replace
 from .._convert.quantize import dequantized
-from .._convert.replace import dense_like, is_sparse, placeholder_like, replace
-from ..nn import QuantizedBlockSparseLinear
+from .._convert.replace import is_int8, is_sparse
 
 _Module: Any = nn.Module  # a mixin's other bases are unknown to the type checker
-_STANDS_FOR = "popsparse_stands_for"  # an attribute, so that it follows into peft's copies
-_PLAIN_STARTS = True, False, "gaussian"  # the values of `init_lora_weights` that read no weight
+_STANDS_FOR = "popsparse_stands_for"  # an attribute, so that peft's deep copies have it too
+_PLAIN_INITS = True, False, "gaussian"  # the values of `init_lora_weights` that read no weight
 
 
 def get_peft_model(model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:
-    if not config.is_prompt_learning and any(map(is_sparse, model.modules())):
-        _check_config(config)
-    with _standing_in(model):
+    if not any(map(is_sparse, model.modules())):
+        return peft.get_peft_model(model, config, *args, **kwargs)
+    with _placeholders(model, config):
         adapted = peft.get_peft_model(model, config, *args, **kwargs)
-    wrappers: dict[str, Any] = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, BaseTunerLayer) and is_sparse(module.get_base_layer())
-    }
-    for name, wrapper in wrappers.items():
-        if not isinstance(wrapper, _OnSparseLayer) and type(wrapper) not in _KINDS:
-            adapted.unload()
-            raise ValueError(
-                f"layer {name!r} is block-sparse, so only target_modules may name it, and not "
-                "target_parameters or trainable_token_indices"
-            )
-        wrapper.__class__ = _KINDS.get(type(wrapper), type(wrapper))
-    for layer in model.modules():
-        if isinstance(layer, QuantizedBlockSparseLinear):
-            layer.straight_through = True
+    _adopt_wrappers(model, undo=lambda: adapted.unload())
+    # On the instances, since peft has a class for each task. Every later adapter comes this way.
+    tuner = adapted.base_model
+    vars(adapted)["load_adapter"] = functools.partial(_load_adapter, adapted)
+    if isinstance(tuner, BaseTuner):
+        vars(tuner)["inject_adapter"] = functools.partial(_inject_adapter, tuner)
+        vars(tuner)["merge_and_unload"] = functools.partial(_merge_and_unload, tuner)
+    else:  # prompt learning
+        vars(adapted)["add_adapter"] = functools.partial(_add_prompt, adapted)
     return adapted
+
+
+def _inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    with _placeholders(model, tuner.peft_config[adapter_name]):
+        type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+    _adopt_wrappers(model, undo=lambda: tuner.delete_adapter(adapter_name))
+
+
+def _load_adapter(model: Any, model_id: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    """Makes the adapter's copy of a sparse layer dense, if it was trained on a dense model."""
+    try:
+        return type(model).load_adapter(model, model_id, adapter_name, *args, **kwargs)
+    except KeyError as error:  # peft looks up each entry of its copy in the saved adapter
+        copies = {
+            name.replace(f".modules_to_save.{adapter_name}", "") + ".layout": (name, layer)
+            for name, layer in model.named_modules()
+            if is_sparse(layer) and f".modules_to_save.{adapter_name}." in f"{name}."
+        }
+        if error.args[0] not in copies:
+            raise
+        name, layer = copies[error.args[0]]
+    replace.replace(model, {layer: replace.dense_like(name, layer)})
+    return _load_adapter(model, model_id, adapter_name, *args, **kwargs)
+
+
+def _merge_and_unload(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    replace.follow_upcast(tuner)
+    merged = type(tuner).merge_and_unload(tuner, *args, **kwargs)
+    replace.update_save_format(merged)
+    return merged
+
+
+def _add_prompt(model: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any) -> None:
+    with _placeholders(model, peft_config):
+        type(model).add_adapter(model, adapter_name, peft_config, *args, **kwargs)
+
+
+def _adopt_wrappers(model: nn.Module, undo: Callable[[], Any]) -> None:
+    """Gives peft's new wrappers of sparse layers our classes. Refuses those that have none."""
+    wrapper: Any
+    foreign = {}
+    for name, wrapper in model.named_modules():
+        if isinstance(wrapper, BaseTunerLayer) and is_sparse(wrapper.get_base_layer()):
+            wrapper.__class__ = _CLASSES.get(type(wrapper), type(wrapper))
+            if not isinstance(wrapper, _OnSparseLayer):
+                foreign[name] = wrapper
+    if foreign:
+        undo()
+        replace.swap(model, {wrapper: wrapper.base_layer for wrapper in foreign.values()})
+        raise ValueError(
+            f"layer {min(foreign)!r} is block-sparse, so only target_modules may name it, and not "
+            "target_parameters or trainable_token_indices"
+        )
 
 
 def _check_config(config: Any) -> None:
@@ -54,7 +102,7 @@ def _check_config(config: Any) -> None:
     else:
         variants = (x.name for x in dataclasses.fields(config) if x.metadata.get("is_lora_variant"))
         refused = [name for name in variants if getattr(config, name)]
-        if config.init_lora_weights not in _PLAIN_STARTS:
+        if config.init_lora_weights not in _PLAIN_INITS:
             refused.append(f"init_lora_weights={config.init_lora_weights!r}")
     if refused:
         raise ValueError(
@@ -64,45 +112,46 @@ def _check_config(config: Any) -> None:
 
 
 @contextlib.contextmanager
-def _standing_in(model: nn.Module) -> Iterator[None]:
-    stand_ins = {layer: placeholder_like(layer) for layer in model.modules() if is_sparse(layer)}
-    for layer, stand_in in stand_ins.items():
-        vars(stand_in)[_STANDS_FOR] = layer  # not as a child, which peft would see
-    replace(model, stand_ins)
+def _placeholders(model: nn.Module, config: Any) -> Iterator[None]:
+    """Hides the sparse layers behind dense placeholders while peft adds the adapter `config`."""
+    sparse = list(filter(is_sparse, model.modules()))
+    if sparse and not config.is_prompt_learning:
+        _check_config(config)
+    replace.follow_upcast(model)
+    placeholders = {layer: replace.placeholder_like(layer) for layer in sparse}
+    for layer, placeholder in placeholders.items():
+        vars(placeholder)[_STANDS_FOR] = layer  # not as a child, which peft would see
+    replace.swap(model, placeholders)
     try:
         yield
     finally:
-        found = {x: name for name, x in model.named_modules() if _STANDS_FOR in vars(x)}
-        replace(model, {stand_in: _layer_for(stand_in, name) for stand_in, name in found.items()})
+        found = [(name, x) for name, x in model.named_modules() if _STANDS_FOR in vars(x)]
+        replace.swap(model, {x: _sparse_layer(name, x) for name, x in found})
+    for layer in filter(is_int8, sparse):
+        layer.straight_through = True
 
 
-def _layer_for(stand_in: Any, name: str) -> nn.Module:
-    """The sparse layer, frozen as peft has frozen its stand-in."""
-    layer = vars(stand_in)[_STANDS_FOR]
-    if isinstance(layer, QuantizedBlockSparseLinear) and "modules_to_save" in name.split("."):
-        layer = dequantized(layer)  # peft's copy, which is to train in full
+def _sparse_layer(name: str, placeholder: Any) -> nn.Module:
+    """The layer behind `placeholder`, with the `requires_grad` and mode that peft gave that."""
+    layer = vars(placeholder)[_STANDS_FOR]
+    if is_int8(layer) and find_modules.is_adapter_copy(name):  # it is to train in full
+        holder = nn.Sequential(layer)
+        replace.replace(holder, {layer: dequantized(layer)})
+        layer = holder[0]
     for key, parameter in layer.named_parameters():
         if parameter.is_floating_point():
-            like = stand_in.bias if "bias" in key else stand_in.weight
+            like = placeholder.bias if "bias" in key else placeholder.weight
             parameter.requires_grad_(like.requires_grad)
-    return layer.train(stand_in.training)
+    return layer.train(placeholder.training)
 
 
 class _OnSparseLayer(_Module):
-    """Goes before one of peft's layers among the bases. Those take `weight` for a matrix."""
+    """A mixin for peft's LoRA layers, whose merging treats `weight` as a matrix."""
 
     base_layer: Any
 
-    def update_layer(
-        self, adapter_name: str, r: int, lora_alpha: int, config: Any, **kwargs: Any
-    ) -> None:
-        if is_sparse(self.base_layer):
-            _check_config(config)
-        with _standing_in(self):
-            super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)
-
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        if is_sparse(self.base_layer) and self._has_any(adapter_names):
+        if is_sparse(self.base_layer) and self._has_unmerged(adapter_names):
             raise ValueError(
                 "an adapter is dense, so a block-sparse layer cannot hold it: use "
                 "merge_and_unload, which makes the adapted layers dense"
@@ -113,12 +162,13 @@ class _OnSparseLayer(_Module):
         self, merge: bool, safe_merge: bool, adapter_names: list[str] | None
     ) -> nn.Module:
         if merge:
-            if is_sparse(self.base_layer) and self._has_any(adapter_names):
-                self.base_layer = dense_like(self.base_layer)
+            if is_sparse(self.base_layer) and self._has_unmerged(adapter_names):
+                dense = replace.dense_like("base_layer", self.base_layer)
+                replace.replace(self, {self.base_layer: dense})
             self.merge(safe_merge, adapter_names)
         return self.base_layer
 
-    def _has_any(self, adapter_names: list[str] | None) -> bool:
+    def _has_unmerged(self, adapter_names: list[str] | None) -> bool:
         return any(name in self.lora_A for name in check_adapters_to_merge(self, adapter_names))
 
 
@@ -138,6 +188,4 @@ class SparseConv3d(_OnSparseLayer, lora.Conv3d):
     pass
 
 
-_KINDS = {
-    kind.__bases__[1]: kind for kind in (SparseLinear, SparseConv1d, SparseConv2d, SparseConv3d)
-}
+_CLASSES = {x.__bases__[1]: x for x in (SparseLinear, SparseConv1d, SparseConv2d, SparseConv3d)}

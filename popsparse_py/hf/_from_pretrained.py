@@ -11,41 +11,52 @@ from typing import Any, Collection, Mapping
 
 import torch
 from torch import Tensor, nn
-from transformers import modeling_utils
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers import PreTrainedConfig, modeling_utils
+from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .._convert import find_modules, hf_checkpoint, load_sparse
-from .._convert.replace import matrix_of, quantized_like, replace, sparse_like
+from .._convert import find_modules, hf_checkpoint, load_sparse, replace
 from ..layout import Layout
 
 _METHOD = "popsparse_py"
-# Keywords that would quantise or split a layer's blocks as if they were a matrix.
+# Keywords that would quantize or split a layer's blocks as if they were a matrix.
 _FOR_DENSE = "quantization_config", "tp_plan", "tp_size", "device_mesh", "distributed_config"
 
 
 def from_pretrained(model_class: Any, path: Any, strict: bool, options: dict[str, Any]) -> Any:
     request = _Request(strict, options)
-    # transformers' own error for a mismatch does not name the tensor.
+    # We check the shapes ourselves, since transformers' error does not name the tensor.
     ours = {"quantization_config": request, "ignore_mismatched_sizes": True}
     try:
         model, info = model_class.from_pretrained(
             path, **{**options, **ours, "output_loading_info": True}
         )
     except ValueError:
-        # Our quantizer refuses a dense folder, and transformers refuses it beside any other.
+        # A dense folder: our quantizer refused it, or transformers found another one in it.
         if request.is_sparse:
             raise
     else:
         model.hf_quantizer.finish(model, info)
-        del model.hf_quantizer, model.config.quantization_config
+        _remove_quantizer(model)
         return (model, info) if options.get("output_loading_info") else model
     return model_class.from_pretrained(path, **options)
 
 
-@register_quantization_config(_METHOD)
+def _remove_quantizer(model: Any) -> None:
+    """Removes every trace of the request. Parts such as T5's encoder have copies of the config."""
+    del model.hf_quantizer
+    configs = [x for module in model.modules() for x in vars(module).values()]
+    for config in configs:
+        if isinstance(config, PreTrainedConfig):
+            vars(config).pop("quantization_config", None)
+            configs += vars(config).values()
+
+
 class _Request(QuantizationConfigMixin):
-    """One call's arguments, on their way to the quantizer, and what that found."""
+    """Carries one call's arguments to the quantizer, and whether the folder is sparse back.
+
+    It is not registered as a config, so transformers ignores its name in a `config.json`.
+    """
 
     def __init__(self, strict: bool, options: Mapping[str, Any]) -> None:
         self.quant_method: Any = _METHOD
@@ -60,7 +71,7 @@ class _Request(QuantizationConfigMixin):
 
 @register_quantizer(_METHOD)
 class _Quantizer(HfQuantizer):
-    """Unlike its base, it leaves no mark of quantisation, which would forbid casts and training."""
+    """Unlike its base, this does not set `is_quantized`, which would forbid casts and training."""
 
     is_trainable = True
 
@@ -74,7 +85,7 @@ class _Quantizer(HfQuantizer):
         return True
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        """accelerate would put its hooks on the layers that are about to be replaced."""
+        """Refuses a `device_map` for which accelerate would hook the layers to be replaced."""
         devices = set(device_map.values()) if isinstance(device_map, dict) else set()
         if self._request.is_sparse and (len(devices) > 1 or "disk" in devices):
             raise ValueError(
@@ -86,21 +97,18 @@ class _Quantizer(HfQuantizer):
         with torch.device("cpu"):  # transformers has made `meta` the default
             saved = self._sparse_state(model, kwargs["checkpoint_files"] or [])
             self.validate_environment(device_map=kwargs["device_map"])
-            paths = {}
             for layer, names in find_modules.names_of(model).items():
                 prefixes = [name + "." for name in names if name + ".layout" in saved]
                 form = load_sparse.saved_form(layer, prefixes, saved)
                 if form is not None:
-                    self._forms[layer] = (*form, matrix_of(layer).dtype)
+                    self._forms[layer] = (*form, replace.matrix_of(layer).dtype)
                     _take_shapes(layer, saved, prefixes[0], form[1])
-                    paths[layer] = prefixes[0]
         own = model.state_dict()
         self._shapes = {key: value.shape for key, value in own.items() if isinstance(value, Tensor)}
-        # Before loading, which would allocate the layers that these were meant for.
+        # Fail before loading, which would allocate dense weights for the unmatched layers.
         left_over = [key for key in saved if key.endswith(".layout") and key not in own]
         if self._request.strict:
             _require_match(model, unexpected=left_over)
-        load_sparse.warn_of_lost_code(paths)
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> None:
         pass
@@ -121,10 +129,10 @@ class _Quantizer(HfQuantizer):
             _require_match(model, info["missing_keys"], info["unexpected_keys"], resized)
         else:
             _require_match(model, resized=resized)
-        replace(model, {layer: _sparse(layer, *form) for layer, form in self._forms.items()})
+        replace.replace(model, {x: _sparse(x, *form) for x, form in self._forms.items()})
 
     def _sparse_state(self, model: Any, files: list[str]) -> dict[str, Tensor]:
-        """The saved tensors under the model's keys. They map the files, and are not copies."""
+        """The saved tensors under the model's keys. They are memory-mapped, not copied."""
         options, stored = self._request.options, {}
         for file in files:
             weights_only = options.get("weights_only", True)
@@ -166,12 +174,15 @@ def _take_shapes(layer: Any, saved: Mapping[str, Tensor], prefix: str, is_int8: 
 
 
 def _sparse(layer: Any, layout: Layout, is_int8: bool, dtype: torch.dtype) -> nn.Module:
-    """The layer that holds what was loaded into this one."""
+    """The sparse layer for the tensors that were loaded into a dense one."""
+    del layer.layout  # or it would carry over as a custom buffer, and likewise the scale
     if is_int8:
         # In a layer that a class keeps in float32, transformers casts even integers.
         weight = nn.Parameter(layer.weight.detach().to(torch.int8), False)
-        return quantized_like(layer, weight, layer.scale, layout, dtype)
-    sparse = sparse_like(layer, layer.weight, layout)
+        scale = layer.scale
+        del layer.scale
+        return replace.quantized_like(layer, weight, scale, layout, dtype)
+    sparse = replace.sparse_like(layer, layer.weight, layout)
     sparse.weight = layer.weight  # it may be tied
     return sparse
 
@@ -186,7 +197,7 @@ def _require_match(
         f"{len(keys)} tensors {fault}, starting with {sorted(keys)[:4]}"
         for fault, keys in (
             ("are missing", missing),
-            ("have no place", unexpected),
+            ("are unexpected", unexpected),
             ("have another shape", resized),
         )
         if keys

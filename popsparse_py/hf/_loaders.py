@@ -15,14 +15,32 @@ from ._requirements import require_transformers
 def from_pretrained(
     model_class: Any, path: str | os.PathLike[str], *, strict: bool = True, **kwargs: Any
 ) -> Any:
-    """`model_class.from_pretrained(path, **kwargs)`, also if sparse or int8 layers were saved.
+    """Loads a folder that `save_pretrained` wrote, with its sparse layers and its attention.
 
-    Their dense weights are never allocated. If the folder has such a layer and does not match the
-    class, a `ValueError` names what differs.
+    Each layer becomes float or int8, as it was saved, and its dense weight is never allocated.
+    A folder with no sparse layer loads as with `model_class.from_pretrained`.
 
     Args:
-        strict: with False, the folder may lack dense tensors, which start at random, and have
-            tensors left over. That gives a model a new head.
+        model_class: A model class of transformers, or an `Auto` class.
+        path: A folder or a repository on the Hub.
+        strict: With False, a sparse folder may lack dense tensors, which start at random, and may
+            have unused ones. That gives a model a new head.
+        **kwargs: Passed to `model_class.from_pretrained`.
+
+    Returns:
+        The model, in eval mode.
+
+    Raises:
+        ValueError: If a sparse folder does not match the class, is damaged or holds an adapter, or
+            is loaded with a `quantization_config`, tensor parallelism or several devices.
+
+    Examples:
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> model = GPT2Model(GPT2Config(n_embd=32, n_layer=1, n_head=2))
+        >>> report = ps.sparsify(model, block=8, density=0.5)
+        >>> model.save_pretrained("sparse-gpt2")
+        >>> ps.hf.from_pretrained(GPT2Model, "sparse-gpt2").h[0].mlp.c_fc.layout.density
+        0.5
     """
     require_transformers()
     is_class = isinstance(model_class, type)
@@ -37,9 +55,31 @@ def from_pretrained(
 
 
 def get_peft_model(model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:
-    """`peft.get_peft_model`, with LoRA on block-sparse layers too, float or int8.
+    """Adds an adapter as `peft.get_peft_model` does, also on block-sparse and int8 layers.
 
-    It passes gradients through the model's int8 layers, as if they did not round their inputs.
+    The targets and the adapter's tensors are those of the dense model, and so are those of later
+    adapters. Gradients pass straight through the rounding of int8 layers.
+
+    Args:
+        model: The model, which is changed in place.
+        config: A config of peft. With sparse layers it must be for plain LoRA or prompt learning.
+        *args: Passed to `peft.get_peft_model`.
+        **kwargs: Passed to `peft.get_peft_model`.
+
+    Returns:
+        peft's model.
+
+    Raises:
+        ValueError: If the model has sparse layers and the method needs their dense weights, as DoRA
+            and PiSSA do.
+
+    Examples:
+        >>> from peft import LoraConfig
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> report = ps.sparsify(model, block=8, density=0.25)
+        >>> adapted = ps.hf.get_peft_model(model, LoraConfig(r=2, target_modules=["0"]))
+        >>> [tuple(x.shape) for x in adapted.parameters() if x.requires_grad]
+        [(2, 64), (32, 2)]
     """
     find_modules.check_model(model)
     peft = optional.require("peft", "peft")

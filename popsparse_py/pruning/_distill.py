@@ -15,8 +15,8 @@ from tqdm.auto import tqdm
 
 from .._compat import versions
 from .._convert import find_modules
-from .._convert.replace import bytes_of, candidates, is_sparse, matrix_of
-from .._convert.report import LayerReport, Report
+from .._convert.replace import candidates, is_sparse, matrix_of
+from .._convert.report import LayerReport, Report, bytes_of
 from .._convert.sparsify import sparsify
 from .._layout.arithmetic import Pair
 from .._utils import checks

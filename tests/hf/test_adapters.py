@@ -22,7 +22,7 @@ TOKENS = torch.arange(1, 17).view(2, 8)
 
 def sparse(kind="llama", int8=False, auto=CAUSAL, **settings):
     model = auto.from_config(tiny.configure(kind, num_hidden_layers=1, **settings)).eval()
-    ps.sparsify(model, 4, 0.75)
+    ps.sparsify(model, 4, 0.75, "*")
     if int8:
         ps.quantize(model)
     return model
@@ -137,11 +137,14 @@ def test_a_merge_in_place_is_refused_until_the_layers_are_dense():
     tiny.assert_close(model(TOKENS).logits, expected)
 
 
-def test_a_model_is_quantised_under_its_adapters():
-    model = ps.hf.get_peft_model(sparse(), lora())
+def test_a_model_is_quantized_under_its_adapters_which_go_on_training():
+    model = ps.hf.get_peft_model(sparse(), lora(modules_to_save=["lm_head"]))
     expected = model(TOKENS).logits
+    grads = gradients(model, expected)
     assert len(ps.quantize(model).converted) == 8
-    assert_near(model(TOKENS).logits, expected, 0.1)
+    out = model(TOKENS).logits
+    assert_near(out, expected, 0.1)
+    assert_near(gradients(model, out).values(), grads.values(), 0.2)
 
 
 def test_a_prompt_trains_through_int8_layers():
@@ -169,10 +172,97 @@ def test_what_cannot_work_is_refused_and_the_model_stays(config, message):
     assert repr(model) == structure and torch.equal(model(TOKENS).logits, expected)
 
 
-def test_a_later_adapter_is_checked_too():
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_later_adapter_has_the_targets_and_head_of_the_dense_model(int8, copied, tmp_path):
+    model = sparse("bert", int8, transformers.AutoModelForSequenceClassification)
+    theirs = peft.get_peft_model(
+        ps.densify(copy.deepcopy(model)), lora(["query"], task_type="SEQ_CLS")
+    )
+    ours = ps.hf.get_peft_model(model, lora(["query"], task_type="SEQ_CLS"))
+    ours = pickle.loads(pickle.dumps(ours)) if copied else ours
+    for each in ours, theirs:
+        each.add_adapter("second", lora(task_type="SEQ_CLS"))
+        each.set_adapter("second")
+        each.eval()
+    state = {key: x for key, x in theirs.state_dict().items() if "lora_" in key}
+    assert not ours.load_state_dict(state, strict=False).unexpected_keys
+    outs = [x(TOKENS).logits for x in (ours, theirs)]
+    assert_near(*outs, 0.2 if int8 else 1e-4)
+    assert gradients(ours, outs[0]).keys() == gradients(theirs, outs[1]).keys()
+
+    for name, source in ("on_sparse", ours), ("on_dense", theirs):
+        source.save_pretrained(tmp_path / name, selected_adapters=["second"])
+        ours.load_adapter(tmp_path / name / "second", name, strict_adapter_check="error")
+        ours.set_adapter(name)
+        assert_near(ours(TOKENS).logits, outs[0], 1e-4)
+    assert_near(ours.merge_and_unload()(TOKENS).logits, outs[1], 1e-4)
+
+
+def test_a_later_prompt_has_its_own_head_over_an_int8_one():
+    config = peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2)
+    model = sparse("bert", True, transformers.AutoModelForSequenceClassification)
+    adapted = ps.hf.get_peft_model(model, config)
+    adapted.add_adapter("second", copy.deepcopy(config))
+    adapted.set_adapter("second")
+    adapted(TOKENS).logits.sum().backward()
+    assert model.classifier.modules_to_save["second"].weight.grad.any()
+
+
+@pytest.mark.parametrize("prepare_first", [False, True])
+def test_int8_layers_follow_the_upcast_for_kbit_training(prepare_first):
+    model = sparse(int8=True).bfloat16()
+    if prepare_first:
+        peft.prepare_model_for_kbit_training(model)
+        assert ps.densify(copy.deepcopy(model))(TOKENS).logits.dtype is torch.float32
+    adapted = ps.hf.get_peft_model(model, lora())
+    if not prepare_first:
+        peft.prepare_model_for_kbit_training(adapted)
+    expected = adapted(TOKENS).logits
+    assert_near(adapted.merge_and_unload()(TOKENS).logits, expected, 0.1)
+
+
+def test_a_bfloat16_model_stays_so_through_a_merge():
+    merged = ps.hf.get_peft_model(sparse(int8=True).bfloat16(), lora()).merge_and_unload()
+    assert {x.dtype for x in ps.densify(merged).parameters()} == {torch.bfloat16}
+
+
+def test_dense_layers_under_adapters_are_not_made_sparse():
+    state = ps.hf.get_peft_model(sparse(), lora(["q_proj"])).state_dict()
+    model = peft.get_peft_model(ps.densify(sparse()), lora(["q_proj"]))
+    structure = repr(model)
+    for part in model, model.base_model.model.model.layers:
+        with pytest.raises(ValueError, match="merge_and_unload"):
+            ps.sparsify(part, 4, 0.5)
+    with pytest.raises(ValueError, match=r"ps\.hf\.get_peft_model"):
+        ps.load_sparse(model, state)
+    assert repr(model) == structure
+    assert ps.sparsify(model.merge_and_unload(), 4, 0.5).converted
+
+
+def test_merging_keeps_a_layer_s_hooks():
+    model = sparse()
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, out: out + 1)
+    adapted = ps.hf.get_peft_model(model, lora())
+    expected = adapted(TOKENS).logits
+    tiny.assert_close(adapted.merge_and_unload()(TOKENS).logits, expected)
+
+
+@pytest.mark.parametrize(
+    "config, message",
+    [
+        (lora(["q_proj"], use_dora=True), "use_dora"),
+        (lora(["k_proj"], init_lora_weights="pissa"), "pissa"),
+        (lora([], target_parameters=["k_proj.weight"]), "k_proj.* only target_modules"),
+    ],
+)
+def test_a_later_adapter_is_checked_too(config, message):
     model = ps.hf.get_peft_model(sparse(), lora(["q_proj"]))
-    with pytest.raises(ValueError, match="use_dora"):
-        model.add_adapter("second", lora(["q_proj"], use_dora=True))
+    structure, expected = repr(model), model(TOKENS).logits
+    with pytest.raises(ValueError, match=message):
+        model.add_adapter("second", config)
+    assert repr(model) == structure and list(model.peft_config) == ["default"]
+    assert torch.equal(model(TOKENS).logits, expected)
 
 
 def test_a_dense_model_takes_any_option():

@@ -1,5 +1,8 @@
 """`ps.hf.from_pretrained`."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,7 +24,7 @@ UP = "model.layers.0.mlp.up_proj"
 
 def sparse(kind="llama", auto=CAUSAL, int8=False, **settings):
     model = auto.from_config(tiny.configure(kind, **{"num_hidden_layers": 1, **settings})).eval()
-    ps.sparsify(model, (8, 4), 0.5)
+    ps.sparsify(model, (8, 4), 0.5, "*")
     if int8:
         ps.quantize(model)
     return model
@@ -165,10 +168,10 @@ def test_a_dense_folder_loads_as_usual(tmp_path):
     "auto, options, message",
     [
         (CAUSAL, {"num_hidden_layers": 2}, r"missing.*model\.layers\.1\."),
-        (CAUSAL, {"num_hidden_layers": 0}, r"no place.*model\.layers\.0\."),
+        (CAUSAL, {"num_hidden_layers": 0}, r"unexpected.*model\.layers\.0\."),
         (CAUSAL, {"intermediate_size": 40, "strict": False}, r"layers\.0\.mlp\.\w+\.layout"),
         (CAUSAL, {"mlp_bias": True, "strict": False}, r"mlp\.gate_proj\.bias is missing"),
-        (CLASSIFIER, {}, r"no place.*lm_head.*strict=False"),
+        (CLASSIFIER, {}, r"unexpected.*lm_head.*strict=False"),
         (transformers.GPT2LMHeadModel, {}, r"GPT2LMHeadModel.*model\.layers\.0\."),
         (CAUSAL, {"quantization_config": {"quant_method": "other"}}, "for dense models"),
         (CAUSAL, {"device_map": {"model": "cpu", "lm_head": "disk"}}, "on one device"),
@@ -211,10 +214,60 @@ def test_without_strict_a_model_takes_another_head(llama, folder, tmp_path):
     assert_same(classifier.model, llama.model)
 
 
+def test_layers_that_saving_would_fuse_and_permute_are_saved_and_loaded(tmp_path):
+    if "kimi_k25" not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a transformers with Kimi K2.5")
+    sizes = {**tiny.SIZES, "num_hidden_layers": 1}
+    config = transformers.Kimi_K25Config(
+        text_config={**sizes, "model_type": "llama"},
+        vision_config={**sizes, "patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2},
+        projection_hidden_size=32,
+    )
+    auto = transformers.AutoModelForImageTextToText
+    auto.from_config(config).save_pretrained(tmp_path / "dense")
+    model = auto.from_pretrained(tmp_path / "dense")
+    assert ps.sparsify(model, (8, 4), 0.5, "*vision_tower*").converted
+    model.save_pretrained(tmp_path / "sparse")
+    loaded = ps.hf.from_pretrained(auto, tmp_path / "sparse")
+    assert_same(loaded, model)
+    ps.quantize(loaded)
+    loaded.save_pretrained(tmp_path / "int8")
+    assert_same(ps.hf.from_pretrained(auto, tmp_path / "int8"), loaded)
+
+
+def test_loading_leaves_no_mark_in_any_config(tmp_path):
+    sparse("t5", SEQ2SEQ).save_pretrained(tmp_path)
+    model = ps.densify(ps.hf.from_pretrained(SEQ2SEQ, tmp_path))
+    for part in model, model.encoder, model.decoder:
+        assert "popsparse" not in part.config.to_json_string()
+    model.encoder.save_pretrained(tmp_path / "encoder")
+    assert_same(type(model.encoder).from_pretrained(tmp_path / "encoder"), model.encoder)
+
+
+def test_a_mark_that_an_earlier_release_saved_is_ignored(llama, folder):
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "popsparse_py"}
+    (folder / "config.json").write_text(json.dumps(config))
+    loaded = ps.hf.from_pretrained(CAUSAL, folder)
+    assert_same(loaded, llama)
+    assert "popsparse" not in loaded.config.to_json_string()
+
+
+def test_a_folder_of_the_first_release_gives_its_outputs():
+    """It has float and int8 layers, a sparse head, and keys that `save_pretrained` renamed."""
+    saved = Path(__file__).parent / "saved"
+    model = ps.hf.from_pretrained(CAUSAL, saved / "gpt_neox")
+    assert type(model.get_output_embeddings()) is ps.nn.BlockSparseLinear
+    assert type(model.gpt_neox.layers[0].mlp.dense_h_to_4h) is ps.nn.QuantizedBlockSparseLinear
+    recorded = safetensors.load_file(saved / "gpt_neox-outputs.safetensors")
+    tiny.assert_close(model(recorded["input_ids"]).logits, recorded["logits"])
+
+
 def test_merged_linear_layers_are_refused_with_the_remedy(tmp_path):
     if "nomic_bert" not in transformers.CONFIG_MAPPING:
         pytest.skip("needs a transformers with Nomic BERT")
-    model = sparse("nomic_bert", transformers.AutoModel)
+    model = transformers.AutoModel.from_config(tiny.configure("nomic_bert")).eval()
+    ps.sparsify(model.layers, (8, 4), 0.5)  # a part, so the model does not know
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="save_original_format=False"):
         ps.hf.from_pretrained(transformers.AutoModel, tmp_path)

@@ -258,4 +258,6 @@ def test_saved_pickles_still_load():
 def test_a_saved_report_still_loads_and_prints():
     report = pickle.loads((SAVED / "report.pickle").read_bytes())
     assert report.converted == ["1"] and report.model_bytes is None and not report.unconvertible
-    assert str(report).splitlines()[-1] == "1 of 2 converted                   4,680          1,696"
+    assert (
+        str(report).splitlines()[-1] == "1 of 2 converted                      4,680          1,696"
+    )

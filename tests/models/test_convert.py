@@ -50,11 +50,11 @@ def test_the_report_counts_saved_bytes_and_prints_as_a_table():
     saved = sum(t.numel() * t.element_size() for t in model[1][0].state_dict().values())
     assert report["1.0"].bytes_after == saved
     assert str(report).splitlines() == [
-        "layer             density   bytes before    bytes after",
-        "0                   25.0%            584            584"
-        "  left alone: it is already block-sparse",
-        "1.0                 25.0%          4,096          1,112",
-        "1 of 2 converted                   4,680          1,696",
+        "layer               density    bytes before    bytes after",
+        "0                     25.0%             584            584"
+        "  skipped: it is already block-sparse",
+        "1.0                   25.0%           4,096          1,112",
+        "1 of 2 converted                      4,680          1,696",
         "The converted layers were 39.6% of the whole model, which goes from 10,352 to 7,368 bytes",
     ]
     assert report.model_bytes == 584 + 4 * (32 + 32 * 32 + 33 * 32 + 33 * 10)
@@ -112,7 +112,7 @@ def test_outputs_that_lose_every_weight_are_counted_and_the_last_layers_named():
         layer.weight.data[[3, 19]] = 0  # these outputs had nothing to lose
     assert not warnings_of(copy.deepcopy(model), 8)
     (message,) = warnings_of(model, 8, 1 / 12)
-    assert "11 of 20 outputs of '6', and more of 7 layers" in message and "'1'" not in message
+    assert "11 of 20 outputs of '6', among 7 layers" in message and "'1'" not in message
     assert len(sparse_names(model)) == 7
 
 

@@ -74,25 +74,14 @@ def test_load_sparse_keeps_the_model_s_dtype():
     assert ps.load_sparse(model, floats().state_dict())[0].weight.dtype is torch.bfloat16
 
 
-def test_load_sparse_does_not_drop_a_layer_s_own_forward():
-    model = floats()
-    model[0].forward = lambda x: x
-    with pytest.raises(ValueError, match="forward of its own"):
-        ps.load_sparse(model, int8().state_dict())
-
-
-@pytest.mark.parametrize(
-    "build, make, has_hook",
-    [(floats, int8, True), (int8, floats, True), (dense, floats, True), (dense, int8, False)],
-)
-def test_load_sparse_warns_of_the_code_that_it_drops(build, make, has_hook):
-    model, state = build(), make().state_dict()
-    if has_hook:
-        model[2].register_forward_hook(lambda module, inputs, out: -out)
-    else:
-        model[2].forward = lambda x: x
-    with pytest.warns(UserWarning, match=r"drops the hooks .* 1 layers .*\['2'\]"):
-        ps.load_sparse(model, state)
+@pytest.mark.parametrize("build, make", [(floats, int8), (dense, int8), (dense, floats)])
+def test_load_sparse_does_not_drop_a_layer_s_own_forward(build, make):
+    model = build()
+    model[2].forward = lambda x: x
+    layers = list(model)
+    with pytest.raises(ValueError, match=r"layer '2'.*forward of its own"):
+        ps.load_sparse(model, make().state_dict())
+    assert list(model) == layers
 
 
 @pytest.mark.parametrize("into_int8", [False, True])

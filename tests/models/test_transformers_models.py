@@ -32,10 +32,14 @@ OTHERS = {
 }
 
 
+def configure(kind):
+    options = OTHERS[kind][1] if kind in OTHERS else {}
+    return transformers.AutoConfig.for_model(kind, decoder_start_token_id=0, **SMALL, **options)
+
+
 def small(kind):
-    auto, options = OTHERS.get(kind, (transformers.AutoModelForCausalLM, {}))
-    config = transformers.AutoConfig.for_model(kind, decoder_start_token_id=0, **SMALL, **options)
-    return auto.from_config(config).eval()
+    auto = OTHERS[kind][0] if kind in OTHERS else transformers.AutoModelForCausalLM
+    return auto.from_config(configure(kind)).eval()
 
 
 def run(model):
@@ -52,12 +56,12 @@ def saved(model, folder, **options):
     "kind, converted",
     [
         ("gpt2", 4),
-        ("bert", 7),
-        ("llama", 8),
+        ("bert", 6),
+        ("llama", 7),
         ("t5", 16),
         ("mamba", 1),  # its mixer reads the weights of three layers
-        ("gpt_neox", 5),  # saved under other names
-        ("mixtral", 5),  # saved with a tensor for each expert
+        ("gpt_neox", 4),  # saved under other names
+        ("mixtral", 4),  # saved with a tensor for each expert
         ("marian", 16),  # saved without its position tables
     ],
 )
@@ -80,18 +84,29 @@ def test_converted_models_evaluate_train_and_reload(kind, converted, tmp_path):
     assert repr(ps.densify(reloaded)) == structure
 
 
-def test_an_output_head_warns_unless_it_is_left_out(recwarn):
-    ps.sparsify(small("llama"), 8, 1.0, include="model.*")
-    assert not recwarn
-    with pytest.warns(UserWarning, match=r"resize_token_embeddings.*'0\.lm_head'.*include"):
-        report = ps.sparsify(torch.nn.Sequential(small("llama")), 8, 1.0)
-    assert "0.lm_head" in report.converted
+@pytest.mark.parametrize(
+    "kind, auto, heads",
+    [
+        ("llama", "CausalLM", ["lm_head"]),
+        ("bert", "SequenceClassification", ["classifier"]),
+        ("roberta", "SequenceClassification", ["classifier.dense", "classifier.out_proj"]),
+        ("t5", "QuestionAnswering", ["qa_outputs"]),  # it has no `base_model`
+    ],
+)
+def test_a_head_stays_dense_unless_it_is_included(kind, auto, heads):
+    model = getattr(transformers, f"AutoModelFor{auto}").from_config(configure(kind))
+    report = ps.sparsify(torch.nn.ModuleDict({"inner": model}), 8, 0.5)
+    skipped = {name: layer.reason for name, layer in report.items() if layer.reason}
+    assert list(skipped) == [f"inner.{name}" for name in heads]
+    assert all("include" in reason for reason in skipped.values())
+    assert model.resize_token_embeddings(72, mean_resizing=False).num_embeddings == 72
+    assert ps.sparsify(model, 8, 0.5, include=heads).converted == heads
 
 
 def test_the_report_shows_that_fused_experts_stay_dense():
     model = small("mixtral")
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
-    share = (4 * 32 * 32 + 64 * 32) / sum(sizes.values())  # attention, and the head
+    share = 4 * 32 * 32 / sum(sizes.values())  # attention
     text = str(ps.sparsify(model, 8, 0.5))
     assert share < 0.1 and f"{share:.1%} of the whole model" in text
     assert all(name in text for name in sizes if "experts" in name) and "experts" in text
@@ -148,9 +163,18 @@ def test_a_layer_that_t5_keeps_from_overflowing_stays_in_floats(first, tmp_path)
     assert (run(model).encoder_last_hidden_state - before).norm() < 0.05 * before.norm()
 
 
-def test_merged_linear_layers_are_refused_with_the_remedy(tmp_path):
+def test_layers_that_saving_would_merge_are_saved_apart_until_they_are_dense(tmp_path):
     model = small("nomic_bert")
+    original_keys = saved(model, tmp_path).keys()
     ps.sparsify(model, 8, 0.5)
+    loaded = ps.load_sparse(small("nomic_bert"), saved(model, tmp_path))
+    assert torch.equal(run(loaded).logits, run(model).logits)
+    assert saved(ps.densify(model), tmp_path).keys() == original_keys
+
+
+def test_merged_sparse_layers_are_refused_with_the_remedy(tmp_path):
+    model = small("nomic_bert")
+    ps.sparsify(model.base_model.layers, 8, 0.5)  # a part, so the model does not know
     with pytest.raises(ValueError, match="save_original_format=False"):
         ps.load_sparse(small("nomic_bert"), saved(model, tmp_path / "merged"))
     state = saved(model, tmp_path, save_original_format=False)
