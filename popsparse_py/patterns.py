@@ -51,10 +51,7 @@ class Pattern:
     def _join(self, symbol: str, other: Pattern) -> Pattern:
         if not isinstance(other, Pattern):
             return NotImplemented
-        parts: tuple[Spec, ...] = ()
-        for side in (self._spec, other._spec):
-            parts += side.parts if side.name == symbol else (side,)
-        return Pattern(Spec(symbol, (), parts), self._functions + other._functions)
+        return Pattern(self._spec.join(symbol, other._spec), self._functions + other._functions)
 
     def __and__(self, other: Pattern) -> Pattern:
         return self._join("&", other)
@@ -63,8 +60,7 @@ class Pattern:
         return self._join("|", other)
 
     def __invert__(self) -> Pattern:
-        spec = self._spec.parts[0] if self._spec.name == "~" else Spec("~", (), (self._spec,))
-        return Pattern(spec, self._functions)
+        return Pattern(self._spec.invert(), self._functions)
 
     def __bool__(self) -> bool:
         raise TypeError("a pattern has no truth value: combine with &, | and ~, not and, or, not")

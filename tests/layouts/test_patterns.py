@@ -248,7 +248,7 @@ def test_several_offsets_equal_separate_lowerings(block):
 @pytest.mark.parametrize("count", [0, 1, 7, 29, 30, 31])
 def test_all_steps_at_once_draw_what_floyds_loop_draws(count):
     def mix(number):
-        return int(random_choice._mix(np.array([number % 2**64], np.uint64))[0])
+        return int(random_choice.mix(np.array([number % 2**64], np.uint64))[0])
 
     rows, choices = np.arange(100, 160), np.arange(60) % 3 * 15
     drawn = random_choice.draw(rows, choices, count, seed=9)

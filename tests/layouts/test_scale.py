@@ -11,15 +11,15 @@ import popsparse_py as ps
 from popsparse_py import BlockSparseTensor, Layout, interop
 from popsparse_py import patterns as P
 from popsparse_py._layout import bitmask, builder, from_coo, limits
-from popsparse_py._layout.lowering import predicates, quadtree, random_choice
+from popsparse_py._layout.lowering import build, predicates, random_choice
 
 MILLION = 2**20
 
 
-def with_peak_megabytes(build):
+def with_peak_megabytes(make):
     tracemalloc.start()  # NumPy, in which layouts are built, reports its memory here
     try:
-        return build(), tracemalloc.get_traced_memory()[1] / 1e6
+        return make(), tracemalloc.get_traced_memory()[1] / 1e6
     finally:
         tracemalloc.stop()
 
@@ -65,9 +65,7 @@ def test_scattered_entries_cost_no_tile_each(monkeypatch):
     assert layout.density == 100_000 / MILLION**2
     saved = layout.to_tensor()
     others = [lambda: layout.T, layout.to_tensor, lambda: Layout.from_tensor(saved)]
-    assert (
-        max(peak, *(with_peak_megabytes(build)[1] for build in others)) < 5 * saved.numel() * 4e-6
-    )
+    assert max(peak, *(with_peak_megabytes(make)[1] for make in others)) < 5 * saved.numel() * 4e-6
 
 
 def test_only_distinct_tiles_count_towards_their_limit():
@@ -123,6 +121,13 @@ def expanded(*shape):
     return torch.ones((), dtype=torch.bfloat16).expand(shape)
 
 
+def square(pattern, side, block):
+    return Layout.from_pattern(pattern, (side, side), block)
+
+
+SCATTERED = P.global_tokens(np.arange(2000) * 4097) & P.band(0, 0)  # none on a block's edge
+
+
 def whole_blocks(count):
     places, values = torch.arange(count), expanded(count, 4096, 4096)
     return torch.sparse_bsr_tensor(torch.arange(count + 1), places, values, (count * 4096,) * 2)
@@ -130,7 +135,7 @@ def whole_blocks(count):
 
 @pytest.mark.filterwarnings("ignore:Sparse .*:UserWarning")
 @pytest.mark.parametrize(
-    "build",
+    "make",
     [
         lambda: Layout.from_pattern(P.full(), (2**31, 1), 64),
         lambda: Layout.from_pattern(P.full(), (2**30, 2**30), 1),
@@ -141,6 +146,21 @@ def whole_blocks(count):
         lambda: Layout.from_pattern(P.sliding_window(64), (2**26, 2**26), 1),
         lambda: Layout.from_pattern([P.causal()] * 64, (2**18, 2**18), 64),
         lambda: Layout.from_pattern(P.from_function(torch.eq), (2**24, 2**24), 64),
+        lambda: square(P.random_blocks(MILLION, 1, 1), MILLION, 4096),
+        lambda: square(P.random_blocks(MILLION, 1, 256), MILLION, 64),
+        lambda: square(P.causal() & P.bigbird(2**24, 3), 2**24, (4096, 1000)),
+        lambda: square(~P.random_blocks(2**27, 1, 2) | P.strided(2), 2**27, 4096),
+        lambda: square([P.random_blocks(2**16, 1, 1, seed) for seed in range(8)], 2**16, 4096),
+        lambda: square([P.random_blocks(2**22, 1, 64)] * 2, 2**22, 1),
+        lambda: square(P.causal() | P.random_blocks(2**26, 1, 4), 2**26, 64),
+        lambda: square([P.causal()] * 2**14, 2**14, 64),
+        lambda: square(SCATTERED, 2**23, 4096),
+        lambda: square(P.band(4096, 4096), 2**23, 4096) & SCATTERED,
+        lambda: ps.SparseCS(expanded(2**31, 1)[:, :0]),
+        lambda: ps.csr.coo_to_csr(1, 1, *torch.zeros(2, 1, dtype=torch.int32).expand(2, 2**31)),
+        lambda: ps.SparseCS.wrap(
+            (1, 1), expanded(1, 2**34), None, None, torch.zeros(1).int().expand(2**34), None
+        ),
         lambda: Layout.from_indices([0], [0], (2**40, 2**40)),
         lambda: BlockSparseTensor.from_coo(*[torch.arange(2000) * 4096] * 3, (2**24, 2**24), 4096),
         lambda: Layout.from_pattern(P.sliding_window(10), (2**24, 2**24), (4096, 4095)),
@@ -164,10 +184,10 @@ def whole_blocks(count):
         lambda: interop.from_torch(whole_blocks(513)),
     ],
 )
-def test_sizes_past_the_limits_are_refused_at_once(build):
+def test_sizes_past_the_limits_are_refused_at_once(make):
     def refuse():
         with pytest.raises(ValueError, match="past the limit"):
-            build()
+            make()
 
     assert with_peak_megabytes(refuse)[1] < 100
 
@@ -186,13 +206,35 @@ def test_a_limit_itself_is_allowed_and_no_more(limit, most, monkeypatch):
         lambda: Layout.from_pattern(pattern, mask.shape, 64),
         lambda: Layout.from_tensor(saved),
     ]
-    monkeypatch.setattr(quadtree, "_SUSPICIOUS_POOL_BYTES", 0)
+    monkeypatch.setattr(build, "_SUSPICIOUS_POOL_BYTES", 0)
     monkeypatch.setattr(limits, limit, most)
     assert all(torch.equal(route().to_tensor(), saved) for route in routes)
     monkeypatch.setattr(limits, limit, most - 1)
     for route in routes:
         with pytest.raises(ValueError, match="past the limit"):
             route()
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        P.random_blocks(1024, 1, 1),
+        P.random_blocks(1024, 5, 9) & P.causal(),
+        ~P.bigbird(900, 1, random_blocks=1),
+        P.random_blocks(1024, 1, 2) & P.strided(3),
+        P.random_blocks(1024, 1, 2) & P.sliding_window(5),
+        P.random_blocks(1024, 1, 1) | P.random_blocks(1024, 1024, 1),
+        [P.random_blocks(1024, 1, 1)] * 3,
+        P.neighborhood_2d(31, 31, 3),
+        P.documents([300] * 3),
+    ],
+)
+@pytest.mark.parametrize("block", [(32, 32), (250, 300)])
+def test_no_estimate_refuses_tiles_that_just_fit(pattern, block, monkeypatch):
+    layout = square(pattern, 1024, block)
+    monkeypatch.setattr(build, "_LARGE_TILE_BYTES", 0)
+    monkeypatch.setattr(limits, "MAX_TILE_BYTES", layout._index.tiles.nbytes)
+    assert square(pattern, 1024, block) == layout
 
 
 def test_too_many_coordinates_in_order_are_refused_before_they_are_copied(monkeypatch):
@@ -207,10 +249,10 @@ def test_too_many_coordinates_in_order_are_refused_before_they_are_copied(monkey
     assert with_peak_megabytes(refuse)[1] < 1
 
 
-def test_counting_outlines_refuses_no_layout_that_fits(monkeypatch):
+def test_hashing_tiles_refuses_no_layout_that_fits(monkeypatch):
     # Five blocks: empty, full, two with one column each, and a ragged one like the third.
     columns = torch.tensor([*range(64, 128), 128 + 1, 192 + 2, 256 + 1])
     pattern = P.from_function(lambda i, j: torch.isin(j, columns))
-    monkeypatch.setattr(quadtree, "_SUSPICIOUS_POOL_BYTES", 0)
+    monkeypatch.setattr(build, "_SUSPICIOUS_POOL_BYTES", 0)
     monkeypatch.setattr(limits, "MAX_TILE_BYTES", 2 * 512)
     assert "num_blocks=4, tiles=2," in repr(Layout.from_pattern(pattern, (64, 258), 64))

@@ -1,4 +1,4 @@
-"""What lowering asks of a pattern, and the rules that combine others."""
+"""The base class of predicates on positions, and their combinations: `&`, `|` and `~`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Predicate:
     calls_function = False  # whether it calls a user's function, which is slow
 
     def judge(self, boxes: Boxes) -> Verdict:
-        """Decide from the bounds alone. Doubt is always allowed, and only costs time."""
+        """Classifies boxes from their bounds. Leaving a box undecided is safe, and costs time."""
         raise NotImplementedError
 
     def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
@@ -65,7 +65,7 @@ class Not(Predicate):
 
 class And(Predicate):
     def __init__(self, parts: Sequence[Predicate]) -> None:
-        # Users' functions go last, to be spared the blocks that the other parts settle.
+        # Users' functions go last, so that they skip the blocks that the other parts decide.
         self.parts = sorted(parts, key=lambda part: part.calls_function)
         self.calls_function = self.parts[-1].calls_function
 

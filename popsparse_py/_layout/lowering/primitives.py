@@ -1,4 +1,4 @@
-"""The rules from which every pattern is made."""
+"""The predicates from which every pattern is made."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Callable, Sequence
 
 import numpy as np
 
+from .. import bitmask
 from ..arithmetic import Pair
 from .predicates import Boxes, Predicate, Verdict
 
@@ -119,7 +120,7 @@ class Documents(Predicate):
 
 
 class Coarse(Predicate):
-    """Another rule, applied to `i // size` and `j // size`."""
+    """Another predicate, applied to `i // size` and `j // size`."""
 
     def __init__(self, part: Predicate, size: int) -> None:
         self.part, self.size = part, size
@@ -129,6 +130,17 @@ class Coarse(Predicate):
 
     def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
         return self.part.keeps(i // self.size, j // self.size)
+
+    def tiles(self, boxes: Boxes, block: Pair) -> np.ndarray:
+        if not isinstance(self.part, Cells) or min(self.size, max(block)) < 4:
+            return super().tiles(boxes, block)
+        # Looking a cell up is slow, so look each up once and repeat the result.
+        i = (boxes.top[:, None] + np.arange(block[0])) // self.size
+        j = (boxes.left[:, None] + np.arange(block[1])) // self.size
+        down, across = (np.arange((side + self.size - 2) // self.size + 1) for side in block)
+        cells = self.part.keeps(i[:, :1, None] + down[:, None], j[:, None, :1] + across)
+        rows = np.take_along_axis(cells, (j - j[:, :1])[:, None], axis=2)
+        return bitmask.pack(rows[np.arange(len(i))[:, None], i - i[:, :1]])
 
 
 class Cells(Predicate):
@@ -144,7 +156,8 @@ class Cells(Predicate):
         """How many occupied squares of this level each run `left` to `right` of `row` touches."""
         if level not in self._levels:
             rows, cols = np.divmod(self._levels[0], max(self.side, 1))
-            self._levels[level] = np.unique((rows >> level) * self.side + (cols >> level))
+            squares = np.sort((rows >> level) * self.side + (cols >> level))
+            self._levels[level] = squares[np.diff(squares, prepend=-1) > 0]  # np.unique is slower
         cells, start = self._levels[level], np.clip(row >> level, -1, self.side) * self.side
         end = np.searchsorted(cells, start + np.clip((right >> level) + 1, 0, self.side))
         return end - np.searchsorted(cells, start + np.clip(left >> level, 0, self.side))
@@ -152,19 +165,19 @@ class Cells(Predicate):
     def judge(self, boxes: Boxes) -> Verdict:
         top, bottom, left, right = boxes
         # The finest level at which each box lies within two rows of squares.
-        level = int((bottom - top).max(initial=0)).bit_length()
-        count = self._count(level, top, left, right)
-        if level == 0:
-            return Verdict(count > 0, count == right - left + 1)
-        count += self._count(level, bottom, left, right)
-        return Verdict(count > 0, np.zeros(len(top), bool))
+        span = int((bottom - top).max(initial=0))
+        level = max(span - 1, 0).bit_length()
+        upper = self._count(level, top, left, right)
+        lower = self._count(level, bottom, left, right) if span else upper
+        every = np.zeros(len(top), bool) if level else np.minimum(upper, lower) > right - left
+        return Verdict(upper + lower > 0, every)
 
     def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
         return self._count(0, i, j, j) > 0
 
 
 class Function(Predicate):
-    """A user's function of `i` and `j`, of which bounds tell nothing."""
+    """A user's function of `i` and `j`, which bounds never decide."""
 
     calls_function = True
 

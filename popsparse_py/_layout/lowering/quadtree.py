@@ -7,20 +7,17 @@ from typing import Iterator, NamedTuple, Sequence
 import numpy as np
 from numpy.random import RandomState
 
-from .. import arithmetic, bitmask, limits
-from ..arithmetic import Pair
+from .. import arithmetic, bitmask
 from ..builder import IndexBuilder
-from ..index import BlockIndex, Geometry
-from .predicates import Boxes
-from .registry import Region, rule_for
+from ..index import Geometry
+from .predicates import Boxes, Predicate
+from .random_choice import mix
+from .registry import Region, predicate_for
 from .spec import Spec
 
 _FIRST_SQUARES = 2**10  # starting finer than one square saves small grids most of the levels
 _SQUARES_AT_ONCE = 2**14
 _ELEMENTS_AT_ONCE = 2**22
-_SQUARES_SAMPLED = 2**10
-_SUSPICIOUS_POOL_BYTES = 2**24  # ordinary patterns have a few tiles, and are spared the count
-_LEAST_OUTLINED = 2**12  # elements; a smaller block's outline costs nearly as much as its tile
 
 
 class Offset(NamedTuple):
@@ -30,58 +27,34 @@ class Offset(NamedTuple):
     col: int
 
 
-def lower(specs: Sequence[Spec], geometry: Geometry, offsets: Sequence[Offset]) -> BlockIndex:
-    """One group for each spec at each offset. `offsets` has an entry for each sample.
+class Squares(NamedTuple):
+    """Squares of `span` x `span` blocks, each given by its batch element and first block."""
 
-    The first sample's groups come first, and `geometry.groups` counts those of all samples.
-    """
-    builder = IndexBuilder(geometry)
-    searches = [_Search(spec, geometry, offsets) for spec in specs]
-    # Both estimates refuse now what the builder would refuse only after minutes and gigabytes.
-    if geometry.grid_blocks > limits.MAX_BLOCKS:
-        limits.check_blocks(sum(search.estimate_blocks() for search in searches))
-    tiles_counted = False
-    for number, search in enumerate(searches):
-        for found in search.blocks():
-            groups = found.blocks.samples * len(specs) + number
-            found.add_to(builder, groups)
-            if not tiles_counted and builder.pool_bytes > _SUSPICIOUS_POOL_BYTES:
-                outlines = (batch for each in searches for batch in each.outlines())
-                _check_distinct(outlines, bitmask.byte_count(geometry.block))
-                tiles_counted = True
-    index = builder.finish()
-    index.samples = len(offsets)
-    return index
-
-
-def _check_distinct(outlines: Iterator[list[int]], tile_bytes: int) -> None:
-    """Tiles whose outlines differ are distinct, so the outlines give the least size of the pool."""
-    seen: set[int] = set()
-    for batch in outlines:
-        seen.update(batch)
-        limits.check_tile_bytes((len(seen) - 2) * tile_bytes)  # two may be the empty and the full
-
-
-class _Squares(NamedTuple):
-    """Squares of `span` x `span` blocks, each named by its sample and its first block."""
-
-    samples: int | np.ndarray  # [squares]; just 0 if there is one sample, which is quicker
+    samples: int | np.ndarray  # [squares]; the int 0 for a batch of one, which is quicker
     rows: np.ndarray  # int64 [squares]
     cols: np.ndarray  # int64 [squares]
     span: int
 
-    def take(self, which: np.ndarray | slice) -> _Squares:
+    def take(self, which: np.ndarray | slice) -> Squares:
         samples = self.samples if isinstance(self.samples, int) else self.samples[which]
-        return _Squares(samples, self.rows[which], self.cols[which], self.span)
+        return Squares(samples, self.rows[which], self.cols[which], self.span)
 
-    def in_pieces(self, size: int) -> Iterator[_Squares]:
+    def chunks(self, size: int) -> Iterator[Squares]:
         return map(self.take, arithmetic.slices(len(self.rows), size))
+
+
+class Sample(NamedTuple):
+    """The estimated numbers of full and undecided blocks, and a random choice of the latter."""
+
+    full: int
+    undecided: int
+    blocks: Squares
 
 
 class _Found(NamedTuple):
     """Single blocks, and what they keep."""
 
-    blocks: _Squares
+    blocks: Squares
     tiles: np.ndarray | None = None  # packed; None if the blocks are full
     tile_ids: np.ndarray | None = None  # [blocks]: rows of `tiles`; None if each has its own
 
@@ -95,108 +68,147 @@ class _Found(NamedTuple):
             builder.add_pooled(groups, rows, cols, self.tile_ids, self.tiles)
 
 
-class _Search:
-    """Searches all samples together, since the cost of a small search is that of its calls."""
+class Search:
+    """Searches a whole batch at once, since NumPy's call overhead dominates a small search."""
 
-    def __init__(self, spec: Spec, geometry: Geometry, offsets: Sequence[Offset]) -> None:
-        rows, cols = geometry.shape
-        regions = [
-            Region(range(top, top + rows), range(left, left + cols)) for top, left in offsets
-        ]
-        self.spec, self.rule, self.geometry = spec, rule_for(spec, regions), geometry
-        self.offsets = np.array(offsets, np.int64).T  # [2, samples]: of rows, then of columns
+    def __init__(
+        self,
+        spec: Spec,
+        geometry: Geometry,
+        offsets: Sequence[Offset],
+        predicate: Predicate | None = None,
+    ) -> None:
+        (rows, cols), self.spec, self.geometry = geometry.shape, spec, geometry
+        self.predicate = predicate or predicate_for(
+            spec, [Region(range(i, i + rows), range(j, j + cols)) for i, j in offsets]
+        )
+        self.offsets = np.array(offsets, np.int64).T  # [2, batch]: of rows, then of columns
+        self.tiles_at_once = max(1, _ELEMENTS_AT_ONCE // geometry.block_elements)
 
     def blocks(self) -> Iterator[_Found]:
-        """Every block that the bounds do not rule out, in batches."""
-        step = max(1, _ELEMENTS_AT_ONCE // self.geometry.block_elements)
-        for full, undecided in self._walk():
+        """Yields every block that the bounds do not rule out, in chunks."""
+        step = self.tiles_at_once
+        for full, undecided in self.walk():
             if len(full.rows):
                 yield _Found(self._blocks_of(full))
             if len(undecided.rows) > step and self.spec.is_diagonal():
                 yield from self._by_diagonals(undecided, step)
                 continue
-            for blocks in undecided.in_pieces(step):
-                yield _Found(blocks, self.rule.tiles(self._boxes(blocks), self.geometry.block))
+            for blocks in undecided.chunks(step):
+                yield _Found(blocks, self.predicate.tiles(self.boxes(blocks), self.geometry.block))
 
-    def outlines(self) -> Iterator[list[int]]:
-        """A hash of the four edges of each undecided block: far less work than its whole tile."""
-        (height, width), shape = self.geometry.block, self.geometry.shape
-        if self.geometry.block_elements < _LEAST_OUTLINED:
-            return
-        for _, blocks in self._walk():
-            whole = (blocks.rows < shape[0] // height) & (blocks.cols < shape[1] // width)
-            for piece in blocks.take(whole).in_pieces(max(1, 2**20 // max(height, width))):
-                top, bottom, left, right = self._boxes(piece)
-                edges = [self._line(Boxes(i, i, left, right), (1, width)) for i in (top, bottom)]
-                edges += [self._line(Boxes(top, bottom, j, j), (height, 1)) for j in (left, right)]
-                yield list(map(hash, bitmask.as_bytes(np.hstack(edges))))
+    def hash_contents(self, blocks: Squares) -> list[int] | None:
+        """Hashes each whole block's tile by searching within it, unless bounds decide too little.
 
-    def _line(self, boxes: Boxes, size: Pair) -> np.ndarray:
-        return self.rule.tiles(boxes, size) & bitmask.full(size)
+        A hash is the sum of `a[i] * b[j] * weight` over small leaves `(i, j)`, where an empty leaf
+        weighs 0 and a full one 1. Given prefix sums of `a` and `b`, a full square adds one product.
+        """
+        height, width = (min(side, 16) for side in self.geometry.block)
+        shape = self.geometry.block[0] // height * height, self.geometry.block[1] // width * width
+        leaves, (top, _, left, _) = Geometry(shape, (height, width)), self.boxes(blocks)
+        corners = list(map(Offset, top.tolist(), left.tolist()))
+        inner, found = Search(self.spec, leaves, corners, self.predicate), []
+        budget = len(corners) * leaves.grid_blocks // 32
+        for full, undecided in inner.walk(first_squares=1):
+            found.append((full, undecided))
+            budget -= len(undecided.rows)
+            if budget < 0:
+                return None
+        hashes, ones = np.zeros(len(corners), np.uint64), bitmask.full(leaves.block)
+        known = {bytes(ones.size): 0, ones.tobytes(): 1}
 
-    def _walk(self) -> Iterator[tuple[_Squares, _Squares]]:
-        """Batches of squares that are full, each with single blocks that stay undecided."""
-        pending = [self._first_squares()]
+        def add(squares: Squares, weights: list[int]) -> None:
+            heights, widths = inner._extents(squares)
+            rows, cols = squares.rows, squares.cols + 2**32  # so that `b` differs from `a`
+            terms = (mix(rows + heights) - mix(rows)) * (mix(cols + widths) - mix(cols))
+            terms *= np.array(weights).view(np.uint64)
+            np.add.at(hashes, np.broadcast_to(squares.samples, len(terms)), terms)
+
+        for full, undecided in found:
+            add(full, [1])
+            if len(undecided.rows):
+                tiles = self.predicate.tiles(inner.boxes(undecided), leaves.block) & ones
+                add(undecided, [known.get(x, hash(x)) for x in bitmask.as_bytes(tiles)])
+        return hashes.tolist()
+
+    def hash_outlines(self, blocks: Squares) -> list[int]:
+        """Hashes the four edges of each whole block's tile."""
+        (height, width), (top, bottom, left, right) = self.geometry.block, self.boxes(blocks)
+        lines = [(Boxes(i, i, left, right), (1, width)) for i in (top, bottom)]
+        lines += [(Boxes(top, bottom, j, j), (height, 1)) for j in (left, right)]
+        edges = [self.predicate.tiles(boxes, size) & bitmask.full(size) for boxes, size in lines]
+        return list(map(hash, bitmask.as_bytes(np.hstack(edges))))
+
+    def walk(self, first_squares: int = 0) -> Iterator[tuple[Squares, Squares]]:
+        """Yields chunks of squares that are full, each with single blocks that stay undecided."""
+        pending = [self._first_squares(first_squares or _FIRST_SQUARES)]
         while pending:
             squares = pending.pop()
-            some, every = self.rule.judge(self._boxes(squares))
+            some, every = self.predicate.judge(self.boxes(squares))
             undecided = squares.take(some & ~every)
             if squares.span > 1:
-                pending.extend(self._quarters(undecided).in_pieces(_SQUARES_AT_ONCE))
+                pending.extend(self._quarters(undecided).chunks(_SQUARES_AT_ONCE))
                 undecided = undecided.take(slice(0))
             yield squares.take(every), undecided
 
-    def _by_diagonals(self, blocks: _Squares, step: int) -> Iterator[_Found]:
-        """For a rule of `i - j` alone: makes one tile for each diagonal, `step` at a time."""
-        boxes, (height, width) = self._boxes(blocks), self.geometry.block
+    def _by_diagonals(self, blocks: Squares, step: int) -> Iterator[_Found]:
+        """For a predicate of `i - j` alone: evaluates a tile per diagonal, `step` at a time."""
+        boxes, (height, width) = self.boxes(blocks), self.geometry.block
         diagonals, which = np.unique(boxes.top - boxes.left, return_inverse=True)
         for part in arithmetic.slices(len(diagonals), step):
             top, left = diagonals[part], np.zeros_like(diagonals[part])
             whole = Boxes(top, top + height - 1, left, left + width - 1)
             chosen = (which >= part.start) & (which < part.stop)
-            tiles = self.rule.tiles(whole, (height, width))
+            tiles = self.predicate.tiles(whole, (height, width))
             yield _Found(blocks.take(chosen), tiles, which[chosen] - part.start)
 
-    def estimate_blocks(self) -> int:
-        """About how many blocks the bounds leave in, from a few squares of each level."""
-        random, total, weight = RandomState(0), 0.0, 1.0
-        squares = self._first_squares()
-        while len(squares.rows):
-            some, every = self.rule.judge(self._boxes(squares))
-            counted = some if squares.span == 1 else every
-            heights, widths = self._extents(squares.take(counted))
-            total += weight * int(heights @ widths)
-            undecided = np.nonzero(some & ~counted)[0]
-            if len(undecided) > _SQUARES_SAMPLED:
-                weight *= len(undecided) / _SQUARES_SAMPLED
-                undecided = random.choice(undecided, _SQUARES_SAMPLED, replace=False)
-            squares = self._quarters(squares.take(undecided))
-        return int(total)
+    def sample(self, size: int = 2**10) -> Sample:
+        """Descends into at most `size` random squares of each level, and scales up the counts."""
+        random, full, weight = RandomState(0), 0.0, 1.0
+        squares = self._first_squares(_FIRST_SQUARES)
+        while True:
+            some, every = self.predicate.judge(self.boxes(squares))
+            heights, widths = self._extents(squares.take(every))
+            full += weight * int(heights @ widths)
+            undecided = random.permutation(np.flatnonzero(some & ~every))
+            if squares.span == 1:
+                return Sample(int(full), int(weight * len(undecided)), squares.take(undecided))
+            weight *= max(len(undecided) / size, 1)
+            squares = self._quarters(squares.take(undecided[:size]))
 
-    def _first_squares(self) -> _Squares:
+    def kept_shares(self, blocks: Squares) -> np.ndarray:
+        """Estimates the share of each block that is kept, from 256 random elements."""
+        random, (top, bottom, left, right) = RandomState(0), self.boxes(blocks)
+        i, j = (
+            random.randint(first, last + 1, (256, len(top)), np.int64).ravel()
+            for first, last in ((top, bottom), (left, right))
+        )
+        return (self.predicate.tiles(Boxes(i, i, j, j), (1, 1))[:, 0] & 1).reshape(256, -1).mean(0)
+
+    def _first_squares(self, most: int) -> Squares:
         (height, width), count = self.geometry.grid, self.offsets.shape[1]
         span = 1
-        while -(-height // span) * -(-width // span) > _FIRST_SQUARES:
+        while -(-height // span) * -(-width // span) > most:
             span *= 2
         down, across = -(-height // span), -(-width // span)
         rows, cols = np.divmod(np.arange(count * down * across), across)
         samples, rows = (0, rows) if count == 1 else np.divmod(rows, down)
-        return _Squares(samples, rows * span, cols * span, span)
+        return Squares(samples, rows * span, cols * span, span)
 
-    def _quarters(self, squares: _Squares) -> _Squares:
+    def _quarters(self, squares: Squares) -> Squares:
         samples, span = squares.samples, squares.span // 2
         rows = (squares.rows[:, None] + [0, 0, span, span]).ravel()
         cols = (squares.cols[:, None] + [0, span, 0, span]).ravel()
         inside = (rows < self.geometry.grid[0]) & (cols < self.geometry.grid[1])
         samples = samples if isinstance(samples, int) else samples.repeat(4)
-        return _Squares(samples, rows, cols, span).take(inside)
+        return Squares(samples, rows, cols, span).take(inside)
 
-    def _extents(self, squares: _Squares) -> tuple[np.ndarray, np.ndarray]:
+    def _extents(self, squares: Squares) -> tuple[np.ndarray, np.ndarray]:
         """How many block rows, and block columns, of each square lie inside the grid."""
         (height, width), span = self.geometry.grid, squares.span
         return np.minimum(span, height - squares.rows), np.minimum(span, width - squares.cols)
 
-    def _boxes(self, squares: _Squares) -> Boxes:
+    def boxes(self, squares: Squares) -> Boxes:
         """The positions that each square covers inside the shape."""
         bounds = []
         lines = squares.rows, squares.cols
@@ -207,7 +219,7 @@ class _Search:
             bounds += [first, np.minimum(first + (squares.span * block - 1), offset + (size - 1))]
         return Boxes(*bounds)
 
-    def _blocks_of(self, squares: _Squares) -> _Squares:
+    def _blocks_of(self, squares: Squares) -> Squares:
         """The single blocks that make up these squares."""
         if squares.span == 1:
             return squares
@@ -215,4 +227,4 @@ class _Search:
         square, down = arithmetic.spread(heights)
         line, across = arithmetic.spread(widths[square])
         corners = squares.take(square[line])
-        return _Squares(corners.samples, corners.rows + down[line], corners.cols + across, 1)
+        return Squares(corners.samples, corners.rows + down[line], corners.cols + across, 1)

@@ -1,4 +1,4 @@
-"""The meaning of each named pattern, in terms of rules."""
+"""The meaning of each named pattern, in terms of predicates."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from .. import arithmetic, limits
 from . import random_choice
 from .neighborhood import neighborhood
-from .predicates import And, Not, Predicate, any_of
+from .predicates import And, Boxes, Not, Predicate, any_of
 from .primitives import Band, Cells, Coarse, Columns, Documents, Function, Rows, Strided
 from .spec import Spec
 
@@ -19,24 +19,38 @@ _DRAWS_AT_ONCE = 2**16
 
 
 class Region(NamedTuple):
-    """A rectangle of positions about which a rule will be asked."""
+    """A rectangle of positions on which a predicate will be evaluated."""
 
     rows: range
     cols: range
 
 
-def rule_for(spec: Spec, regions: Sequence[Region]) -> Predicate:
-    """The rule need only be right inside these regions."""
-    if spec.name in _RANDOM_RULES:
+def predicate_for(spec: Spec, regions: Sequence[Region]) -> Predicate:
+    """Returns the predicate of a pattern, which is valid only inside these regions."""
+    if spec.name in _RANDOM_PREDICATES:
         length, block, *others = spec.arguments
         side = -(-length // block)
         in_blocks = {Region(*(_blocks_of(run, block, side) for run in both)) for both in regions}
-        return _RANDOM_RULES[spec.name](frozenset(in_blocks), side, block, *others)
-    return _RULES[spec.name](*spec.arguments, *(rule_for(part, regions) for part in spec.parts))
+        return _RANDOM_PREDICATES[spec.name](frozenset(in_blocks), side, block, *others)
+    return _PREDICATES[spec.name](
+        *spec.arguments, *(predicate_for(part, regions) for part in spec.parts)
+    )
+
+
+def columns_in_use(specs: Sequence[Spec], first_row: int, cols: np.ndarray) -> np.ndarray:
+    """Bool like the sorted `cols`. False where no row from `first_row` on can keep that column."""
+    in_use = np.zeros(len(cols), bool)
+    if len(cols):
+        rows = range(first_row, limits.MAX_POSITION)
+        boxes = Boxes(np.full_like(cols, rows[0]), np.full_like(cols, rows[-1]), cols, cols)
+        region = Region(rows, range(cols[0], cols[-1] + 1))
+        for spec in set(specs):
+            in_use |= predicate_for(spec, [region]).judge(boxes).some
+    return in_use
 
 
 def _blocks_of(positions: range, block: int, side: int) -> range:
-    """Those of the first `side` blocks that hold these positions."""
+    """The blocks, among the first `side`, that hold these positions."""
     start = min(max(positions.start // block, 0), side)
     return range(start, min(max(-(-positions.stop // block), start), side))
 
@@ -121,12 +135,12 @@ def _bigbird(
 
 
 # These take the regions and the length, both counted in blocks, and then the other arguments.
-_RANDOM_RULES: dict[str, Callable[..., Predicate]] = {
+_RANDOM_PREDICATES: dict[str, Callable[..., Predicate]] = {
     "bigbird": _bigbird,
     "random_blocks": _random_blocks,
 }
 
-_RULES: dict[str, Callable[..., Predicate]] = {
+_PREDICATES: dict[str, Callable[..., Predicate]] = {
     "&": lambda *parts: And(parts),
     "|": lambda *parts: any_of(parts),
     "~": Not,
