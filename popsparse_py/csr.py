@@ -64,10 +64,11 @@ def dense_to_csr(
     As in xformers, `[M, N]` gives float32 values `[nnz]`, while `[B, M, N]` gives `[B, nnz]` in
     its own dtype.
     """
-    sparse = SparseCS(matrix, device)
-    values = sparse.values
-    if matrix.dim() == 2:
-        values = values[0] if values.is_complex() else values[0].float()
+    sparse = SparseCS(matrix)
+    as_float32 = matrix.dim() == 2 and _fits_float32(sparse.values)
+    sparse = sparse if device is None else sparse.to(device)
+    values = sparse.values[0] if matrix.dim() == 2 else sparse.values
+    values = values.float() if as_float32 else values
     return values, sparse.row_indices, sparse.row_offsets, sparse.column_indices
 
 
@@ -113,6 +114,12 @@ def transpose(
     return transpose_with_info(values, info)
 
 
+def _fits_float32(values: Tensor) -> bool:
+    if values.is_floating_point() or values.is_complex():
+        return values.dtype is not torch.float64 and not values.is_complex()
+    return not (values.double().abs() > 2**24).any()
+
+
 def _sides(m: int, n: int) -> checks.Pair:
     limit = limits.MAX_BLOCK_LINES
     return checks.integer("m", m, 0, limit), checks.integer("n", n, 0, limit)
@@ -120,6 +127,7 @@ def _sides(m: int, n: int) -> checks.Pair:
 
 def _indices(name: str, indices: Tensor, size: int) -> np.ndarray:
     checks.tensor(name, indices)
+    limits.check("the number of entries", indices.numel(), 2**31 - 1)  # offsets may be int32
     return checks.index_array(name, indices, size)
 
 

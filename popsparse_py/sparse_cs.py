@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Sequence, Tuple
 
 import numpy as np
@@ -12,9 +13,9 @@ from ._backends.portable import blocks
 from ._compat import tracing
 from ._compat.tracing import dynamo_disable
 from ._layout import csr, limits
-from ._layout.index import BlockIndex
+from ._layout.index import BlockIndex, Geometry
 from ._ops import broadcast
-from ._utils import checks
+from ._utils import checks, dtypes
 from .layout import Layout
 from .tensor import BlockSparseTensor, masked_matmul
 
@@ -50,6 +51,7 @@ class SparseCS:
     def __init__(self, matrix: Tensor, device: torch.device | str | None = None) -> None:
         _check_matrices("matrix", matrix)
         stack = matrix if matrix.dim() == 3 else matrix[None]
+        Geometry((stack.shape[1], stack.shape[2]), (1, 1)).check()
         if len(stack) and stack.shape[1] * stack.shape[2] > limits.MAX_BLOCKS:
             distinct = checks.without_repeats(stack[0])
             limits.check_blocks(
@@ -87,11 +89,18 @@ class SparseCS:
             if row_offsets is known.row_offsets and column_indices is known.column_indices:
                 return known
 
+        Geometry(shape, (1, 1)).check()
+        limits.check_entries(len(column_indices))
         cols = checks.index_array("column_indices", column_indices, shape[1])
         rows = csr.expand("row_offsets", row_offsets, shape[0], len(cols))
         if ((rows[1:] > rows[:-1]) | (cols[1:] > cols[:-1])).all():
             return cls._of(values, Layout.from_indices(rows, cols, shape))
-        return cls._from_blocks(BlockSparseTensor.from_coo(rows, cols, values, shape))
+        summed = BlockSparseTensor.from_coo(rows, cols, values, shape)
+        sums, layout = summed.values, summed.layout
+        if layout.num_blocks < len(cols) and not tracing.running_on_ipu():  # a trace has no values
+            add = functools.partial(BlockSparseTensor.from_coo, rows, cols, shape=shape)
+            sums = dtypes.exact_sums(sums, lambda terms: add(terms).values, values)
+        return cls._of(sums.flatten(1), layout)
 
     @property
     def shape(self) -> torch.Size:

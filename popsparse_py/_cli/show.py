@@ -12,7 +12,7 @@ from .._layout.arithmetic import Pair
 from .._layout.index import Geometry
 from .._utils import files, optional
 from ..interop._coo import Entries
-from ..io import _formats
+from ..io import _reading
 from ..layout import Layout
 from .arguments import positive
 
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
     png, block = arguments.png, arguments.block
     if png and os.path.realpath(png) == os.path.realpath(arguments.file):
         raise ValueError(f"--png must not name the matrix file itself, got {png!r}")
-    with _formats.reading(arguments.file, block) as entries:
+    with _reading(arguments.file, block) as entries:
         layout = Layout.from_indices(entries.rows, entries.cols, entries.shape, block)
     if png:
         _save_picture(layout, png)

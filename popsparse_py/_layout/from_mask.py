@@ -6,7 +6,7 @@ from typing import Iterator, NamedTuple
 
 import numpy as np
 
-from .._utils.arrays import unbroadcast
+from .._utils.checks import unbroadcast
 from . import arithmetic, bitmask, limits
 from .builder import IndexBuilder
 from .index import BlockIndex, Geometry

@@ -9,8 +9,6 @@ from typing import Any, Sequence, Tuple, Union
 import numpy as np
 import torch
 
-from .arrays import unbroadcast
-
 Pair = Tuple[int, int]
 Block = Union[int, Sequence[int]]
 
@@ -111,8 +109,15 @@ def without_repeats(value: torch.Tensor) -> torch.Tensor:
     return value[tuple(slice(None) if step else slice(1) for step in value.stride())]
 
 
+def unbroadcast(array: np.ndarray) -> np.ndarray:
+    """The same as `without_repeats`, for NumPy."""
+    if 0 not in array.strides or not array.size:
+        return array
+    return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+
+
 def _array(name: str, value: Any) -> np.ndarray:
-    """A broadcast tensor stays broadcast, even if it has to be moved or converted."""
+    """Converts to NumPy. A broadcast tensor stays broadcast, even if it is moved or cast."""
     if isinstance(value, torch.Tensor):
         readable(name, value)
         distinct = without_repeats(value.detach()).cpu()
@@ -148,7 +153,7 @@ def booleans(name: str, array: np.ndarray) -> np.ndarray:
 
 
 def indices(name: str, value: Any, size: int) -> np.ndarray:
-    """`[n]` indices into `size` things, in their own integer type."""
+    """`[n]` indices in `[0, size)`, in their own integer type."""
     array = _array(name, value)
     if array.ndim != 1:
         raise ValueError(f"{name} must have one dimension, got shape {array.shape}")

@@ -1,4 +1,4 @@
-"""Sparse matrices as lists of elements: the form through which all other formats pass."""
+"""Sparse matrices as coordinates (COO), through which all other formats pass."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._layout import arithmetic, bitmask, from_coo, limits
 from .._layout.index import BlockIndex, Geometry
-from .._utils import checks
+from .._utils import checks, dtypes
 from ..layout import Layout
 from ..tensor import BlockSparseTensor
 from ..tensor import _workable as workable
@@ -29,7 +29,8 @@ class Entries(NamedTuple):
         values = (
             torch.ones(len(self.rows), dtype=torch.bool) if self.values is None else self.values
         )
-        tensor = BlockSparseTensor.from_coo(self.rows, self.cols, values, self.shape, block)
+        elements = Blocks(self.rows, self.cols, values[:, None, None], Geometry(self.shape, (1, 1)))
+        tensor = assemble(elements, block)
         return tensor.to(torch.get_default_dtype()) if self.values is None else tensor
 
 
@@ -50,7 +51,7 @@ def check_whole_blocks(geometry: Geometry) -> None:
         raise ValueError(f"in this format the block must divide the shape, got {block} and {shape}")
 
 
-class Kept(NamedTuple):
+class CooIndices(NamedTuple):
     """The kept elements of a layout in row-major order, as int64 `[elements]` each."""
 
     rows: np.ndarray  # counting through all groups
@@ -67,7 +68,18 @@ class Blocks(NamedTuple):
     geometry: Geometry
 
 
-def kept_elements(index: BlockIndex) -> Kept:
+def numpy_values(tensor: BlockSparseTensor) -> np.ndarray:
+    """The values, perhaps not copied. Floats that NumPy or scipy lack are widened."""
+    checks.readable("tensor", values := tensor.values.detach())
+    values = values.cpu()
+    if values.is_floating_point() and values.element_size() < 4:
+        values = values.float()
+    elif values.dtype is torch.complex32:
+        values = values.to(torch.complex64)
+    return values.resolve_conj().resolve_neg().numpy()
+
+
+def kept_elements(index: BlockIndex) -> CooIndices:
     (height, width), size = index.block, index.geometry.block_elements
     slots = np.concatenate(
         [
@@ -81,12 +93,12 @@ def kept_elements(index: BlockIndex) -> Kept:
     if index.groups > 1:
         first_row += group * index.shape[0]
     if size == 1:
-        return Kept(first_row, first_col, slots)
+        return CooIndices(first_row, first_col, slots)
     rows = first_row[slots // size] + slots % size // width
     if height > 1:
         order = np.argsort(rows, kind="stable")
         rows, slots = rows[order], slots[order]
-    return Kept(rows, first_col[slots // size] + slots % width, slots)
+    return CooIndices(rows, first_col[slots // size] + slots % width, slots)
 
 
 def unblock(
@@ -116,7 +128,7 @@ def assemble(blocks: Blocks, block: checks.Pair) -> BlockSparseTensor:
     rows, cols, values, source = blocks
     check_blocks_fit(rows, cols, source, block)
     geometry = source._replace(block=block)
-    if block == source.block:  # whole blocks move, as the elements of a matrix with one for each
+    if block == source.block:  # whole blocks move, like the elements of a coarser matrix
         coarse = source._replace(shape=source.grid, block=(1, 1))
         index, targets = from_coo.to_index_and_slots(rows, cols, coarse)
         no_tiles = np.zeros((0, bitmask.byte_count(block)), np.uint8)
@@ -128,8 +140,12 @@ def assemble(blocks: Blocks, block: checks.Pair) -> BlockSparseTensor:
         parts = values.flatten(-3)[..., None]
     batch, part_size = values.shape[:-3], parts.shape[-1]
     places = torch.from_numpy(targets).to(values.device)[:, None].expand(parts.shape)
-    terms = workable(parts)
     count = index.num_blocks * geometry.block_elements // part_size
-    stored = terms.new_zeros(*batch, count, part_size).scatter_add_(-2, places, terms)
-    stored = stored.to(values.dtype).view(*batch, index.num_blocks, *block)
-    return BlockSparseTensor(stored, Layout(index))
+
+    def add(terms: Tensor) -> Tensor:
+        return terms.new_zeros(*batch, count, part_size).scatter_add_(-2, places, terms)
+
+    stored = add(workable(parts)).to(values.dtype)
+    if dtypes.is_narrow(values.dtype) and index.kept_counts().sum() < len(targets) * part_size:
+        stored = dtypes.exact_sums(stored, add, parts)
+    return BlockSparseTensor(stored.view(*batch, index.num_blocks, *block), Layout(index))

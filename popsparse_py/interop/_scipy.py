@@ -4,32 +4,133 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from .._compat.tracing import dynamo_disable
+from .._layout import csr, limits
+from .._layout.index import Geometry
 from .._utils import checks, optional
 from ..tensor import BlockSparseTensor
-from . import _coo, _scipy_coo
+from . import _coo
 
 _FORMATS = ("csr", "csc", "coo", "bsr")
 
 
 @dynamo_disable
 def from_scipy(matrix: Any, block: checks.Block = 1) -> BlockSparseTensor:
-    """A copy of a scipy sparse matrix, keeping exactly what it stores. Repeats are summed."""
+    """Copies a scipy sparse matrix. Repeated entries are summed.
+
+    Args:
+        matrix: A two-dimensional sparse matrix or array, in any format.
+        block: The block size of the result.
+
+    Returns:
+        A tensor that keeps exactly the stored entries, explicit zeros included (DIA has none). It
+        has the same dtype, except that unsigned integers wider than a byte become int64.
+
+    Raises:
+        ValueError: If the indices are inconsistent, or a value or sum does not fit that dtype.
+
+    Examples:
+        >>> import scipy.sparse
+        >>> ps.interop.from_scipy(scipy.sparse.eye(8), block=4).values.shape
+        torch.Size([2, 4, 4])
+    """
     if not optional.require("scipy.sparse", "io").issparse(matrix):
         raise TypeError(f"matrix must be a scipy sparse matrix, got {type(matrix).__name__}")
     block = checks.block(block)
     if matrix.format == "bsr":
-        return _coo.assemble(_scipy_coo.bsr_blocks(matrix, block), block)
-    return _scipy_coo.entries_of(matrix, block).to_tensor(block)
+        return _coo.assemble(_bsr_blocks(matrix, block), block)
+    return entries_of(matrix, block).to_tensor(block)
 
 
 @dynamo_disable
 def to_scipy(tensor: BlockSparseTensor, format: str = "csr") -> Any:
-    """A copy of one matrix as a scipy sparse array: csr, csc, coo or bsr.
+    """Copies one matrix into a scipy sparse array.
 
-    BSR stores whole blocks, and the others exactly the kept elements. Half types become float32.
+    Args:
+        tensor: One matrix, on any device.
+        format: `"csr"`, `"csc"` or `"coo"`, which store exactly the kept elements; or `"bsr"`,
+            which stores whole blocks, so the block must divide the shape.
+
+    Returns:
+        The array, in the same dtype, except that narrower floats become float32.
+
+    Examples:
+        >>> tensor = ps.BlockSparseTensor.from_coo([0, 1], [1, 0], [2.0, 3.0], (2, 2))
+        >>> ps.interop.to_scipy(tensor).toarray().tolist()
+        [[0.0, 2.0], [3.0, 0.0]]
     """
     _coo.check_one_matrix(tensor)
     if format not in _FORMATS:
         raise ValueError(f"format must be one of {', '.join(_FORMATS)}, got {format!r}")
-    return _scipy_coo.matrix_of(tensor, format)
+    sparse, index = optional.require("scipy.sparse", "io"), tensor.layout._index
+    values = _coo.numpy_values(tensor)
+    if format == "bsr":
+        _coo.check_whole_blocks(index.geometry)
+        data = values.reshape(-1, *index.block)
+        data = np.where(index.kept(), data, data.dtype.type(0)) if len(index.tiles) else data
+        return sparse.bsr_array((data, index.cols, index.row_offsets), index.shape, copy=True)
+    rows, cols, slots = _coo.kept_elements(index)
+    return sparse.coo_array((values.reshape(-1)[slots], (rows, cols)), index.shape).asformat(format)
+
+
+def entries_of(matrix: Any, block: checks.Pair) -> _coo.Entries:
+    """Checks the indices, since scipy does not, and its conversions would write out of bounds."""
+    if len(matrix.shape) != 2:
+        raise ValueError(f"matrix must have 2 dimensions, got shape {matrix.shape}")
+    shape = checks.pair("shape", matrix.shape, 0)
+    Geometry(shape, block).check()
+    if matrix.format == "bsr":
+        rows, cols, values, geometry = _bsr_blocks(matrix, block)
+        return _coo.Entries(shape, *_coo.unblock(rows, cols, geometry.block), values.flatten())
+    if matrix.format == "csr":
+        rows, cols = _expand(matrix, *shape)
+    elif matrix.format == "csc":
+        cols, rows = _expand(matrix, *shape[::-1])
+    else:
+        matrix = matrix.tocoo()
+        rows = checks.index_array("rows", matrix.row, shape[0])
+        cols = checks.index_array("cols", matrix.col, shape[1])
+        if not len(rows) == len(cols) == len(matrix.data):
+            raise ValueError("the rows, columns and data of a COO matrix must have one length")
+    return _coo.Entries(shape, rows, cols, _torch_values(matrix.data))
+
+
+def without_wide_unsigned(data: np.ndarray) -> np.ndarray:
+    """Makes unsigned integers wider than a byte int64, since torch cannot add them."""
+    if data.dtype.kind != "u" or data.dtype.itemsize == 1:
+        return data
+    if data.max(initial=0) > np.uint64(2**63 - 1):
+        raise ValueError(f"the values must fit in int64, got {data.max()}")
+    return data.astype(np.int64)
+
+
+def _torch_values(data: np.ndarray) -> Tensor:
+    limits.check_entries(data.size)
+    if data.dtype.kind not in "biufc" or data.dtype.char in "gG":
+        raise TypeError(f"the values must be numbers of a type that torch has, got {data.dtype}")
+    data = without_wide_unsigned(data)
+    return torch.from_numpy(data.astype(data.dtype.newbyteorder("="), order="C"))
+
+
+def _expand(matrix: Any, lines: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """int64 `[entries]` each: every entry's index along the compressed axis, and the other."""
+    within = checks.index_array("indices", matrix.indices, length)
+    if len(within) != len(matrix.data):
+        raise ValueError(
+            f"indices and data must have one length, got {len(within)} and {len(matrix.data)}"
+        )
+    return csr.expand("indptr", matrix.indptr, lines, len(within)), within
+
+
+def _bsr_blocks(matrix: Any, block: checks.Pair) -> _coo.Blocks:
+    """Also checks the limits for storing the matrix in blocks of `block`."""
+    geometry = Geometry(checks.pair("shape", matrix.shape, 0), checks.block(matrix.blocksize))
+    geometry._replace(block=block).check()
+    _coo.check_whole_blocks(geometry)
+    rows, cols = _expand(matrix, *geometry.grid)
+    _coo.check_blocks_fit(rows, cols, geometry, block)
+    return _coo.Blocks(rows, cols, _torch_values(matrix.data), geometry)

@@ -16,7 +16,7 @@ from .._backends.portable.blocks import fill_masked
 from .._compat.tracing import dynamo_disable, raw_coo_indices
 from .._layout import csr
 from .._layout.index import Geometry
-from .._utils import checks
+from .._utils import checks, dtypes
 from ..tensor import BlockSparseTensor
 from . import _coo
 
@@ -30,10 +30,22 @@ _LAYOUTS = {
 
 @dynamo_disable
 def from_torch(tensor: Tensor, block: checks.Block | None = None) -> BlockSparseTensor:
-    """From sparse COO, CSR, CSC, BSR, BSC or block COO. Repeats are summed.
+    """Copies a torch sparse tensor, differentiably. Repeated entries are summed.
 
-    `[..., G, M, N]` gives a grouped layout, and all samples of the batch `...` must store the same
-    positions. `block` defaults to the tensor's own.
+    Args:
+        tensor: Sparse COO, CSR, CSC, BSR, BSC or block COO. `[..., G, M, N]` gives a grouped
+            layout, and all elements of the batch `...` must store the same positions.
+        block: The block size of the result; by default the tensor's own.
+
+    Returns:
+        A tensor that keeps exactly the stored entries, explicit zeros included, in their dtype.
+
+    Raises:
+        ValueError: If the indices are inconsistent, or a sum does not fit the dtype.
+
+    Examples:
+        >>> ps.interop.from_torch(torch.eye(8).to_sparse(), block=4).values.shape
+        torch.Size([2, 4, 4])
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a sparse torch.Tensor, got {type(tensor).__name__}")
@@ -51,10 +63,21 @@ def from_torch(tensor: Tensor, block: checks.Block | None = None) -> BlockSparse
 
 @dynamo_disable
 def to_torch(tensor: BlockSparseTensor, format: str | torch.layout = "coo") -> Tensor:
-    """As a torch sparse tensor: coo, csr, csc, bsr, block_coo, or a torch layout.
+    """Copies a tensor into one of torch's sparse layouts, differentiably.
 
-    Only coo takes batches and groups. The block forms store whole blocks, and the others exactly
-    the kept elements.
+    Args:
+        tensor: One matrix; for COO, also a batch or groups.
+        format: `"coo"`, `"csr"` or `"csc"`, which store exactly the kept elements; `"bsr"` or
+            `"block_coo"`, which store whole blocks, so the block must divide the shape; or a
+            layout such as `torch.sparse_csr`.
+
+    Returns:
+        The sparse tensor, with the same dtype and device.
+
+    Examples:
+        >>> tensor = ps.BlockSparseTensor.from_coo([0, 1], [1, 0], [2.0, 3.0], (2, 2))
+        >>> ps.interop.to_torch(tensor).values()
+        tensor([2., 3.])
     """
     _coo.check_tensor(tensor)
     format = next((name for name, layout in _LAYOUTS.items() if layout is format), format)
@@ -69,7 +92,7 @@ def to_torch(tensor: BlockSparseTensor, format: str | torch.layout = "coo") -> T
         index = by_rows.layout._index
         rows, cols, slots = _coo.kept_elements(index)
         offsets = np.append(0, np.bincount(rows, minlength=index.shape[0]).cumsum())
-        values = by_rows.values.reshape(-1)[_beside(slots, tensor)]
+        values = by_rows.values.reshape(-1)[_on_device(slots, tensor)]
     else:
         index = tensor.layout._index
         _coo.check_whole_blocks(index.geometry)
@@ -77,8 +100,10 @@ def to_torch(tensor: BlockSparseTensor, format: str | torch.layout = "coo") -> T
         values = fill_masked(_coo.workable(tensor.values), index).reshape(-1, *index.block)
         values = values.to(tensor.dtype, copy=True, memory_format=torch.contiguous_format)
     if format == "block_coo":
-        return _coalesced(_beside(np.stack([rows, cols]), tensor), values, index.grid + index.block)
-    indices = _beside(offsets, tensor), _beside(cols, tensor)
+        return _coalesced(
+            _on_device(np.stack([rows, cols]), tensor), values, index.grid + index.block
+        )
+    indices = _on_device(offsets, tensor), _on_device(cols, tensor)
     return torch.sparse_compressed_tensor(
         *indices,
         values,
@@ -93,13 +118,15 @@ def _read_coo(tensor: Tensor, source: Geometry) -> _coo.Blocks:
     # torch does not check indices, and coalescing could turn a stray one into a valid one.
     for indices, size in zip(raw_coo_indices(tensor), tensor.shape):
         checks.indices("the indices of tensor", indices, size)
-    tensor = tensor.coalesce()
-    *leading, rows, cols = tensor.indices().cpu().numpy()
+    coalesced = tensor.coalesce()
+    (*leading, rows, cols), values = coalesced.indices().cpu().numpy(), coalesced.values()
+    if len(values) < len(indices):
+        values = dtypes.exact_sums(values, lambda x: x.coalesce().values(), tensor)
     if tensor.dense_dim():
-        return _coo.Blocks(rows, cols, tensor.values(), source)
+        return _coo.Blocks(rows, cols, values, source)
     matrices: Any = np.ravel_multi_index(leading, tensor.shape[:-2]) if leading and len(rows) else 0
-    listed = _coo.Blocks(rows, cols, tensor.values()[:, None, None], source)
-    return _by_sample(listed, matrices, tensor.shape[:-2])
+    listed = _coo.Blocks(rows, cols, values[:, None, None], source)
+    return _split_batch(listed, matrices, tensor.shape[:-2])
 
 
 def _read_compressed(tensor: Tensor, source: Geometry) -> _coo.Blocks:
@@ -123,11 +150,11 @@ def _read_compressed(tensor: Tensor, source: Geometry) -> _coo.Blocks:
     rows, cols = (line.ravel(), within) if by_rows else (within, line.ravel())
     matrices = np.repeat(np.arange(count), entries) if count > 1 else 0
     listed = _coo.Blocks(rows, cols, values.flatten(0, -3), source)
-    return _by_sample(listed, matrices, tensor.shape[:-2])
+    return _split_batch(listed, matrices, tensor.shape[:-2])
 
 
 def _geometry(tensor: Tensor) -> Geometry:
-    """That of the tensor's own blocks."""
+    """The geometry of the tensor's own blocks."""
     if tensor.layout is torch.sparse_coo and (tensor.sparse_dim(), tensor.dense_dim()) == (2, 2):
         height, width = checks.block(tensor.shape[2:], "the blocks of tensor")
         return Geometry((tensor.shape[0] * height, tensor.shape[1] * width), (height, width))
@@ -146,7 +173,7 @@ def _geometry(tensor: Tensor) -> Geometry:
     return geometry
 
 
-def _by_sample(listed: _coo.Blocks, matrices: Any, leading: tuple[int, ...]) -> _coo.Blocks:
+def _split_batch(listed: _coo.Blocks, matrices: Any, leading: tuple[int, ...]) -> _coo.Blocks:
     """The blocks of all matrices as those of one layout, with a batch of values.
 
     `matrices` is `[n]`, or 0 if there is one: each block's index in the flattened `leading`
@@ -171,7 +198,7 @@ def _by_sample(listed: _coo.Blocks, matrices: Any, leading: tuple[int, ...]) -> 
 
 
 def _all_alike(sample: np.ndarray, rows: np.ndarray, cols: np.ndarray, samples: int) -> bool:
-    """Whether every sample has the same positions. The arrays are `[n]`, sorted together."""
+    """Whether all batch elements have the same positions. The arrays are `[n]`, sorted together."""
     if len(sample) % samples or (np.arange(samples) != sample.reshape(samples, -1).T).any():
         return False
     return all((x.reshape(samples, -1) == x[: len(x) // samples]).all() for x in (rows, cols))
@@ -185,9 +212,9 @@ def _write_coo(tensor: BlockSparseTensor) -> Tensor:
     samples = np.indices((*batch, 1), sparse=True)[:-1]
     for dimension, coordinate in enumerate([*samples, *within]):
         indices[dimension] = coordinate
-    values = tensor.values.flatten(-3)[..., _beside(slots, tensor)].reshape(-1)
+    values = tensor.values.flatten(-3)[..., _on_device(slots, tensor)].reshape(-1)
     del rows, cols, slots, within, coordinate  # as large as the result, which coalescing copies
-    return _coalesced(_beside(indices.reshape(tensor.ndim, -1), tensor), values, tensor.shape)
+    return _coalesced(_on_device(indices.reshape(tensor.ndim, -1), tensor), values, tensor.shape)
 
 
 def _coalesced(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -196,6 +223,6 @@ def _coalesced(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tenso
     return tensor.coalesce().to(values.dtype)
 
 
-def _beside(indices: np.ndarray, tensor: BlockSparseTensor) -> Tensor:
+def _on_device(indices: np.ndarray, tensor: BlockSparseTensor) -> Tensor:
     """As int64, on the tensor's device."""
     return torch.from_numpy(indices.astype(np.int64, copy=False)).to(tensor.device)

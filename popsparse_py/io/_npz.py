@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import math
 import zipfile
-from typing import BinaryIO
+from typing import BinaryIO, Callable
 
 from numpy.lib import format as npy
 
 from .._layout import limits
-from .._layout.arithmetic import Pair
 from .._layout.index import Geometry
 from .._utils import checks, optional
-from ..interop import _scipy_coo
-from ..interop._coo import Entries
+from ..interop import _coo, _scipy
 from ..tensor import BlockSparseTensor
 
 
-def read(file: BinaryIO, block: Pair) -> Entries:
+def read(file: BinaryIO, block: checks.Pair) -> _coo.Entries:
     sparse = optional.require("scipy.sparse", "io")
     if not zipfile.is_zipfile(file):
         raise ValueError("it is truncated, or is not a zip archive")
@@ -25,17 +23,19 @@ def read(file: BinaryIO, block: Pair) -> Entries:
         with zipfile.ZipFile(file) as archive:
             _check_header(archive, block)
         file.seek(0)
-        return _scipy_coo.entries_of(sparse.load_npz(file), block)
+        return _scipy.entries_of(sparse.load_npz(file), block)
     except Exception as error:  # damage surfaces in zipfile, NumPy and scipy as almost any type
         raise ValueError(str(error) or type(error).__name__) from error
 
 
-def write(file: BinaryIO, tensor: BlockSparseTensor) -> None:
+def writer(tensor: BlockSparseTensor) -> Callable[[BinaryIO], None]:
     sparse = optional.require("scipy.sparse", "io")
-    sparse.save_npz(file, sparse.csr_matrix(_scipy_coo.matrix_of(tensor, "csr")))
+    matrix = sparse.csr_matrix(_scipy.to_scipy(tensor))
+    _scipy.without_wide_unsigned(matrix.data)  # refuses what `read` would
+    return lambda file: sparse.save_npz(file, matrix)
 
 
-def _check_header(archive: zipfile.ZipFile, block: Pair) -> None:
+def _check_header(archive: zipfile.ZipFile, block: checks.Pair) -> None:
     """Checks the sizes before scipy unpacks the arrays, which can be 1000 times the file."""
     if not {"format.npy", "shape.npy"} <= set(archive.namelist()):
         raise ValueError("it was not written by scipy.sparse.save_npz")

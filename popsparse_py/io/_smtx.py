@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from typing import BinaryIO
+from typing import BinaryIO, Callable
 
 import numpy as np
 
@@ -14,56 +13,51 @@ from ..interop import _coo
 from ..tensor import BlockSparseTensor
 from . import _text
 
-_LONGEST_NUMBER = 32  # characters, with the spaces around it
-_GAP = re.compile(r"\s")
-
 
 def read(file: BinaryIO, block: checks.Pair) -> _coo.Entries:
-    lines = _text.Lines(file)
-    rows, cols, entries = _text.counts(lines, ["rows", "columns", "entries"])
+    lines = enumerate(_text.decode(file), 1)
+    rows, cols, entries = _text.sizes(*_text.next_line(lines), ["rows", "columns", "entries"])
     Geometry((rows, cols), block).check()
     limits.check_entries(entries)
     offsets = _read_list(lines, "row offsets", rows + 1)
     columns = _read_list(lines, "columns", entries)
-    if line := lines.next():
-        raise _text.unexpected(lines.count, "empty, after the three lines of the format", line)
+    number, line = _text.next_line(lines)
+    if line:
+        raise _text.unexpected(number, line, "empty, after the three lines of the format")
     row_of_entry = csr.expand("the row offsets", offsets, rows, entries)
     columns = checks.index_array("the columns", columns, cols)
     return _coo.Entries((rows, cols), row_of_entry, columns, None)
 
 
-def write(file: BinaryIO, tensor: BlockSparseTensor) -> None:
+def writer(tensor: BlockSparseTensor) -> Callable[[BinaryIO], None]:
     height, width = tensor.layout.shape
-    rows, cols, _ = _coo.kept_elements(tensor.layout._index)
-    file.write(f"{height}, {width}, {len(cols)}\n".encode())
-    for numbers in (np.searchsorted(rows, np.arange(height + 1)), cols):
-        for part in arithmetic.slices(len(numbers), 2**16):
-            words = " ".join(map(str, numbers[part].tolist()))
-            file.write((f" {words}" if part.start else words).encode())
-        file.write(b"\n")
+    rows, cols, slots = _coo.kept_elements(tensor.layout._index)
+    values = _coo.numpy_values(tensor).reshape(-1)[slots]
+    if (values != 1).any():
+        raise ValueError(
+            f".smtx stores only positions, so the value {values[values != 1][0]} would be lost: "
+            "save as .mtx or .npz, or save "
+            "BlockSparseTensor(torch.ones_like(tensor.values), tensor.layout)"
+        )
+
+    def write(file: BinaryIO) -> None:
+        file.write(f"{height}, {width}, {len(cols)}\n".encode())
+        for numbers in (np.searchsorted(rows, np.arange(height + 1)), cols):
+            for part in arithmetic.slices(len(numbers), 2**16):
+                words = " ".join(map(str, numbers[part].tolist()))
+                file.write((f" {words}" if part.start else words).encode())
+            file.write(b"\n")
+
+    return write
 
 
 def _read_list(lines: _text.Lines, what: str, count: int) -> np.ndarray:
     """int64 `[count]`, from the next line."""
-    line = lines.next(_text.LONGEST_LINE + count * _LONGEST_NUMBER).replace(",", " ")
-    parts, start = [np.zeros(0, np.int64)], 0
-    while start < len(line):  # in pieces, since a list of words takes ten times their text
-        gap = _GAP.search(line, start + _text.LONGEST_LINE)
-        stop = gap.end() if gap else len(line)
-        try:
-            parts.append(_integers(line[start:stop].split()))
-        except (ValueError, OverflowError) as error:
-            raise ValueError(
-                f"line {lines.count} should hold the {what} as integers: {error}"
-            ) from None
-        start = stop
-    numbers = np.concatenate(parts)
+    number, line = _text.next_line(lines)
+    try:
+        numbers = np.fromiter(map(int, map(_text.as_integer, line.replace(",", " ").split())), "i8")
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"line {number} should hold the {what} as integers: {error}") from None
     if len(numbers) != count:
         raise ValueError(f"it has {len(numbers):,} {what} where its header promises {count:,}")
     return numbers
-
-
-def _integers(words: list[str]) -> np.ndarray:
-    return np.array(
-        [word if word.isdecimal() else _text.as_integer(word) for word in words], np.int64
-    )

@@ -31,11 +31,27 @@ def test_dense_to_csr(matrix):
     assert {x.dtype for x in indices} == {torch.int32}
 
 
-def test_only_a_batch_keeps_its_dtype():
+def test_a_mask_gives_float32_unless_it_is_a_batch():
     mask = torch.eye(3, dtype=torch.bool)
     assert csr.dense_to_csr(mask, torch.device("cpu"))[0].dtype == torch.float32
     values = csr.dense_to_csr(mask.expand(2, 3, 3))[0]
     assert (values.dtype, values.shape) == (torch.bool, (2, 3))
+
+
+@pytest.mark.parametrize(
+    "value, dtype, expected",
+    [
+        (1e300, torch.float64, torch.float64),
+        (2**24 + 1, torch.int32, torch.int32),
+        (-(2**63), torch.int64, torch.int64),
+        (2**24, torch.int64, torch.float32),
+        (1 + 2j, torch.complex64, torch.complex64),
+        (2.0**100, torch.bfloat16, torch.float32),
+    ],
+)
+def test_dense_to_csr_loses_no_value(value, dtype, expected):
+    values = csr.dense_to_csr(torch.tensor([[0, value]], dtype=dtype))[0]
+    assert (values.tolist(), values.dtype) == ([value], expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])

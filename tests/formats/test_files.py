@@ -19,6 +19,8 @@ sparse = pytest.importorskip("scipy.sparse")
 scipy_io = pytest.importorskip("scipy.io")
 
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
+INTEGERS = BANNER.replace("real", "integer")
+SKEW = INTEGERS.replace("general", "skew-symmetric")
 MTX = BANNER + "3 4 3\n1 2 1.5\n3 1 -2e1\n3 4 7\n"
 SMTX = "3, 4, 3\n0 1 1 3\n1 0 3\n"
 MATRIX = [[0, 1.5, 0, 0], [0, 0, 0, 0], [-20, 0, 0, 7]]
@@ -106,7 +108,7 @@ def test_text_as_people_save_it(load, change):
 @pytest.mark.parametrize("suffix, module", [(".gz", gzip), (".bz2", bz2), (".XZ", lzma)])
 def test_compression(tmp_path, load, suffix, module):
     assert load(f"a.mtx{suffix}", module.compress(MTX.encode())).to_dense().tolist() == MATRIX
-    ps.io.save(tmp_path / f"a.smtx{suffix}", tensor_of(MATRIX))
+    ps.io.save(tmp_path / f"a.smtx{suffix}", tensor_of(ONES))
     assert module.decompress((tmp_path / f"a.smtx{suffix}").read_bytes()).decode() == SMTX
 
 
@@ -144,14 +146,63 @@ def test_an_archive_from_a_big_endian_machine(load):
 )
 def test_round_trip_is_exact(tmp_path, ending, dtype):
     matrix = (torch.randn(9, 14, dtype=torch.float64) * 9 * (torch.rand(9, 14) < 0.3)).to(dtype)
+    matrix = (matrix != 0).to(dtype) if "smtx" in ending else matrix
     tensor, path = tensor_of(matrix, 4), tmp_path / f"Matrice é 行列{ending.upper()}"
-    tensor.values[0] = 0  # stored zeros stay stored
+    if "smtx" not in ending:
+        tensor.values[0] = 0  # stored zeros stay stored
     ps.io.save(str(path), tensor)
     assert list(tmp_path.iterdir()) == [path]
     back = ps.io.load(path, 4)
     assert back.layout == tensor.layout
-    expected = matrix != 0 if "smtx" in ending else tensor.to_dense()
-    assert back.to_dense().tolist() == expected.tolist()
+    assert back.to_dense().tolist() == tensor.to_dense().tolist()
+
+
+@pytest.mark.parametrize("name", ["a.smtx", "a.smtx.gz"])
+@pytest.mark.parametrize("value", [2.5, -7, 0.0, float("nan"), 1 + 1j, 1 + 2**-40, False])
+def test_smtx_refuses_values_other_than_one(tmp_path, name, value):
+    values = torch.from_numpy(np.array([type(value)(1), value]))
+    with pytest.raises(ValueError, match=r"only positions.*\.mtx or \.npz"):
+        ps.io.save(tmp_path / name, ps.BlockSparseTensor.from_coo([0, 1], [0, 1], values, (2, 2)))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("ending", [".mtx", ".npz"])
+@pytest.mark.parametrize(
+    "values",
+    [[1e300, 5e-324, 1 + 2**-52, -np.inf], [2**63 - 1, -(2**63), 2**53 + 1], [1e300 - 1j / 3]],
+)
+def test_extreme_values_round_trip(tmp_path, ending, values):
+    ps.io.save(tmp_path / f"a{ending}", tensor_of(np.array([values])))
+    assert ps.io.load(tmp_path / f"a{ending}").to_dense().tolist() == [values]
+
+
+@pytest.mark.skipif(not hasattr(torch, "uint64"), reason="needs torch 2.3")
+@pytest.mark.parametrize("ending", [".mtx", ".npz"])
+def test_uint64_does_not_wrap(tmp_path, ending):
+    values = torch.tensor([[[2**63 + 1]]], dtype=torch.uint64)
+    with pytest.raises(ValueError, match="fit in int64"):
+        ps.io.save(tmp_path / f"a{ending}", ps.BlockSparseTensor(values, tensor_of([[1]]).layout))
+
+
+@pytest.mark.parametrize(
+    "field, lost, held, dtype, expected",
+    [
+        ("real", "1e300", "0.1", torch.float32, float(np.float32(0.1))),
+        ("real", "7e4", "-inf", torch.float16, -np.inf),
+        ("integer", "70000", "65510", torch.float16, 65504),
+        ("real", "2.5", "-2", torch.int32, -2),
+        ("real", "nan", "1e18", torch.int64, 10**18),
+        ("integer", "300", "-128", torch.int8, -128),
+        ("integer", "-1", "255", torch.uint8, 255),
+        ("complex", "1 2", "3 0", torch.float64, 3),
+        ("complex", "1 1e300", "1 2", torch.complex64, 1 + 2j),
+    ],
+)
+def test_dtype_may_round_but_not_lose_a_value(load, field, lost, held, dtype, expected):
+    start = BANNER.replace("real", field) + "1 1 1\n1 1 "
+    assert load("a.mtx", start + held, dtype=dtype).to_dense().item() == expected
+    with pytest.raises(ValueError, match=f"a.mtx.*{dtype} cannot hold"):
+        load("a.mtx", start + lost, dtype=dtype)
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
@@ -164,7 +215,7 @@ def test_no_entries_round_trip(tmp_path, ending, shape):
 @pytest.mark.parametrize("ending", [".mtx", ".smtx"])
 def test_a_file_of_several_megabytes(tmp_path, ending):
     rows, cols = torch.randint(10**5, (2, 10**5))
-    tensor = ps.BlockSparseTensor.from_coo(rows, cols, torch.ones(10**5), (10**5, 10**5))
+    tensor = ps.BlockSparseTensor.from_coo(rows, cols, torch.ones(10**5) > 0, (10**5, 10**5))
     path = tmp_path / f"a{ending}"
     ps.io.save(path, tensor)
     assert ps.io.load(path).layout == tensor.layout
@@ -176,7 +227,7 @@ def test_a_file_of_several_megabytes(tmp_path, ending):
 
 def test_other_programs_read_what_is_saved(tmp_path):
     for ending in (".mtx.gz", ".npz", ".smtx"):
-        ps.io.save(tmp_path / f"a{ending}", tensor_of(MATRIX, 2))
+        ps.io.save(tmp_path / f"a{ending}", tensor_of(ONES if ending == ".smtx" else MATRIX, 2))
     assert scipy_io.mmread(str(tmp_path / "a.mtx.gz")).toarray().tolist() == MATRIX
     assert sparse.load_npz(tmp_path / "a.npz").toarray().tolist() == MATRIX
     assert (tmp_path / "a.smtx").read_text() == SMTX
@@ -198,9 +249,9 @@ DAMAGED = [
     (".mtx", MTX.replace("1.5", "1.#INF"), "line 3 .* '1 2 1.#INF'"),
     (".mtx", MTX.replace("1.5", "15%"), "line 3"),
     (".mtx", MTX.replace("1 2 1.5", "1.5 2 1"), "line 3 should be a row from 1"),
-    (".mtx", BANNER.replace("real", "integer") + "1 1 1\n1 1 1e+19", "range|too large"),
-    (".mtx", BANNER.replace("real", "integer") + "1 1 1\n1 1 1e999999999", "an integer value"),
-    (".mtx", BANNER.replace("real", "integer") + "1 1 1\n1 1 1e-400", "an integer value"),
+    (".mtx", INTEGERS + "1 1 1\n1 1 1e+19", "range|too large"),
+    (".mtx", INTEGERS + "1 1 1\n1 1 1e999999999", "an integer value"),
+    (".mtx", INTEGERS + "1 1 1\n1 1 1e-400", "an integer value"),
     (".mtx.bz2", MTX, "Invalid data"),
     (".mtx.xz", MTX, "not supported"),
     (".npz", archive(shape=(2, 10**12), indptr=None), "side of shape .* limit"),
@@ -209,13 +260,17 @@ DAMAGED = [
     (".mtx", MTX.replace("1 2 1.5", "% c\n4 2 1.5"), "Line 4: Row index|row index exceeds"),
     (".mtx", MTX.replace("general", "symmetric"), "must be square, got 3 x 4"),
     (".mtx", BANNER.replace("general", "symmetric") + "2 2 2\n1 2 1\n2 1 1", r"both \(1, 2\)"),
-    (".mtx", BANNER.replace("real", "integer") + f"1 1 1\n1 1 {2**70}", "range|too large"),
+    (".mtx", INTEGERS + f"1 1 1\n1 1 {2**70}", "range|too large"),
     (".mtx", MTX.replace("3 4 3", f"3 4 {10**15}"), "number of entries .* limit"),
     (".mtx", MTX.replace("3 4 3", f"3 4 {8 * 10**9}"), "ends after 3 of the 8,000,000,000"),
     (".mtx", MTX.replace("3 4 3", f"{10**12} 4 3"), "side of shape .* limit"),
     (".mtx", MTX.replace("3 4 3", f"{10**9} 4 3"), "block rows .* limit"),
     (".mtx", BANNER.replace("coordinate", "array") + "90000 90000\n1\n", "ends after 1 of"),
-    (".mtx", MTX + "1" * 2**22, "line 6 is longer than"),
+    (".mtx", MTX + "1" * 2**22, "line 6 should be a row"),
+    (".mtx", MTX.replace("1.5", "inf").replace("-2e1", "-2e400"), "line 4 .* range of float64"),
+    (".mtx", INTEGERS + f"1 1 2\n1 1 {2**62}\n1 1 {2**62}", "int64 cannot hold"),
+    (".mtx", SKEW + f"2 2 1\n2 1 {-(2**63)}", "cannot be negated|range"),
+    (".mtx", SKEW.replace("integer", "unsigned-integer") + "2 2 1\n2 1 1", "negated|bounds"),
     (".mtx.gz", MTX, "Not a gzipped file"),
     (".mtx.gz", gzip.compress(MTX.encode())[:-12], "ended before"),
     (".smtx", "", "ends before the numbers of rows"),
@@ -258,7 +313,7 @@ def test_an_archive_that_claims_an_absurd_array(load):
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_any_damage_loads_or_is_a_value_error(tmp_path, load, ending):
-    ps.io.save(tmp_path / f"whole{ending}", tensor_of(MATRIX))
+    ps.io.save(tmp_path / f"whole{ending}", tensor_of(ONES if "smtx" in ending else MATRIX))
     whole, chance, refused = (tmp_path / f"whole{ending}").read_bytes(), random.Random(0), 0
     for _ in range(150):
         at = chance.randrange(len(whole))
@@ -293,7 +348,7 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch, ending, 
     path.write_text("old")
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(type(failure)):
-        ps.io.save(path, tensor_of(MATRIX))
+        ps.io.save(path, tensor_of(ONES))
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
 
@@ -301,7 +356,7 @@ def test_saving_follows_links_and_keeps_permissions(tmp_path):
     real, link = tmp_path / "real.smtx", tmp_path / "link.smtx"
     real.touch(0o600)
     link.symlink_to(real)
-    ps.io.save(link, tensor_of(MATRIX))
+    ps.io.save(link, tensor_of(ONES))
     assert link.is_symlink() and real.read_text() == SMTX and real.stat().st_mode & 0o777 == 0o600
 
 
@@ -309,7 +364,7 @@ def test_a_file_that_may_not_be_written_is_not_replaced(tmp_path, monkeypatch):
     (tmp_path / "a.smtx").write_text("old")
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # root may write to anything
     with pytest.raises(PermissionError, match=r"a\.smtx"):
-        ps.io.save(tmp_path / "a.smtx", tensor_of(MATRIX))
+        ps.io.save(tmp_path / "a.smtx", tensor_of(ONES))
     assert (tmp_path / "a.smtx").read_text() == "old"
 
 

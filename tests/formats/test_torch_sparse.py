@@ -66,6 +66,26 @@ def test_repeats_are_summed_and_get_gradients():
     assert values.grad.tolist() == [30, 10, 30]
 
 
+def repeated(kind, values):
+    """A 1 x 1 matrix that lists its element once for each value."""
+    zeros, offsets = torch.zeros(len(values), dtype=torch.long), torch.tensor([0, len(values)])
+    if kind == "wrap":
+        return ps.SparseCS.wrap((1, 1), values[None], None, offsets, zeros, None)
+    if kind == "coo":
+        return interop.from_torch(torch.sparse_coo_tensor(zeros.expand(2, -1), values, (1, 1)))
+    return interop.from_torch(torch.sparse_csr_tensor(offsets, zeros, values, (1, 1)), 2)
+
+
+@pytest.mark.parametrize("kind", ["coo", "csr", "wrap"])
+def test_sums_of_repeats_neither_stall_nor_wrap(kind):
+    assert repeated(kind, torch.ones(1024, dtype=torch.bfloat16)).to_dense().item() == 1024
+    assert repeated(kind, torch.tensor([100, 100, -90], dtype=torch.int8)).to_dense().item() == 110
+    assert repeated(kind, torch.tensor([2**62, 1, -(2**62)])).to_dense().item() == 1
+    for value, dtype in [(100, torch.int8), (200, torch.uint8), (2**62, torch.int64)]:
+        with pytest.raises(ValueError, match=f"{dtype} cannot hold"):
+            repeated(kind, torch.tensor([value] * 2, dtype=dtype))
+
+
 @NEEDS_CSR_GRADIENTS
 def test_gradients_reach_a_csr_tensor(matrix):
     source = matrix.to_sparse_csr().requires_grad_()
