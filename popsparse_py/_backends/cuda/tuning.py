@@ -52,7 +52,7 @@ _HALF, _TF32, _FLOAT = Numbers(2, True), Numbers(4, True), Numbers(4, False)
 def numbers(dtype: torch.dtype) -> Numbers:
     if dtype is not torch.float32:
         return _HALF
-    return _TF32 if torch.backends.cuda.spmm.fp32_precision == "tf32" else _FLOAT
+    return _TF32 if torch.backends.cuda.matmul.fp32_precision == "tf32" else _FLOAT
 
 
 class Plan(NamedTuple):
