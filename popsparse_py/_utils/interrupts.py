@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Any, Callable
 
 import torch
 
@@ -19,3 +19,14 @@ def run_to_completion(commit: Callable[[], object]) -> None:
         torch.set_grad_enabled(grad_enabled)  # the interrupt may have skipped a `no_grad`'s exit
         run_to_completion(commit)
         raise
+
+
+def with_cleanup(action: Callable[[], Any], cleanup: Callable[[], object]) -> Any:
+    """Like `try`/`finally`, but `cleanup` completes even under Ctrl-C. It must be idempotent."""
+    try:
+        result = action()
+        cleanup()
+    except BaseException:
+        run_to_completion(cleanup)
+        raise
+    return result

@@ -1,4 +1,4 @@
-"""Pruning: a whole recipe, schedules for block-sparse layers, and masks for dense ones."""
+"""Pruning: self-distillation, schedules for block-sparse layers, and masks for dense ones."""
 
 from ._distill import distill
 from ._prune import prune

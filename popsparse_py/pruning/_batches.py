@@ -1,55 +1,79 @@
-"""Turns what users have as data into a stream of calls of the model."""
+"""Turns a user's data into a stream of batches, and runs a model on them."""
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
+import copy
+import dataclasses
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-_REMEMBERED_BYTES = 2**30  # a generator may have no end
+from .._utils.interrupts import with_cleanup
+
+Path = Tuple[Any, ...]  # the keys and indices that lead to a tensor in nested containers
+
+_CACHED_BYTES = 2**30  # a generator may be endless
 
 
 class Batch(NamedTuple):
+    """The arguments of one forward pass."""
+
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
     @classmethod
-    def of(cls, batch: Any) -> Batch:
-        if isinstance(batch, Mapping):
-            return cls((), batch)
-        return cls(batch if isinstance(batch, (list, tuple)) else [batch], {})
-
-    def to(self, device: torch.device) -> Batch:
+    def of(cls, batch: Any, device: torch.device) -> Batch:
         def moved(x: Any) -> Any:
             return x.detach().to(device) if isinstance(x, Tensor) else x
 
-        return Batch([*map(moved, self.args)], {name: moved(x) for name, x in self.kwargs.items()})
+        if isinstance(batch, Mapping):
+            return cls((), {name: moved(x) for name, x in batch.items()})
+        return cls([*map(moved, batch if isinstance(batch, (list, tuple)) else [batch])], {})
 
-    def size_in_bytes(self) -> int:
-        values = *self.args, *self.kwargs.values()
-        return sum(x.numel() * x.element_size() for x in values if isinstance(x, Tensor))
+    def run(self, model: nn.Module, hooks: Mapping[nn.Module, Callable[..., Any]]) -> Any:
+        """The model's output, with forward hooks of `(module, args, kwargs, output)` installed."""
+        args, kwargs = copy.deepcopy(self)  # a model may write into its input
+        handles = []
+
+        def forward() -> Any:
+            for module, hook in hooks.items():
+                handles.append(module.register_forward_hook(hook, with_kwargs=True))
+            return model(*args, **kwargs)
+
+        return with_cleanup(forward, lambda: [handle.remove() for handle in handles])
+
+
+def tensors(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    """The tensors in nested containers, except empty ones and scalars, such as a loss."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Tensor) and value.dim() > 0 and value.numel() > 0:
+        yield path, value
+    elif isinstance(value, (Mapping, list, tuple)):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in items:
+            yield from tensors(item, (*path, key))
 
 
 def repeated(batches: Iterable[Any], device: torch.device) -> Iterator[Batch]:
-    """Without end. A loader is read again, and so reshuffles; a generator has to be remembered."""
+    """Cycles through `batches`. A loader is read again, and reshuffles; a generator is cached."""
     if isinstance(batches, (Tensor, Mapping, str)) or not hasattr(batches, "__iter__"):
         raise TypeError(
             f"batches must be a list, loader or generator of batches, got {type(batches).__name__}"
         )
     if isinstance(batches, Iterator):
-        remembered, room = [], _REMEMBERED_BYTES
+        cached, room = [], _CACHED_BYTES
         for given in batches:
-            batch = Batch.of(given)
             if room > 0:
-                remembered.append(given)
-                room -= batch.size_in_bytes()
-            yield batch.to(device)
-        batches = remembered
+                cached.append(given)
+                room -= sum(x.numel() * x.element_size() for _, x in tensors(given))
+            yield Batch.of(given, device)
+        batches = cached
     while True:
         is_empty = True
         for given in batches:
             is_empty = False
-            yield Batch.of(given).to(device)
+            yield Batch.of(given, device)
         if is_empty:
             raise ValueError("batches must not be empty")

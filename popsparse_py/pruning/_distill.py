@@ -1,8 +1,7 @@
-"""`distill`: the whole recipe, from a dense model to a pruned one that still works."""
+"""`distill`: gradual pruning, with the dense model as the teacher."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -20,14 +19,16 @@ from .._convert.report import LayerReport, Report, bytes_of
 from .._convert.sparsify import sparsify
 from .._layout.arithmetic import Pair
 from .._utils import checks
+from .._utils.interrupts import with_cleanup
 from ..nn import QuantizedBlockSparseLinear
 from ._batches import Batch, repeated
-from ._distill_loss import Teacher
+from ._distill_loss import DistillationLoss, frozen_copy
+from ._layer_roles import LayerRoles
 from .schedules import GradualPruner
 
-# As shares of all steps: the learning rate rises, then blocks go, and then the rate falls to zero.
-_WARMING, _PRUNING = 0.03, 0.65
-_CUTS = 100  # at most; each rebuilds the layouts
+# As shares of all steps: the learning rate warms up, blocks are pruned, and the rate decays to 0.
+_WARMUP_END, _PRUNING_END = 0.03, 0.65
+_MAX_PRUNINGS = 100  # each rebuilds the layouts
 
 
 def distill(
@@ -42,21 +43,43 @@ def distill(
     convolutions: bool = False,
     progress: bool = True,
 ) -> Report:
-    """Prune a model in place, while it learns to imitate its dense self. No labels are needed.
+    """Prunes a model in place, while it learns to imitate its dense self. No labels are needed.
 
-    Blocks are ranked by `GradualPruner`'s gradient score, across all layers together. The report
-    is like that of `sparsify`. A layer that the first batches do not use is left alone. The pruned
-    weights train even if they are frozen; other frozen parameters, and embeddings, stay.
+    The blocks of all layers compete, by `GradualPruner`'s gradient score. Padding is ignored. The
+    pruned weights train even if they are frozen; embeddings and other frozen parameters do not.
+    A layer that the first 3% of the batches do not use is left alone. After an exception or Ctrl-C
+    the model is partly pruned, with its modes, `requires_grad` flags and hooks as they were.
 
     Args:
-        batches: inputs like those that the model will see, repeated if they run out (of a
-            generator, the first GiB). Each is a tensor, a tuple of the model's arguments or a
-            dictionary of its keywords.
-        density: the share of blocks that the pruned layers keep, together.
-        steps: of AdamW, one for each batch.
-        include: the layers to prune, as for `sparsify`. By default they are the linear layers
-            that are at least a block in size, and of a transformers model only those in its stack.
-        convolutions: prune 1 x 1 convolutions too.
+        model: In float32 or float64, with no int8 layer and any adapters merged.
+        batches: A list, loader or generator of inputs like those that the model will see. Each is
+            a tensor, a tuple of the model's arguments or a dictionary of its keywords. They are
+            repeated if they run out (of a generator, the first GiB).
+        density: The share of their blocks that the pruned layers keep, together.
+        block: `(outputs, inputs)` of a block, or one size for both.
+        steps: The number of AdamW steps, with one batch in each.
+        lr: The peak learning rate.
+        include: The layers to prune, as for `sparsify`. The default is every linear layer that is
+            at least a block in size, except those that give the model's output. Of a transformers
+            model it takes only the stack of layers, and no head or pooler.
+        convolutions: Whether to prune 1 x 1 convolutions too.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A report like that of `sparsify`.
+
+    Raises:
+        ValueError: If there is no layer to prune.
+        RuntimeError: If a batch gives a gradient that is not finite.
+
+    Examples:
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 16))
+        >>> batches = torch.randn(10, 8, 32).unbind()
+        >>> ps.pruning.distill(model, batches, density=0.25, steps=10, progress=False).converted
+        ['0']
+        >>> model[0].layout.density
+        0.25
     """
     find_modules.check_model(model)
     density, block = checks.share("density", density), checks.block(block)
@@ -66,21 +89,36 @@ def distill(
     _check_trainable(model)
     layers = _layers_to_prune(model, block, include, convolutions)
     stream = repeated(batches, next(iter(layers.values())).weight.device)
-    teacher = Teacher(model, layers)
-    first, unused = _find_unused(teacher, list(layers), stream, int(_WARMING * steps) + 1)
+    teacher = frozen_copy(model, layers)
+    roles, read = LayerRoles(teacher, layers), []
+    while roles.unused and len(read) <= _WARMUP_END * steps:
+        read.append(next(stream))
+        roles.observe(read[-1])
+    skipped = _layers_to_skip(model, layers, roles, spares_output=include is None)
 
-    used = layers.keys() - unused
-    report = sparsify(model, block, 1.0, lambda name, _: name in used, convolutions=convolutions)
-    pruned = {name: x for name, x in model.named_modules() if name in report and is_sparse(x)}
-    for name in unused:
+    names = layers.keys() - skipped
+    loss = DistillationLoss(teacher, roles.hidden_state_modules(names))
+    report = sparsify(model, block, 1.0, lambda name, _: name in names, convolutions=convolutions)
+    pruned = {name: x for name, x in model.named_modules() if name in names and is_sparse(x)}
+    for name, reason in skipped.items():
         layer, size = layers[name], bytes_of(layers[name])
         kept = layer.layout.density if is_sparse(layer) else 1.0
-        report[name] = LayerReport(kept, size, size, "no output depends on it in these batches")
+        report[name] = LayerReport(kept, size, size, reason)
     if not pruned:
         raise ValueError(f"model has no layer that can be made block-sparse:\n{report}")
-    with _learning(model, pruned.values()):
-        stream = itertools.chain(first, stream)
-        _train(model, pruned, teacher, stream, density, steps, lr, progress)
+
+    modes = {module: module.training for module in model.modules()}
+    requires_grad = {parameter: parameter.requires_grad for parameter in model.parameters()}
+
+    def restore() -> None:
+        model.zero_grad()
+        for module, mode in modes.items():
+            module.training = mode
+        for parameter, flag in requires_grad.items():
+            parameter.requires_grad_(flag)
+
+    stream = itertools.chain(read, stream)
+    with_cleanup(lambda: _train(model, pruned, loss, stream, density, steps, lr, progress), restore)
     for name, layer in pruned.items():
         report[name] = dataclasses.replace(
             report[name], density=layer.layout.density, bytes_after=bytes_of(layer), reason=None
@@ -88,47 +126,55 @@ def distill(
     return report
 
 
-def _find_unused(
-    teacher: Teacher, names: list[str], batches: Iterator[Batch], most: int
-) -> tuple[list[Batch], list[str]]:
-    """The batches that it read, and the layers that none uses, whose blocks would all score 0."""
-    read: list[Batch] = []
-    unused = names
-    while unused and len(read) < most:
-        read.append(next(batches))
-        unused = teacher.unused(unused, read[-1])
-    if unused == names:
+def _layers_to_skip(
+    model: nn.Module, layers: Mapping[str, Any], roles: LayerRoles, spares_output: bool
+) -> dict[str, str]:
+    """The reason for each layer that is left alone."""
+    if len(roles.unused) == len(layers):
         raise ValueError("no output of the model depends on the layers that are to be pruned")
-    if unused:
+    if roles.unused:
         warnings.warn(
-            f"distill leaves {len(unused)} of {len(names)} layers as they are, since no output "
-            f"depends on them up to batch {most}, starting with {unused[:3]}. Give it "
-            "batches that use them, or leave them out with include.",
+            f"distill leaves {len(roles.unused)} of {len(layers)} layers as they are, since no "
+            f"output depends on them in the first batches, starting with {roles.unused[:3]}. "
+            "Give it batches that use them, or leave them out with include.",
             stacklevel=3,
         )
-    return read, unused
+    reasons = dict.fromkeys(roles.unused, "no output depends on it in these batches")
+    stacked = _transformers_stacks(model)  # there the last layer only adds to the residual stream
+    for name, layer in layers.items():
+        if spares_output and name in roles.final and layer not in stacked:
+            reasons.setdefault(name, "it gives the model's output: name it in include to prune it")
+    return reasons
 
 
+@torch.enable_grad()
 def _train(
     model: nn.Module,
     pruned: Mapping[str, Any],
-    teacher: Teacher,
+    loss_of: DistillationLoss,
     batches: Iterator[Batch],
     density: float,
     steps: int,
     lr: float,
     progress: bool,
 ) -> None:
+    model.eval()  # the teacher has no dropout either
+    for module in model.modules():
+        # Embeddings would cost most of each update, and move only for the tokens that occur.
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+            module.requires_grad_(False)
+    for layer in pruned.values():
+        layer.weight.requires_grad_(True)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr, weight_decay=0, fused=versions.HAS_FUSED_ADAM)
-    start, end = int(_WARMING * steps), math.ceil(_PRUNING * steps)
+    start, end = int(_WARMUP_END * steps), math.ceil(_PRUNING_END * steps)
     pruner = GradualPruner(
         model,
         optimizer,
         density,
         start=start,
         end=end,
-        every=math.ceil((end - start) / _CUTS),
+        every=math.ceil((end - start) / _MAX_PRUNINGS),
         include=lambda name, _: name in pruned,
         score="gradient",
         budget="model",
@@ -138,20 +184,20 @@ def _train(
             rate = min((step + 1) / (start + 1), 1, (steps - step) / (steps - end + 1))
             optimizer.param_groups[0]["lr"] = lr * rate
             optimizer.zero_grad()
-            loss = teacher.loss(model, batch, is_blurred=step <= start)
+            loss = loss_of(model, batch, noisy_targets=step <= start)
             loss.backward()
             if not nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
                 raise RuntimeError(
                     f"batch {step} gave a gradient that is not finite, at a loss of {loss.item()}. "
-                    "The model is as the batch before left it, and only partly pruned"
+                    "That step was not applied, and the model is only partly pruned"
                 )
             optimizer.step()
             pruner.step()
             torch.clear_autocast_cache()  # or a caller's autocast would keep the first weights
-            bar.set_postfix_str(f"loss {loss.item():.3f}, {_share(pruned):.1%} kept", refresh=False)
+            bar.set_postfix_str(f"loss {loss.item():.3f}, {_kept(pruned):.1%} kept", refresh=False)
 
 
-def _share(layers: Mapping[str, Any]) -> float:
+def _kept(layers: Mapping[str, Any]) -> float:
     sizes = {layer: layer.in_features * layer.out_features for layer in layers.values()}
     return sum(layer.layout.density * size for layer, size in sizes.items()) / sum(sizes.values())
 
@@ -178,16 +224,17 @@ def _layers_to_prune(
     layers = find_modules.select(candidates(model, convolutions), include, "linear layer")
     which = "that is included"
     if include is None:
-        # Heads and poolers are small, or tied to the embeddings, and any error of theirs shows.
-        base = getattr(model, "base_model", None)
-        parts = base.modules() if isinstance(base, nn.Module) else ()
-        stacked = {x for part in parts if isinstance(part, nn.ModuleList) for x in part.modules()}
+        # Heads and poolers are small, or tied to the embeddings, and their errors go uncorrected.
+        spared = find_modules.heads(model)
+        for part in filter(find_modules.is_pretrained, model.modules()):
+            stacked = _transformers_stacks(part)
+            spared.update(x for x in part.modules() if stacked and x not in stacked)
         layers = {
             name: layer
             for name, layer in layers.items()
-            if (layer in stacked or not stacked) and (is_sparse(layer) or _holds(layer, block))
+            if layer not in spared and (is_sparse(layer) or _fills_a_block(layer, block))
         }
-        which = f"of at least {block[0]} x {block[1]}{' in its stack' if stacked else ''}"
+        which = f"of at least {block[0]} x {block[1]}{' in its stack' if spared else ''}"
     if not layers:
         has_more = len(candidates(model, True)) > len(candidates(model, convolutions))
         remedy = ": convolutions=True prunes its 1 x 1 convolutions" if has_more else ""
@@ -195,30 +242,13 @@ def _layers_to_prune(
     return layers
 
 
-def _holds(layer: nn.Module, block: Pair) -> bool:
+def _fills_a_block(layer: nn.Module, block: Pair) -> bool:
     return all(size >= side for size, side in zip(matrix_of(layer).shape, block))
 
 
-@contextlib.contextmanager
-def _learning(model: nn.Module, pruned: Iterable[Any]) -> Iterator[None]:
-    """With no dropout, whose noise the teacher lacks.
-
-    Embeddings rest: they would cost most of each update, and move only for the tokens that occur.
-    """
-    modes = {module: module.training for module in model.modules()}
-    trains = {parameter: parameter.requires_grad for parameter in model.parameters()}
-    model.eval()
-    for module in model.modules():
-        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-            module.requires_grad_(False)
-    for layer in pruned:
-        layer.weight.requires_grad_(True)
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        model.zero_grad()
-        for module, mode in modes.items():
-            module.training = mode
-        for parameter, flag in trains.items():
-            parameter.requires_grad_(flag)
+def _transformers_stacks(model: nn.Module) -> set[nn.Module]:
+    """Every module in a `ModuleList` of a transformers model."""
+    parts = {
+        x for part in model.modules() if find_modules.is_pretrained(part) for x in part.modules()
+    }
+    return {x for part in parts if isinstance(part, nn.ModuleList) for x in part.modules()}

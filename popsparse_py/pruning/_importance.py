@@ -1,4 +1,4 @@
-"""What each stored block is worth, by other measures than its magnitude."""
+"""Importance scores of blocks, other than their magnitude."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from torch.optim import Optimizer
 from .._utils import checks
 from ..layout import Layout
 from ..nn import BlockSparseLinear, _checkpoint, _weights
-from ._budgets import Layers
+from ._budgets import Layers, positions
 from ._optimizer_state import with_inner_optimizers
 
 Score = Callable[[BlockSparseLinear], Tensor]
 
-_DECAY = 0.98  # the running mean reaches back about 50 steps
+_DECAY = 0.98  # the EMA spans about 50 steps
 
 
-def agreed(pruned: Layers, score: Score) -> dict[str, Tensor]:
-    """Float64 `[blocks]` on the CPU for each layer: the sum over the ranks that share it."""
+def evaluate(pruned: Layers, score: Score) -> dict[str, Tensor]:
+    """Each layer's scores, as float64 `[blocks]` on the CPU, summed over DDP ranks."""
     scores = {}
     for name, layer in pruned.items():
         own, what = score(layer), f"the score of layer {name!r}"
@@ -32,8 +32,7 @@ def agreed(pruned: Layers, score: Score) -> dict[str, Tensor]:
                 f"{what} must have one number for each stored block, as "
                 f"{(layer.layout.num_blocks,)}, got shape {tuple(own.shape)}"
             )
-        dtype = torch.promote_types(own.dtype, torch.float32)
-        own = own.detach().to(layer.weight.device, dtype, copy=True)
+        own = own.detach().to(layer.weight.device, _acc_dtype(own), copy=True)
         _checkpoint.sum_over_ranks(layer, own)
         scores[name] = own.cpu().double()
         if scores[name].isnan().any():
@@ -42,9 +41,9 @@ def agreed(pruned: Layers, score: Score) -> dict[str, Tensor]:
 
 
 class GradientScores:
-    """A running mean of each block's sum of `(weight * grad) ** 2`.
+    """An EMA of each block's sum of `(weight * grad) ** 2`, over the steps that use its layer.
 
-    The optimizer's own step records the gradients, since many loops clear them straight after it.
+    A hook on the optimizer's step reads the gradients, since many loops clear them right after it.
     """
 
     def __init__(self, pruned: Layers, optimizer: Optimizer | None) -> None:
@@ -56,13 +55,13 @@ class GradientScores:
                 )
         self._layers, self._optimizer = pruned, optimizer
         self._means = {layer: _Mean.zero(layer) for layer in pruned.values()}
-        self._recorded = torch.tensor(0, device="cpu")  # counted where the gradients are
+        self._recorded = torch.tensor(0, device="cpu")  # a tensor, to avoid host syncs
         self._is_due = True
-        self._listen()
+        self._register_hooks()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._listen()  # a copy of an optimizer has no hooks
+        self._register_hooks()  # a copy of an optimizer has no hooks
 
     def __call__(self, layer: BlockSparseLinear) -> Tensor:
         return self._means[layer].on(layer)
@@ -71,7 +70,7 @@ class GradientScores:
         return not self._recorded
 
     def end_step(self, needs_more: bool) -> None:
-        self._record()  # unless the optimizer has
+        self._record()  # unless the optimizer's hook already did
         self._is_due = needs_more
 
     def state_dict(self) -> dict[str, Any]:
@@ -83,21 +82,21 @@ class GradientScores:
         }
 
     def load_state_dict(self, state: Mapping[str, Any], needs_more: bool) -> None:
-        """The model may be loaded before or after: a mean finds its block by place."""
+        """The model may be loaded before or after: means find their blocks by position."""
         means = {}
         for (name, layer), places, values in zip(
             self._layers.items(), state["places"], state["means"]
         ):
             if places.dim() != 1 or places.shape != values.shape:
-                raise ValueError(f"state must have a place for each score of layer {name!r}")
+                raise ValueError(f"state must have a position for each score of layer {name!r}")
             means[layer] = _Mean(places.to("cpu", copy=True), values.clone())
         self._recorded = torch.tensor(
             checks.integer("recorded", state["recorded"], 0), device="cpu"
         )
         self._means, self._is_due = means, needs_more
 
-    def _listen(self) -> None:
-        record = weakref.WeakMethod(self._record)  # or the optimizer would keep us at work
+    def _register_hooks(self) -> None:
+        record = weakref.WeakMethod(self._record)  # the optimizer must not keep this alive
 
         def hook(*_: Any) -> None:
             alive = record()
@@ -110,21 +109,23 @@ class GradientScores:
 
     @torch.no_grad()
     def _record(self) -> None:
-        """With no wait for the device."""
+        """Updates the means unless a gradient overflowed, with no host sync."""
         if not self._is_due or all(layer.weight.grad is None for layer in self._means):
             return
-        self._is_due = False
-        scores = {layer: _score_now(layer) for layer in self._means}
-        device = next(iter(scores.values())).device
-        sums = [x.sum(dtype=_wide(x)) for x in (*scores.values(), *self._other_gradients())]
-        is_finite = torch.stack([x.isfinite().to(device) for x in sums]).all()
+        scores = {layer: _squared_saliency(layer.weight) for layer in self._means}
+        sums = [x.sum(dtype=_acc_dtype(x)) for x in (*scores.values(), *self._other_gradients())]
+        is_finite = torch.stack([x.isfinite().to(sums[0].device) for x in sums]).all()
+        # A step that does not use a layer counts as its average step, or it would rank too low.
+        weight_so_far = 1 - _DECAY**self._recorded
         for layer, score in scores.items():
-            mean = self._means[layer].on(layer)
-            mean.copy_(torch.where(is_finite.to(mean.device), mean.lerp(score, 1 - _DECAY), mean))
-        self._recorded = self._recorded + is_finite
+            mean, weight = self._means[layer].on(layer), weight_so_far.to(score)
+            past = mean.where(mean.any(), score * weight)
+            now = score.where(score.any(), mean / weight.clamp(min=1 - _DECAY))
+            mean.copy_(past.lerp(now, 1 - _DECAY).where(is_finite.to(mean.device), mean))
+        self._recorded, self._is_due = self._recorded + is_finite, False
 
     def _other_gradients(self) -> Iterator[Tensor]:
-        """After an overflow in any of them, ours may be finite but still scaled."""
+        """If one of these overflowed, the pruned weights' may be finite but not yet unscaled."""
         own = {layer.weight for layer in self._means}
         for group in [] if self._optimizer is None else self._optimizer.param_groups:
             for parameter in group["params"]:
@@ -134,7 +135,7 @@ class GradientScores:
 
 
 class _Mean:
-    """Values for the blocks at `places` in a layer's grid, which is counted row by row."""
+    """One value for each block at `places`, which are `positions` in the layer's grid."""
 
     def __init__(self, places: Tensor, values: Tensor) -> None:
         self.places, self.values = places, values
@@ -142,31 +143,25 @@ class _Mean:
 
     @classmethod
     def zero(cls, layer: BlockSparseLinear) -> _Mean:
-        places = _places(layer.layout)
+        places = positions(layer.layout)
         return cls(places, torch.zeros_like(places, dtype=torch.float32))
 
     def on(self, layer: BlockSparseLinear) -> Tensor:
         """The values, moved to the blocks that the layer has now. A new block starts at zero."""
         if layer.layout is not self._layout:
-            places, old = _places(layer.layout), self.values.cpu()
-            self.values = old.new_zeros(len(places))
-            self.values[torch.isin(places, self.places)] = old[torch.isin(self.places, places)]
-            self.places, self._layout = places, layer.layout
-        self.values = self.values.to(layer.weight.device, _wide(layer.weight))
+            places, old = positions(layer.layout), self.values.cpu()
+            values = old.new_zeros(len(places))
+            values[torch.isin(places, self.places)] = old[torch.isin(self.places, places)]
+            self.places, self.values, self._layout = places, values, layer.layout
+        self.values = self.values.to(layer.weight.device, _acc_dtype(layer.weight))
         return self.values
 
 
-def _places(layout: Layout) -> Tensor:
-    _, rows, cols = layout.block_indices()
-    return rows * _weights.grid(layout.shape, layout.block)[1] + cols
-
-
-def _wide(x: Tensor) -> torch.dtype:
+def _acc_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def _score_now(layer: BlockSparseLinear) -> Tensor:
-    weight = layer.weight
+def _squared_saliency(weight: Tensor) -> Tensor:
     if weight.grad is None:
-        return weight.new_zeros(len(weight), dtype=_wide(weight))
-    return _weights.norms(weight.to(_wide(weight)) * weight.grad).square()
+        return weight.new_zeros(len(weight), dtype=_acc_dtype(weight))
+    return _weights.norms(weight.to(_acc_dtype(weight)) * weight.grad).square()

@@ -17,7 +17,21 @@ __all__ = ["BlockMagnitudeSparsifier", "NearlyDiagonalSparsifier"]
 
 
 class NearlyDiagonalSparsifier(BaseSparsifier):
-    """Keeps the `nearliness` central diagonals, as PyTorch's class of this name does."""
+    """Keeps the central diagonals: PyTorch's class of this name, without its loop over rows.
+
+    Args:
+        nearliness: The number of diagonals, which must be odd and fit the matrix, or `step()`
+            raises `ValueError`. Nothing is kept if it is not positive. A config entry may
+            override it.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+        >>> sparsifier = ps.pruning.NearlyDiagonalSparsifier(nearliness=3)
+        >>> sparsifier.prepare(model, [{"tensor_fqn": "0.weight"}])
+        >>> sparsifier.step()
+        >>> model[0].weight.count_nonzero(dim=1)
+        tensor([2, 3, 3, 2])
+    """
 
     def __init__(self, nearliness: int = 1) -> None:
         super().__init__(defaults={"nearliness": nearliness})
@@ -25,7 +39,8 @@ class NearlyDiagonalSparsifier(BaseSparsifier):
     def update_mask(  # type: ignore[override]
         self, module: nn.Module, tensor_name: str, nearliness: int, **kwargs: Any
     ) -> None:
-        patterns.nearly_diagonal(nearliness)  # refuses what is even, or not an integer
+        """Sets the mask of one tensor. `step()` calls this with each config entry."""
+        patterns.nearly_diagonal(nearliness)  # raises if it is even, or not an integer
         if nearliness <= 0:
             _mask(module, tensor_name).zero_()
             return
@@ -39,10 +54,22 @@ class NearlyDiagonalSparsifier(BaseSparsifier):
 
 
 class BlockMagnitudeSparsifier(BaseSparsifier):
-    """Keeps the `ceil(density * blocks)` blocks of largest Frobenius norm in each weight.
+    """Keeps the blocks that `sparsify` would: each block row's largest, then the largest others.
 
-    An entry of the config may override `block` and `density`. One with a `sparsity_level`, which
-    torch's schedulers drive, keeps `1 - sparsity_level` instead.
+    A config entry may override either argument. An entry with a `sparsity_level`, which torch's
+    schedulers drive, keeps `1 - sparsity_level` instead.
+
+    Args:
+        block: `(outputs, inputs)` of a block, or one size for both.
+        density: Each weight keeps `ceil(density * blocks)` blocks, by Frobenius norm.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 4))
+        >>> sparsifier = ps.pruning.BlockMagnitudeSparsifier(block=2, density=0.25)
+        >>> sparsifier.prepare(model, [{"tensor_fqn": "0.weight"}])
+        >>> sparsifier.step()
+        >>> model[0].weight.count_nonzero(dim=1)
+        tensor([2, 2, 2, 2])
     """
 
     def __init__(self, block: checks.Block, density: float) -> None:
@@ -59,6 +86,7 @@ class BlockMagnitudeSparsifier(BaseSparsifier):
         sparsity_level: float | None = None,
         **kwargs: Any,
     ) -> None:
+        """Sets the mask of one tensor. `step()` calls this with each config entry."""
         if sparsity_level is not None:
             density = 1 - checks.share("sparsity_level", sparsity_level)
         block, density = checks.block(block), checks.share("density", density)

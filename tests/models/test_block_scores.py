@@ -227,3 +227,15 @@ def test_gradient_refuses_a_frozen_layer():
     model[2].requires_grad_(False)
     with pytest.raises(ValueError, match="layer '2' is frozen"):
         prepared(model)
+
+
+def test_a_layer_is_scored_by_the_steps_that_use_it():
+    """Of two equal layers, the one that is seldom used keeps as much as the other."""
+    layer = sparse_mlp()[0]
+    model, x = nn.ModuleList([layer, copy.deepcopy(layer)]), torch.randn(6, 16).double()
+    pruner = GradualPruner(model, None, 0.5, end=40, every=40, score="gradient", budget="model")
+    for step in range(40):
+        model.zero_grad(set_to_none=step % 2 == 0)
+        model[step in (3, 30)](x).sum().backward()
+        pruner.step()
+    assert model[0].layout == model[1].layout and model[0].layout.density == 0.5

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import popsparse_py as ps
-from popsparse_py.pruning import _batches, _distill_loss, distill
+from popsparse_py.pruning import _batches, distill
 
 
 def mlp():
@@ -30,7 +30,7 @@ def test_it_keeps_the_blocks_that_the_data_needs_and_beats_pruning_at_once():
     x = torch.randn(1024, 16) * (torch.arange(16) < 8)
     wanted, at_once = model(x), copy.deepcopy(model)
     ps.sparsify(at_once, 4, 2 / 3)
-    report = quick(model, x.split(32), 2 / 3, steps=100, lr=0.01)
+    report = quick(model, x.split(32), 2 / 3, steps=100, lr=0.01, include="*")
     assert not model[0].layout.to_block_mask()[:, 2:].any()
     assert sum(model[n].layout.num_blocks for n in (0, 3)) == 32  # all that are of use
     assert (model(x) - wanted).norm() < 0.05 * (at_once(x) - wanted).norm()
@@ -79,7 +79,7 @@ def test_modes_flags_and_input_are_left_as_they_were(capsys):
 
 
 def test_layers_smaller_than_a_block_stay_dense_and_include_chooses():
-    model, other = mlp(), mlp()
+    model, other = nn.Sequential(*mlp(), nn.Linear(8, 8)), mlp()
     quick(model, [torch.randn(5, 16)], block=16)
     quick(other, [torch.randn(5, 16)], include="3")
     assert (sparse_names(model), sparse_names(other)) == (["0"], ["3"])
@@ -88,7 +88,7 @@ def test_layers_smaller_than_a_block_stay_dense_and_include_chooses():
 @pytest.mark.parametrize("convolutions, names", [(False, ["4"]), (True, ["1", "4"])])
 def test_convolutions_are_pruned_on_request(convolutions, names):
     stem = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1, groups=2)
-    model = nn.Sequential(*stem, nn.Flatten(), nn.Linear(32, 4))
+    model = nn.Sequential(*stem, nn.Flatten(), nn.Linear(32, 4), nn.Linear(4, 4))
     quick(model, [torch.randn(2, 3, 4, 4)], convolutions=convolutions)
     assert sparse_names(model) == names
 
@@ -96,7 +96,7 @@ def test_convolutions_are_pruned_on_request(convolutions, names):
 def test_a_sparse_model_is_pruned_further():
     model = mlp()
     ps.sparsify(model, 4, 0.5)
-    assert quick(model, [torch.randn(5, 16)], 0.25).converted == ["0", "3"]
+    assert quick(model, [torch.randn(5, 16)], 0.25, include="*").converted == ["0", "3"]
     assert sum(model[n].layout.num_blocks for n in (0, 3)) == 12
 
 
@@ -114,8 +114,8 @@ def test_a_transformer_loses_only_weights_of_its_stack_and_padding_has_no_say(ki
     twin, embeddings = copy.deepcopy(model), model.get_input_embeddings().weight.clone()
     mask = (torch.arange(9) < torch.tensor([[9], [4], [6]])).long()
     tokens = torch.randint(1, 50, mask.shape)
-    for own, ids in (model, tokens), (twin, tokens * mask):
-        quick(own, [{"input_ids": ids, "attention_mask": mask}], block=8)
+    quick(model, [{"input_ids": tokens, "attention_mask": mask}], block=8)
+    quick(twin, [(tokens * mask, mask) if kind == "bert" else [tokens * mask, None, mask]], block=8)
     assert len(sparse_names(model)) == {"bert": 12, "gpt2": 8}[kind]
     assert all(name.startswith(stack) for name in sparse_names(model))
     assert torch.equal(model.get_input_embeddings().weight, embeddings)
@@ -155,13 +155,53 @@ def test_a_decoder_has_its_own_padding_however_long_the_encoder_s_input_is():
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
 
 
-def test_a_model_that_draws_random_numbers_is_compared_on_the_same_ones():
-    class Shuffled(nn.Sequential):
-        def forward(self, x):
-            return super().forward(x[torch.randperm(len(x))])
+def test_a_trained_classifier_keeps_its_accuracy():
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 100))
+    labels = torch.arange(1000) % 100
+    x = torch.randn(100, 64)[labels] + 0.3 * torch.randn(1000, 64)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(30):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+    report = distill(model, x.split(100), 0.2, steps=150, lr=3e-3, progress=False)
+    assert report.converted == ["0"] and "gives the model's output" in report["2"].reason
+    assert model[0].layout.density < 0.21 and (model(x).argmax(1) == labels).float().mean() > 0.97
 
-    model, x = Shuffled(*mlp()).eval(), torch.randn(8, 16)
-    assert _distill_loss.Teacher(model, ["0"]).loss(model, _batches.Batch.of(x), False) < 1e-6
+
+class Heads(nn.Module):
+    """The layers are registered in another order than they run."""
+
+    def __init__(self, finish):
+        super().__init__()
+        self.a, self.b, self.body = nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 16)
+        self.up, self.finish = nn.ConvTranspose1d(16, 2, 3), finish
+
+    def forward(self, x):
+        return self.finish(self, self.body(x[None]).relu_()[0])
+
+
+@pytest.mark.parametrize(
+    "finish, pruned",
+    [
+        (lambda m, h: m.a(m.b(h)).log_softmax(-1), ["b", "body"]),
+        (lambda m, h: {"logits": m.a(h), "value": m.b(h), "features": h}, ["body"]),
+        (lambda m, h: torch.cat([m.a(h), m.b(h) + h]), ["body"]),
+        (lambda m, h: m.a(m.b(m.a(h))), ["b", "body"]),
+        (lambda m, h: m.up(m.a(m.b(h))[..., None]), ["a", "b", "body"]),
+    ],
+)
+def test_the_layers_that_give_the_output_are_spared(finish, pruned):
+    assert quick(Heads(finish), [torch.randn(5, 16)]).converted == pruned
+
+
+def test_the_head_of_a_wrapped_transformer_is_spared_and_its_last_layer_is_not():
+    from support import tiny_transformers as tiny
+
+    config = tiny.configure("llama", num_hidden_layers=1, tie_word_embeddings=False)
+    for auto in tiny.transformers.AutoModelForCausalLM, tiny.transformers.AutoModel:
+        report = quick(nn.Sequential(auto.from_config(config)), [torch.tensor([[1, 2]])], steps=1)
+        assert len(report.converted) == 7 and all(".layers.0." in x for x in report.converted)
 
 
 def test_a_layer_that_the_first_batches_do_not_use_is_left_alone():
@@ -175,7 +215,7 @@ def test_a_layer_that_the_first_batches_do_not_use_is_left_alone():
         quick(model, [(x, 0)], include="2")
     assert not sparse_names(model)
     with pytest.warns(UserWarning, match=r"leaves 1 of 3 layers .*\['2'\]"):
-        report = quick(model, [(x, 0), (x, 1)], steps=34)
+        report = quick(model, [(x, 0), (x, 1)], steps=34, include="*")
     assert report.converted == sparse_names(model) == ["0", "1"]
     assert "no output depends" in report["2"].reason and torch.equal(model[2].weight, weight)
 
@@ -183,7 +223,7 @@ def test_a_layer_that_the_first_batches_do_not_use_is_left_alone():
 def test_a_layer_under_a_pruning_mask_is_converted():
     model = mlp()
     prune.l1_unstructured(model[0], "weight", 0.3)
-    assert quick(model, X).converted == ["0", "3"]
+    assert quick(model, X).converted == ["0"]
 
 
 class Chooser(nn.Linear):
@@ -205,6 +245,7 @@ X = [torch.ones(2, 16)]
         (mlp(), X, {"lr": 0}, ValueError, "lr must be positive"),
         (mlp(), X, {"block": 64}, ValueError, "linear layer of at least 64 x 64"),
         (nn.Sequential(nn.Conv1d(2, 8, 1)), X, {}, ValueError, "has none: convolutions=True"),
+        (nn.Sequential(nn.Linear(16, 8)), X, {}, ValueError, "name it in include"),
         (mlp().bfloat16(), X, {}, TypeError, r"call model.float\(\)"),
         (nn.Sequential(nn.Linear(16, 8), Chooser(8, 2)), X, {}, TypeError, "tensors of floats"),
     ],

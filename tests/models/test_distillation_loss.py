@@ -43,7 +43,7 @@ def final_loss(capsys):
     """Prunes with no learning, and gives the loss of the pruned model from the progress bar."""
 
     def run(model, x):
-        distill(model, [x], 0.5, block=4, steps=4, lr=1e-12)
+        distill(model, [x], 0.5, block=4, steps=4, lr=1e-12, include="*")
         return float(re.findall(r"loss (\S+),", capsys.readouterr().err)[-1])
 
     return run
@@ -63,8 +63,21 @@ def test_logits_are_compared_by_kl_divergence_at_temperature_2(final_loss):
     assert expected > 0.1 and loss == pytest.approx(expected, abs=1e-3)
 
 
+def pairs(blocks):
+    return blocks[:2], blocks[2:]
+
+
+def by_name(modules):
+    return nn.ModuleDict(zip("abcd", modules))
+
+
 CONTAINERS = {
     "flat": nn.ModuleList,
+    "nested": lambda blocks: nn.ModuleList(map(nn.ModuleList, pairs(blocks))),
+    "uncalled": lambda blocks: nn.Sequential(*(nn.Sequential(*pair) for pair in pairs(blocks))),
+    "dictionaries": lambda blocks: nn.ModuleList(map(by_name, pairs(blocks))),
+    "dictionary": by_name,
+    "namespace": lambda blocks: by_name(map(nn.ModuleList, pairs(blocks))),
 }
 
 
@@ -75,3 +88,19 @@ def test_hidden_states_weigh_100_times_the_output(final_loss, hold):
     loss = final_loss(model, x)
     *hidden, output = map(relative_error, model.states(x), teacher.states(x))
     assert output > 0.01 and loss == pytest.approx(output + 100 * sum(hidden) / 4, abs=1e-3)
+
+
+def test_a_wrapper_changes_no_hidden_state(final_loss):
+    x = torch.randn(9, 16)
+    wrapped = nn.Sequential(Residual(nn.ModuleList), nn.Identity())
+    assert final_loss(wrapped, x) == final_loss(Residual(nn.ModuleList), x)
+
+
+def test_a_model_that_draws_random_numbers_is_compared_on_the_same_ones(final_loss):
+    class Shuffled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x[torch.randperm(len(x))])
+
+    model = Shuffled(nn.Linear(16, 16))
+    model[0].weight.data[:, 8:] = 0  # so that pruning changes nothing
+    assert final_loss(model, torch.randn(8, 16)) == 0

@@ -285,9 +285,20 @@ def test_a_copy_made_while_rigl_records_saves_no_dense_matrix():
 
     model = sparse_mlp(0.1)
     before = size(model)
-    RigL(model, None, end=9, every=1)
+    rigl = RigL(model, None, end=9, every=1)
     plainly(model, torch.randn(3, 40))
-    assert size(model) == before
+    assert size(model) == before and rigl.step()
+
+
+def test_an_abandoned_rigl_stops_recording_and_its_successor_or_copy_does_not():
+    model = sparse_mlp(0.1)
+    rigl = RigL(model, None, end=9, every=1)
+    rigl = RigL(model, None, end=9, every=1)
+    for own, schedule in copy.deepcopy((model, rigl)), (model, rigl):
+        plainly(own, torch.randn(3, 40))
+        assert schedule.step()
+    del rigl, schedule
+    assert not model.requires_grad_(False)(torch.randn(3, 40)).requires_grad
 
 
 @pytest.mark.parametrize("kind", [GradualPruner, RigL])
