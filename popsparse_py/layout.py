@@ -21,6 +21,8 @@ from .sub_block_mask import SubBlockMask, _index_from_block_mask
 
 __all__ = ["Layout"]
 
+_NO_INDEX: Any = "no index"  # asks for a blank Layout: torch 2.4 cannot trace `object.__new__`
+
 
 class Layout:
     """Which elements of one or more matrices are kept, exactly, stored by blocks.
@@ -42,9 +44,10 @@ class Layout:
     _token: int  # the same in an export; negative for the transpose of what it resolves to
 
     def __init__(self, index: BlockIndex) -> None:
-        if not isinstance(index, BlockIndex):
+        if isinstance(index, BlockIndex):
+            self._describe(index, handles.make(index))
+        elif not (isinstance(index, str) and index == _NO_INDEX):
             raise TypeError("build a Layout with one of its from_* methods, such as from_pattern")
-        self._describe(index, handles.make(index))
 
     def _describe(self, index: BlockIndex, handle: Tensor) -> None:
         vars(self).update(
@@ -74,12 +77,12 @@ class Layout:
     @staticmethod
     def _in_graph(handle: Tensor | None, like: Layout | None = None, **members: Any) -> Layout:
         """For the compiler: a layout whose index exists only once the graph has run."""
-        layout = object.__new__(Layout)
-        for name in (
-            ("shape", "block", "groups", "grouped", "num_blocks") if like is not None else ()
-        ):
-            object.__setattr__(layout, name, getattr(like, name))
-        for name, value in dict(members, _handle=handle).items():
+        layout = Layout(_NO_INDEX)
+        if like is not None:
+            for name in ("shape", "block", "groups", "grouped", "num_blocks"):
+                object.__setattr__(layout, name, getattr(like, name))
+        object.__setattr__(layout, "_handle", handle)
+        for name, value in members.items():
             object.__setattr__(layout, name, value)
         return layout
 

@@ -201,8 +201,8 @@ class BlockSparseTensor:
         return self._values
 
     def _with(self, values: Tensor) -> BlockSparseTensor:
-        result = object.__new__(BlockSparseTensor)
-        result._values, result._layout, result._transposed = values, self._layout, self._transposed
+        result = BlockSparseTensor(values, self._layout)
+        result._transposed = self._transposed
         return result
 
     def _scaled(self, operation: Callable[..., Tensor], scalar: Any) -> BlockSparseTensor:
