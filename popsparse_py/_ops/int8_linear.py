@@ -56,9 +56,6 @@ def quantized_linear(
     rows = input if len(shape) == 2 else input.reshape(math.prod(shape[:-1]), inputs)
     if backend == "portable" and tracing.under_transform():
         out = _Transformed.apply(weight, scale, bias, rows, layout)
-    elif backend == "portable" and tracing.is_exporting():
-        out = _Linear.forward(None, weight, scale, bias, rows, layout, backend)
-        out = out + _zero_with_nan_derivative(rows, scale, bias).to(out.dtype)
     elif dispatch.needs_grad(rows, scale, bias):
         out = _Linear.apply(weight, scale, bias, rows, layout, backend)
     else:
@@ -87,16 +84,6 @@ def _check_state(
 
 def _refuse_gradient() -> NoReturn:
     raise RuntimeError(_NO_GRADIENT)
-
-
-def _zero_with_nan_derivative(*inputs: Tensor | None) -> Tensor:
-    """An export drops our `backward`, and gradients would then leave the layer out in silence.
-
-    An op of torch's that refuses to be differentiated is no help: decomposing removes it, and the
-    compiler meets its error even in inference.
-    """
-    total = torch.stack([x.sum(dtype=torch.float32) for x in inputs if x is not None]).sum()
-    return (total.nan_to_num() * 0).sqrt()
 
 
 class _Linear(torch.autograd.Function):

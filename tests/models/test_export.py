@@ -111,3 +111,23 @@ def test_an_export_has_the_latest_layout_and_refuses_the_state_of_another(strict
     program.load_state_dict(state)
     with pytest.raises(RuntimeError, match="exported with another layout"):
         program(x)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("inputs, strict", [(8, True), (2048, False)])
+def test_gradients_pass_straight_through_an_exported_int8_layer(inputs, strict):
+    model = nn.Sequential(nn.Linear(inputs, 6))
+    nn.init.uniform_(model[0].weight, 0.9, 1)  # so that a long row's sum is too large for float32
+    ps.sparsify(model, (2, 4), 0.75)
+    ps.quantize(model)
+    x = torch.rand(4, inputs).add_(5).index_fill_(0, torch.tensor(1), 0).requires_grad_()
+    (layer,), grad = model, torch.randn(4, 6) * 1e-4
+    dense = layer.to_dense()
+    expected = torch.autograd.grad(dense(x), [x, dense.bias], grad)
+    with torch.no_grad():
+        program = torch.export.export(model, (x,), strict=strict)
+    out = (program if strict else program.run_decompositions()).module()(x)
+    assert torch.equal(out, model(x))
+    *found, of_scale = torch.autograd.grad(out, [x, layer.bias, layer.scale], grad)
+    torch.testing.assert_close(tuple(found), expected, atol=1e-9, rtol=1e-4)
+    torch.testing.assert_close(of_scale * layer.scale, (grad * (out - layer.bias)).sum(0))

@@ -395,5 +395,3 @@ def test_an_export_has_only_torch_s_ops_and_a_free_batch(strict):
     for batch in 1, 7:
         x = torch.randn(batch, 18)
         assert_same(program.module()(x), model(x))
-    (x + program.module()(x.requires_grad_())[:, :1]).sum().backward()
-    assert x.grad.isnan().all()  # and not the gradient of the other path alone

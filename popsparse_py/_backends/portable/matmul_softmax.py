@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..._compat import autocast
+from ..._compat import autocast, tracing
 from ..._compat.tracing import contiguous_if_symbolic
 from ..._layout import arithmetic
 from ..._layout.arithmetic import Pair
@@ -19,6 +20,7 @@ from .blocks import COLUMNS, ROWS
 _GATHERED_AT_ONCE = 2**25  # elements; each block takes its own copy of a dense operand
 _ASSUMED_VECTORS = 2**10
 _EXACT_WIDTH = 2**10  # float32 holds the sum of so many products of int8 exactly
+_ROUNDER = 1.5 * 2**23  # near this, float32 has only whole numbers
 
 
 def _passes(index: BlockIndex, vectors: int) -> list[slice]:
@@ -90,19 +92,20 @@ class Portable:
     ) -> Tensor:
         # Not every device multiplies integer matrices, so a block's own sums are taken in floats.
         exact = torch.float32 if index.block[COLUMNS] <= _EXACT_WIDTH else torch.float64
-        steps, row_scales = quantized_rows(input.detach())
+        summed = _sum_dtype(index)
+        steps, row_scales = quantized_rows(input)
         columns = contiguous_if_symbolic(steps.to(exact).transpose(0, 1))[None, None]
         columns, n = blocks.split_rows(columns, index.block[COLUMNS]), input.shape[0]
         source, target = blocks.lines(index, COLUMNS, input), blocks.lines(index, ROWS, input)
-        total = columns.new_zeros(1, index.grid[ROWS], index.block[ROWS], n, dtype=torch.int32)
+        total = columns.new_zeros(1, index.grid[ROWS], index.block[ROWS], n, dtype=summed)
         with autocast.off(input):
             for part in _passes(index, n):
                 products = weight[None, part].to(exact) @ columns.index_select(1, source[part])
-                total = blocks.sum_into(total, target[part], products.int())
+                total = blocks.sum_into(total, target[part], products.to(summed))
         sums = blocks.join_rows(total, 1, index.shape[ROWS])[0, 0]
-        out = contiguous_if_symbolic(sums.transpose(0, 1)).float() * scale.detach() * row_scales
+        out = contiguous_if_symbolic(sums.transpose(0, 1)).float() * scale * row_scales
         if bias is not None:
-            out = out + bias.detach().float()
+            out = out + bias.float()
         return out.to(input.dtype).contiguous()
 
     def sddmm(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
@@ -136,12 +139,28 @@ class Portable:
         return max(1, min(64, q.shape[2])), max(1, min(64, k.shape[2]))
 
 
+def _sum_dtype(index: BlockIndex) -> torch.dtype:
+    """Holds a row's sum exactly. An exported program needs floats, for gradients to pass."""
+    if not tracing.is_recorded():
+        return torch.int32
+    longest_row = int(np.diff(index.row_offsets).max(initial=0)) * index.block[COLUMNS]
+    return torch.float32 if longest_row <= _EXACT_WIDTH else torch.float64
+
+
 def quantized_rows(input: Tensor) -> tuple[Tensor, Tensor]:
-    """`[rows, inputs]` as whole numbers in float32, and each row's scale: `[rows, 1]`."""
-    x = input.float()
+    """`[rows, inputs]` as whole numbers in float32, and each row's scale: `[rows, 1]`.
+
+    An exported program cannot refuse a backward pass, so there the gradient passes straight through
+    the rounding. That is written without `detach`, which `run_decompositions` removes.
+    """
+    x, is_exported = input.float(), tracing.is_recorded()
     peaks = x.abs().amax(1, keepdim=True) if x.shape[1] else x.new_zeros(x.shape[0], 1)
+    if is_exported:
+        constant = (peaks * 2.0**60).round() * 2.0**-60  # no gradient; equal unless extreme
+        peaks = torch.where(constant == peaks, constant, peaks)
+        peaks = peaks.masked_fill(peaks == 0, 1)  # or a zero row's gradient would underflow
     # By a tensor, since CUDA would multiply by the rounded reciprocal of a number.
     scales = (peaks / x.new_full((), INT8_LARGEST)).clamp(min=torch.finfo(torch.float32).tiny)
-    is_broken = ~peaks.isfinite()
-    steps = (x * scales.reciprocal()).round().masked_fill(is_broken, 0)
-    return steps, scales.masked_fill(is_broken, float("nan"))
+    is_broken, steps = ~peaks.isfinite(), x * scales.reciprocal()
+    steps = (steps + _ROUNDER) - _ROUNDER if is_exported else steps.round()
+    return steps.masked_fill(is_broken, 0), scales.masked_fill(is_broken, float("nan"))
