@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ._backends.portable import blocks
 from ._compat import tracing
-from ._compat.tracing import dynamo_disable
+from ._compat.tracing import dynamo_disable, is_compiling
 from ._layout import csr, limits
 from ._layout.index import BlockIndex, Geometry
 from ._ops import broadcast
@@ -31,6 +31,7 @@ _INDICES: dict[str, Callable[[BlockIndex], np.ndarray]] = {
     "transposed column_indices": lambda index: index.transposition.rows.copy(),
     "permutation": lambda index: index.transposition.order.astype(np.int64),
 }
+_NO_MATRIX: Any = "no matrix"  # asks for a blank SparseCS: torch 2.4 cannot trace `__new__`
 
 
 class _TransposeInfo(Tuple[Tensor, ...]):
@@ -47,8 +48,12 @@ class SparseCS:
 
     __array_ufunc__ = None  # so that `numpy_scalar * sparse` reaches __rmul__
 
-    @dynamo_disable
     def __init__(self, matrix: Tensor, device: torch.device | str | None = None) -> None:
+        if not (isinstance(matrix, str) and matrix == _NO_MATRIX):
+            self._compress(matrix, device)
+
+    @dynamo_disable
+    def _compress(self, matrix: Tensor, device: torch.device | str | None) -> None:
         _check_matrices("matrix", matrix)
         stack = matrix if matrix.dim() == 3 else matrix[None]
         Geometry((stack.shape[1], stack.shape[2]), (1, 1)).check()
@@ -218,7 +223,7 @@ class SparseCS:
 
     @classmethod
     def _of(cls, values: Tensor, layout: Layout) -> SparseCS:
-        result = cls.__new__(cls)
+        result = SparseCS(_NO_MATRIX) if is_compiling() else cls.__new__(cls)
         result._values, result._layout = values, layout
         return result
 

@@ -201,8 +201,11 @@ class BlockSparseTensor:
         return self._values
 
     def _with(self, values: Tensor) -> BlockSparseTensor:
-        result = BlockSparseTensor(values, self._layout)
-        result._transposed = self._transposed
+        if is_compiling():  # torch 2.4 cannot trace `object.__new__`
+            result = BlockSparseTensor(values, self._layout)
+        else:
+            result = object.__new__(BlockSparseTensor)
+        result._values, result._layout, result._transposed = values, self._layout, self._transposed
         return result
 
     def _scaled(self, operation: Callable[..., Tensor], scalar: Any) -> BlockSparseTensor:

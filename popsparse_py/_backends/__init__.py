@@ -21,11 +21,9 @@ NATIVE = ("cpu", "cuda")
 _loaded: dict[str, Any] = {"portable": portable.Portable(), "ipu": ipu.Ipu()}
 
 
-class _Choice(threading.local):
-    name: str | None = None
-
-
-_choice = _Choice()
+# Not a subclass with a default: before torch 2.7, Dynamo would read only that default.
+_choice = threading.local()
+_choice.name = None
 
 
 @contextlib.contextmanager
@@ -33,7 +31,7 @@ def use_backend(name: str) -> Iterator[None]:
     """Run this thread's operations on the named back end: portable, cpu, ipu or cuda."""
     if name not in NAMES:
         raise ValueError(f"name must be one of {', '.join(NAMES)}, got {name!r}")
-    previous, _choice.name = _choice.name, name
+    previous, _choice.name = getattr(_choice, "name", None), name
     try:
         yield
     finally:
@@ -47,19 +45,16 @@ def backend_for(tensor: torch.Tensor) -> str:
 
 
 def ipu_chosen() -> bool:
-    return tracing.running_on_ipu() if _choice.name is None else _choice.name == "ipu"
+    name = getattr(_choice, "name", None)
+    return tracing.running_on_ipu() if name is None else name == "ipu"
 
 
 def name_for(tensor: torch.Tensor) -> str:
-    name = _choice.name or (
+    name = getattr(_choice, "name", None) or (
         "ipu" if tracing.running_on_ipu() else "cpu" if tensor.is_cpu else "portable"
     )
     if name != "ipu" and tracing.needs_torch_ops():
-        if torch.jit.is_tracing():  # a trace has no guards, so other sizes could go wrong unseen
-            raise RuntimeError(
-                "torch.jit.trace cannot record block-sparse operations: "
-                "use torch.export or torch.compile"
-            )
+        tracing.prepare_tracer(tensor)
         return "portable"
     return name
 

@@ -8,6 +8,7 @@ from typing import Any, Callable, ContextManager
 import torch
 from torch import Tensor
 
+from .tracing import assume_constant_result
 from .versions import TORCH_VERSION
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
@@ -28,9 +29,14 @@ def off(like: Tensor) -> ContextManager[Any]:
     return contextlib.nullcontext()
 
 
+@assume_constant_result  # since older versions of Dynamo cannot trace it
+def _is_available(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type)
+
+
 def _dtype(device_type: str) -> torch.dtype | None:
     if TORCH_VERSION >= (2, 4):
-        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        if _is_available(device_type) and torch.is_autocast_enabled(device_type):
             return torch.get_autocast_dtype(device_type)
     elif device_type == "cpu" and torch.is_autocast_cpu_enabled():
         return torch.get_autocast_cpu_dtype()

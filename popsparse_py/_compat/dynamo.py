@@ -24,6 +24,9 @@ _COMPILER = "torch._dynamo"
 # The method of the left operand, then that of the right one.
 _METHODS: dict[Any, tuple[str, ...]] = {
     operator.invert: ("__invert__",),
+    operator.neg: ("__neg__",),
+    **dict.fromkeys([operator.and_, operator.iand], ("__and__",)),
+    **dict.fromkeys([operator.or_, operator.ior], ("__or__",)),
     **dict.fromkeys([operator.matmul, operator.imatmul], ("__matmul__", "__rmatmul__")),
     **dict.fromkeys([operator.mul, operator.imul], ("__mul__", "__rmul__")),
     **dict.fromkeys([operator.truediv, operator.itruediv], ("__truediv__",)),
@@ -81,12 +84,16 @@ def _wrap(classes: tuple[type, ...]) -> None:
 
         original = BuiltinVariable.call_function
 
+        def is_ours(variable: Any) -> bool:
+            return isinstance(vars(variable).get("value"), classes)
+
         def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
             if self.fn in _METHODS:
                 operands = [x.realize() if type(x) is LazyVariableTracker else x for x in args]
                 for method, (own, *others) in zip(_METHODS[self.fn], (operands, operands[::-1])):
-                    is_ours = isinstance(vars(own).get("value"), classes)
-                    if is_ours and all(isinstance(x, TensorVariable) for x in others):
+                    if is_ours(own) and all(
+                        isinstance(x, TensorVariable) or is_ours(x) for x in others
+                    ):
                         return own.call_method(tx, method, others, {})
             return original(self, tx, args, kwargs)
 

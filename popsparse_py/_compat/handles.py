@@ -16,7 +16,10 @@ import torch
 from torch import Tensor
 
 from . import tracing
+from .versions import TORCH_VERSION
 
+# These versions save a detached alias of a graph's input for backward, without its attributes.
+_DETACHES_INPUTS = (2, 4) <= TORCH_VERSION < (2, 6)
 _tokens = itertools.count(1 + secrets.randbits(62))  # so that another process's mean nothing here
 _targets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -46,6 +49,8 @@ def of_token(number: int) -> Tensor:
 def make(target: object) -> Tensor:
     handle = of_token(token(target))
     vars(handle)["target"] = target
+    if _DETACHES_INPUTS and type(target) is not Checked:  # which would close a cycle through C++
+        vars(handle.untyped_storage())["target"] = target
     return handle
 
 

@@ -9,6 +9,8 @@ from typing import Any, Callable, ContextManager, Iterable, Mapping, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .versions import TORCH_VERSION
+
 # What `Module.compile` leaves on a module. A copy must not run the original's.
 COMPILED_CALL = "_compiled_call_impl"
 
@@ -73,6 +75,10 @@ class Load(NamedTuple):
 
 class StatefulModule(nn.Module):
     """Gives names of our own to the private methods through which torch moves, saves and loads."""
+
+    if TORCH_VERSION == (2, 4):
+        # Otherwise Dynamo prefers a buffer to a property of its name, and compiles each instance.
+        torchdynamo_force_dynamic = True
 
     def _moving(self) -> ContextManager[None]:
         """Around `to`, `to_empty`, `share_memory` and their like."""

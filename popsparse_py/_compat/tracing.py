@@ -9,7 +9,7 @@ import contextlib
 import functools
 import operator
 import sys
-from typing import Any, Callable, Iterator, TypeVar, cast
+from typing import Any, Callable, ContextManager, Iterator, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from .versions import HAS_EXPORT, TORCH_VERSION
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _RECORDING_MODES = ("FakeTensorMode", "ProxyTorchDispatchMode")
+NO_EXPORT = f"exporting block-sparse operations needs torch 2.7 or later, got {torch.__version__}"
 
 # True only in code that Dynamo is tracing, for `torch.compile` or for a strict export.
 is_compiling: Callable[[], bool] = (
@@ -56,21 +57,46 @@ def dynamo_disable(function: _F) -> _F:
 
 def is_exporting() -> bool:
     """Like `torch.compiler.is_exporting`, which some versions affirm for `torch.compile` too."""
-    if TORCH_VERSION < (2, 10) and is_compiling():  # Dynamo runs before the flag is set
+    if (2, 4) <= TORCH_VERSION < (2, 10) and is_compiling():  # the flag is not yet set there
         return _dynamo_exports()
     return HAS_EXPORT and torch.compiler._is_exporting_flag
 
 
 @assume_constant_result
 def _dynamo_exports() -> bool:
-    if TORCH_VERSION < (2, 4):  # our calls break the graph, which an export refuses by itself
-        return False
     exports = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export
     if exports and not HAS_EXPORT:
-        raise RuntimeError(
-            f"exporting block-sparse operations needs torch 2.7 or later, got {torch.__version__}"
-        )
+        raise RuntimeError(NO_EXPORT)
     return exports
+
+
+def exporting() -> ContextManager[None]:
+    """Sets the flag of `is_exporting`, as torch does in only some stages of a strict export."""
+    return torch._export.utils._compiling_state_context()
+
+
+def prepare_tracer(tensor: Tensor) -> None:
+    """Call before running `tensor` through torch's ops for a tracer. Refuses unsupported ones."""
+    if torch.jit.is_tracing():  # a trace has no guards, so other sizes could go wrong unseen
+        raise RuntimeError(
+            "torch.jit.trace cannot record block-sparse operations: "
+            "use torch.export or torch.compile"
+        )
+    if (2, 3) <= TORCH_VERSION < (2, 7) and torch.compiler._is_compiling_flag:
+        raise RuntimeError(NO_EXPORT)  # there, only a non-strict export sets this flag
+    if TORCH_VERSION == (2, 7):
+        _allow_full_slices(tensor)
+
+
+def _allow_full_slices(tensor: Tensor) -> None:
+    """For `x[:, ...]`, torch 2.7 guards that the size is not 2**63 - 1, and then rejects the guard.
+
+    No size is that large, so record the fact as an axiom.
+    """
+    for size in tensor.shape:
+        if isinstance(size, torch.SymInt):
+            shapes, fact = size.node.shape_env, (size != sys.maxsize).node.expr
+            shapes.axioms.update(shapes.get_implications(fact))
 
 
 @assume_constant_result

@@ -29,9 +29,11 @@ def runner(function: Any, backend: str, *inputs: Tensor | None) -> Callable[...,
 
 
 def needs_grad(*inputs: Tensor | None) -> bool:
-    for tensor in inputs:
-        if tensor is not None and tensor.requires_grad:
-            return torch.is_grad_enabled()
+    # Grad mode first: before torch 2.7, Dynamo refuses to read `requires_grad` in a backward pass.
+    if torch.is_grad_enabled():
+        for tensor in inputs:
+            if tensor is not None and tensor.requires_grad:
+                return True
     return False
 
 
@@ -101,8 +103,9 @@ def call_outside_dynamo(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _call_in_export(module: str, name: str, layouts: list[int], plain: list[Any]) -> Any:
-    arguments = [_layout_of(*x) if n in layouts else x for n, x in enumerate(plain)]
-    return getattr(sys.modules[module], name)(*arguments)
+    with tracing.exporting():
+        arguments = [_layout_of(*x) if n in layouts else x for n, x in enumerate(plain)]
+        return getattr(sys.modules[module], name)(*arguments)
 
 
 def _layout_of(token: int, buffer: Tensor | None) -> Layout:

@@ -217,7 +217,8 @@ def test_twenty_offsets_compile_at_most_three_times():
     fast = compiled(decode, counter)
     for position in range(20):
         assert_same(fast, decode, qkv(1, position + 1), position)
-    assert counter.frame_count <= 3
+    # torch 2.4 also compiles for the first integer argument above 1 that it sees.
+    assert counter.frame_count <= 3 + (versions.TORCH_VERSION == (2, 4))
 
 
 def test_layouts_of_one_size_share_a_graph_but_not_their_blocks():
@@ -280,6 +281,8 @@ def test_activation_checkpointing():
 
     inside = compiled(lambda x: checkpoint(attend, x, use_reentrant=False))
     assert_same(inside, attend, [torch.randn(1, 2, 9, 4)])
+    if versions.TORCH_VERSION == (2, 4):  # which cannot compile anything inside a checkpoint
+        return
     fast = compiled(attend)
     assert_same(
         lambda x: checkpoint(fast, x, use_reentrant=False), attend, [torch.randn(1, 2, 9, 4)]
@@ -308,7 +311,9 @@ def test_the_chosen_back_end_runs_forward_and_backward(monkeypatch):
     with ps.use_backend("cuda"):
         out = fast(x)
     out.sum().backward()
-    compiled(choose_inside)(x).sum().backward()
+    traces_contextlib = versions.TORCH_VERSION >= (2, 7)
+    fast = torch.compile(choose_inside, fullgraph=traces_contextlib, backend="aot_eager")
+    fast(x).sum().backward()
     assert used == 2 * [
         "pattern_block",
         "supports_fused_attention",

@@ -60,7 +60,8 @@ def test_a_compiled_layer_follows_a_layout_that_is_written_in_place_or_lent():
         entry.copy_(written.state_dict()[key])
     torch.testing.assert_close(fast(x), written(x))
     assert counter.frame_count == 1
-    call = torch.compile(lambda *given: functional_call(*given), fullgraph=True, backend="eager")
+    whole = versions.TORCH_VERSION > (2, 4)  # which breaks the graph at any `functional_call`
+    call = torch.compile(lambda *given: functional_call(*given), fullgraph=whole, backend="eager")
     torch.testing.assert_close(call(layer, lent.state_dict(), x), lent(x))
 
 
@@ -112,7 +113,9 @@ def test_pruning_between_a_compiled_forward_and_its_backward_is_named():
 
 @pytest.mark.parametrize("name", torch_functions.CASES)
 def test_torchs_functions_on_a_sparse_tensor(name):
-    torch_functions.check(name, lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))
+    # Older versions of Dynamo pass no method of a tensor to `__torch_function__`.
+    whole = name != "methods" or versions.TORCH_VERSION >= (2, 6)
+    torch_functions.check(name, lambda f: torch.compile(f, fullgraph=whole, backend="aot_eager"))
 
 
 def test_a_copied_layer_calls_its_own_function():

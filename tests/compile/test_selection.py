@@ -7,6 +7,7 @@ from popsparse_py import patterns as P
 from popsparse_py._compat import versions
 
 pytestmark = pytest.mark.skipif(not versions.HAS_OPERATORS, reason="needs torch 2.4 or later")
+needs_export = pytest.mark.skipif(not versions.HAS_EXPORT, reason="needs torch 2.7 or later")
 
 RULE = ps.TopK(16, block=(1, 4), local=3, first=1)
 
@@ -74,6 +75,7 @@ def test_decoding_compiles_three_times_whatever_the_prompt(padded):
     assert counter.frame_count <= 3
 
 
+@needs_export
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_rule_beside_documents_is_exported(strict):
     mask = P.sliding_window(22) & P.documents([9, 41])
@@ -82,6 +84,7 @@ def test_a_rule_beside_documents_is_exported(strict):
     torch.testing.assert_close(program.module()(y), layer(y))
 
 
+@needs_export
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_layer_with_a_rule_is_exported(strict):
     layer, (x, y) = (

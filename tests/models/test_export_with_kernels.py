@@ -153,6 +153,13 @@ def test_the_request_touches_only_exports_and_ends_with_its_block():
     assert operators(torch.export.export(layer, (x,))) == []
 
 
+@pytest.mark.skipif(versions.HAS_EXPORT or not versions.HAS_OPERATORS, reason="needs torch 2.4-2.6")
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_older_export_is_refused(strict):
+    with pytest.raises(RuntimeError, match=r"torch 2\.7 or later"):
+        torch.export.export(linear(), (torch.randn(2, 8),), strict=strict)
+
+
 def test_an_older_torch_is_told_so(monkeypatch):
     monkeypatch.setattr(versions, "HAS_EXPORT", False)
     with pytest.raises(RuntimeError, match=r"torch 2\.7 or later"), ps.keep_kernels():

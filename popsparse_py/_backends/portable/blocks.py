@@ -90,6 +90,8 @@ def split_rows(dense: Tensor, size: int) -> Tensor:
 def join_rows(split: Tensor, groups: int, rows: int) -> Tensor:
     """The reverse of `split_rows`."""
     batch, block_rows, size, n = split.shape
+    if isinstance(n, torch.SymInt):  # torch 2.10 can merge dimensions with dynamic strides only so
+        split = split.reshape(-1)
     return split.reshape(batch, groups, block_rows // groups * size, n).narrow(2, 0, rows)
 
 

@@ -44,9 +44,7 @@ def keep_kernels() -> Iterator[None]:
     Such a program runs at their speed, and loads only after `import popsparse_py`.
     """
     if not versions.HAS_EXPORT:
-        raise RuntimeError(
-            f"keep_kernels needs the torch.export of torch 2.7 or later, got {torch.__version__}"
-        )
+        raise RuntimeError(tracing.NO_EXPORT)
     previous, _request.is_made = _request.is_made, True
     try:
         yield
