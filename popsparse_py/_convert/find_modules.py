@@ -56,9 +56,12 @@ def heads(model: nn.Module) -> set[nn.Module]:
             found.update(x for x in owner.modules() if x not in inside and x is not owner)
         elif bodies:  # T5 and CLIP have no `base_model`: their heads sit beside their stacks
             found.update(x for x in owner.children() if isinstance(x, nn.Linear))
+        # Perceiver and RT-DETR have their classifiers inside the base model.
+        labels = getattr(owner.config, "num_labels", -1)
+        found.update([x for x in owner.modules() if getattr(x, "out_features", 0) == labels][-1:])
         with contextlib.suppress(AttributeError, NotImplementedError):  # a model with no tokens
-            found.add(owner.get_output_embeddings())
-    return found - {None}
+            found.update(owner.get_output_embeddings().modules())
+    return found
 
 
 def has_adapters(model: nn.Module) -> bool:

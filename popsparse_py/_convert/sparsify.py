@@ -51,8 +51,9 @@ def sparsify(
     Args:
         model: The model, which is unchanged if this raises.
         block: `(outputs, inputs)` of a block, or one size for both.
-        density: Each layer keeps `ceil(density * blocks)` blocks, ranked by Frobenius norm. By
-            default it keeps those that hold a non-zero, so the model computes what it did.
+        density: Each layer keeps `ceil(density * blocks)` blocks: the best of each block row, and
+            then those of largest Frobenius norm. By default it keeps those that hold a non-zero, so
+            the model computes what it did.
         include: The layers to convert: one or more globs over whole names, such as `"*.mlp.*"`,
             or a function of `(name, module)`.
         exact: Also mask the zeros inside kept blocks, so that they stay zero in training.

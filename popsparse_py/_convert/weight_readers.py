@@ -1,7 +1,8 @@
-"""Finds the layers whose `.weight` some parent uses as a matrix, without calling the layer.
+"""Finds the layers whose `.weight` a parent uses as a matrix, without calling the layer.
 
-torch has a few such parents, and transformers dozens that change with each release, so they are
-found from the source of `forward` and not from a list.
+This reads source code, to keep the promise in the reference of `sparsify` and `quantize` that a
+layer is skipped if "a parent reads its `.weight`". torch has a few such parents, and transformers
+has dozens that change with each release, so a list would not do.
 """
 
 from __future__ import annotations
@@ -17,20 +18,20 @@ from torch import nn
 
 _Function = Callable[..., Any]
 
-_HARMLESS = ("dtype", "device", "is_cuda", "requires_grad")  # the same for blocks as for a matrix
-_EXPECTS_INTEGERS = ("int8", "is_floating_point")  # in a function that reads the dtype, as T5's
+_METADATA = ("dtype", "device", "is_cuda", "requires_grad")  # the same for blocks as for a matrix
+_INTEGER_TESTS = ("int8", "is_floating_point")  # a function with these handles an int8 weight
 
 
 class DtypeReads(enum.Enum):
-    """Which reads of the weight's dtype count too. Parents cast their inputs to it."""
+    """Which reads of `weight.dtype` count as well. Parents read it to cast their inputs."""
 
     NONE = enum.auto()
-    UNGUARDED = enum.auto()  # by a test for integers
+    UNGUARDED = enum.auto()  # those in a function with no test for integers
     ALL = enum.auto()
 
 
 def weight_readers(model: nn.Module, reads: DtypeReads = DtypeReads.NONE) -> dict[nn.Module, str]:
-    """Each such layer, and the class of its reader."""
+    """Maps each layer whose weight a parent reads to the name of that parent's class."""
     globs = _layers_read_by({type(module) for module in model.modules()}, reads)
     return {
         layer: type(parent).__name__
@@ -42,7 +43,7 @@ def weight_readers(model: nn.Module, reads: DtypeReads = DtypeReads.NONE) -> dic
 
 
 def _layers_read_by(kinds: set[type], reads: DtypeReads) -> dict[type, set[str]]:
-    """Globs over the names of submodules, from every method that some `forward` may reach."""
+    """For each class, globs for the submodules read by any method that a `forward` may reach."""
     globs: dict[type, set[str]] = {kind: set() for kind in kinds}
     pending, seen = ["forward"], {"forward"}
     while pending:
@@ -58,7 +59,7 @@ def _layers_read_by(kinds: set[type], reads: DtypeReads) -> dict[type, set[str]]
 
 
 def _methods(kind: type, name: str) -> Iterator[_Function]:
-    """Those of the base classes too, which `super()` may reach."""
+    """Each definition of a method, including those that `super()` may reach."""
     for base in kind.__mro__:
         if name in vars(base) and base is not nn.Module:
             member = getattr(base, name, None)
@@ -77,7 +78,7 @@ def _nodes(function: _Function) -> list[ast.AST]:
 
 
 def _layers_read_in(method: _Function, kind: type, reads: DtypeReads) -> Iterator[ast.AST]:
-    """Expressions whose weight is read, here or by a helper to which they are passed."""
+    """The expressions whose weight is read, by `method` or by a helper that they are passed to."""
     yield from _weight_owners(method, reads)
     for call in _nodes(method):
         if isinstance(call, ast.Call):
@@ -96,22 +97,23 @@ def _callees(call: ast.Call, caller: _Function, kind: type) -> Iterable[_Functio
 
 
 def _weight_owners(function: _Function, reads: DtypeReads) -> Iterator[ast.AST]:
+    """Each `x` for which `function` uses `x.weight`."""
     nodes = _nodes(function)
-    minds_dtype = reads is DtypeReads.ALL or (
+    dtype_counts = reads is DtypeReads.ALL or (
         reads is DtypeReads.UNGUARDED
-        and not any(_is_attribute(node, _EXPECTS_INTEGERS) for node in nodes)
+        and not any(_is_attribute(node, _INTEGER_TESTS) for node in nodes)
     )
     for user in nodes:
-        if not _only_inspects(user) or (minds_dtype and _is_attribute(user, ("dtype",))):
+        if not _reads_only_metadata(user) or (dtype_counts and _is_attribute(user, ("dtype",))):
             for node in ast.iter_child_nodes(user):
                 if isinstance(node, ast.Attribute) and node.attr == "weight":
                     yield node.value
 
 
-def _only_inspects(node: ast.AST) -> bool:
+def _reads_only_metadata(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
         return isinstance(node.func, ast.Name) and node.func.id == "isinstance"
-    return _is_attribute(node, _HARMLESS)
+    return _is_attribute(node, _METADATA)
 
 
 def _is_attribute(node: ast.AST, names: tuple[str, ...]) -> bool:

@@ -154,7 +154,7 @@ class _OnSparseLayer(_Module):
         if is_sparse(self.base_layer) and self._has_unmerged(adapter_names):
             raise ValueError(
                 "an adapter is dense, so a block-sparse layer cannot hold it: use "
-                "merge_and_unload, which makes the adapted layers dense"
+                "merge_and_unload, which makes the adapted layers dense, or call ps.densify first"
             )
         super().merge(safe_merge, adapter_names)
 

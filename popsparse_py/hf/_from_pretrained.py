@@ -138,19 +138,17 @@ class _Quantizer(HfQuantizer):
             weights_only = options.get("weights_only", True)
             stored.update(modeling_utils.load_state_dict(file, weights_only=weights_only))
         own = model.state_dict(keep_vars=True)
+        # Set first, so that a refusal of the keys is not taken for a dense folder.
+        self._request.is_sparse = any(key.endswith(".layout") and key not in own for key in stored)
         keys = hf_checkpoint.own_keys(model, stored, options.get("key_mapping"))
-        layouts = {name for name, _ in keys.values() if name.endswith(".layout")} - own.keys()
+        saved = {target.name: stored[key] for key, target in keys.items()}
+        layouts = {key for key in saved if key.endswith(".layout")} - own.keys()
+        self._request.is_sparse = bool(layouts)
         if not layouts:
             raise ValueError("no sparse layer was saved")
-        self._request.is_sparse = True
-
         for name in _FOR_DENSE:
             if options.get(name) is not None:
                 raise ValueError(f"{name} is for dense models, but {min(layouts)} was saved")
-        for key, (name, is_rearranged) in keys.items():
-            if is_rearranged and name.rpartition(".")[0] + ".layout" in layouts:
-                hf_checkpoint.refuse_rearranged(key)
-        saved = {name: stored[key] for key, (name, _) in keys.items()}
         for target, source in model.all_tied_weights_keys.items():
             if source in saved:
                 saved.setdefault(target, saved[source])

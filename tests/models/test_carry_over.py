@@ -74,13 +74,17 @@ def test_backward_hooks_carry_over(build, convert):
     model, calls = build(), []
     model[1].register_full_backward_pre_hook(lambda layer, _: calls.append(layer))
     model[1].register_full_backward_hook(lambda layer, _, __: calls.append(layer))
-    if model[1].weight.requires_grad:
-        model[1].weight.register_hook(torch.ones_like)
-        convert(model)(torch.randn(3, 16)).sum().backward()
-        assert model[1].weight.grad.eq(1).all()
-    else:
-        convert(model)(torch.randn(3, 16)).sum().backward()
+    convert(model)(torch.randn(3, 16)).sum().backward()
     assert calls == [model[1], model[1]]
+
+
+@pytest.mark.parametrize("name", ["densify", "load float"])
+def test_a_weight_s_gradient_hook_carries_over(name):
+    build, convert = TO_FLOATS[name]
+    model = build()
+    model[1].weight.register_hook(torch.ones_like)
+    convert(model)(torch.randn(3, 16)).sum().backward()
+    assert model[1].weight.grad.eq(1).all()
 
 
 def test_sparsify_skips_a_layer_whose_weight_has_a_gradient_hook():

@@ -79,7 +79,7 @@ def changed(position, value):
 
 FAULTS = [
     ("2.layout", changed(0, 2), "format version 2.*upgrade"),
-    ("2.layout", changed(-1, 99), "corrupt"),
+    ("2.layout", changed(9, 99), "corrupt"),
     ("2.layout", lambda words: words[:-1], "corrupt"),
     ("2.layout", lambda words: words.half(), "int32"),
     ("2.layout", lambda words: words.tolist(), "torch.Tensor"),

@@ -103,6 +103,16 @@ def test_a_head_stays_dense_unless_it_is_included(kind, auto, heads):
     assert ps.sparsify(model, 8, 0.5, include=heads).converted == heads
 
 
+def test_a_classifier_outside_the_usual_place_stays_dense():
+    class Inner(transformers.BertForSequenceClassification):
+        def __init__(self, config):
+            super().__init__(config)
+            self.bert.classifier, self.classifier = self.classifier, torch.nn.Identity()
+
+    report = ps.sparsify(Inner(configure("bert")), 8, 0.5)
+    assert report.keys() - report.converted == {"bert.classifier"}
+
+
 def test_the_report_shows_that_fused_experts_stay_dense():
     model = small("mixtral")
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
