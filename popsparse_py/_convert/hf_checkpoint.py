@@ -78,7 +78,7 @@ def own_keys(
     for key in sorted(keys, key=loading.dot_natural_key):  # expert 2 before expert 10
         name, pattern = loading.rename_source_key(key, renamings, converters, *context)
         if name not in known:
-            name, pattern = loading.rename_source_key(key, [], [], *context)
+            name, pattern = key, None
         found[key] = _Target(name, pattern, converter_of.get(pattern))
     names = {target.name for target in found.values()}
     for key, (name, pattern, _) in found.items():
