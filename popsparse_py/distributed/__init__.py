@@ -1,5 +1,8 @@
-"""Attention over one sequence whose pieces lie on the ranks of `torch.distributed`."""
+"""Context parallelism: attention over a sequence that is sharded over `torch.distributed` ranks."""
 
+from .._compat.moved import publish
 from ._attention import attention
 
 __all__ = ["attention"]
+
+publish(__name__, attention)

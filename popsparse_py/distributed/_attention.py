@@ -1,7 +1,9 @@
-"""`distributed.attention`: fetches the keys that a rank sees, and attends to them there."""
+"""Context parallelism: each rank fetches the keys that its queries attend to."""
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import itertools
 from typing import Any, Sequence
 
@@ -10,15 +12,18 @@ import torch
 from torch import Tensor, distributed
 
 from .._backends.interface import AttentionOptions
+from .._compat.autograd import random_seed
 from .._compat.tracing import dynamo_disable
+from .._layout import bitmask
 from .._ops.attention.api import attention as local_attention
 from .._ops.attention.checks import without_positions as check_attention
 from .._ops.attention.merge import merge_attention
-from .._ops.attention.pattern_queries import fingerprint
+from .._ops.attention.pattern_queries import calls_function, fingerprint
 from ..layout import Layout
 from ..patterns import Pattern
-from . import _collectives, _visibility
-from ._collectives import Route, exchange
+from ._collectives import AllToAllPlan, all_to_all, on_every_rank, require_alike
+
+_BLOCK = 64
 
 
 @dynamo_disable
@@ -38,11 +43,41 @@ def attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """This rank's piece of `attention` over a sequence that is cut into consecutive pieces.
+    """Attention over a sequence whose consecutive shards lie on the ranks of a process group.
 
-    Every rank of `group` must call this, and then backward, in the same order. `q`, `k`, `v`,
-    `key_mask` and `segment_ids` are the rank's own piece, of any length. `scale`, `relative_bias`
-    and `sinks` get the gradient from this rank's queries, so sum theirs over the ranks.
+    Every rank of `group` must call this, and then backward, in the same order. A rank receives only
+    the keys and values that the pattern lets its queries attend to.
+
+    Args:
+        q: This rank's queries, `[B, H, L, D]`. `L` may differ between ranks.
+        k: This rank's keys, `[B or 1, Hkv, L, D]`.
+        v: This rank's values, `[B or 1, Hkv, L, Dv]`.
+        pattern: A pattern over the whole sequence, or a list of `H` patterns.
+        group: The process group. The default is the world.
+        key_mask: This rank's shard of the key mask, `[B, L]`.
+        segment_ids: This rank's shard of the segment ids, `[B, L]`.
+        scale: As for `popsparse_py.attention`. A tensor gets the gradient from this rank's queries
+            alone, so sum it over the ranks.
+        dropout_p: The dropout probability. Ranks draw independent masks, even from one seed.
+        softcap: As for `popsparse_py.attention`.
+        relative_bias: As for `popsparse_py.attention`. Sum its gradient over the ranks.
+        sinks: As for `popsparse_py.attention`. Sum its gradient over the ranks.
+        return_lse: Whether to return the log-sum-exp of each row too.
+
+    Returns:
+        This rank's shard of the result, `[B, H, L, Dv]`, or `(out, lse)`.
+
+    Raises:
+        ValueError: On every rank, if the ranks disagree on an argument that is not a shard, or if
+            another rank has a bad argument.
+
+    Examples:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> x = torch.randn(1, 2, 100, 8)  # this rank's 100 tokens
+        >>> ps.distributed.attention(x, x, x, P.sliding_window(16)).shape
+        torch.Size([1, 2, 100, 8])
+        >>> dist.destroy_process_group()
     """
     rank = distributed.get_rank(group)
     if rank < 0:
@@ -60,12 +95,12 @@ def attention(
         )
         if q.shape[2] != k.shape[2]:
             raise ValueError(
-                f"q and k must be one piece of a sequence, got {q.shape[2]} and {k.shape[2]} tokens"
+                f"q and k must be one shard of a sequence, got {q.shape[2]} and {k.shape[2]} tokens"
             )
         return checked, (q.shape[2], _what_must_agree(*checked))
 
-    checked, reports = _collectives.on_every_rank(check, group, device)
-    _collectives.require_alike([settings for _, settings in reports])
+    checked, reports = on_every_rank(check, group, device)
+    require_alike([settings for _, settings in reports])
     q, k, v, patterns, options = checked
     starts = [0, *itertools.accumulate(length for length, _ in reports)]
     keys = _Keys(patterns, starts, group, device)
@@ -73,6 +108,10 @@ def attention(
     mask_spans = keys.fetch_labels(options.key_mask)
     segment_spans = keys.fetch_labels(options.k_segments)
 
+    # Each call with dropout draws a seed. A rank skips the seeds of the others, so that generators
+    # that start equal give independent masks, and stay equal.
+    draws = keys.span_counts if options.dropout_p else ()
+    _skip_seeds(sum(draws[:rank]), device)
     is_whole = len(keys.spans) == 1
     parts = [
         local_attention(
@@ -90,6 +129,7 @@ def attention(
         )
         for n, span in enumerate(keys.spans)
     ]
+    _skip_seeds(sum(draws[rank + 1 :]), device)
     if is_whole:
         return parts[0]
     out, lse = merge_attention(*zip(*parts))
@@ -99,6 +139,18 @@ def attention(
     return (out, lse) if return_lse else out
 
 
+def _skip_seeds(count: int, device: torch.device) -> None:
+    for _ in range(count):
+        random_seed(device)
+
+
+def _digest(x: Tensor | None) -> str | None:
+    if x is None:
+        return None
+    values = (x.detach().cpu().double() + 0.0).numpy().tobytes()  # adding turns -0.0 into 0.0
+    return f"hash {hashlib.sha256(values).hexdigest()[:12]}"
+
+
 def _what_must_agree(
     q: Tensor, k: Tensor, v: Tensor, patterns: Sequence[Pattern], options: AttentionOptions
 ) -> dict[str, Any]:
@@ -106,7 +158,8 @@ def _what_must_agree(
         return f"[{x.shape[0]}, {x.shape[1]}, length, {x.shape[3]}]"
 
     scale = options.scale if options.scale_tensor is None else options.scale_tensor.item()
-    table = options.relative_bias
+    table, segments = options.relative_bias, options.k_segments
+    needs_grad = torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)
     return {
         "the shape of q": shape(q),
         "the shape of k": shape(k),
@@ -118,17 +171,16 @@ def _what_must_agree(
         "dropout_p": options.dropout_p,
         "the shape of relative_bias": None if table is None else tuple(table.shape),
         "whether there are sinks": options.sinks is not None,
+        "the values of relative_bias": _digest(table),
+        "the values of sinks": _digest(options.sinks),
         "whether there is a key_mask": options.key_mask is not None,
-        "the dtype of segment_ids": None
-        if options.k_segments is None
-        else options.k_segments.dtype,
-        "whether k or v needs a gradient": torch.is_grad_enabled()
-        and (k.requires_grad or v.requires_grad),
+        "the dtype of segment_ids": None if segments is None else segments.dtype,
+        "whether k or v needs a gradient": needs_grad,
     }
 
 
 class _Keys:
-    """The spans of keys that this rank attends to, and the traffic that fills them."""
+    """The spans of keys that this rank attends to, and the exchanges that fill them."""
 
     def __init__(
         self, patterns: Sequence[Pattern], starts: list[int], group: Any, device: torch.device
@@ -137,25 +189,31 @@ class _Keys:
         rank = distributed.get_rank(group)
         self._own = range(starts[rank], starts[rank + 1])
 
-        def search() -> tuple[_visibility.Visible, list[int]]:
-            visible = _visibility.find(patterns, self._own, starts[-1])
-            return visible, np.diff(visible.foreign.searchsorted(starts)).tolist()
+        def search() -> tuple[Any, tuple[list[int], int, dict[str, Any]]]:
+            # A function may answer differently next time, and cannot be compared but by its values.
+            has_function = any(map(calls_function, patterns))
+            find = _visible_keys if has_function else _cached_visible_keys
+            remote, spans = find(tuple(patterns), self._own, starts[-1])
+            rows = _sample_rows(patterns, starts[-1]) if has_function else None
+            counts = np.diff(remote.searchsorted(starts)).tolist()
+            return (remote, spans), (counts, len(spans), {"the pattern's function": rows})
 
-        visible, wishes = _collectives.on_every_rank(search, group, device)
-        self._foreign, self.spans = visible.foreign, visible.spans
-        self._route = Route([counts[rank] for counts in wishes], wishes[rank], group)
-        self._positions = torch.from_numpy(self._foreign).to(device)
-        asked = exchange(self._positions[:, None], self._route.reversed())
+        (self._remote, self.spans), reports = on_every_rank(search, group, device)
+        requests, self.span_counts, settings = zip(*reports)
+        require_alike(settings)
+        self._plan = AllToAllPlan([counts[rank] for counts in requests], requests[rank], group)
+        self._positions = torch.from_numpy(self._remote).to(device)
+        asked = all_to_all(self._positions[:, None], self._plan.reversed())
         self._asked = asked[:, 0] - self._own.start
 
     def fetch_vectors(self, k: Tensor, v: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """They travel together, so that backward has one exchange, on every rank."""
+        """Each span's keys and values. They travel together, so backward has one exchange."""
         sent = torch.cat([x.index_select(2, self._asked) for x in (k, v)], dim=3)
         keys, values = self._exchange(sent).split([k.shape[3], v.shape[3]], dim=3)
         return self._in_spans(k, keys), self._in_spans(v, values)
 
     def fetch_labels(self, labels: Tensor | None) -> Sequence[Any]:
-        """Each span's part of a `[B, L]`."""
+        """Returns each span's part of a key mask or of segment ids, `[B, L]`."""
         if labels is None:
             return [None] * len(self.spans)
         own = labels[:, None, :, None]
@@ -163,16 +221,16 @@ class _Keys:
         return [span[:, 0, :, 0] for span in spans]
 
     def _exchange(self, sent: Tensor) -> Tensor:
-        """Both are `[B, H, keys, depth]`."""
-        batch, heads, count, depth = sent.shape
-        rows = exchange(sent.movedim(2, 0).reshape(count, batch * heads * depth), self._route)
-        return rows.view(len(rows), batch, heads, depth).movedim(0, 2)
+        """`sent` and the result are `[B, H, keys, dim]`."""
+        batch, heads, count, dim = sent.shape
+        rows = all_to_all(sent.movedim(2, 0).reshape(count, batch * heads * dim), self._plan)
+        return rows.view(len(rows), batch, heads, dim).movedim(0, 2)
 
     def _in_spans(self, own: Tensor, received: Tensor) -> list[Tensor]:
-        """Each depends on `received` even if it takes none, or backward would skip the exchange."""
+        """Every span depends on `received`, even if unused, or backward would skip the exchange."""
         results = []
         for span in self.spans:
-            first, end = self._foreign.searchsorted([span.start, span.stop])
+            first, end = self._remote.searchsorted([span.start, span.stop])
             result = own.new_zeros(*own.shape[:2], len(span), own.shape[3])
             result.index_copy_(
                 2, self._positions[first:end] - span.start, received[:, :, first:end]
@@ -183,3 +241,35 @@ class _Keys:
                 result.narrow(2, first - span.start, end - first).copy_(mine)
             results.append(result)
         return results
+
+
+def _visible_keys(
+    patterns: tuple[Pattern, ...], own: range, length: int
+) -> tuple[np.ndarray, list[range]]:
+    """Returns the other ranks' keys that the queries `own` attend to, and spans that hold all."""
+    index = Layout.from_pattern(patterns, (len(own), length), _BLOCK, row_offset=own.start)._index
+    is_full = index.tile_ids == bitmask.FULL
+    kept = np.zeros((index.grid[1], _BLOCK), bool)
+    kept[index.cols[is_full]] = True
+    of_tiles = np.asarray(bitmask.unpack(index.tiles, index.block).any(axis=1))
+    np.logical_or.at(kept, index.cols[~is_full], of_tiles[index.tile_ids[~is_full]])
+    seen = np.flatnonzero(kept)
+    remote = seen[(seen < own.start) | (seen >= own.stop)]
+    if not len(seen):
+        return remote, [range(own.start, own.start)]
+    # A gap within a span is filled with zeros, which costs less than one more call and merge
+    # unless it is longer than the shard.
+    cuts = np.flatnonzero(np.diff(seen) > len(own) + _BLOCK) + 1
+    return remote, [range(int(run[0]), int(run[-1]) + 1) for run in np.split(seen, cuts)]
+
+
+_cached_visible_keys = functools.lru_cache(16)(_visible_keys)
+
+
+def _sample_rows(patterns: Sequence[Pattern], length: int) -> list[str]:
+    """Returns hashes of the mask's first, middle and last rows."""
+    return [
+        Layout.from_pattern(patterns, (1, length), (1, _BLOCK), row_offset=row)._index.digest[:8]
+        for row in (0, length // 2, length - 1)
+        if length
+    ]

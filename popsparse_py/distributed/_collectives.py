@@ -1,4 +1,4 @@
-"""Moves the rows that each rank asks for, and their gradients back."""
+"""A differentiable all-to-all, and checks that fail on every rank together."""
 
 from __future__ import annotations
 
@@ -8,37 +8,37 @@ import torch
 from torch import Tensor, distributed
 
 
-class Route(NamedTuple):
+class AllToAllPlan(NamedTuple):
     """How many rows this rank sends to each rank, and receives from it."""
 
     sent: list[int]
     received: list[int]
     group: Any
 
-    def reversed(self) -> Route:
-        return Route(self.received, self.sent, self.group)
+    def reversed(self) -> AllToAllPlan:
+        return AllToAllPlan(self.received, self.sent, self.group)
 
 
-def exchange(rows: Tensor, route: Route) -> Tensor:
-    """`rows` is `[sum(route.sent), n]`, in the order of the ranks; so is the result."""
-    return _Exchange.apply(rows, route)
+def all_to_all(rows: Tensor, plan: AllToAllPlan) -> Tensor:
+    """`rows` is `[sum(plan.sent), n]`, in the order of the ranks; so is the result."""
+    return _AllToAll.apply(rows, plan)
 
 
-class _Exchange(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, route: Route) -> Tensor:
-        ctx.route = route
-        result = rows.new_empty(sum(route.received), rows.shape[1])
-        if rows.shape[1]:  # as bytes, since not every back end knows every dtype
+    def forward(ctx: Any, rows: Tensor, plan: AllToAllPlan) -> Tensor:
+        ctx.plan = plan
+        result = rows.new_empty(sum(plan.received), rows.shape[1])
+        if rows.shape[1]:  # as bytes, since not every backend knows every dtype
             sent = rows.clone(memory_format=torch.contiguous_format).view(torch.uint8)
             distributed.all_to_all_single(
-                result.view(torch.uint8), sent, route.received, route.sent, route.group
+                result.view(torch.uint8), sent, plan.received, plan.sent, plan.group
             )
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return exchange(grad, ctx.route.reversed()), None
+        return all_to_all(grad, ctx.plan.reversed()), None
 
 
 _Own = TypeVar("_Own")
@@ -48,7 +48,7 @@ _Shared = TypeVar("_Shared")
 def on_every_rank(
     step: Callable[[], tuple[_Own, _Shared]], group: Any, device: torch.device
 ) -> tuple[_Own, list[_Shared]]:
-    """Runs `step`. Returns its first result, and its second from every rank."""
+    """Returns this rank's first result of `step`, and every rank's second. All raise together."""
     try:
         own, shared = step()
     except Exception as error:

@@ -107,6 +107,12 @@ def errors(rank):
         "sinks": error_of({"sinks": torch.ones(3)}),
         "sinks on one": error_of({"sinks": torch.ones(2)}),
         "table": error_of({"relative_bias": torch.ones(2, 5)}, relative_bias=torch.ones(2, 3)),
+        "values of sinks": error_of({"sinks": torch.tensor([1.0, 2])}, sinks=torch.ones(2)),
+        "equal sinks": error_of({"sinks": -torch.zeros(2).half()}, sinks=torch.zeros(2)),
+        "values of table": error_of(
+            {"relative_bias": torch.eye(2, 3)}, relative_bias=torch.ones(2, 3)
+        ),
+        "other function": error_of({}, P.from_function(lambda i, j: j <= i + rank // 2 * 3)),
         "table on one": error_of({"relative_bias": torch.ones(2, 5)}),
         "softcap": error_of({"softcap": 2.0}),
         "scale": error_of({"scale": 2.0}),
@@ -119,9 +125,23 @@ def errors(rank):
     }
 
 
+def dropout_masks():
+    """Ranks start from one seed. Also returns the generator's next number."""
+    torch.manual_seed(0)
+    q, v = torch.zeros(1, 1, 64, 1), torch.eye(64)[None, None]
+    own = ps.distributed.attention(q, q, v, P.block_diagonal(64), dropout_p=0.5)
+    ps.distributed.attention(q, q, v, P.from_function(far_apart), dropout_p=0.5)
+    return own != 0, torch.rand(1)
+
+
+def far_apart(i, j):
+    """A pattern under which only the last rank has two spans."""
+    return (i == 191) & ((j == 0) | (j == 191))
+
+
 def scenarios(rank):
     pair = distributed.new_group([0, 2])
-    found = {"errors": errors(rank)}
+    found = {"errors": errors(rank), "dropout": dropout_masks()}
     for name, lengths in PIECES.items():
         if len(lengths) == 3 or rank != 1:
             found[name] = results_of_pieces(None if len(lengths) == 3 else pair, lengths)

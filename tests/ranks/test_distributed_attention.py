@@ -1,6 +1,7 @@
 """`distributed.attention` on two and three gloo processes, against one process."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -46,6 +47,12 @@ def test_a_rank_receives_only_the_keys_that_it_sees(ranks, case, keys_sent, keys
         assert tuple(found["received"][case]) == (sent, 2 * received, 2 * sent)
 
 
+def test_one_seed_gives_independent_dropout_masks_and_generators_that_stay_equal(ranks):
+    for one, other in itertools.combinations([found["dropout"] for found in ranks], 2):
+        assert 0.45 < (one[0] == other[0]).float().mean() < 0.55
+        assert one[1] == other[1]
+
+
 @pytest.mark.parametrize(
     "case, words",
     [
@@ -59,6 +66,10 @@ def test_a_rank_receives_only_the_keys_that_it_sees(ranks, case, keys_sent, keys
         ("sinks", "sinks must have shape (2,)"),
         ("sinks on one", "agree on whether there are sinks"),
         ("table", "agree on the shape of relative_bias, got (2, 3) on rank 0 and (2, 5)"),
+        ("values of sinks", "agree on the values of sinks"),
+        ("equal sinks", "no error"),
+        ("values of table", "agree on the values of relative_bias"),
+        ("other function", "agree on the pattern's function"),
         ("table on one", "agree on the shape of relative_bias, got None"),
         ("softcap", "agree on softcap, got None on rank 0 and 2.0"),
         ("scale", "agree on scale, got 0.5 on rank 0 and 2"),
