@@ -1,4 +1,4 @@
-"""Blocks of keys that are chosen from the data: given as a `Selection`, or by the rule `TopK`."""
+"""Data-dependent block selection: explicit block indices, and the top-k selector."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from ._backends import device_tables
 from ._backends.interface import TopKConfig
-from ._compat import tracing
+from ._compat import autocast, tracing
 from ._layout import limits
 from ._layout.arithmetic import Pair
+from ._ops.attention.checks import bool_key_mask
 from ._ops.topk import select
-from ._ops.topk.block_summaries import Summarised, checked_cache, covered, summarise
+from ._ops.topk.block_summaries import PooledKeys, summarise
 from ._utils import checks
 from .layout import Layout
 from .patterns import Pattern
@@ -26,13 +27,20 @@ _SCORES = ("mean", "bound")
 
 
 class Selection:
-    """Which blocks of keys each row of queries may see, for `attention(..., select=...)`.
+    """The key blocks that each row of queries may attend to, for `attention(..., select=...)`.
 
     Args:
-        indices: integers `[B, G, ceil(Lq / height), K]`, with `G` equal to 1, `Hkv` or `H`. Row `r`
-            lists blocks for the queries from `r * height`; block `n` is the keys from `n * width`.
-            Order is irrelevant, a repeat counts once, and a number that names no block is ignored.
+        indices: Integers `[B or 1, G, ceil(Lq / height), K]` on the device of `q`, with `G` equal
+            to 1, `Hkv` or `H`. Row `r` lists blocks for the queries from `r * height`. Block `n` is
+            the keys from `n * width`, counted in `k` whatever `k_offset` is. Order is irrelevant,
+            a repeat counts once, and an index that is negative or past the end is ignored.
         block: `(height, width)`, or one number for both.
+
+    Examples:
+        >>> q, v = torch.zeros(1, 1, 2, 1), torch.arange(4.0).view(1, 1, 4, 1)
+        >>> selection = ps.Selection(torch.tensor([[[[0], [1]]]]), block=(1, 2))
+        >>> ps.attention(q, v, v, P.full(), select=selection).flatten()
+        tensor([0.5000, 2.5000])
     """
 
     def __init__(self, indices: Tensor, block: checks.Block) -> None:
@@ -46,10 +54,12 @@ class Selection:
 
     @property
     def indices(self) -> Tensor:
+        """The block indices, as given."""
         return self._indices
 
     @property
     def block(self) -> Pair:
+        """`(height, width)`."""
         return self._block
 
     def __repr__(self) -> str:
@@ -57,47 +67,77 @@ class Selection:
 
 
 class Summaries:
-    """What `TopK.summarise` knows of a cache of keys. It is never changed in place."""
+    """The pooled keys of a KV cache, from `TopK.summarise`. They are never changed in place.
 
-    def __init__(self, parts: Summarised, width: int, score: str) -> None:
+    Examples:
+        >>> ps.TopK(256).summarise(torch.randn(1, 2, 100, 8)).length
+        100
+    """
+
+    def __init__(self, parts: PooledKeys, width: int, score: str) -> None:
         self._parts, self._width, self._score = parts, width, score
 
     @property
     def length(self) -> int:
-        """How many keys they cover."""
-        return covered(self._parts.values, self._parts.rest, self._width)
+        """The number of keys that they cover."""
+        return self._parts.length(self._width)
 
     def reorder(self, samples: Tensor) -> Summaries:
-        """Those of `k[samples]`, for a cache that a beam search has reordered."""
+        """Follows a beam search's reordering of the KV cache.
+
+        Args:
+            samples: int64 or int32 `[new batch]`: the batch element that each new one continues.
+
+        Returns:
+            The pooled keys of `k[samples]`.
+        """
         checks.tensor("samples", samples)
         if samples.dtype not in (torch.int64, torch.int32):
             raise TypeError(f"samples must be int64 or int32, got {samples.dtype}")
         if samples.dim() != 1:
             raise ValueError(f"samples must have one dimension, got shape {tuple(samples.shape)}")
         batch = len(self._parts.counts)
-        if not tracing.is_compiling() and not tracing.running_on_ipu():
-            fault = f"samples must lie in [0, {batch}), as the summaries are of {batch} samples"
-            tracing.require((samples >= 0) & (samples < batch), fault)
+        is_valid = (samples >= 0) & (samples < batch)
+        if tracing.is_compiling():
+            tracing.assert_in_graph(is_valid.all(), "samples must be indices into the batch")
+        else:
+            tracing.require(is_valid, f"samples must lie in [0, {batch}), the summaries' batch")
         samples = device_tables.moved(samples, self._parts.counts)
         parts: Any = [
             x if x is None or len(x) < batch else x.index_select(0, samples) for x in self._parts
         ]
-        return Summaries(Summarised(*parts), self._width, self._score)
+        return Summaries(PooledKeys(*parts), self._width, self._score)
 
 
 @dataclasses.dataclass(frozen=True)
 class TopK:
-    """A rule that gives each row of queries the `keys // width` blocks of keys that matter most.
+    """A selector that gives each row of queries its `keys // width` most relevant key blocks.
 
-    Those are the blocks that hold the `first` earliest and the `local` nearest of the keys that
-    its queries can see, and then the best of the others that they can see. Ties go to the lower
-    index, and no gradient flows through the choice.
+    A row gets the blocks that hold its `first` and `local` keys, and then the highest scoring of
+    the others that the mask allows. Ties go to the lower index, and no gradient flows through the
+    selection. Selectors are hashable and picklable.
 
     Args:
-        block: `(height, width)`. The queries of a row choose together, by their summed scores.
-        score: `"mean"` is the query times the mean of the block's unhidden keys. `"bound"` is
-            Quest's: the most that any key between their minimum and maximum could score.
-        shared: one list for the heads that share keys, by their summed scores.
+        keys: The budget for each row, in keys.
+        block: `(height, width)`, or one number for both. The queries of a row select together, by
+            their summed scores.
+        local: How many of the unmasked keys nearest to each query are always kept.
+        first: How many of each query's earliest unmasked keys are always kept.
+        score: `"mean"` is the query times the mean of the block's keys. `"bound"` is Quest's: the
+            most that any key between the block's minimum and maximum could score.
+        shared: Whether the heads of a GQA group select together, by their summed scores.
+
+    Raises:
+        ValueError: `keys` is too small for `first` and `local`.
+
+    Examples:
+        >>> q, k = torch.ones(1, 1, 1, 4), torch.zeros(1, 1, 64, 4)
+        >>> k[0, 0, 21] = 1.0  # in block 2
+        >>> selector = ps.TopK(24, block=(1, 8), local=1, first=1)
+        >>> selector.choose(q, k, P.causal(), q_offset=63).indices
+        tensor([[[[0, 2, 7]]]])
+        >>> ps.attention(k, k, k, P.causal(), select=selector).shape
+        torch.Size([1, 1, 64, 4])
     """
 
     keys: int
@@ -117,7 +157,7 @@ class TopK:
         if not isinstance(self.shared, bool):
             raise TypeError(f"shared must be True or False, got {self.shared!r}")
         height, width = self.block
-        # A row starts at a multiple of this within a block, which leaves one worst place.
+        # Rows start at multiples of `step` within a key block. Count the blocks at the worst one.
         step = math.gcd(height, width)
         before = -(-(self.local - 1) // step) * step
         forced = -(-self.first // width) + -(-(before + height - step) // width) + 1
@@ -140,9 +180,23 @@ class TopK:
         k_offset: int | Tensor = 0,
         summaries: Summaries | None = None,
     ) -> Selection:
-        """The blocks for `attention` with the same arguments: in rising order, and then -1.
+        """Selects the blocks that `attention(..., select=self)` would use.
 
-        With the `summaries` of `k`, it reads almost none of `k` itself.
+        Args:
+            q: Queries, `[B, H, Lq, D]`.
+            k: Keys, `[B or 1, Hkv, Lk, D]`.
+            mask: As for `attention`.
+            key_mask: As for `attention`.
+            segment_ids: As for `attention`.
+            q_offset: As for `attention`. `Lq != Lk` needs it, even under `full()`.
+            k_offset: As for `attention`.
+            summaries: The pooled keys of `k`. With them, selection reads almost none of `k`.
+
+        Returns:
+            The selection. Each row's indices are sorted, and padded with -1.
+
+        Raises:
+            ValueError: The `first` and `local` keys exceed the budget, or `summaries` are stale.
         """
         if summaries is not None:
             self._check_summaries("summaries", summaries, k)
@@ -163,19 +217,38 @@ class TopK:
     def summarise(
         self, k: Tensor, key_mask: Tensor | None = None, previous: Summaries | None = None
     ) -> Summaries:
-        """The summaries of a cache of keys `[B, Hkv, Lk, D]`, for `choose`.
+        """Pools a KV cache's keys by block, for `choose`.
 
-        Given those of its earlier keys as `previous`, it reads only the new ones. `k` and
-        `key_mask` may also be the new part alone, if that is shorter than the earlier one. So after
-        rolling a cache back, pass no `previous`, or one from before the keys that were dropped.
+        Args:
+            k: The whole cache, `[B, Hkv, Lk, D]`. With `previous` it may also be the new keys
+                alone, if they are fewer than `previous.length`.
+            key_mask: The key mask of the keys in `k`.
+            previous: The pooled keys of the start of the cache. Only the new keys are then pooled.
+
+        Returns:
+            The pooled keys of the whole cache.
+
+        Raises:
+            ValueError: `previous` is stale. This compares a fixed number of old keys, not them all.
         """
-        k, kept = checked_cache(k, key_mask)
+        checks.tensor("k", k)
+        if k.dim() != 4 or k.shape[1] == 0:
+            raise ValueError(f"k must be [batch, heads, length, head_dim], got {tuple(k.shape)}")
+        checks.floating("k", k)
+        if autocast.is_on_anywhere():
+            (k,) = autocast.cast(k)
+        k, kept = k.detach() if k.requires_grad else k, None
+        if key_mask is not None:
+            checks.tensor("key_mask", key_mask)
+            is_shared = k.shape[0] == 1 and key_mask.dim()
+            like = k.expand(key_mask.shape[0], -1, -1, -1) if is_shared else k
+            kept = bool_key_mask(key_mask, like, k)
         if previous is not None:
             self._check_summaries("previous", previous, k)
             batch = previous._parts.counts.shape[0]
             if kept is not None and batch != 1 and kept.shape[0] not in (1, batch):
                 raise ValueError(
-                    f"previous was made with a key_mask for {batch} samples, "
+                    f"previous was made with a key_mask for a batch of {batch}, "
                     f"but this one has {kept.shape[0]}"
                 )
         width, earlier = self.block[1], None if previous is None else previous._parts
@@ -192,16 +265,16 @@ class TopK:
             raise TypeError(f"{name} must come from summarise, got {type(summaries).__name__}")
         if (summaries._width, summaries._score) != (self.block[1], self.score):
             raise ValueError(
-                f"{name} must come from a rule with this one's width and score, "
+                f"{name} must come from a TopK with this one's width and score, "
                 f"{(self.block[1], self.score)}, got {(summaries._width, summaries._score)}"
             )
         rest = summaries._parts.rest
         checks.tensor("k", k)
         checks.same_device(name, rest, "k", k)
         if k.dim() != 4 or (rest.shape[:2], rest.shape[3]) != (k.shape[:2], k.shape[3]):
-            batch, heads, _, depth = rest.shape
+            batch, heads, _, head_dim = rest.shape
             raise ValueError(
-                f"{name} is for keys of shape [{batch}, {heads}, length, {depth}], "
+                f"{name} is for keys of shape [{batch}, {heads}, length, {head_dim}], "
                 f"got k of shape {tuple(k.shape)}"
             )
 

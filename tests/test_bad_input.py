@@ -64,7 +64,7 @@ def test_tensors_and_products(call, error, words):
 @pytest.mark.parametrize(
     "change, error, words",
     [
-        ({"q": ones(2, 6, 5)}, ValueError, r"\[batch, heads, length, depth\]"),
+        ({"q": ones(2, 6, 5)}, ValueError, r"\[batch, heads, length, head_dim\]"),
         ({"q": ones(1, 2, 6, 4)}, ValueError, "batch and depth"),
         ({"q": ones(1, 3, 6, 5)}, ValueError, "multiple of the heads"),
         ({"v": ones(1, 2, 7, 5)}, ValueError, "length of k"),

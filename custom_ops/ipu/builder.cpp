@@ -1,6 +1,7 @@
 #include "builder.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <string>
 
 #include <poplin/Convolution.hpp>
@@ -17,6 +18,7 @@ using std::size_t;
 namespace pe = popops::expr;
 
 constexpr size_t kMemoryPerDefaultBound = 4;
+constexpr unsigned short kHalfMinusInfinity = 0xFC00; // its IEEE bits
 // What PopLibs' planner takes by default, and the least that we ask it to make do with.
 constexpr double kMostProportion = 0.6, kLeastProportion = 0.01;
 
@@ -92,6 +94,17 @@ void Builder::copy(const Tensor &from, const Tensor &to) const {
 
 Tensor Builder::cast(const Tensor &tensor, const poplar::Type &type) const {
   return tensor.elementType() == type ? tensor : popops::cast(graph, tensor, type, prog, debug);
+}
+
+Tensor Builder::widen(const Tensor &tensor) const {
+  const Tensor wide = cast(tensor, poplar::FLOAT);
+  if (tensor.elementType() == poplar::HALF) {
+    const Tensor isMinusInfinity = map(pe::Equal(pe::_1, pe::Const(kHalfMinusInfinity)),
+                                       {tensor.reinterpret(poplar::UNSIGNED_SHORT)});
+    mapInPlace(pe::Select(pe::Const(-std::numeric_limits<float>::infinity()), pe::_1, pe::_2),
+               {wide, isMinusInfinity});
+  }
+  return wide;
 }
 
 Tensor Builder::map(const pe::Expr &expression, const Tensors &operands) const {

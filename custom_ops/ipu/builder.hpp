@@ -42,6 +42,8 @@ public:
   void copy(const poplar::Tensor &from, const poplar::Tensor &to) const;
   /// The tensor itself, if it has that type.
   poplar::Tensor cast(const poplar::Tensor &tensor, const poplar::Type &type) const;
+  /// As `cast` to float, but keeps a half's -inf, which the chip would turn into NaN.
+  poplar::Tensor widen(const poplar::Tensor &tensor) const;
   /// With a broadcast operand, PopLibs makes a temporary for every operation of an expression.
   poplar::Tensor map(const popops::expr::Expr &expression, const Tensors &operands) const;
   void mapInPlace(const popops::expr::Expr &expression, const Tensors &operands) const;

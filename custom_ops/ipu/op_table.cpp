@@ -12,18 +12,18 @@ using poplar::Tensor;
 using Shapes = std::vector<Shape>;
 
 Tensors sample(const Lowering &op, const Tensor &a, const Tensor &b) {
-  return {sampledMatMul(op.graph, op.config.layout, a, b, op.prog, op.options, op.debug)};
+  return {sampledMatMul(op.graph, *op.config.layout, a, b, op.prog, op.options, op.debug)};
 }
 
 Tensors multiply(const Lowering &op, const Tensor &values, const Tensor &dense, Product product) {
-  return {sparseMatMul(op.graph, op.config.layout, values, dense, product, op.prog, op.options,
+  return {sparseMatMul(op.graph, *op.config.layout, values, dense, product, op.prog, op.options,
                        op.debug)};
 }
 
 Tensors mask(const Lowering &op, std::uint32_t fillBits) {
   float fill;
   std::memcpy(&fill, &fillBits, sizeof fill);
-  return {applyMask(op.graph, op.config.layout, op.in[0], fill, op.prog, op.options, op.debug)};
+  return {applyMask(op.graph, *op.config.layout, op.in[0], fill, op.prog, op.options, op.debug)};
 }
 
 // Input 0 of every gradient op is the gradient of the forward output. Most have one other input.
@@ -32,7 +32,7 @@ popart::GradInOutMapper forwardInput(int index) { return {1, index, popart::Grad
 popart::GradInOutMapper forwardOutput() { return {1, 0, popart::GradOpInType::Out}; }
 
 Shapes likeValues(const Config &config, const Shapes &in) {
-  return Shapes{valuesShape(config.layout, in[0])};
+  return Shapes{valuesShape(*config.layout, in[0])};
 }
 
 // S = A B, so dA = dS B' and dB = A' dS.
@@ -46,7 +46,7 @@ ForwardRule sampledRule() {
   return {"PopsparsePySampled",
           2,
           [](const Config &c, const Shapes &in) {
-            return Shapes{sampledShape(c.layout, in[0], in[1])};
+            return Shapes{sampledShape(*c.layout, in[0], in[1])};
           },
           [](const Lowering &op) { return sample(op, op.in[0], op.in[1]); },
           {{"PopsparsePySampledGradA", {0}, {upstream(), forwardInput(1)}, gradA},
@@ -68,7 +68,7 @@ ForwardRule matMulRule() {
   return {"PopsparsePyMatMul",
           2,
           [](const Config &c, const Shapes &in) {
-            return Shapes{productShape(c.layout, in[0], in[1], c.product)};
+            return Shapes{productShape(*c.layout, in[0], in[1], c.product)};
           },
           [](const Lowering &op) { return multiply(op, op.in[0], op.in[1], op.config.product); },
           {{"PopsparsePyMatMulGradValues", {0}, {upstream(), forwardInput(1)}, gradValues},
@@ -77,11 +77,11 @@ ForwardRule matMulRule() {
 
 ForwardRule softmaxRule() {
   const Grow forward = [](const Lowering &op) {
-    return Tensors{softmax(op.graph, op.config.layout, op.in[0], op.prog, op.options, op.debug)};
+    return Tensors{softmax(op.graph, *op.config.layout, op.in[0], op.prog, op.options, op.debug)};
   };
   const Grow grad = [](const Lowering &op) {
-    return Tensors{
-        softmaxGrad(op.graph, op.config.layout, op.in[1], op.in[0], op.prog, op.options, op.debug)};
+    return Tensors{softmaxGrad(op.graph, *op.config.layout, op.in[1], op.in[0], op.prog, op.options,
+                               op.debug)};
   };
   return {"PopsparsePySoftmax",
           1,
@@ -97,6 +97,25 @@ ForwardRule maskRule() {
       likeValues,
       [](const Lowering &op) { return mask(op, op.config.fillBits); },
       {{"PopsparsePyMaskGrad", {0}, {upstream()}, [](const Lowering &op) { return mask(op, 0); }}}};
+}
+
+ForwardRule widenRule() {
+  const Grow forward = [](const Lowering &op) {
+    if (op.in[0].elementType() != poplar::HALF)
+      throw std::invalid_argument("PopsparsePyWiden needs an input that is FLOAT16");
+    return Tensors{Builder(op.graph, op.prog, op.options, op.debug).widen(op.in[0])};
+  };
+  const Grow grad = [](const Lowering &op) {
+    return Tensors{Builder(op.graph, op.prog, op.options, op.debug).cast(op.in[0], poplar::HALF)};
+  };
+  const auto shapes = [](const Config &, const Shapes &in) {
+    if (in[0].size() != 1)
+      throw std::invalid_argument("PopsparsePyWiden needs an input of one dimension");
+    return in;
+  };
+  return {
+      "PopsparsePyWiden", 1, shapes, forward, {{"PopsparsePyWidenGrad", {0}, {upstream()}, grad}},
+      /*isCast=*/true};
 }
 
 // From `first` on: q, k and v, then the key mask if there is one, and then any two of segments.
@@ -115,11 +134,11 @@ Attention attentionInputs(const Lowering &op, std::size_t first) {
 
 ForwardRule attentionRule() {
   const auto shapes = [](const Config &c, const Shapes &in) {
-    const Shape out = attentionShape(c.layout, in[0], in[1], in[2]);
+    const Shape out = attentionShape(*c.layout, in[0], in[1], in[2]);
     return Shapes{out, {out[0], out[1], out[2], 2}};
   };
   const Grow forward = [](const Lowering &op) {
-    const Attended results = attention(op.graph, op.config.layout, attentionInputs(op, 0), op.prog,
+    const Attended results = attention(op.graph, *op.config.layout, attentionInputs(op, 0), op.prog,
                                        op.options, op.debug);
     return Tensors{results.out, results.lse};
   };
@@ -130,7 +149,7 @@ ForwardRule attentionRule() {
         parts.valid() ? parts.slice(1, 2, 3).reshape({parts.dim(0), parts.dim(1), parts.dim(2)})
                       : parts;
     const AttentionGradients grads =
-        attentionGrad(op.graph, op.config.layout, attentionInputs(op, 3), op.in[2], op.in[0],
+        attentionGrad(op.graph, *op.config.layout, attentionInputs(op, 3), op.in[2], op.in[0],
                       gradLse, op.prog, op.options, op.debug);
     return Tensors{grads.q, grads.k, grads.v};
   };
@@ -149,7 +168,7 @@ ForwardRule attentionRule() {
 
 const std::vector<ForwardRule> &forwardRules() {
   static const std::vector<ForwardRule> rules{sampledRule(), matMulRule(), softmaxRule(),
-                                              maskRule(), attentionRule()};
+                                              maskRule(),    widenRule(),  attentionRule()};
   return rules;
 }
 

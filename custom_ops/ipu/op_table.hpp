@@ -1,6 +1,7 @@
 // What each PopART op computes, and how it is differentiated.
 #pragma once
 
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -17,7 +18,7 @@ extern const char *const kSourceHash;
 
 /// The attributes of a forward op, which its gradient ops share.
 struct Config {
-  Layout layout;
+  std::optional<Layout> layout;
   std::string digest;
   std::size_t maxTemporaryBytes;
   Product product;
@@ -56,6 +57,7 @@ struct ForwardRule {
   Grow grow;
   /// An op for each input if they share no work, so that PopART can prune the unused ones.
   std::vector<GradientRule> gradients;
+  bool isCast = false; ///< It then takes no layout, and its output is float.
 };
 
 const std::vector<ForwardRule> &forwardRules();

@@ -26,16 +26,20 @@ using Attributes = popart::Attributes;
 // Other domains have no default opset in PopART.
 popart::OperatorIdentifier identifier(const char *name) { return {"ai.graphcore", name, 1}; }
 
-Config readConfig(const Attributes &attributes) {
-  const auto words = attributes.getAttribute<Attributes::Ints>("layout");
+Config readConfig(const ForwardRule &rule, const Attributes &attributes) {
+  std::optional<Layout> layout;
+  if (!rule.isCast) {
+    const auto words = attributes.getAttribute<Attributes::Ints>("layout");
+    layout.emplace(std::vector<std::int32_t>(words.begin(), words.end()));
+  }
   const auto number = [&](const char *key) {
     return attributes.getAttribute<Attributes::Int>(key, 0);
   };
   const auto real = [&](const char *key, float fallback) {
     return attributes.getAttribute<Attributes::Float>(key, fallback);
   };
-  return {Layout(std::vector<std::int32_t>(words.begin(), words.end())),
-          attributes.getAttribute<Attributes::String>("digest"),
+  return {layout,
+          layout ? attributes.getAttribute<Attributes::String>("digest") : "none",
           std::size_t(number("max_temporary_bytes")),
           {number("transpose") != 0, number("dense_first") != 0},
           std::uint32_t(number("fill_bits")),
@@ -65,7 +69,7 @@ template <class Node> void setOutputs(const ForwardRule &rule, const Config &con
   }
   int index = 0;
   for (const Shape &shape : rule.shapes(config, shapes)) {
-    node.outInfo(index) = popart::TensorInfo(index ? popart::DataType::FLOAT : type,
+    node.outInfo(index) = popart::TensorInfo(index || rule.isCast ? popart::DataType::FLOAT : type,
                                              popart::Shape(shape.begin(), shape.end()));
     ++index;
   }
@@ -74,7 +78,7 @@ template <class Node> void setOutputs(const ForwardRule &rule, const Config &con
 // Without this, PopART's builder knows no shape downstream, and PopTorch's `unfold` reads those.
 void inferShape(const ForwardRule &rule, popart::ShapeInferenceContext &context) {
   try {
-    setOutputs(rule, readConfig(context.getAttributes()), context);
+    setOutputs(rule, readConfig(rule, context.getAttributes()), context);
   } catch (const std::invalid_argument &) {
     // The builder may not know the inputs. `setup` does, and reports a real fault.
   }
@@ -139,7 +143,8 @@ private:
 class ForwardOp final : public SparseOp {
 public:
   ForwardOp(const ForwardRule &rule, const popart::OpCreatorInfo &info)
-      : SparseOp(rule.name, info.settings, readConfig(info.attributes), rule.grow), rule_(rule) {}
+      : SparseOp(rule.name, info.settings, readConfig(rule, info.attributes), rule.grow),
+        rule_(rule) {}
 
   std::unique_ptr<Op> clone() const override { return std::make_unique<ForwardOp>(*this); }
   void setup() override { setOutputs(rule_, config, *this); }

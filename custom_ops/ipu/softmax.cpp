@@ -36,14 +36,15 @@ Tensor overRows(const Builder &builder, const Layout &layout, const Tensors &ope
   return out;
 }
 
-Tensor floats(const Builder &build, const Pass &pass, std::size_t operand, float fill) {
+Tensor floats(const Builder &build, const Pass &pass, std::size_t operand) {
   const Tensor grid = build.cast(pass.in[operand], poplar::FLOAT);
-  build.fillMasked(grid, pass.kept, fill);
+  build.fillMasked(grid, pass.kept, 0);
   return grid;
 }
 
 Tensor softmaxOf(const Builder &build, const Pass &pass) {
-  const Tensor grid = floats(build, pass, 0, -Limits::infinity());
+  const Tensor grid = build.widen(pass.in[0]);
+  build.fillMasked(grid, pass.kept, -Limits::infinity());
   const Tensor peaks = build.reduce(grid, {1, 3}, Operation::MAX);
   // A finite peak spares an empty row the NaN of inf - inf. Its sum is then 0, while that of any
   // other row is at least 1.
@@ -57,7 +58,7 @@ Tensor softmaxOf(const Builder &build, const Pass &pass) {
 }
 
 Tensor gradientOf(const Builder &build, const Pass &pass) {
-  const Tensor probabilities = floats(build, pass, 0, 0), grad = floats(build, pass, 1, 0);
+  const Tensor probabilities = floats(build, pass, 0), grad = floats(build, pass, 1);
   const Tensor weighted = build.map(pe::Mul(pe::_1, pe::_2), {probabilities, grad});
   build.mapInPlace(pe::Sub(pe::_1, pe::_2), {grad, build.reduce(weighted, {1, 3}, Operation::ADD)});
   build.mapInPlace(pe::Mul(pe::_1, pe::_2), {grad, probabilities});

@@ -94,10 +94,14 @@ class TopKConfig(NamedTuple):
     shared: bool
     by_kept_keys: bool  # whether a block that the layout masks in part is scored by the rest alone
 
+    def safe_blocks(self) -> int:
+        """The budget that holds a row's first and local keys wherever they start, without gaps."""
+        runs = [count + self.height - 1 for count in (self.first, self.local) if count]
+        return sum(-(-(run - 1) // self.width) + 1 for run in runs)
+
     def advice(self) -> str:
         """For an error about a budget that is too small for the first and local keys."""
-        runs = [count + self.height - 1 for count in (self.first, self.local) if count]
-        enough = sum(-(-(run - 1) // self.width) + 1 for run in runs)
+        enough = self.safe_blocks()
         if self.blocks >= enough:
             return "A mask with gaps, or documents that meet in a row, spread them over more blocks"
         return (

@@ -14,6 +14,7 @@ _PACKAGE = "popsparse_py"
 # {old module: {old name: its place now}}, both relative to the package.
 _MOVED = {
     "_attention": {"attention": "attention"},
+    "_backends.ipu.memory": {"limit_temporary_memory": "ipu.limit_temporary_memory"},
     "_band_part": {"band_part": "band_part"},
     "_convert.layers": {"densify": "densify", "sparsify": "sparsify"},
     "_convert.loading": {"load_sparse": "load_sparse"},
@@ -21,8 +22,10 @@ _MOVED = {
     "_ops.attention": {"attention": "attention"},
     "_ops.keeping": {"keep_kernels": "keep_kernels"},
     "_ops.merging": {"merge_attention": "merge_attention"},
-    "_ops.summaries": {"Summarised": "_ops.topk.block_summaries.Summarised"},
+    "_ops.summaries": {"Summarised": "_ops.topk.block_summaries.PooledKeys"},
     "hf._loading": {"_Request": "hf._from_pretrained._Request"},
+    "ipu._build": {"include_dir": "ipu.include_dir", "load": "ipu.load"},
+    "ipu._memory": {"limit_temporary_memory": "ipu.limit_temporary_memory"},
     "nn._distributed": {"_RequireSameLayouts": "nn._ddp._RequireSameLayouts"},
     "pruning._distillation": {"distill": "pruning.distill"},
     "pruning._live": {"prune": "pruning.prune"},

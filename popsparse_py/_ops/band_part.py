@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._backends.ipu import integers
-from .._backends.ipu.ops import require_elements
+from .._backends.ipu.ops import require_elements, via_int32
 from .._compat import tracing
 from .._utils import checks
 
@@ -38,7 +37,7 @@ def band_part(x: Tensor, lower: int, upper: int, *, out: Tensor | None = None) -
     inside = _band(x, lower, upper)
     if out is x and x.dtype in checks.FLOAT_DTYPES:  # saves a copy, but lacks some other dtypes
         return x.masked_fill_(~inside, 0)
-    result = integers.widened(lambda x: torch.where(inside, x, x.new_zeros(())), x)
+    result = via_int32(lambda x: torch.where(inside, x, x.new_zeros(())), x)
     return result if out is None else out.copy_(result)
 
 

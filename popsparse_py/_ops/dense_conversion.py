@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _backends
-from .._backends.ipu import integers
-from .._backends.ipu.ops import zeros
+from .._backends.ipu.ops import via_int32, zeros
 from .._backends.portable import blocks
 from .._compat import handles, tracing
 from .._compat.custom_op import custom_op
@@ -34,7 +33,7 @@ def clear(values: Tensor, layout: Layout, same_as: Layout | None = None) -> Tens
         require_equal(layout, same_as)
     if _is_empty_on_ipu(values):
         return values.new_zeros(values.shape)
-    return integers.widened(lambda x: _clear(x, layout._index), values)
+    return via_int32(lambda x: _clear(x, layout._index), values)
 
 
 def require_equal(left: Layout, right: Layout) -> None:
@@ -50,8 +49,8 @@ def elementwise(operation: Callable[..., Tensor], values: Tensor, other: Any) ->
     if _is_empty_on_ipu(values) or (are_values and _is_empty_on_ipu(other)):
         shape = np.broadcast_shapes(values.shape, other.shape) if are_values else values.shape
         one = other.new_ones(1) if are_values else other
-        return integers.widened(operation, values.new_ones(1), one).new_zeros(shape)
-    return integers.widened(operation, values, other)
+        return via_int32(operation, values.new_ones(1), one).new_zeros(shape)
+    return via_int32(operation, values, other)
 
 
 def sum_into_slots(terms: Tensor, slots: np.ndarray, count: int) -> Tensor:
@@ -60,7 +59,7 @@ def sum_into_slots(terms: Tensor, slots: np.ndarray, count: int) -> Tensor:
     if _is_empty_on_ipu(terms):
         return terms.new_zeros(shape)
     targets = torch.from_numpy(slots).to(terms.device).expand(terms.shape)
-    return integers.widened(lambda x: x.new_zeros(shape).scatter_add_(-1, targets, x), terms)
+    return via_int32(lambda x: x.new_zeros(shape).scatter_add_(-1, targets, x), terms)
 
 
 def from_dense(dense: Tensor, layout: Layout) -> Tensor:
@@ -89,7 +88,7 @@ def in_column_order(values: Tensor, layout: Layout) -> Tensor:
         order = _column_order_operator(layout._handle, layout.num_blocks, values.device)
     else:
         order = blocks.table(layout._index, _column_order, _column_order, values)
-    return integers.widened(lambda x: x.index_select(-3, order), values)
+    return via_int32(lambda x: x.index_select(-3, order), values)
 
 
 class _FromDense(torch.autograd.Function):
@@ -99,7 +98,7 @@ class _FromDense(torch.autograd.Function):
             ctx.call = dispatch.for_backward(layout), dense.shape[1]
         if tracing.is_compiling():
             return _from_dense_operator(dense, layout._handle, dispatch.sizes_of(layout))
-        return integers.widened(lambda x: _gather(x, layout._index), dense)
+        return via_int32(lambda x: _gather(x, layout._index), dense)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -115,7 +114,7 @@ class _ToDense(torch.autograd.Function):
             ctx.layout = dispatch.for_backward(layout)
         if tracing.is_compiling():
             return _to_dense_operator(values, layout._handle, dispatch.sizes_of(layout))
-        return integers.widened(lambda x: _scatter(x, layout._index), values)
+        return via_int32(lambda x: _scatter(x, layout._index), values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

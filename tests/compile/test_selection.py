@@ -51,6 +51,19 @@ def test_decoding_with_summaries():
         torch.testing.assert_close(out, whole[:, :, t : t + 1])
 
 
+def test_compiled_code_refuses_stale_pooled_keys_and_bad_beams():
+    def step(k, summaries, beams):
+        return RULE.summarise(k, previous=summaries.reorder(beams))
+
+    fast, k = torch.compile(step, fullgraph=True, backend="aot_eager"), torch.randn(2, 2, 30, 4)
+    summaries = RULE.summarise(k[:, :, :20])
+    assert fast(k.flip(0), summaries, torch.tensor([1, 0])).length == 30
+    with pytest.raises(ValueError, match="pooled keys are stale"):
+        fast(k, summaries, torch.tensor([1, 0]))
+    with pytest.raises(RuntimeError, match="samples must be indices into the batch"):
+        fast(k, summaries, torch.tensor([0, -1]))
+
+
 @pytest.mark.parametrize("padded", [False, True])
 def test_decoding_compiles_three_times_whatever_the_prompt(padded):
     def step(q, k, key_mask, summaries, position):
@@ -103,7 +116,7 @@ def test_the_operators_keep_their_contract():
         earlier = ps.TopK(99, 4, 1, 1, "bound").summarise(k[:, :, :13])._parts
         for previous in ([None] * 4, earlier):
             torch.library.opcheck(ops.summarise.default, (k, key_mask, 4, True, backend, *previous))
-        masks, offsets, unknown = (key_mask, None, None), (0, 0, None, None), (None, None, None)
+        masks, offsets, unknown = (key_mask, None, None), (0, 0, None, None), (None,) * 4
         arguments = (
             layout._handle,
             backend,

@@ -193,8 +193,25 @@ def test_the_model_of_memory_follows_mappings_and_lifetimes(standin, fault, kilo
     assert session.footprints() == [("TestScale", 1024 * kilobytes + factor_bytes, steps)]
 
 
-def test_rounding_to_half_is_that_of_ieee(standin):
+@pytest.mark.parametrize(
+    "fn, becomes_nan",
+    [
+        (lambda x: x.float(), True),
+        (lambda x: x + 1, True),
+        (lambda x: x.clone().mul_(2), True),
+        (lambda x: (torch.where(x < 0, x, x.new_ones(())).float() * 1e6).half(), True),
+        (lambda x: scale(x, 2.0), True),
+        (lambda x: torch.cat([x, x]).masked_fill(x.new_zeros(2, dtype=torch.bool), 0), False),
+    ],
+)
+def test_arithmetic_turns_an_infinity_in_half_into_nan(standin, fn, becomes_nan):
+    out, _ = standin.run(fn, [torch.tensor([-float("inf")]).half()])
+    assert (out.isnan() if becomes_nan else out.isinf()).all()
+
+
+def test_rounding_to_half_is_that_of_ieee_but_for_overflow(standin):
     ties = torch.tensor([2049.0, 2051.0, 65519.0, 65520.0, 2.0**-25, 3 * 2.0**-25])
     x = torch.cat([ties, torch.randn(994) * 10 ** torch.linspace(-9, 6, 994)])
     out, _ = standin.run(lambda x: scale(x, fault="through half"), [x])
-    assert torch.equal(out, x.half().float())
+    expected = x.half().float().nan_to_num(posinf=float("nan"), neginf=float("nan"))
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)

@@ -59,7 +59,7 @@ def test_no_stand_in_hides_a_module():
             assert hasattr(sys.modules[module], "__file__"), module
 
 
-@pytest.mark.parametrize("package", [""])
+@pytest.mark.parametrize("package", ["", "distributed", "ipu"])
 def test_new_pickles_name_no_private_module(package):
     for each in public_objects(importlib.import_module(f"popsparse_py.{package}".rstrip("."))):
         assert b"._" not in pickle.dumps(each, 0), each

@@ -145,9 +145,9 @@ def test_summarising_widens_a_part_at_a_time():
 
 
 @needs_2_4
-def test_a_step_with_summaries_reads_no_old_key():
+def test_a_step_with_summaries_reads_a_fixed_sample_of_old_keys():
     rule, q, k = ps.TopK(4096), meta(1, 8, 1, 128), meta(1, 2, LONG + 3, 128)
     earlier = rule.summarise(k[:, :, :-1])
     with Watch(cache=k) as watch:
         rule.choose(q, k, CAUSAL, q_offset=LONG + 2, summaries=rule.summarise(k, previous=earlier))
-    assert 0 < watch.read <= 2 * 128 * 16
+    assert 0 < watch.read <= 2 * 128 * 32  # as many elements as 32 of its 131,075 keys have

@@ -7,6 +7,7 @@ import torch
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
+from popsparse_py._backends.interface import AttentionOptions
 from popsparse_py._backends.portable import topk, topk_contiguous
 from popsparse_py._compat import versions
 
@@ -68,7 +69,7 @@ def test_it_equals_the_general_path(monkeypatch):
     for seed in range(120):
         call = problem(seed)
         with monkeypatch.context() as patch:
-            patch.setattr(topk_contiguous, "exist", lambda index: False)
+            patch.setattr(topk_contiguous, "applies", lambda *_: False)
             expected = outcome(call)
         with monkeypatch.context() as patch:
             patch.setattr(topk, "_forced", None)  # the general path would call it
@@ -81,7 +82,8 @@ def test_it_equals_the_general_path(monkeypatch):
 def test_one_gap_is_noticed(block, gap):
     kept = torch.ones(2, 7, 13, dtype=torch.bool)
     kept[1, 5, gap] = False
-    assert topk_contiguous.exist(ps.Layout.from_dense_mask(kept, block)._index) == kept.all()
+    index, config = ps.Layout.from_dense_mask(kept, block)._index, ps.TopK(256)._rule()
+    assert topk_contiguous.applies(index, AttentionOptions(), config) == kept.all()
 
 
 @needs_2_4

@@ -1,4 +1,4 @@
-"""What `TopK` promises beyond one choice: decoding, summaries, independence and errors."""
+"""What `TopK` promises beyond one choice: decoding, pooled keys, independence and errors."""
 
 import copy
 import pickle
@@ -141,6 +141,89 @@ def test_documents_that_are_no_segments_still_do_not_sway_each_other(how):
     changed = torch.cat([100 * torch.randn(2, 2, 45, 8), k[:, :, 45:]], 2)
     before, after = (rule.choose(q, x, mask).indices[:, 1:, 45:] for x in (k, changed))
     assert torch.equal(before, after)
+
+
+def edited(k, how):
+    """Another cache, of 40 more keys, that does not start with `k`."""
+    k, length = torch.cat([k, torch.randn_like(k[:, :, :40])], 2), k.shape[2]
+    if how == "beams":
+        return k.flip(0)
+    if how == "evicted":
+        return k.roll(-1, 2)
+    where = {
+        "8 taken back": (..., slice(length - 8, None), slice(None)),
+        "1 taken back": (1, slice(None), length - 1),
+        "same last keys": (..., slice(length - 3), slice(None)),
+    }[how]
+    k[where] = torch.randn_like(k[where])
+    return k
+
+
+@each_score
+@pytest.mark.parametrize("width, length", [(16, 96), (16, 99), (1, 300), (32, 3002), (32, 3008)])
+@pytest.mark.parametrize(
+    "how", ["8 taken back", "1 taken back", "same last keys", "beams", "evicted"]
+)
+def test_stale_pooled_keys_are_refused(score, width, length, how):
+    rule, (q, k) = ps.TopK(128, (1, width), 2, 0, score), operands(length)
+    pooled, other = rule.summarise(k, previous=rule.summarise(k[:, :, :50])), edited(k, how)
+    with pytest.raises(ValueError, match="pooled keys are stale"):
+        rule.summarise(other, previous=pooled)
+    k.copy_(other[:, :, :length])
+    with pytest.raises(ValueError, match="pooled keys are stale"):
+        rule.choose(q[:, :, -1:], k, CAUSAL, q_offset=length - 1, summaries=pooled)
+
+
+def test_an_edit_deep_in_a_long_cache_is_found_as_decoding_goes_on():
+    k = operands(3000)[1]
+    pooled = RULE.summarise(k[:, :, :2500])
+    k[:, :, 1234] += 1
+    with pytest.raises(ValueError, match="pooled keys are stale"):
+        for end in range(2501, 3000):
+            pooled = RULE.summarise(k[:, :, :end], previous=pooled)
+
+
+@pytest.mark.parametrize("position", [1001, torch.tensor([1001, 1001]), torch.tensor([5, 1001])])
+def test_a_write_into_a_preallocated_cache_is_refused(position):
+    q, cache = operands(3002)
+    pooled = RULE.summarise(cache)
+    cache[1, :, 1001] += 1
+    with pytest.raises(ValueError, match="pooled keys are stale"):
+        RULE.choose(q[:, :, :1], cache, CAUSAL, q_offset=position, summaries=pooled)
+
+
+def test_a_preallocated_cache_may_fill_its_masked_slots_but_not_take_keys_back():
+    (q, k), ends = operands(3002), torch.tensor([[701], [1502]])
+    cache = k.masked_fill((torch.arange(3002) >= ends)[:, None, :, None], float("nan"))
+    pooled = RULE.summarise(cache, torch.arange(3002) < ends)
+    options = {"key_mask": torch.arange(3002) < ends + 40, "q_offset": ends[:, 0] + 39}
+    pooled = RULE.summarise(k, options["key_mask"], pooled)
+    found = RULE.choose(q[:, :, :1], k, CAUSAL, summaries=pooled, **options).indices
+    assert torch.equal(found, RULE.choose(q[:, :, :1], k, CAUSAL, **options).indices)
+    k[0, :, 693:701] += 1
+    with pytest.raises(ValueError, match="pooled keys are stale"):
+        RULE.summarise(k, options["key_mask"], pooled)
+
+
+@each_score
+def test_rounding_and_infinities_do_not_make_pooled_keys_stale(score):
+    rule, (q, k) = ps.TopK(24, (1, 4), 2, 0, score), operands()
+    k[0, 0, 3, 0], k[0, 0, 85, 0], k[1, 1, 88, 2] = float("inf"), float("nan"), -float("inf")
+    pooled = rule.summarise(k)
+    for q_now, k_now in [(q, k * (1 + 1e-6)), (q.bfloat16(), k.bfloat16())]:
+        assert rule.summarise(k_now, previous=pooled).length == 90
+        assert rule.choose(q_now, k_now, CAUSAL, summaries=pooled).indices.shape == (2, 4, 90, 6)
+
+
+@each_score
+@pytest.mark.parametrize("block", [(1, 4), (8, 4)])
+@pytest.mark.parametrize("pools", [False, True])
+def test_nan_in_unused_slots_changes_no_selection(score, block, pools):
+    rule, (q, k) = ps.TopK(32, block, 2, 0, score), operands()
+    q, cache = q[:, :, :50], k.index_fill(2, torch.arange(50, 90), float("nan"))
+    pooled = rule.summarise(cache) if pools else None
+    found = rule.choose(q, cache, CAUSAL, q_offset=0, summaries=pooled).indices
+    assert torch.equal(found, rule.choose(q, k, CAUSAL, q_offset=0).indices)
 
 
 def test_summaries_follow_a_reordered_cache():
@@ -289,17 +372,17 @@ def given(indices, block=(1, 4)):
         (
             lambda: RULE.choose(Q, K, CAUSAL, summaries=ps.TopK(1024).summarise(K)),
             ValueError,
-            "summaries must come from a rule with this one's width",
+            "summaries must come from a TopK with this one's width",
         ),
         (
             lambda: RULE.choose(Q, K[:1], CAUSAL, summaries=RULE.summarise(K[:1], KEPT)),
             ValueError,
-            "summaries were made with a key_mask for 3 samples, but q has 2",
+            "summaries were made with a key_mask for a batch of 3, but q has 2",
         ),
         (
             lambda: RULE.summarise(K[:1], KEPT[:2], RULE.summarise(K[:1], KEPT)),
             ValueError,
-            "previous was made with a key_mask for 3 samples, but this one has 2",
+            "previous was made with a key_mask for a batch of 3, but this one has 2",
         ),
         (
             lambda: RULE.choose(

@@ -1,6 +1,5 @@
 """PopART custom ops, for a model that PopTorch is tracing. PopART differentiates them itself."""
 
-from .ops import Ipu
-from .standard import StandardOps
+from .ops import Ipu, StandardOps
 
 __all__ = ["Ipu", "StandardOps"]

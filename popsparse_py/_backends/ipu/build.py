@@ -30,7 +30,15 @@ os.replace(data["ext_path"], library)
 
 
 def include_dir() -> Path:
-    """The folder of `popsparse_py.hpp`, for Poplar programs that link the library of `load()`."""
+    """Finds the C++ header, for Poplar programs that link the library of `load()`.
+
+    Returns:
+        The folder that holds `popsparse_py.hpp`.
+
+    Examples:
+        >>> (ps.ipu.include_dir() / "popsparse_py.hpp").is_file()
+        True
+    """
     package = Path(__file__).resolve().parents[2]
     # A wheel holds the sources inside the package, and a checkout beside it.
     root = package if (package / "custom_ops").is_dir() else package.parent
@@ -39,10 +47,22 @@ def include_dir() -> Path:
 
 @functools.lru_cache(maxsize=None)
 def load() -> Path:
-    """Register the ops with PopART, once for each process, and return their library's path.
+    """Registers the IPU ops with PopART, once for each process.
 
-    The library is built on first use for these sources, this compiler (`$CXX`, or `g++`) and this
-    SDK. Raises `RuntimeError` without an SDK or a compiler, and `ImportError` without cppimport.
+    Their library is built on first use for these sources, this compiler (`$CXX`, or `g++`) and this
+    Poplar SDK, and is kept in `$POPSPARSE_CACHE_DIR`.
+
+    Returns:
+        The library's path.
+
+    Raises:
+        RuntimeError: There is no SDK or no compiler, or the build failed.
+        ImportError: cppimport is not installed.
+
+    Examples:
+        >>> import poptorch  # from the Poplar SDK
+        >>> ps.ipu.load().name
+        'libpopsparse_py_ipu.so'
     """
     sdk, compiler = _sdk_version(), os.environ.get("CXX") or "g++"
     source_hash = _source_hash()
@@ -60,7 +80,7 @@ def _cache_dir() -> Path:
 
 
 def _sources() -> list[Path]:
-    """Relative to the parent of `include_dir()`."""
+    """Returns paths relative to the parent of `include_dir()`."""
     root = include_dir().parent
     found = [path for folder in ("core", "ipu") for path in (root / folder).glob("*.[ch]pp")]
     return sorted(path.relative_to(root) for path in found)
@@ -102,7 +122,7 @@ def _build(library: Path, compiler: str, source_hash: str) -> None:
     import filelock  # a requirement of cppimport
 
     library.parent.mkdir(parents=True, exist_ok=True)
-    # The lock spares the other processes a build. The library appears by a rename, so is whole.
+    # The lock spares the other processes a build. The library appears by an atomic rename.
     with filelock.FileLock(library.with_name("lock")):
         if not library.exists():
             with tempfile.TemporaryDirectory(dir=library.parent) as folder:

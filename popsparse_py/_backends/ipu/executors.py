@@ -1,7 +1,7 @@
-"""PopTorch's executors, whose compiled programs hold layouts as constants.
+"""Keeps PopTorch's executors in step with layouts, which their programs hold as constants.
 
-An executor tells its model nothing, and copies weights to and from the device by name. So the call
-stack is the one place where a layer can learn which executor is tracing or copying it.
+This serves docs/ipu.md: "A `BlockSparseLinear` destroys the executables that were compiled for it
+when its layout changes". An executor has no hooks, so a layer finds it by reading the call stack.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from ..._compat.tracing import running_on_ipu
 
 _COPYING_METHODS = ("copyWeightsToDevice", "copyWeightsToHost")
 
-# One of these would compile again, but its model would no longer follow the device's weights.
+# Destroyed training executors. They would recompile, but no longer copy weights to their model.
 _retired_trainers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def calling(methods: Collection[str] | None = None) -> list[Any]:
-    """The executors whose methods, these or any, have led to this call."""
+    """Returns the executors on the call stack: in one of `methods`, or in any method."""
     kind = getattr(sys.modules.get("poptorch"), "PoplarExecutor", None)
     if kind is None:
         return []
@@ -37,7 +37,7 @@ def calling(methods: Collection[str] | None = None) -> list[Any]:
 
 
 def is_copying(executors: Collection[Any]) -> bool:
-    """Whether one of these has led to this call while it copies weights."""
+    """Whether the caller runs inside a weight copy by one of `executors`."""
     return bool(executors) and any(caller in executors for caller in calling(_COPYING_METHODS))
 
 
@@ -48,8 +48,8 @@ def has_retired_trainer(executors: Iterable[Any]) -> bool:
 def hide_empty_tensors(layer: nn.Module) -> None:
     """Lets a layer with no blocks get as far as `check_trace`, when an executor moves it.
 
-    PopTorch refuses an empty variable, and then buries that under an error in its own clean-up.
-    It makes no variable of integers, and it puts the layer's own tensors back afterwards.
+    PopTorch refuses an empty variable, and its clean-up then raises an unrelated error. It treats
+    integer tensors as constants, and restores the layer's own tensors afterwards.
     """
     for owner in layer.modules():
         for name, parameter in list(owner.named_parameters(recurse=False)):
@@ -61,7 +61,7 @@ def hide_empty_tensors(layer: nn.Module) -> None:
 
 
 def check_trace(executors: Iterable[Any], num_blocks: int) -> None:
-    """For a layer that these are tracing. An error before `forward` would be buried."""
+    """Checks a layer that `executors` are tracing. PopTorch would hide an earlier error."""
     if not running_on_ipu():
         return
     if not num_blocks:
@@ -77,7 +77,7 @@ def check_trace(executors: Iterable[Any], num_blocks: int) -> None:
 
 
 def retire(executors: Iterable[Any]) -> None:
-    """Before a layout changes: its old programs would put new weights in the old places."""
+    """Destroys compiled programs before a layout changes: they would misplace the new weights."""
     compiled = [executor for executor in executors if executor.isCompiled()]
     if is_copying(compiled):
         raise RuntimeError(

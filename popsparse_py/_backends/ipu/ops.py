@@ -1,10 +1,12 @@
-"""Adds the custom ops to the graph that PopTorch is tracing."""
+"""Adds ops to the graph that PopTorch is tracing, and works round what an IPU lacks."""
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import struct
 import sys
-from typing import Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -13,15 +15,72 @@ from ..._compat.tracing import running_on_ipu
 from ..._layout import serialization
 from ..._layout.arithmetic import Pair
 from ..._layout.index import BlockIndex
+from ..._utils import checks
 from ..interface import AttentionOptions
-from ..portable import blocks
-from . import build, memory
+from ..portable import Portable, blocks
+from . import build
+
+_NARROW_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)
+
+_max_temporary_bytes = contextvars.ContextVar("max_temporary_bytes", default=0)  # 0: the default
+
+
+@contextlib.contextmanager
+def limit_temporary_memory(max_bytes: int | None) -> Iterator[None]:
+    """Bounds the temporary memory of each IPU op that is traced inside, and of its gradient.
+
+    An op then works in more passes. A pass is never less than one block row or column of one batch
+    element. Other backends ignore the bound.
+
+    Args:
+        max_bytes: The bound, in bytes over all tiles. `None` lifts an outer bound, and restores
+            the default: a quarter of the device's memory.
+
+    Returns:
+        A context manager, for use around a model's first call or around a layer in `forward`.
+
+    Examples:
+        >>> x = torch.ones(1, 1, 4, 8)
+        >>> with ps.ipu.limit_temporary_memory(64 * 2**20):
+        ...     ps.attention(x, x, x, P.causal()).shape
+        torch.Size([1, 1, 4, 8])
+    """
+    bound = 0 if max_bytes is None else checks.integer("max_bytes", max_bytes, 1, 2**62)
+    token = _max_temporary_bytes.set(bound)
+    try:
+        yield
+    finally:
+        _max_temporary_bytes.reset(token)
+
+
+def via_int32(operation: Callable[..., Tensor], values: Tensor, *others: Any) -> Tensor:
+    """`operation(values, *others)`. PopLibs has few codelets for narrow integers, so widen them.
+
+    `others` is at most one tensor or number, with which `values` is promoted.
+    """
+    if values.dtype not in _NARROW_INTEGERS or not running_on_ipu():
+        return operation(values, *others)
+    dtype = torch.result_type(values, *others) if others else values.dtype
+    result = operation(values.int(), *others)
+    return result if result.is_floating_point() else result.to(dtype)
+
+
+def widen_half(x: Tensor, use_custom_op: bool) -> Tensor:
+    """`x.float()` for a float16 `x` that may hold `-inf`, which an IPU's cast turns into NaN.
+
+    The custom op knows `-inf` by its bits. Standard ops cannot tell it from NaN, so both mask.
+    """
+    if use_custom_op and x.numel():
+        example = x.new_zeros(x.numel(), dtype=torch.float32)
+        return _add_op("Widen", [x.reshape(-1)], None, [example])[0].reshape(x.shape)
+    wide = x.float()
+    return wide.masked_fill(wide != wide, -float("inf")) if x.numel() else wide
 
 
 def _require_trace(like: Tensor) -> None:
     if not running_on_ipu():  # poptorch.custom_op would give zeros
         raise RuntimeError(
-            "the ipu back end runs only inside a model that poptorch.inferenceModel or "
+            "the ipu backend runs only inside a model that poptorch.inferenceModel or "
             "poptorch.trainingModel is compiling"
         )
     if like.dtype not in (torch.float16, torch.float32):
@@ -31,7 +90,7 @@ def _require_trace(like: Tensor) -> None:
 def _custom_op(
     name: str, inputs: list[Tensor], index: BlockIndex, shape: Sequence[int], **numbers: int
 ) -> Tensor:
-    """An op of one result, whose operands may be empty."""
+    """Adds an op that has one result. Its operands may be empty."""
     like = inputs[0]
     _require_trace(like)
     if 0 in shape:
@@ -42,34 +101,35 @@ def _custom_op(
 
 
 def _add_op(
-    name: str, inputs: list[Tensor], index: BlockIndex, examples: list[Tensor], **numbers: float
+    name: str,
+    inputs: list[Tensor],
+    index: BlockIndex | None,
+    examples: list[Tensor],
+    **numbers: float,
 ) -> list[Tensor]:
     build.load()
     if not any(x.requires_grad for x in inputs):
         # They may all be constants. PopTorch would then fold the op on the CPU, into zeros. It
         # never folds feature_dropout, which it lowers to an identity when that is off.
         inputs = [torch.feature_dropout(inputs[0], 0.0, False), *inputs[1:]]
-    attributes = {
-        # PopTorch keeps every distinct dictionary, so they all share one list.
-        "layout": index.derived("words", lambda index: serialization.encode(index).tolist()),
-        "digest": index.digest,
-        "max_temporary_bytes": memory.bound.get(),
-        **numbers,
-    }
+    attributes: dict[str, Any] = {"max_temporary_bytes": _max_temporary_bytes.get(), **numbers}
+    if index is not None:  # PopTorch keeps every distinct dictionary, so they all share one list
+        layout = index.derived("serialized", lambda index: serialization.encode(index).tolist())
+        attributes.update(layout=layout, digest=index.digest)
     return sys.modules["poptorch"].custom_op(
         inputs, f"PopsparsePy{name}", "ai.graphcore", 1, examples, attributes
     )
 
 
 def require_elements(shape: Sequence[int]) -> None:
-    """For a dense result in a trace. PopART's Expand reads 0 as 1, and its Reshape as "unchanged".
+    """Refuses an empty result: PopART's Expand reads 0 as 1, and its Reshape as "unchanged".
 
     Empty values are harmless, as long as they are constants: PopTorch folds what is done to them.
     """
     if 0 in shape:
         raise ValueError(
-            "a batch, length or depth of 0 cannot run under PopTorch, since PopART misreads sizes "
-            "of zero: skip the call"
+            "a batch, length or head dimension of 0 cannot run under PopTorch, since PopART "
+            "misreads sizes of zero: skip the call"
         )
 
 
@@ -85,12 +145,14 @@ def zeros(shape: Sequence[int], operands: Sequence[Tensor]) -> Tensor:
 
 
 def _tied(x: Tensor, other: Tensor) -> Tensor:
-    """`x`, whose gradient now gives `other` one too: exact zeros, even if its own is NaN."""
+    """Returns `x`, linked so that `other` gets a zero gradient, even if `x`'s is NaN."""
     link = zeros((1,), [other]).to(x.dtype)
     return torch.cat([x.reshape(-1), link])[: x.numel()].reshape(x.shape)
 
 
 class Ipu:
+    """The `ipu` backend: custom ops, which PopART differentiates."""
+
     def fill_masked(self, values: Tensor, index: BlockIndex, fill: float = 0) -> Tensor:
         """`[..., blocks, height, width]` with `fill` in the slots outside the mask."""
         if not (len(index.tiles) and values.is_floating_point() and running_on_ipu()):
@@ -118,7 +180,7 @@ class Ipu:
     def supports_fused_attention(
         self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> bool:
-        """Whether `attend` covers this call. The steps know what to do with sizes of zero."""
+        """Whether `attend` covers this call. Unfused attention handles sizes of zero."""
         uncovered = options.bias, options.relative_bias, options.block_indices
         is_empty = 0 in (index.num_blocks, *q.shape, v.shape[3])
         return not (is_empty or options.dropout_p) and all(x is None for x in uncovered)
@@ -126,7 +188,7 @@ class Ipu:
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> tuple[Tensor, Tensor]:
-        """The result before any sinks, and `lse` as `[B, H, Lq, 1]`."""
+        """Returns the result before any sinks, and `lse` as `[B, H, Lq, 1]`."""
         _require_trace(q)
         scale = float(options.scale)
         if options.scale_tensor is not None:
@@ -150,3 +212,22 @@ class Ipu:
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
         # Smaller blocks would copy the keys more often, and make more views to compile.
         return max(1, min(64, q.shape[2])), max(1, min(64, k.shape[2]))
+
+
+class StandardOps(Portable):
+    """The `portable` backend under PopTorch. `Ipu` takes empty operands, with no custom op."""
+
+    def spmm(
+        self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
+    ) -> Tensor:
+        backend = super() if index.num_blocks and dense.numel() else Ipu()
+        return backend.spmm(values, index, dense, transpose, dense_first)
+
+    def sddmm(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
+        return (super() if index.num_blocks and a.numel() else Ipu()).sddmm(a, b, index)
+
+    def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
+        if not values.numel():
+            return Ipu().softmax(values, index)
+        wide = widen_half(values, False) if values.dtype == torch.float16 else values
+        return super().softmax(wide, index).to(values.dtype)

@@ -1,4 +1,4 @@
-"""Checks attention's arguments, and puts them in the form that the back ends take."""
+"""Checks attention's arguments, and converts them to the form that the backends take."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from typing import Any, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from ... import _backends
 from ..._backends.interface import AttentionOptions, acc_dtype
+from ..._backends.ipu.ops import widen_half
+from ..._backends.portable.topk import OVER_BUDGET
 from ..._compat import autocast, autograd, tracing
 from ..._compat.custom_op import custom_op
 from ..._utils import checks
@@ -33,9 +36,9 @@ def sizes(q: Tensor, k: Tensor, v: Tensor, has_v: bool = True) -> Sizes:
     checks.tensor("v", v)
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     if len(q_shape) != 4 or len(k_shape) != 4 or len(v_shape) != 4:
-        rule = f"{'q, k and v' if has_v else 'q and k'} must be [batch, heads, length, depth]"
+        rule = f"{'q, k and v' if has_v else 'q and k'} must be [batch, heads, length, head_dim]"
     elif (q_shape[0] != k_shape[0] and k_shape[0] != 1) or q_shape[3] != k_shape[3]:
-        rule = "k must have the batch and depth of q, though its batch may be 1"
+        rule = "k must have the batch and head dimension of q, though its batch may be 1"
     elif k_shape[0] != v_shape[0] or k_shape[1] != v_shape[1] or k_shape[2] != v_shape[2]:
         rule = "v must have the batch, heads and length of k"
     elif q_shape[1] == 0 or k_shape[1] == 0 or q_shape[1] % k_shape[1]:
@@ -94,7 +97,7 @@ def options(
     dropout_p: Any = 0.0,
     return_lse: Any = False,
 ) -> AttentionOptions:
-    """Only what is given is looked at, which counts in a tiny call."""
+    """Checks the keyword arguments. It skips the defaults, which counts in a tiny call."""
     fields = _NO_OPTIONS.copy()
     if scale is None:
         fields["scale"] = (q.shape[3] or 1) ** -0.5
@@ -134,7 +137,7 @@ def options(
 def without_positions(
     q: Tensor, k: Tensor, v: Tensor, patterns: Any, **keywords: Any
 ) -> tuple[Tensor, Tensor, Tensor, Any, AttentionOptions]:
-    """All these checks, for a caller that finds the positions itself, and takes no bias."""
+    """Runs every check, for a caller that computes the offsets itself and takes no bias."""
     checked_sizes = sizes(q, k, v)
     if autocast.is_on_anywhere():
         q, k, v = autocast.cast(q, k, v)
@@ -144,19 +147,19 @@ def without_positions(
 
 
 def indices(given: Tensor, height: int, q: Tensor, k: Tensor) -> Tensor:
-    """Those of a `Selection`, as `AttentionOptions` has them."""
+    """Checks a `Selection`'s block indices, and returns them as `AttentionOptions` holds them."""
     checks.same_device("select's indices", given, "q", q)
-    (batch, heads, queries, _), key_heads = q.shape, k.shape[1]
-    samples, groups, rows, length = given.shape
+    (batch, heads, queries, _), kv_heads = q.shape, k.shape[1]
+    given_batch, groups, rows, length = given.shape
     wanted_rows = (queries + height - 1) // height
     if (
-        (samples != batch and samples != 1)
-        or (groups != 1 and groups != key_heads and groups != heads)
+        (given_batch != batch and given_batch != 1)
+        or (groups != 1 and groups != kv_heads and groups != heads)
         or rows != wanted_rows
     ):
         raise ValueError(
             f"select's indices must be [{batch}, G, {wanted_rows}, K] for {queries} queries in "
-            f"rows of {height}, with G one of 1, {key_heads} and {heads}, "
+            f"rows of {height}, with G one of 1, {kv_heads} and {heads}, "
             f"got shape {tuple(given.shape)}"
         )
     if length == 0:
@@ -164,18 +167,43 @@ def indices(given: Tensor, height: int, q: Tensor, k: Tensor) -> Tensor:
     return given if given.dtype in (torch.int64, torch.int32) else given.int()
 
 
-def _wide(name: str, value: Any, q: Tensor) -> Tensor:
-    """A small tensor of floats, in the dtype in which scores are computed."""
+def nan_unless_key_mask_is_valid(q: Tensor, key_mask: Tensor | None) -> Tensor:
+    """For a traced program, which may be unable to raise: makes `q` NaN for an additive mask."""
+    if key_mask is None or not key_mask.dtype.is_signed:
+        return q
+    key_mask = key_mask if key_mask.dtype is torch.int64 else key_mask.int()
+    return q.masked_fill(_any(key_mask < 0), float("nan"))
+
+
+def nan_if_over_budget(q: Tensor, block_indices: Tensor) -> Tensor:
+    """Likewise, if top-k selection had to drop first or local keys."""
+    return q.masked_fill(_any(block_indices.narrow(3, 0, 1) == OVER_BUDGET), float("nan"))
+
+
+def _any(flags: Tensor) -> Tensor:
+    return flags.float().sum() > 0  # in ops that every runtime has
+
+
+def _keeping_infinities(x: Tensor) -> Tensor:
+    if x.dtype is torch.float16 and tracing.running_on_ipu():
+        return widen_half(x, _backends.ipu_chosen())
+    return x
+
+
+def _small_floats(name: str, value: Any, q: Tensor) -> Tensor:
+    """Checks a small tensor of floats, and returns it in the accumulation dtype."""
     checks.tensor(name, value)
     checks.floating(name, value)
     checks.same_device(name, value, "q", q)
-    return value.to(acc_dtype(q.dtype))
+    return _keeping_infinities(value).to(acc_dtype(q.dtype))
 
 
 def _scale_tensor(scale: Tensor, q: Tensor) -> Tensor:
     if scale.dim() != 0:
         raise ValueError(f"scale must be a number or a 0-d tensor, got shape {tuple(scale.shape)}")
-    return _wide("scale", scale.to(q.device) if scale.is_cpu else scale, q)  # as torch allows
+    return _small_floats(
+        "scale", scale.to(q.device) if scale.is_cpu else scale, q
+    )  # as torch allows
 
 
 def _softcap(softcap: Any) -> float:
@@ -184,11 +212,11 @@ def _softcap(softcap: Any) -> float:
     number = checks.real("softcap", softcap)
     if number <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
-    return min(max(number, 1e-30), 1e30)  # beyond which only its overflow would show in a result
+    return min(max(number, 1e-30), 1e30)  # beyond these bounds it could only overflow
 
 
 def _relative_bias(given: Any, q: Tensor, sizes: Sizes) -> Tensor:
-    table = _wide("relative_bias", given, q)
+    table = _small_floats("relative_bias", given, q)
     if (
         table.dim() != 2
         or (table.shape[0] != 1 and table.shape[0] != sizes.heads)
@@ -202,7 +230,7 @@ def _relative_bias(given: Any, q: Tensor, sizes: Sizes) -> Tensor:
 
 
 def _sinks(given: Any, q: Tensor, sizes: Sizes) -> Tensor:
-    sinks = _wide("sinks", given, q)
+    sinks = _small_floats("sinks", given, q)
     if sinks.shape != (sizes.heads,):
         raise ValueError(
             f"sinks must have shape ({sizes.heads},), one for each head, got {tuple(sinks.shape)}"
@@ -211,7 +239,7 @@ def _sinks(given: Any, q: Tensor, sizes: Sizes) -> Tensor:
 
 
 def _per_token(name: str, value: Any, q: Tensor, tokens: Tensor) -> Tensor:
-    """`[B, L]`, for `tokens`, which is `q` or `k`. It may have a batch of 1 where they do."""
+    """Returns `value` as `[B, L]`. It may have the batch of `tokens`, which is `q` or `k`."""
     checks.tensor(name, value)
     checks.same_device(name, value, "q", q)
     shape = q.shape[0], tokens.shape[2]
@@ -237,10 +265,12 @@ def bool_key_mask(given: Any, q: Tensor, k: Tensor) -> Tensor:
 
 
 def _kept_keys(key_mask: Tensor) -> Tensor:
-    """An additive mask, which has 0 where it keeps, would be read upside down."""
+    """Refuses an additive mask, which has 0 where it keeps, and so would be inverted."""
+    fault = "key_mask must not be negative: 1 keeps and 0 masks; pass an additive mask as bias"
     if tracing.running_on_ipu():  # which cannot raise, and cannot compare narrower integers
-        return key_mask.int() != 0
-    fault = "key_mask must not be negative: 1 keeps and 0 hides; pass an additive mask as bias"
+        key_mask = key_mask.int()
+        # Every query must attend to a key, or the NaN of an invalid mask would not show.
+        return (key_mask != 0) | _any(key_mask < 0)
     tracing.require(key_mask >= 0, fault)
     return key_mask != 0
 
@@ -278,7 +308,7 @@ def _bias(bias: Tensor, q: Tensor, sizes: Sizes) -> Tensor:
     shape = (1,) * (4 - bias.dim()) + tuple(bias.shape)
     if len(shape) > 4 or any(size != 1 and size != full for size, full in zip(shape, sizes)):
         raise ValueError(f"bias must broadcast to {tuple(sizes)}, got shape {tuple(bias.shape)}")
-    compact = bias if tracing.running_on_ipu() else autograd.unexpanded(bias)
+    compact = _keeping_infinities(bias) if tracing.running_on_ipu() else autograd.unexpanded(bias)
     if bias.dim() == 4:  # `compact[()]` would be an alias, which PopTorch does not lower
         return compact
     return compact[(None,) * (4 - bias.dim())]

@@ -1,81 +1,52 @@
-"""Summarises a growing cache of keys, for choosing among its blocks. It has no derivative."""
+"""Pools the keys of a growing KV cache by block, for top-k selection. It has no derivative."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import weakref
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import _backends
-from ..._backends.interface import BlockSummaries, acc_dtype
-from ..._backends.portable import topk
-from ..._compat import autocast, tracing
+from ..._backends.interface import AttentionOptions, BlockSummaries, TopKConfig, acc_dtype
+from ..._backends.portable import blocks, topk
+from ..._compat import tracing
 from ..._compat.custom_op import custom_op
-from ..._utils import checks
 from .. import dispatch
-from ..attention import checks as attention_checks
 
-# The compiler makes a graph of its own for a size of 0 or 1, so no growing dimension has those.
-_SPARE = 2
+# Dynamo specializes on sizes of 0 and 1, so each growing dimension starts with unused entries.
+_PADDING = 2
+# A check for stale pooled keys reads about so many keys, and so many features of each.
+_CHECKED_KEYS, _CHECKED_FEATURES = 128, 16
+_ENOUGH_EQUAL, _LONG = 4, 2048  # in keys
+_STALE = (
+    "the pooled keys are stale, as keys that they cover have changed: after a beam search, call "
+    "summaries.reorder(beams); after any other change to the cache, summarise it without previous"
+)
+
+# The last pooled keys that `summarise` found current, their `k`, and its version counter.
+_verified: tuple[Callable[[], Any], Callable[[], Any], int] | None = None
 
 
-class Summarised(NamedTuple):
-    """The fields of `BlockSummaries` for the whole blocks, and a copy of the keys after those.
-
-    Each of those three starts with `_SPARE` entries that mean nothing.
-    """
+class PooledKeys(NamedTuple):
+    """`BlockSummaries` of the whole blocks, and a copy of the other keys, each after `_PADDING`."""
 
     values: Tensor
     counts: Tensor
-    rest: Tensor  # [B or 1, Hkv, fewer than a block, D]
-    kept: Tensor | None  # bool [B, Lk]: the key mask that they were made with, if any
+    rest: Tensor  # [B or 1, Hkv, fewer keys than a block, D]
+    kept: Tensor | None  # bool [B, Lk], with no padding: the key mask that they were pooled under
 
-
-def covered(values: Tensor, rest: Tensor, width: int) -> int:
-    """How many keys these fields of a `Summarised` stand for."""
-    return (values.shape[2] - _SPARE) * width + rest.shape[2] - _SPARE
-
-
-def whole_blocks(
-    values: Tensor, counts: Tensor, kept: Tensor | None, key_mask: Tensor | None, width: int
-) -> BlockSummaries | None:
-    """For choosing under `key_mask`. A block made under another mask gets a count of -1."""
-    blocks = counts.shape[1] - _SPARE
-    values, counts = values.narrow(2, _SPARE, blocks), counts.narrow(1, _SPARE, blocks)
-    if kept is None:  # any key that is hidden now shows in its block's count
-        return BlockSummaries(values, counts)
-    # The host would have to wait for a device to learn whether the masks are equal.
-    if key_mask is None or not (key_mask.is_cpu and tracing.may_branch_on(key_mask)):
-        return None
-    if (kept.numpy() == key_mask.numpy()).all():  # many times as fast as torch, for bools
-        return BlockSummaries(values, counts)
-    changed = (kept != key_mask)[:, : blocks * width]
-    counts = torch.where(changed.reshape(len(changed), blocks, width).any(-1), -1, counts)
-    return BlockSummaries(values.expand(len(counts), -1, -1, -1), counts)
-
-
-def checked_cache(k: Any, key_mask: Any) -> tuple[Tensor, Tensor | None]:
-    """`k` with no gradient, and a bool `[B, Lk]` if there is a mask."""
-    checks.tensor("k", k)
-    if k.dim() != 4 or k.shape[1] == 0:
-        raise ValueError(f"k must be [batch, heads, length, depth], got shape {tuple(k.shape)}")
-    checks.floating("k", k)
-    if autocast.is_on_anywhere():
-        (k,) = autocast.cast(k)
-    if key_mask is None:
-        return k.detach(), None
-    checks.tensor("key_mask", key_mask)
-    samples = k.expand(key_mask.shape[0], -1, -1, -1) if k.shape[0] == 1 and key_mask.dim() else k
-    return k.detach(), attention_checks.bool_key_mask(key_mask, samples, k)
+    def length(self, width: int) -> int:
+        return (self.values.shape[2] - _PADDING) * width + self.rest.shape[2] - _PADDING
 
 
 def summarise(
-    k: Tensor, kept: Tensor | None, width: int, bounds: bool, previous: Summarised | None
-) -> Summarised:
-    """`k` and `kept` are the whole cache or, if shorter than what `previous` covers, the rest."""
+    k: Tensor, kept: Tensor | None, width: int, bounds: bool, previous: PooledKeys | None
+) -> PooledKeys:
+    """`k` and `kept` are the whole cache or, if shorter than `previous`, only its new part."""
     if dispatch.custom_ops_unavailable():
-        return Summarised(
+        return PooledKeys(
             *dispatch.call_outside_dynamo(summarise, k, kept, width, bounds, previous)
         )
     backend = _backends.name_for(k)
@@ -83,75 +54,156 @@ def summarise(
         return _extend(k, kept, width, bounds, backend, previous)
     fields: Any = (None, None, None, None) if previous is None else previous
     values, counts, rest, *masks = _summarise_operator(k, kept, width, bounds, backend, *fields)
-    return Summarised(values, counts, rest, masks[0] if masks else None)
+    return PooledKeys(values, counts, rest, masks[0] if masks else None)
+
+
+def for_selection(
+    pooled: PooledKeys, k: Tensor, options: AttentionOptions, config: TopKConfig, backend: str
+) -> BlockSummaries | None:
+    """Checks `pooled` against `k`. A block that was pooled under another mask gets a count of -1.
+
+    Returns None where only a synchronization with the device could compare the masks.
+    """
+    (values, counts, rest, kept), width, last = pooled, config.width, _verified
+    key_mask: Any = options.key_mask
+    if kept is not None and not (key_mask is not None and _is_on_host(key_mask)):
+        return None
+    if not (last and last[0]() is rest and last[1]() is k and last[2] == tracing.write_count(k)):
+        # In a preallocated cache, the newest keys lie at the queries' position.
+        distances = options.distances
+        starts = (-distances).tolist() if distances is not None and _is_on_host(distances) else []
+        _require_current(pooled, k, width, config.bounds, backend, starts or [-options.distance])
+    count = counts.shape[1] - _PADDING
+    values = values.narrow(2, _PADDING, count).to(acc_dtype(k.dtype))
+    counts = counts.narrow(1, _PADDING, count)
+    # With no mask then, any key that is masked now shows in its block's count.
+    if kept is None or (kept.numpy() == key_mask.numpy()).all():  # NumPy is faster for bools
+        return BlockSummaries(values, counts)
+    changed = (kept != key_mask)[:, : count * width]
+    counts = torch.where(changed.reshape(len(changed), count, width).any(-1), -1, counts)
+    return BlockSummaries(values.expand(len(counts), -1, -1, -1), counts)
 
 
 def _extend(
-    k: Tensor, kept: Tensor | None, width: int, bounds: bool, backend: str, old: Summarised | None
-) -> Summarised:
+    k: Tensor, kept: Tensor | None, width: int, bounds: bool, backend: str, old: PooledKeys | None
+) -> PooledKeys:
+    global _verified
     if old is None:
-        done, rest = 0, _with_spare(k, 2, k.shape[2] // width * width)
-    else:
-        length = covered(old.values, old.rest, width)
-        start, done = _first_new(k, length), length // width * width
-        k, kept = k[:, :, start:], None if kept is None else kept[:, start:]
-        if kept is not None or old.kept is not None:
-            kept = _joined(_or_all(old.kept, k, length), _or_all(kept, k, k.shape[2]), 1)
-        rest = torch.cat([old.rest, k], 2)
-        if rest.shape[2] - _SPARE < width and (kept is None or len(kept) == len(old.counts)):
-            return Summarised(old.values, old.counts, rest, kept)
-        k = rest[:, :, _SPARE:]
-        rest = _with_spare(k, 2, k.shape[2] // width * width)
-    kernels = _backends.load("cpu") if backend == "cpu" else topk
-    values, counts = kernels.summarise(k, None if kept is None else kept[:, done:], width, bounds)
-    if old is not None:
-        return Summarised(
-            _joined(old.values, values, 2), _joined(old.counts, counts, 1), rest, kept
+        values, counts = _pool(k, kept, width, bounds, backend)
+        rest = _padded(k[:, :, k.shape[2] // width * width :], 2)
+        kept = None if kept is None else kept.clone()  # the caller may write to it
+        return PooledKeys(_padded(values, 2), _padded(counts, 1), rest, kept)
+    length, cache = old.length(width), k
+    if k.shape[2] >= length:
+        _require_current(old, k, width, bounds, backend, [length - 1])
+        k, kept = (
+            k.narrow(2, length, k.shape[2] - length),
+            None if kept is None else kept[:, length:],
         )
-    kept = None if kept is None else kept.clone()  # the caller's may be changed in place
-    return Summarised(_with_spare(values, 2), _with_spare(counts, 1), rest, kept)
+    if kept is not None or old.kept is not None:
+        kept = _cat(_or_ones(old.kept, k, length), _or_ones(kept, k, k.shape[2]), 1)
+    values, counts, rest = old.values, old.counts, torch.cat([old.rest, k], 2)
+    if rest.shape[2] - _PADDING >= width or (kept is not None and len(kept) != len(counts)):
+        keys, mask = (
+            rest[:, :, _PADDING:],
+            None if kept is None else kept[:, length - length % width :],
+        )
+        new = _pool(keys, mask, width, bounds, backend)
+        values, counts = _cat(values, new.values, 2), _cat(counts, new.counts, 1)
+        rest = _padded(keys[:, :, keys.shape[2] // width * width :], 2)
+    if cache.shape[2] > length and not cache.is_inference():  # which has no version counter
+        _verified = weakref.ref(rest), weakref.ref(cache), tracing.write_count(cache)
+    return PooledKeys(values, counts, rest, kept)
 
 
-def _with_spare(x: Tensor, dim: int, start: int = 0) -> Tensor:
-    """A copy of `x` from `start` on, behind the spare entries."""
-    spare = x.new_zeros((*x.shape[:dim], _SPARE, *x.shape[dim + 1 :]))
-    return torch.cat([spare, x.narrow(dim, start, x.shape[dim] - start)], dim)
+def _require_current(
+    pooled: PooledKeys, k: Tensor, width: int, bounds: bool, backend: str, recent: list[int]
+) -> None:
+    """Raises if a sample of `k` differs from the keys that were pooled.
+
+    The sample is the keys after the whole blocks, the blocks at the `recent` positions, and blocks
+    spread over the cache. Those move as it grows, so an edit that one step misses is found later.
+    """
+    values, counts, rest, kept = pooled
+    is_on_host, count = _is_on_host(k), values.shape[2] - _PADDING
+    if blocks.is_export_or_ipu_trace() or not k.numel() or not (kept is None or is_on_host):
+        return  # selection then pools `k` itself
+    done, extra = count * width, rest.shape[2] - _PADDING
+    now, then = k.narrow(2, done, extra), rest.narrow(2, _PADDING, extra)
+    if kept is not None:  # a masked slot may have been filled since
+        now, then = (torch.where(kept[:, None, done:, None], x, 0) for x in (now, then))
+    _require_equal(now, then, k.dtype != rest.dtype, is_on_host)
+    # On a long cache, enough equal keys at its end excuse a decoding step from the rest.
+    is_excused = kept is None and extra >= _ENOUGH_EQUAL and recent == [done + extra - 1]
+    if not count or (is_excused and done > _LONG):
+        return
+    anchors = {min(max(position // width, 0), count - 1) for position in recent}
+    step = -(-count // max(2, _CHECKED_KEYS // width))
+    picks: Any = slice(max(anchors) % step, count, step)
+    if kept is not None:  # the last block of each sequence, before any padding
+        anchors.update(counts[:, _PADDING:].cumsum(1).argmax(1).tolist())
+    if is_on_host and (len(anchors) > 1 or width < 16):
+        near = {max(n - back, 0) for n in anchors for back in range(-(-16 // width))}
+        picks = sorted(near.union(range(count)[picks]))
+    features = min(_CHECKED_FEATURES, k.shape[3])
+    keys = k[:, :, :done, :features].unflatten(2, (count, width))[:, :, picks].flatten(2, 3)
+    if kept is not None:
+        kept = kept[:, :done].unflatten(1, (count, width))[:, picks].flatten(1)
+    then = values.narrow(2, _PADDING, count)[:, :, picks]
+    then = then.unflatten(3, (2, -1))[..., :features].flatten(3) if bounds else then[..., :features]
+    now = _pool(keys, kept, width, bounds, backend).values
+    _require_equal(now, then, k.dtype != rest.dtype, is_on_host)
 
 
-def _first_new(k: Tensor, length: int) -> int:
-    return length if k.shape[2] >= length else 0
+def _require_equal(now: Tensor, then: Tensor, was_cast: bool, is_on_host: bool) -> None:
+    """Up to rounding. A NaN in `now` says nothing of the key that was there."""
+    if now.numel() and (was_cast or not is_on_host or not torch.equal(now, then)):
+        scale = then.nan_to_num(0, 0, 0).abs().amax((2, 3), keepdim=True)
+        is_close = (now - then).abs() <= scale * (2**-5 if was_cast else 1e-4)
+        tracing.require(is_close | (now == then) | now.isnan(), _STALE)
 
 
-def _or_all(kept: Tensor | None, k: Tensor, length: int) -> Tensor:
+def _is_on_host(x: Tensor) -> bool:
+    return x.is_cpu and tracing.may_branch_on(x)
+
+
+def _pool(k: Tensor, kept: Tensor | None, width: int, bounds: bool, backend: str) -> BlockSummaries:
+    return (_backends.load("cpu") if backend == "cpu" else topk).summarise(k, kept, width, bounds)
+
+
+def _padded(x: Tensor, dim: int) -> Tensor:
+    return torch.cat([x.new_zeros((*x.shape[:dim], _PADDING, *x.shape[dim + 1 :])), x], dim)
+
+
+def _or_ones(kept: Tensor | None, k: Tensor, length: int) -> Tensor:
     return k.new_ones((k.shape[0], length), dtype=torch.bool) if kept is None else kept
 
 
-def _joined(first: Tensor, second: Tensor, dim: int) -> Tensor:
-    """`cat`, for parts of which one may have a batch of 1 for all samples."""
+def _cat(first: Tensor, second: Tensor, dim: int) -> Tensor:
+    """`torch.cat`, which also broadcasts a batch of 1."""
     if first.shape[0] == second.shape[0]:
         return torch.cat([first, second], dim)
     batch = max(len(first), len(second))
     return torch.cat([x.expand(batch, *x.shape[1:]) for x in (first, second)], dim)
 
 
-def _empty_results(
-    k: Tensor, kept: Tensor | None, width: int, bounds: bool, backend: str, *old: Any
+def _fake(
+    k: Tensor, kept: Tensor | None, width: int, bounds: bool, backend: str, *fields: Any
 ) -> list[Tensor]:
-    (_, heads, length, depth), (old_values, _, old_rest, old_kept) = k.shape, old
-    if old_values is not None:
-        earlier = covered(old_values, old_rest, width)
-        length = length if _first_new(k, earlier) else earlier + length
-    masks = [x for x in (kept, old_kept) if x is not None]
-    batch, blocks = max(x.shape[0] for x in [k, *masks]), _SPARE + length // width
+    (_, heads, length, head_dim), old = k.shape, PooledKeys(*fields)
+    if old.values is not None and length < old.length(width):
+        length += old.length(width)
+    masks = [x for x in (kept, old.kept) if x is not None]
+    batch, count = max(x.shape[0] for x in [k, *masks]), _PADDING + length // width
     return [
-        k.new_empty((batch, heads, blocks, depth * (1 + bounds)), dtype=acc_dtype(k.dtype)),
-        k.new_empty((batch, blocks), dtype=torch.int64),
-        k.new_empty((k.shape[0], heads, _SPARE + length % width, depth)),
+        k.new_empty((batch, heads, count, head_dim * (1 + bounds)), dtype=acc_dtype(k.dtype)),
+        k.new_empty((batch, count), dtype=torch.int64),
+        k.new_empty((k.shape[0], heads, _PADDING + length % width, head_dim)),
         *(x.new_empty((batch, length)) for x in masks[:1]),
     ]
 
 
-@custom_op(_empty_results)
+@custom_op(_fake)
 def _summarise_operator(
     k: Tensor,
     kept: Tensor | None,
@@ -163,9 +215,8 @@ def _summarise_operator(
     old_rest: Tensor | None,
     old_kept: Tensor | None,
 ) -> list[Tensor]:
-    """The fields of `Summarised`, without `kept` if there is none."""
+    """The fields of `PooledKeys`, without `kept` if there is none."""
     fields: Any = old_values, old_counts, old_rest, old_kept
-    results = _extend(
-        k, kept, width, bounds, backend, None if old_values is None else Summarised(*fields)
-    )
+    old = None if old_values is None else PooledKeys(*fields)
+    results = _extend(k, kept, width, bounds, backend, old)
     return [x.clone(memory_format=torch.contiguous_format) for x in results if x is not None]

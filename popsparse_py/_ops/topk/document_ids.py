@@ -1,4 +1,4 @@
-"""The documents that patterns part, as segments, so that they do not sway each other's choices."""
+"""Turns a pattern's document boundaries into segment ids, so that no block pools two documents."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Borders(NamedTuple):
 
 
 def borders(specs: Sequence[Spec]) -> Borders | None:
-    """None if segments cannot express them: they differ by head, or lie under `|` or `~`."""
+    """Returns None if segment ids cannot express them: they differ by head, or are under | or ~."""
     found = []
     for spec in specs:
         places, periods = [], []
@@ -40,9 +40,8 @@ def borders(specs: Sequence[Spec]) -> Borders | None:
             elif _has_documents(part):
                 return None
         found.append((places, periods))
-    for other in found[1:]:
-        if other != found[0]:
-            return None
+    if any(other != found[0] for other in found[1:]):
+        return None
     return Borders(*found[0]) if found else Borders([], [])
 
 
@@ -58,14 +57,14 @@ def as_segments(
     options: AttentionOptions,
     width: int,
 ) -> AttentionOptions:
-    """The options, with their segments cut at those borders that lie inside a block of keys."""
+    """Returns `options` with its segments split at the borders that lie inside a key block."""
     queries, keys = index.shape
     offsets: Any = starts.offsets()
     cuts = [_inside_blocks(given, start, keys, width) for _, start in offsets]
     most = max(map(len, cuts))
     if most == 0:
         return options
-    # Documents that share no block may share a number, since the layout still parts them.
+    # Documents that share no block may share an id, since the layout still separates them.
     of_queries = [
         own.searchsorted(np.arange(queries) + (row - col), "right")
         for own, (row, col) in zip(cuts, offsets)
@@ -78,7 +77,7 @@ def as_segments(
     def segments(axis: int, numbers: np.ndarray, ids: Tensor | None) -> Tensor:
         if q.is_cpu:
             side = blocks.constant(numbers, q)
-        else:  # kept, since a CUDA graph cannot copy them
+        else:  # cached, since a CUDA graph cannot capture a copy from the host
             key = "documents", axis, width, offsets, *map(tuple, given)
             side = blocks.table(index, key, lambda _: numbers, q)
         side = side.expand(q.shape[0], -1)
@@ -93,7 +92,7 @@ def as_segments(
 
 
 def _inside_blocks(given: Borders, start: int, keys: int, width: int) -> np.ndarray:
-    """The keys at which a document starts but no block does, in rising order."""
+    """The keys at which a document starts but no block does, sorted."""
     found = {place - start for place in given.places}
     for period in given.periods:
         found.update(range(-start % period, keys, period))

@@ -54,6 +54,17 @@ def check_op(op, args, kwargs):
         raise Error(f"PopTorch mis-lowers {name} without a dim")
 
 
+def copies_bits(op, args, kwargs):
+    """Whether it only moves or selects elements, with no arithmetic and no cast."""
+    name = name_of(op)
+    if name == "_to_copy":
+        return kwargs.get("dtype") in (None, args[0].dtype)
+    if name in ("cat", "copy", "stack", "where"):
+        tensors = args[0] if name in ("cat", "stack") else args[name == "where" :]
+        return len({x.dtype for x in tensors if torch.is_tensor(x)}) == 1
+    return name in MOVING.split() or name in ("gather", "index_select", "masked_fill", "fill")
+
+
 def check_empty_result(op, shape):
     """PopTorch works out other strides for these than torch does, and refuses them at once."""
     name = name_of(op)

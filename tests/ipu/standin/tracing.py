@@ -186,6 +186,20 @@ def _compute(op, args, kwargs):
     return tree_map(functools.partial(cast, torch.float32, torch.float16), op(*args, **kwargs))
 
 
+def _compute_on_chip(op, args, kwargs):
+    """Half has no infinity there. As an operand or a result of arithmetic, one becomes NaN."""
+
+    def without_infinities(x):
+        if not (torch.is_tensor(x) and x.dtype == torch.float16 and x.isinf().any()):
+            return x
+        return x.masked_fill(x.isinf(), float("nan"))
+
+    result = tree_map(
+        without_infinities, _compute(op, *tree_map(without_infinities, (args, kwargs)))
+    )
+    return args[0].copy_(result) if op._schema.is_mutable and result is not args[0] else result
+
+
 class Tracer(TorchDispatchMode):
     """Computes with traced tensors. If `strict`, it checks each op, and adds it to `current`."""
 
@@ -203,10 +217,13 @@ class Tracer(TorchDispatchMode):
             lowering.check_op(op, args, kwargs)
             _check_devices(op, args, kwargs, filter(torch.is_tensor, arguments))
         host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
-        result = _compute(op, host_args, host_kwargs)
-        values = [x for x in tree_flatten(result)[0] if torch.is_tensor(x)]
         reads_no_value = name.startswith("new_") or name.endswith("_like")
         constant = reads_no_value or all(x.constant for x in operands)
+        if constant or lowering.copies_bits(op, host_args, host_kwargs):
+            result = _compute(op, host_args, host_kwargs)
+        else:
+            result = _compute_on_chip(op, host_args, host_kwargs)
+        values = [x for x in tree_flatten(result)[0] if torch.is_tensor(x)]
         reads_empty = not constant and (
             any(x.reads_empty for x in operands) or any(0 in x.shape for x in [*operands, *values])
         )

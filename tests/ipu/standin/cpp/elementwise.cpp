@@ -83,13 +83,16 @@ Values evaluate(const Expr &node, const Tensors &inputs, size_t count) {
     const Values values = read(inputs[node.number]);
     return values.size() == count ? values : Values(count, values[0]);
   }
+  const auto used = [&](Values values, Type type) { // Select copies bits
+    return node.kind == Expr::Select ? values : computed(std::move(values), type);
+  };
   std::vector<Values> x;
   for (const Expr &operand : node.operands)
-    x.push_back(evaluate(operand, inputs, count));
+    x.push_back(used(evaluate(operand, inputs, count), operand.type));
   Values &a = x[0], &b = x[1 % x.size()], &c = x.back();
   for (size_t n = 0; n < count; ++n)
     a[n] = rounded(apply(node.kind, a[n], b[n], c[n]), node.type);
-  return std::move(a);
+  return used(std::move(a), node.type);
 }
 
 template <class Test> size_t countNodes(const Expr &node, Test test) {
@@ -234,6 +237,7 @@ Tensor popops::cast(Graph &graph, const Tensor &in, const Type &type, Sequence &
                     const DebugContext &) {
   const Tensor out = graph.addVariable(type, in.shape());
   out.whole()->mapping = alike(in);
-  addCall("cast", prog, {in}, out, [=] { return read(in); });
+  addCall("cast", prog, {in}, out,
+          [=] { return computed(computed(read(in), in.elementType()), type); });
   return out;
 }

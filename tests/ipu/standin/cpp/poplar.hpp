@@ -14,9 +14,9 @@
 
 namespace poplar {
 
-enum class Type { Bool, Half, Float, Int, Unsigned };
+enum class Type { Bool, Half, Float, Int, Unsigned, UnsignedShort };
 constexpr Type BOOL = Type::Bool, HALF = Type::Half, FLOAT = Type::Float, INT = Type::Int,
-               UNSIGNED_INT = Type::Unsigned;
+               UNSIGNED_INT = Type::Unsigned, UNSIGNED_SHORT = Type::UnsignedShort;
 
 class OptionFlags {
   using Flags = std::map<std::string, std::string>;
@@ -44,7 +44,7 @@ public:
   unsigned getNumTiles() const { return tiles_; }
   unsigned getBytesPerTile() const { return 624 * 1024; }
   std::size_t getTypeSize(const Type &type) const {
-    return type == BOOL ? 1 : type == HALF ? 2 : 4;
+    return type == BOOL ? 1 : type == HALF || type == UNSIGNED_SHORT ? 2 : 4;
   }
 
 private:
@@ -109,6 +109,8 @@ public:
   Tensor dimShuffle(const std::vector<unsigned> &order) const;
   Tensor slice(std::size_t begin, std::size_t end, unsigned axis) const;
   Tensor broadcast(unsigned count, unsigned axis) const;
+  /// Stricter than Poplar: only from half to unsigned short.
+  Tensor reinterpret(const Type &type) const;
   /// Stricter than Poplar: any part of a broadcast counts.
   bool containsAliases() const;
   /// Whether it has no constant, and no element twice.

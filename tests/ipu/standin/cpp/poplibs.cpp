@@ -93,14 +93,15 @@ Tensor poplin::matMulGrouped(Graph &graph, const Tensor &a, const Tensor &b, Seq
   const size_t groups = a.dim(0), m = a.dim(1), k = a.dim(2), n = b.dim(2);
   const auto compute = [=] {
     counters()["multiply-adds"] += groups * m * k * n;
-    const Values left = read(a), right = read(b);
+    const Values left = computed(read(a), a.elementType()),
+                 right = computed(read(b), b.elementType());
     std::vector<float> sums(groups * m * n); // Partials are float, whatever the options.
     for (size_t row = 0; row < groups * m; ++row)
       for (size_t inner = 0; inner < k; ++inner)
         for (size_t col = 0; col < n; ++col)
           sums[row * n + col] +=
               float(left[row * k + inner]) * float(right[(row / m * k + inner) * n + col]);
-    return Values(sums.begin(), sums.end());
+    return computed(Values(sums.begin(), sums.end()), outputType);
   };
   // Assumed of the planner: one copy of each operand, and float partials, evenly on all tiles.
   const size_t tiles = graph.getTarget().getNumTiles();

@@ -188,6 +188,13 @@ Tensor Tensor::broadcast(unsigned count, unsigned axis) const {
   return {type_, repeated.shape_, marked};
 }
 
+Tensor Tensor::reinterpret(const Type &type) const {
+  require(type_ == HALF && type == UNSIGNED_SHORT, "reinterpret of other types");
+  Tensor result = *this;
+  result.type_ = type; // its cells still hold halves, which `read` turns into bits
+  return result;
+}
+
 bool Tensor::containsAliases() const {
   if (view().isBroadcast)
     return true;

@@ -1,0 +1,106 @@
+"""What the CPU would refuse or mask, under PopTorch, where a compiled program cannot raise."""
+
+import copy
+
+import pytest
+import torch
+
+import popsparse_py as ps
+from popsparse_py import patterns as P
+
+from support import dense
+
+INF = float("inf")
+
+
+@pytest.fixture(params=["ipu", "portable"])
+def each_backend(request, target):
+    target = copy.copy(target)
+    target.backend = request.param
+    return target
+
+
+def attend(pattern, **fixed):
+    return lambda x, **options: ps.attention(x, x, x, pattern, **fixed, **options)
+
+
+@pytest.mark.parametrize(
+    "pattern, select, offset",
+    [
+        (P.sliding_window(200), ps.TopK(96), 0),
+        (P.causal() & P.strided(8), ps.TopK(24, (1, 4), 5, 2), 0),
+        (P.causal() & P.documents([5, 295]), ps.TopK(96), 0),
+        ([P.causal(), P.sliding_window(200)], ps.TopK(96), 0),
+        (P.causal(), ps.TopK(192, 64), 5),
+    ],
+    ids=["window", "gaps", "documents", "one head", "offset"],
+)
+def test_a_budget_that_the_cpu_refuses_is_refused_while_tracing(target, pattern, select, offset):
+    x, call = torch.randn(1, 2, 300, 4), attend(pattern, select=select, q_offset=offset)
+    for run in (call, lambda x: target.run(call, [x])):
+        with pytest.raises(ValueError, match="first and local"):
+            run(x)
+
+
+def test_the_least_budget_serves_a_mask_that_is_known_while_tracing(target):
+    x, call = torch.randn(1, 1, 40, 4), attend(P.causal(), select=ps.TopK(12, (1, 4), 4, 4))
+    dense.assert_close(target.run(call, [x])[0], call(x))
+
+
+@pytest.mark.parametrize("name", ["key_mask", "segment_ids"])
+def test_a_mask_that_is_data_needs_the_safe_budget(target, name):
+    x, options = torch.randn(1, 1, 40, 4), {name: (torch.arange(40)[None] >= 5).int()}
+    small, safe = (attend(P.causal(), select=ps.TopK(n, (1, 4), 4, 4)) for n in (12, 16))
+    with pytest.raises(ValueError, match="raise keys to 16"):
+        target.run(small, [x], **options)
+    dense.assert_close(target.run(safe, [x], **options)[0], safe(x, **options))
+
+
+def test_pooled_keys_of_another_cache_are_not_used(target):
+    select, (q, k) = ps.TopK(16, (1, 4), 2, 0), torch.randn(2, 1, 1, 40, 4)
+
+    def choose(q, k):
+        return select.choose(q, k, P.causal(), summaries=select.summarise(q)).indices
+
+    found = target.run(choose, [q, k])[0].long().sort().values
+    assert torch.equal(found, select.choose(q, k, P.causal()).indices.sort().values)
+
+
+class Masked(torch.nn.Module):
+    def __init__(self, name, mask):
+        super().__init__()
+        self.name = name
+        self.register_buffer("mask", mask)
+
+    def forward(self, x):
+        return ps.attention(x, x, x, P.full(), **{self.name: self.mask})
+
+
+@pytest.mark.parametrize(
+    "name, mask",
+    [
+        ("bias", torch.full((20, 20), -INF).triu(1) + 0.5),
+        ("relative_bias", torch.tensor([[0.5, 1.0, -INF]])),
+        ("sinks", torch.tensor([-INF, 1.0])),
+    ],
+)
+def test_minus_infinity_in_a_half_buffer_masks(each_backend, name, mask):
+    x = torch.randn(1, 2, 20, 8).half()
+    out, _ = each_backend.run(Masked(name, mask).half(), [x])
+    dense.assert_close(out, Masked(name, mask.double())(x.double()), 4)
+
+
+def test_minus_infinity_in_half_scores_masks(each_backend):
+    x, kept = torch.randn(20, 20).half(), torch.rand(20, 20) < 0.5
+    layout = ps.Layout.from_pattern(P.full(), (20, 20), 8)
+    out, _ = each_backend.run(
+        lambda x: ps.BlockSparseTensor.from_dense(x, layout).softmax().to_dense(),
+        [x.masked_fill(~kept, -INF)],
+    )
+    dense.assert_close(out, dense.softmax(x.double(), kept), 4)
+
+
+def test_nan_in_a_half_bias_shows(target):
+    bias = torch.zeros(20, 20).index_fill(0, torch.tensor(3), float("nan"))
+    out, _ = target.run(Masked("bias", bias).half(), [torch.randn(1, 1, 20, 8).half()])
+    assert out.isnan().any(3).flatten().tolist() == [n == 3 for n in range(20)]
