@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python tests/cuda/compile_offline.py CAPABILITY [--all] [WORD ...]
 
-The back end's own launches are run against a stand-in for Triton's driver. So each kernel is
+The backend's own launches are run against a stand-in for Triton's driver. So each kernel is
 specialised, compiled and chosen just as it would be on that chip.
 """
 
@@ -70,13 +70,13 @@ class OfflineDriver:
         return lambda *arguments: None
 
 
-def report(plan, compiled, tiling):
+def report(config, compiled, tiling):
     ptx = compiled.asm["ptx"]
     across = re.findall(r"nvidia_mma<.*warpsPerCTA = \[\d+, (\d+)\]", compiled.asm["ttgir"])
     windows = memory.load, memory.store, kv_iteration.load_rows, kv_iteration.store_rows
     return {
         "kernel": compiled.name,
-        "planned": [plan.tiling.rows, plan.tiling.step],
+        "planned": [config.tiling.rows, config.tiling.step],
         "window": [tiling.rows, tiling.step],
         "warps": compiled.metadata.num_warps,
         "warps_across": max(map(int, across), default=0),
@@ -155,7 +155,7 @@ def steps(empty, block, pattern, columns=4096, every_way=False):
     STEPS.softmax_grad(values, values, index)
 
 
-# These must keep their plans' tiles, and be pipelined.
+# These must keep their configs' tiles, and be pipelined.
 BENCHMARKED = [
     ("bf16", partial(steps, block=64, pattern=P.causal())),
     ("bf16", partial(decoding)),
@@ -215,8 +215,8 @@ def main():
         launch._chosen.clear()
         case(partial(torch.empty, dtype=DTYPES[dtype], device="meta"))
         facts = {"case": name, "dtype": dtype, "benchmarked": (dtype, case) in BENCHMARKED}
-        for (_, plan, *_), chosen in launch._chosen.items():
-            print(json.dumps({**facts, **report(plan, *chosen)}), flush=True)
+        for (_, config, *_), chosen in launch._chosen.items():
+            print(json.dumps({**facts, **report(config, *chosen)}), flush=True)
 
 
 if __name__ == "__main__":

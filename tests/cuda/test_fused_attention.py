@@ -78,8 +78,8 @@ def test_decoding_splits_the_keys_and_shares_them_among_heads(triton_target, lau
     wide = [x.double() for x in (q, k, v)]
     expected = dense.attention(*wide, torch.tensor(True), key_mask, sinks=sinks, return_lse=True)
     dense.assert_close(out, dense.joined(expected))
-    ((_, plan, _, programs, *_, route),) = launches_of(launches, "forward")
-    assert programs(plan.tiling) == route.parts == 18  # one for each block, for all four heads
+    ((_, config, _, programs, *_, source),) = launches_of(launches, "forward")
+    assert programs(config.tiling) == source.parts == 18  # one for each block, for all four heads
 
 
 def test_blocks_that_masks_hide_wholly_are_skipped(triton_target, launches):
@@ -94,8 +94,8 @@ def test_blocks_that_masks_hide_wholly_are_skipped(triton_target, launches):
         ("backward_queries", [1, 1, 2, 1, 1, 2]),
         ("backward_keys", [1, 2, 1, 3, 0, 1]),
     ]:
-        ((*_, route),) = launches_of(launches, name)
-        assert route.narrowed.counts.tolist() == expected
+        ((*_, source),) = launches_of(launches, name)
+        assert source.narrowed.counts.tolist() == expected
 
 
 def test_full_blocks_are_masked_only_if_a_border_or_a_hidden_key_is_in_them(
@@ -106,8 +106,8 @@ def test_full_blocks_are_masked_only_if_a_border_or_a_hidden_key_is_in_them(
     learnt, options = operands((1, 1, 32), (1, 1, 48)), {"key_mask": places != 17}
     assert_matches(triton_target, layout, torch.tensor(True), learnt, segment_ids=ids, **options)
     for name in PASSES:
-        ((*_, route),) = launches_of(launches, name)
-        assert (route.narrowed.tile_ids == -1).tolist() == [True] + [False] * 5
+        ((*_, source),) = launches_of(launches, name)
+        assert (source.narrowed.tile_ids == -1).tolist() == [True] + [False] * 5
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")

@@ -20,9 +20,9 @@ def compiled(monkeypatch):
 
     names = []
 
-    def choose(kernel, plan, arguments):
+    def choose(kernel, config, arguments):
         names.append(kernel.fn.__name__)
-        return mock.MagicMock(), plan.tiling
+        return mock.MagicMock(), config.tiling
 
     monkeypatch.setattr(cuda, "_covers", lambda *_: True)
     monkeypatch.setattr(launch, "_is_interpreted", lambda kernel: False)

@@ -9,11 +9,11 @@ try:
     import triton
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "the cuda back end needs Triton, which comes with the CUDA builds of torch", name="triton"
+        "the cuda backend needs Triton, which comes with the CUDA builds of torch", name="triton"
     ) from error
 
 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
-    raise ImportError(f"the cuda back end needs Triton 3.6 or later, got {triton.__version__}")
+    raise ImportError(f"the cuda backend needs Triton 3.6 or later, got {triton.__version__}")
 
 from ..._layout.arithmetic import Pair
 from ..._layout.index import BlockIndex
@@ -26,19 +26,19 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _OLDEST_CAPABILITY = (8, 0)
 
 
-def _covers(operand: Tensor, block: Pair, depth: int = 0) -> bool:
+def _covers(operand: Tensor, block: Pair, head_dim: int = 0) -> bool:
     if not operand.is_cuda and not triton.knobs.runtime.interpret:
-        raise ValueError(f"the cuda back end needs CUDA tensors, got one on {operand.device}")
+        raise ValueError(f"the cuda backend needs CUDA tensors, got one on {operand.device}")
     return (
         operand.dtype in _DTYPES
         and not any(side % tuning.SMALLEST for side in block)
-        and depth <= tuning.MAX_DEPTH
+        and head_dim <= tuning.MAX_HEAD_DIM
         and tuning.chip(operand.device).capability >= _OLDEST_CAPABILITY
     )
 
 
 class CudaKernels:
-    """Results are detached, as autograd forbids changing a view that `portable` may return."""
+    """Results are detached: `portable` may return a view, which autograd forbids changing."""
 
     def __init__(self) -> None:
         self._triton, self._portable = TritonSteps(), Portable()
@@ -65,7 +65,7 @@ class CudaKernels:
     def supports_fused_attention(
         self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> bool:
-        selects = options.block_indices is not None  # and then looks up a layout of any block
+        selects = options.block_indices is not None  # then the layout may have any block
         block = (tuning.SMALLEST, tuning.SMALLEST) if selects else index.block
         return (
             _covers(q, block, max(q.shape[3], v.shape[3]))

@@ -1,8 +1,12 @@
 """The named tuples in which kernels take their arguments.
 
-A kernel is compiled for the `Form` of each `Matrices`, for the fields that are None, and for its
-`Tiling`: never for the value of a number. Any other tensor is contiguous, and has the one dtype
-that its place implies. Integers outside a `Matrices` have 32 bits.
+A kernel is compiled for the `Specialization` of each `Matrices`, the fields that are None, and its
+`Tiling`: never for the value of a number. Any other tensor is contiguous, and has a fixed dtype.
+Integers outside a `Matrices` have 32 bits.
+
+A *line* is a block row, or a block column when going by keys. A *window* is the tile that a program
+holds at once. A *team* is the query heads that share keys and a mask (GQA), and so a window. A
+*part* is one split of a line's keys, as in flash decoding.
 """
 
 from __future__ import annotations
@@ -17,15 +21,15 @@ from torch import Tensor
 VECTOR_BYTES = 16
 
 
-@dataclasses.dataclass(frozen=True, eq=False)  # there is one of each, so that it hashes quickly
-class Form:
+@dataclasses.dataclass(frozen=True, eq=False)  # interned, so that it hashes by identity
+class Specialization:
     dtype: torch.dtype
     unit_stride: str | None  # the name of a stride that is 1
     whole_vectors: tuple[str, ...]  # the fields that are multiples of `VECTOR_BYTES`
     is_long: bool  # whether its numbers need 64 bits
 
 
-_form = functools.lru_cache(maxsize=None)(Form)
+_specialization = functools.lru_cache(maxsize=None)(Specialization)
 
 
 class Matrices(NamedTuple):
@@ -41,7 +45,7 @@ class Matrices(NamedTuple):
     col_stride: int
     rows: int
     cols: int
-    form: Form
+    spec: Specialization
 
 
 @functools.lru_cache(maxsize=1024)
@@ -59,7 +63,7 @@ def _described(
             names: Any = "batch_stride", "group_stride", f"{across}_stride", f"{along}s"
             if is_aligned and not any(fields[x] * dtype.itemsize % VECTOR_BYTES for x in names):
                 whole_vectors = ("data", *names)
-    return (*numbers, _form(dtype, unit_stride, whole_vectors, max(numbers) >= 2**31))
+    return (*numbers, _specialization(dtype, unit_stride, whole_vectors, max(numbers) >= 2**31))
 
 
 def matrices(tensor: Tensor) -> Matrices:
@@ -69,12 +73,12 @@ def matrices(tensor: Tensor) -> Matrices:
 
 
 def per_token(tensor: Tensor | None) -> Matrices | None:
-    """`[batch, length]` as `[batch, 1, length, 1]`, in one form for every length."""
+    """`[batch, length]` as `[batch, 1, length, 1]`, with one specialization for every length."""
     if tensor is None:
         return None
     (batch, length), (batch_stride, stride) = tensor.shape, tensor.stride()
-    form = _form(tensor.dtype, None, (), max(batch_stride, stride) >= 2**31)
-    return Matrices(tensor, batch_stride if batch > 1 else 0, 0, stride, 0, length, 1, form)
+    spec = _specialization(tensor.dtype, None, (), max(batch_stride, stride) >= 2**31)
+    return Matrices(tensor, batch_stride if batch > 1 else 0, 0, stride, 0, length, 1, spec)
 
 
 class Walk(NamedTuple):
@@ -91,12 +95,12 @@ class Walk(NamedTuple):
 
 
 class Narrowed(NamedTuple):
-    """The blocks of a walk that each sample's masks leave. They move to the front of their part."""
+    """The blocks that each batch element's masks leave, moved to the front of their part."""
 
-    cols: Any  # [samples, blocks]
-    tile_ids: Any  # [samples, blocks]: `FULL` only where those masks hide nothing either
-    counts: Any  # [samples, groups of a sample, lines, parts]
-    sample_stride: int  # 0 if each sample has its own groups, and so its own blocks
+    cols: Any  # [batch, blocks]
+    tile_ids: Any  # [batch, blocks]: `FULL` only where those masks keep everything too
+    counts: Any  # [batch, groups of one element, lines, parts]
+    batch_stride: int  # 0 if each batch element has its own groups, and so its own blocks
 
 
 class Lists(NamedTuple):
@@ -105,9 +109,9 @@ class Lists(NamedTuple):
     Both are in rising order, so a repeat follows its first. A line is one of these lists.
     """
 
-    entries: Any  # [samples, groups, rows * length]
-    offsets: Any  # [samples, groups, blocks + 1], for the lists of key blocks; else None
-    samples: int  # 1 or the batch
+    entries: Any  # [batch, groups, rows * length]
+    offsets: Any  # [batch, groups, blocks + 1], for the lists of key blocks; else None
+    batch: int  # 1 or the batch
     groups: int
     rows: int
     length: int  # of a row's list, with the entries that name no block
@@ -115,7 +119,7 @@ class Lists(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """A layout in which any element can be found at once."""
+    """A layout as a dense grid of tile ids, for random access."""
 
     tile_ids: Any  # [groups, rows, cols], with `ABSENT` where there is no block
     tiles: Any  # the bit-packed pool
@@ -128,17 +132,17 @@ class Lookup(NamedTuple):
 ABSENT = -2
 
 
-class Route(NamedTuple):
-    """Which queries meet which keys: those of `walk`, or those of `lists` that `lookup` keeps."""
+class KeySource(NamedTuple):
+    """The keys of each query: those of `walk`, or those of `lists` that `lookup` keeps."""
 
-    samples: int
-    key_samples: int  # the same, or 1
+    batch: int
+    key_batch: int  # the same, or 1
     heads: int
     sharing: int  # the query heads of one key head
     queries: int
     keys: int
-    groups: int  # of the layout, for one sample
-    group_stride: int  # from one sample's groups to the next's
+    groups: int  # of the layout, for one batch element
+    group_stride: int  # from one batch element's groups to the next's
     parts: int  # into which each line is split
     walk: Any
     narrowed: Any
@@ -149,14 +153,14 @@ class Route(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """What turns attention's products into weights. Absent parts are None, and compile away."""
+    """The score modifications and dropout. Absent parts are None, and compile away."""
 
     scale: float
     scale_tensor: Any
     softcap: float | None
     relative_bias: Any  # Matrices [H, 1, 2R + 1, 1]
     distance: int
-    distances: Any  # these take its place
+    distances: Any  # one for each batch element, in place of `distance`
     bias: Any  # Matrices [B, H, Lq, Lk]
     key_mask: Any  # these three are Matrices [B, 1, length, 1]
     q_segments: Any
@@ -165,7 +169,7 @@ class Scoring(NamedTuple):
     seed: Any
     dropout_p: float
     survivor_scale: float
-    end: None = None  # as in `Route`
+    end: None = None  # as in `KeySource`
 
 
 class Tiling(NamedTuple):

@@ -1,7 +1,7 @@
-"""Compiles a kernel with the first plan that suits the chip, and launches it.
+"""Compiles a kernel with the first config that suits the GPU, and launches it.
 
 Triton's own launch would examine every argument at every call, and compile anew for each number
-that is 1 or a multiple of 16. `arguments.py` says what counts here.
+that is 1 or a multiple of 16. `arguments.py` says what kernels are specialized on here.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import mangle_type
 
 from .arguments import VECTOR_BYTES, Matrices, Tiling
-from .tuning import Plan
+from .tuning import KernelConfig
 
 _chosen: dict[Any, tuple[Any, Tiling]] = {}
 
@@ -29,22 +29,21 @@ def _is_interpreted(kernel: Any) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def _places(types: tuple[type, ...]) -> tuple[list[int], list[int]]:
-    """Where the `Matrices` are, and where the other tuples."""
+    """The positions of the `Matrices`, and of the other tuples."""
     tuples = [n for n, kind in enumerate(types) if issubclass(kind, tuple)]
-    return [n for n in tuples if types[n] is Matrices], [
-        n for n in tuples if types[n] is not Matrices
-    ]
+    matrices = [n for n in tuples if types[n] is Matrices]
+    return matrices, [n for n in tuples if n not in matrices]
 
 
-def _forms(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """All that `_source` reads of them. No line of Python runs for a number, as they are many."""
-    forms: tuple[Any, ...] = tuple(map(type, arguments))
-    of_matrices, of_others = _places(forms)
+def _cache_key(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """Everything that `_source` reads. For speed, no Python code runs for a plain number."""
+    key: tuple[Any, ...] = tuple(map(type, arguments))
+    of_matrices, of_others = _places(key)
     for n in of_matrices:
-        forms += (arguments[n].form,)
+        key += (arguments[n].spec,)
     for n in of_others:
-        forms += (_forms(arguments[n]),)
-    return forms
+        key += (_cache_key(arguments[n]),)
+    return key
 
 
 def _source(kernel: Any, tiling: Tiling, arguments: Sequence[Any]) -> Any:
@@ -56,12 +55,12 @@ def _source(kernel: Any, tiling: Tiling, arguments: Sequence[Any]) -> Any:
         return "constexpr"
 
     def field_type(x: Matrices, name: str, path: tuple[int, ...]) -> Any:
-        if name in x.form.whole_vectors:
-            multiple = VECTOR_BYTES // (1 if name == "data" else x.form.dtype.itemsize)
+        if name in x.spec.whole_vectors:
+            multiple = VECTOR_BYTES // (1 if name == "data" else x.spec.dtype.itemsize)
             attributes[path] = [["tt.divisibility", multiple]]
-        if name in ("form", x.form.unit_stride):
+        if name in ("spec", x.spec.unit_stride):
             return constant(path, 1)
-        return mangle_type(x.data) if name == "data" else "i64" if x.form.is_long else "i32"
+        return mangle_type(x.data) if name == "data" else "i64" if x.spec.is_long else "i32"
 
     def type_of(x: Any, path: tuple[int, ...]) -> Any:
         if isinstance(x, Matrices):
@@ -78,13 +77,13 @@ def _source(kernel: Any, tiling: Tiling, arguments: Sequence[Any]) -> Any:
     return ASTSource(kernel, dict(zip(kernel.arg_names, types)), constants, attributes)
 
 
-def _choose(kernel: Any, plan: Plan, arguments: Sequence[Any]) -> tuple[Any, Tiling]:
-    """Of the plans that fit in shared memory, the first that spills no registers, or the fewest.
+def _choose(kernel: Any, config: KernelConfig, arguments: Sequence[Any]) -> tuple[Any, Tiling]:
+    """Among the configs that fit in shared memory, the first with the fewest register spills.
 
     Unlike timing them, this gives the same answer in every run and never waits for the device.
     """
     fitting = []
-    for tiling, warps, stages, _ in plan.or_leaner():
+    for tiling, warps, stages, _ in config.with_fallbacks():
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
         compiled = triton.compile(_source(kernel, tiling, arguments), options=options)
         with contextlib.suppress(OutOfResources):
@@ -102,21 +101,21 @@ def _choose(kernel: Any, plan: Plan, arguments: Sequence[Any]) -> tuple[Any, Til
 
 def launch(
     kernel: Any,
-    plan: Plan,
+    config: KernelConfig,
     device: torch.device,
     programs: Callable[[Tiling], int],
     *arguments: Any,
 ) -> None:
-    """The kernel's last argument is the tiling."""
-    if not programs(plan.tiling):
+    """Launches `programs(tiling)` programs, passing the tiling as the last argument."""
+    if not programs(config.tiling):
         return
     if _is_interpreted(kernel):
-        kernel[(programs(plan.tiling),)](*arguments, plan.tiling)
+        kernel[(programs(config.tiling),)](*arguments, config.tiling)
         return
-    key = kernel.fn, plan, device, _forms(arguments)
+    key = kernel.fn, config, device, _cache_key(arguments)
     with torch.cuda.device(-1 if device.index is None else device.index):
         chosen = _chosen.get(key)
         if chosen is None:
-            chosen = _chosen[key] = _choose(kernel, plan, arguments)
+            chosen = _chosen[key] = _choose(kernel, config, arguments)
         compiled, tiling = chosen
         compiled[programs(tiling), 1, 1](*arguments, tiling)

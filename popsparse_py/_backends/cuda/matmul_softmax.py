@@ -1,4 +1,4 @@
-"""Allocates the results of the products and of softmax, and launches their kernels."""
+"""Allocates the results of SpMM, SDDMM and softmax, and launches their kernels."""
 
 from __future__ import annotations
 
@@ -14,22 +14,24 @@ from .launch import launch
 
 
 def _launch_on_lines(
-    kernel: Any, plan: tuning.Plan, count: int, walk: Walk, *operands: Matrices
+    kernel: Any, config: tuning.KernelConfig, count: int, walk: Walk, *operands: Matrices
 ) -> None:
     """Runs a kernel on every line of `count` matrices."""
     lines, device = count * walk.lines, operands[0].data.device
-    launch(kernel, plan, device, lambda t: lines * (t.height // t.rows), *operands, walk)
+    launch(kernel, config, device, lambda t: lines * (t.height // t.rows), *operands, walk)
 
 
 def _softmax(kernel: Any, index: BlockIndex, *operands: Tensor) -> Tensor:
     out = operands[0].new_empty(operands[0].shape)
-    plan, walk = tuning.elementwise(index.block), tables.walk(index, out.device)
-    _launch_on_lines(kernel, plan, len(out) * index.groups, walk, *map(matrices, (*operands, out)))
+    config, walk = tuning.elementwise(index.block), tables.walk(index, out.device)
+    _launch_on_lines(
+        kernel, config, len(out) * index.groups, walk, *map(matrices, (*operands, out))
+    )
     return out
 
 
 def _cleared(values: Tensor, index: BlockIndex) -> Tensor:
-    """With zeros in the masked slots. Values that the batch shares are copied once."""
+    """Copies the values with zeros in masked slots; only once if the batch shares them."""
     if not len(index.tiles):
         return values
     distinct = values if values.stride(0) else values[:1]
@@ -59,11 +61,11 @@ class TritonSteps:
         shape = index.outer_size(transpose, dense_first), columns
         out = dense.new_empty((batch, groups, *(shape[::-1] if dense_first else shape)))
         block = index.block[::-1] if by_columns else index.block
-        plan = tuning.spmm(block, tuning.numbers(dense.dtype), columns)
+        config = tuning.spmm(block, tuning.precision_of(dense.dtype), columns)
         _launch_on_lines(
             matmul_softmax.spmm,
-            plan,
-            batch * groups * -(-columns // plan.tiling.depth),
+            config,
+            batch * groups * -(-columns // config.tiling.depth),
             tables.walk(index, dense.device, by_columns),
             matrices(values.mT if by_columns else values),
             matrices(dense),
@@ -75,7 +77,7 @@ class TritonSteps:
         out = a.new_empty((len(a), index.num_blocks, *index.block))
         launch(
             matmul_softmax.sddmm,
-            tuning.sddmm(index.block, tuning.numbers(a.dtype), a.shape[3]),
+            tuning.sddmm(index.block, tuning.precision_of(a.dtype), a.shape[3]),
             out.device,
             lambda tiling: out.numel() // (tiling.rows * tiling.step),
             *map(matrices, (a, b, out)),

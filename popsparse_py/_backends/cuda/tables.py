@@ -1,4 +1,7 @@
-"""Puts a layout's tables on a device: once, and without waiting for the device."""
+"""Builds the tables that kernels follow, with no host synchronization.
+
+A layout's tables are copied to a device once. A selection's block indices are sorted there.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from ..._compat import tracing
 from ..._layout import arithmetic
 from ..._layout.index import BlockIndex
 from .. import device_tables
-from .arguments import ABSENT, VECTOR_BYTES, Lookup, Walk
+from .arguments import ABSENT, VECTOR_BYTES, Lists, Lookup, Walk
 
 _ALIGNMENT = VECTOR_BYTES // 4  # int32s; the tiles are also read as wider words
 
@@ -20,7 +23,7 @@ _ALIGNMENT = VECTOR_BYTES // 4  # int32s; the tiles are also read as wider words
 class _Upload:
     """A named tuple whose arrays are int32 tensors on a device.
 
-    They go in one copy, as decoding makes a layout for each token.
+    They go in one copy, since decoding makes a layout for each token.
     """
 
     def __init__(self, fields: Any, device: torch.device) -> None:
@@ -97,7 +100,7 @@ def lookup(index: BlockIndex, device: torch.device) -> Lookup:
 
 
 def lowest_diagonal(index: BlockIndex, side: int) -> int:
-    """The least column minus row among the layout's square windows. It must have a block."""
+    """The least column minus row among the square windows of a layout that has a block."""
 
     def find(index: BlockIndex) -> int:
         (height, width), (_, rows, cols) = index.block, index.coordinates()
@@ -116,10 +119,8 @@ def _by_diagonals(index: BlockIndex, side: int) -> Walk:
     diagonals = cols - rows - lowest_diagonal(index, side)
     count = int(diagonals.max()) + 1
     lines = groups * count + diagonals
-    order, offsets = (
-        np.argsort(lines, kind="stable"),
-        arithmetic.offsets(lines, index.groups * count),
-    )
+    order = np.argsort(lines, kind="stable")
+    offsets = arithmetic.offsets(lines, index.groups * count)
     tiles = _words(index.tiles)
     return _walk(offsets, index.groups, cols[order], rows[order], tile_ids[order], tiles)
 
@@ -130,3 +131,22 @@ def diagonals(index: BlockIndex, device: torch.device, side: int) -> Walk:
     `cols` and `stored` are each window's column and row, counted in windows.
     """
     return _on_device(index, device, _by_diagonals, side)
+
+
+def _clamped(indices: Tensor, blocks: int) -> Tensor:
+    """int32, in which an entry that names no block is -1 or `blocks`."""
+    return indices.clamp(-1, blocks).int()
+
+
+def lists_by_rows(indices: Tensor, blocks: int) -> Lists:
+    entries = _clamped(indices, blocks).sort().values.contiguous()
+    batch, groups, rows, length = indices.shape
+    return Lists(entries, None, batch, groups, rows, length, blocks)
+
+
+def lists_by_blocks(indices: Tensor, blocks: int) -> Lists:
+    batch, groups, rows, length = indices.shape
+    named, places = _clamped(indices, blocks).flatten(2).contiguous().sort(stable=True)
+    edges = torch.arange(blocks + 1, dtype=torch.int32, device=indices.device)
+    offsets = torch.searchsorted(named, edges.repeat(batch, groups, 1), out_int32=True)
+    return Lists(places.int().floor_divide_(length), offsets, batch, groups, rows, length, blocks)

@@ -34,11 +34,11 @@ def _check_specialisation(kernel, *arguments):
     named = types.SimpleNamespace(__name__=kernel.fn.__name__, arg_names=kernel.arg_names)
     source = launch._source(named, tiling, given)
     told = source.signature, source.attrs, list(source.constants)
-    assert _signatures.setdefault((kernel.fn, launch._forms(given)), told) == told
+    assert _signatures.setdefault((kernel.fn, launch._cache_key(given)), told) == told
 
     def check(x, kind, path, is_strided=False):
         if kind == "constexpr":
-            assert isinstance(x, records.Form) or x == source.constants[path], path
+            assert isinstance(x, records.Specialization) or x == source.constants[path], path
         elif isinstance(x, tuple):
             for n, pair in enumerate(zip(x, kind)):
                 check(*pair, (*path, n), isinstance(x, records.Matrices))

@@ -3,7 +3,7 @@
 The queries' gradient goes along rows. Those of keys and values go along columns, with every window
 transposed, and that of `relative_bias` along diagonals. So each output element has one writer.
 
-The first leaves the others `terms`, `[B, H, Lq, 2]`. The gradient of a row's scores is
+The first writes `terms`, `[B, H, Lq, 2]`, for the others. The gradient of a row's scores is
 `weights * (gain * grad_weights - mean)`, where `gain` is the share that the sinks leave.
 """
 
@@ -12,13 +12,13 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from ..arguments import Matrices, Route, Scoring
+from ..arguments import KeySource, Matrices, Scoring
 from .kv_iteration import (
     Tokens,
     begin,
     group_of,
     load_rows,
-    meet,
+    next_tokens,
     numbered,
     of_queries,
     own_keys,
@@ -29,18 +29,18 @@ from .memory import span
 from .score_mods import (
     EMPTY,
     Scalars,
+    dropout_keeps,
     in_base_2,
     load_scalars,
     log_sum_exp,
     scores_of,
-    survives,
-    unhidden,
+    unmasked,
 )
 
 
 @triton.jit
-def _load_pairs(pairs: tl.tensor, route: Route, queries: Tokens) -> tl.tuple:
-    first, places = numbered(route, queries)
+def _load_pairs(pairs: tl.tensor, source: KeySource, queries: Tokens) -> tl.tuple:
+    first, places = numbered(source, queries)
     own = pairs + 2 * first + 2 * places
     return tl.load(own, queries.valid, 0.0), tl.load(own + 1, queries.valid, 0.0)
 
@@ -56,15 +56,15 @@ def _differentiate(
     terms: tl.tuple,
     scalars: Scalars,
     scoring: Scoring,
-    route: Route,
+    source: KeySource,
     T: tl.constexpr,
 ) -> tl.tuple:
-    """The weights that met the values, the scores' gradient, and the slope of their cap.
+    """Recomputes the weights of the values, the scores' gradient and the softcap's derivative.
 
     Of `own` and `other`, one is the rows of `q` and `grad`, and one those of `k` and `v`.
     """
     products = tl.dot(own[0], tl.trans(other[0]), input_precision=T.precision)
-    scores, slope = scores_of(products, queries, keys, spot, scalars, scoring, route, T)
+    scores, slope = scores_of(products, queries, keys, spot, scalars, scoring, source, T)
     exponents = in_base_2(scores - of_queries(softmax_stats[0], T), scoring)
     weights = tl.exp2(exponents - of_queries(softmax_stats[1], T))
     grad_weights = tl.dot(own[1], tl.trans(other[1]), input_precision=T.precision)
@@ -73,7 +73,7 @@ def _differentiate(
         used *= of_queries(terms[1], T)
         grad_weights *= of_queries(terms[1], T)
     if scoring.seed is not None:
-        kept = survives(queries, keys, scalars, scoring, T)
+        kept = dropout_keeps(queries, keys, scalars, scoring, T)
         used = tl.where(kept, used, 0)
         grad_weights = tl.where(kept, grad_weights * scoring.survivor_scale, 0)
     return used, weights * (grad_weights - of_queries(terms[0], T)), slope
@@ -93,44 +93,46 @@ def backward_queries(
     grad_scale: tl.tensor,
     grad_sinks: tl.tensor,
     scoring: Scoring,
-    route: Route,
+    source: KeySource,
     T: tl.constexpr,
 ) -> None:
     """`grad_scale` and `grad_sinks` get each row's share, `[B, H, Lq]`."""
-    queries, head, line, part = own_queries(route, T)
+    queries, head, line, part = own_queries(source, T)
     scalars = load_scalars(scoring, queries.sample)
-    first, places = numbered(route, queries)
+    first, places = numbered(source, queries)
     places += first
-    q_rows, upstream = load_rows(q, queries, T.depth), load_rows(grad, queries, T.value_depth)
-    peak, log_mass = _load_pairs(softmax_stats, route, queries)
-    mean = tl.sum(upstream.to(tl.float32) * load_rows(out, queries, T.value_depth), 1)
+    q_rows, grad_output = load_rows(q, queries, T.depth), load_rows(grad, queries, T.value_depth)
+    row_max, log_sum = _load_pairs(softmax_stats, source, queries)
+    mean = tl.sum(grad_output.to(tl.float32) * load_rows(out, queries, T.value_depth), 1)
     gain = tl.full((T.rows,), 1.0, tl.float32)
     if scoring.sinks is not None:
-        excess = tl.load(scoring.sinks + queries.head) - log_sum_exp(peak, log_mass, scoring)
+        excess = tl.load(scoring.sinks + queries.head) - log_sum_exp(row_max, log_sum, scoring)
         tl.store(grad_sinks + places, -mean / (1 + tl.exp(-excess)), queries.valid)
         gain /= 1 + tl.exp(excess)
         mean *= gain
     if grad_lse is not None:
-        mean -= tl.load(grad_lse + places, queries.valid & (log_mass != EMPTY), 0.0)
+        mean -= tl.load(grad_lse + places, queries.valid & (log_sum != EMPTY), 0.0)
     tl.store(terms + 2 * places, mean, queries.valid)
     tl.store(terms + 2 * places + 1, gain, queries.valid)
     total = tl.zeros((T.rows, T.depth), tl.float32)
-    steps, cursor = begin(route, queries, head, line, part, T)
+    steps, cursor = begin(source, queries, head, line, part, T)
     for step in range(steps):
-        cursor, listed, spot = meet(route, cursor, step, queries.sample, head // route.sharing, T)
-        keys = unhidden(listed, scoring)
+        cursor, listed, spot = next_tokens(
+            source, cursor, step, queries.sample, head // source.sharing, T
+        )
+        keys = unmasked(listed, scoring)
         k_rows, v_rows = load_rows(k, keys, T.depth), load_rows(v, keys, T.value_depth)
         _used, grad_scores, slope = _differentiate(
-            (q_rows, upstream),
+            (q_rows, grad_output),
             (k_rows, v_rows),
             queries,
             keys,
             spot,
-            (peak, log_mass),
+            (row_max, log_sum),
             (mean, gain),
             scalars,
             scoring,
-            route,
+            source,
             T,
         )
         grad_scaled = (grad_scores * slope).to(k_rows.dtype)
@@ -151,43 +153,43 @@ def backward_keys(
     grad_k: Matrices,
     grad_v: Matrices,
     scoring: Scoring,
-    route: Route,
+    source: KeySource,
     T: tl.constexpr,
 ) -> None:
-    """The keys meet each sample and each team of heads that shares them, in turn."""
+    """Loops over each batch element and each team of heads that shares these keys."""
     TEAM: tl.constexpr = T.team if T.team > 0 else 1
-    own, line = own_keys(route, T)
+    own, line = own_keys(source, T)
     k_rows, v_rows = load_rows(k, own, T.depth), load_rows(v, own, T.value_depth)
     for_keys = tl.zeros((T.rows, T.depth), tl.float32)
     for_values = tl.zeros((T.rows, T.value_depth), tl.float32)
-    teams = route.sharing // TEAM
-    for turn in range(route.samples // route.key_samples * teams):
-        sample, head = own.sample + turn // teams, own.head * route.sharing + turn % teams * TEAM
+    teams = source.sharing // TEAM
+    for turn in range(source.batch // source.key_batch * teams):
+        sample, head = own.sample + turn // teams, own.head * source.sharing + turn % teams * TEAM
         scalars = load_scalars(scoring, sample)
-        keys = unhidden(Tokens(sample, own.head, own.first, own.within, own.valid), scoring)
-        steps, cursor = begin(route, keys, head, line, 0, T)
+        keys = unmasked(Tokens(sample, own.head, own.first, own.within, own.valid), scoring)
+        steps, cursor = begin(source, keys, head, line, 0, T)
         for step in range(steps):
-            cursor, queries, spot = meet(route, cursor, step, sample, head, T)
+            cursor, queries, spot = next_tokens(source, cursor, step, sample, head, T)
             q_rows = load_rows(q, queries, T.depth)
-            upstream = load_rows(grad, queries, T.value_depth)
+            grad_output = load_rows(grad, queries, T.value_depth)
             used, grad_scores, slope = _differentiate(
                 (k_rows, v_rows),
-                (q_rows, upstream),
+                (q_rows, grad_output),
                 queries,
                 keys,
                 spot,
-                _load_pairs(softmax_stats, route, queries),
-                _load_pairs(terms, route, queries),
+                _load_pairs(softmax_stats, source, queries),
+                _load_pairs(terms, source, queries),
                 scalars,
                 scoring,
-                route,
+                source,
                 T,
             )
             grad_scaled = grad_scores * slope
-            if scoring.key_mask is not None:  # a hidden key's NaN can reach only its own row
+            if scoring.key_mask is not None:  # a masked key's NaN can reach only its own row
                 grad_scaled = tl.where(keys.valid[:, None], grad_scaled, 0)
-            grad_scaled, used = grad_scaled.to(q_rows.dtype), used.to(upstream.dtype)
-            for_values = tl.dot(used, upstream, for_values, input_precision=T.precision)
+            grad_scaled, used = grad_scaled.to(q_rows.dtype), used.to(grad_output.dtype)
+            for_values = tl.dot(used, grad_output, for_values, input_precision=T.precision)
             for_keys = tl.dot(grad_scaled, q_rows, for_keys, input_precision=T.precision)
     store_rows(grad_k, own, for_keys * load_scalars(scoring, own.sample).scale)
     store_rows(grad_v, own, for_values * scoring.survivor_scale)
@@ -203,7 +205,7 @@ def backward_diagonals(
     terms: tl.tensor,
     sums: tl.tensor,
     scoring: Scoring,
-    route: Route,
+    source: KeySource,
     T: tl.constexpr,
 ) -> None:
     """Sums the scores' gradient along each diagonal, into `[B, H, 2, (lines + 1) * side]`.
@@ -211,30 +213,30 @@ def backward_diagonals(
     A line of windows shares diagonals with the line before it and the one after. So it writes those
     below its windows' own diagonal to the first of the two rows, and the rest to the second.
     """
-    walk, side = route.walk, tl.arange(0, T.rows)
+    walk, side = source.walk, tl.arange(0, T.rows)
     matrix, line = tl.program_id(0) // walk.lines, tl.program_id(0) % walk.lines
     line = tl.load(walk.schedule + line)
-    sample, head = matrix // route.heads, matrix % route.heads
+    sample, head = matrix // source.heads, matrix % source.heads
     scalars = load_scalars(scoring, sample)
     total = tl.zeros((T.rows, T.rows), tl.float32)
-    first, count = span(walk, group_of(route, sample, head), line)
+    first, count = span(walk, group_of(source, sample, head), line)
     for window in range(first, first + count):
         row, col = tl.load(walk.stored + window) * T.rows, tl.load(walk.cols + window) * T.rows
         top = row % T.height
-        queries = Tokens(sample, head, row - top, top + side, side < route.queries - row)
-        keys = Tokens(sample, head // route.sharing, col, side, side < route.keys - col)
-        keys = unhidden(keys, scoring)
+        queries = Tokens(sample, head, row - top, top + side, side < source.queries - row)
+        keys = Tokens(sample, head // source.sharing, col, side, side < source.keys - col)
+        keys = unmasked(keys, scoring)
         _used, grad_scores, _slope = _differentiate(
             (load_rows(q, queries, T.depth), load_rows(grad, queries, T.value_depth)),
             (load_rows(k, keys, T.depth), load_rows(v, keys, T.value_depth)),
             queries,
             keys,
             (tl.load(walk.tile_ids + window), col % T.width),
-            _load_pairs(softmax_stats, route, queries),
-            _load_pairs(terms, route, queries),
+            _load_pairs(softmax_stats, source, queries),
+            _load_pairs(terms, source, queries),
             scalars,
             scoring,
-            route,
+            source,
             T,
         )
         total += grad_scores

@@ -1,6 +1,6 @@
-"""Device functions that bring attention's queries and keys together, by a walk or by lists.
+"""Device functions that iterate over attention's keys, by a layout or by a selection's lists.
 
-A program owns the tokens of a window's rows, and meets those of its columns step by step.
+A program owns the tokens of a window's rows, and loops over those of its columns.
 """
 
 from __future__ import annotations
@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..arguments import Lists, Matrices, Route
-from .memory import FULL, MASKED, advance, assignment, cursor_at, hide, span
+from ..arguments import KeySource, Lists, Matrices
+from .memory import FULL, MASKED, advance, assignment, cursor_at, fill_masked, span
 
 _COUNTED_AT_ONCE = tl.constexpr(256)
 _FAR = tl.constexpr(2**31 - 1)
 
 
 class Tokens(NamedTuple):
-    """Some queries or keys of one sample. Each lies at `first + within`."""
+    """Some queries or keys of one batch element. Each lies at `first + within`."""
 
     sample: Any
     head: Any  # one for all, or one for each query of a team
     first: Any
     within: Any
-    valid: Any  # those that exist; the others have a head that does, and no negative place
+    valid: Any  # those that exist; the others still have a valid head and no negative index
 
 
 @triton.jit
@@ -76,24 +76,24 @@ def load_each(x: Matrices, tokens: Tokens) -> tl.tensor:
 
 
 @triton.jit
-def numbered(route: Route, queries: Tokens) -> tl.tuple:
-    """Their places in a contiguous `[B, H, Lq]`: a long number, and a vector to add to it."""
-    first = queries.sample.to(tl.int64) * (route.heads * route.queries) + queries.first
+def numbered(source: KeySource, queries: Tokens) -> tl.tuple:
+    """Their offsets in a contiguous `[B, H, Lq]`: an int64 base, and a vector to add to it."""
+    first = queries.sample.to(tl.int64) * (source.heads * source.queries) + queries.first
     if len(queries.head.shape) == 0:
-        first, places = first + queries.head * route.queries, queries.within
+        first, places = first + queries.head * source.queries, queries.within
     else:
-        places = queries.head * route.queries + queries.within
+        places = queries.head * source.queries + queries.within
     return first, places
 
 
 @triton.jit
-def group_of(route: Route, sample: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return sample * route.group_stride + head % route.groups
+def group_of(source: KeySource, sample: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return sample * source.group_stride + head % source.groups
 
 
 @triton.jit
 def share(first: tl.tensor, count: tl.tensor, part: tl.tensor, parts: tl.tensor) -> tl.tuple:
-    """The first and the count of one part of a run."""
+    """The start and the length of one of `parts` equal splits of a range."""
     each = tl.cdiv(count, parts)
     skipped = tl.minimum(part * each, count)
     return first + skipped, tl.minimum(each, count - skipped)
@@ -101,33 +101,33 @@ def share(first: tl.tensor, count: tl.tensor, part: tl.tensor, parts: tl.tensor)
 
 @triton.jit
 def _begin_walk(
-    route: Route,
+    source: KeySource,
     sample: tl.tensor,
     head: tl.tensor,
     line: tl.tensor,
     part: tl.tensor,
     T: tl.constexpr,
 ) -> tl.tuple:
-    first, count = span(route.walk, group_of(route, sample, head), line)
+    first, count = span(source.walk, group_of(source, sample, head), line)
     if T.team > 0:
-        first, count = share(first, count, part, route.parts)
-    if route.narrowed is None:
-        cols, tile_ids = route.walk.cols, route.walk.tile_ids
+        first, count = share(first, count, part, source.parts)
+    if source.narrowed is None:
+        cols, tile_ids = source.walk.cols, source.walk.tile_ids
     else:
-        own = sample.to(tl.int64) * route.narrowed.sample_stride
-        cols, tile_ids = route.narrowed.cols + own, route.narrowed.tile_ids + own
-        slot = (sample * route.groups + head % route.groups) * route.walk.lines + line
-        count = tl.load(route.narrowed.counts + (slot * route.parts + part))
+        own = sample.to(tl.int64) * source.narrowed.batch_stride
+        cols, tile_ids = source.narrowed.cols + own, source.narrowed.tile_ids + own
+        slot = (sample * source.groups + head % source.groups) * source.walk.lines + line
+        count = tl.load(source.narrowed.counts + (slot * source.parts + part))
     # The last block may reach past the matrix.
     last = tl.load(cols + (first + count - 1), count > 0, 0) * T.width
-    spare = tl.maximum(T.width - ((route.queries if T.by_keys else route.keys) - last), 0)
+    spare = tl.maximum(T.width - ((source.queries if T.by_keys else source.keys) - last), 0)
     steps = tl.maximum(count * (T.width // T.step) - spare // T.step, 0)
     return steps, cursor_at(cols, tile_ids, first, steps, 0, T)
 
 
 @triton.jit
 def _step_walk(
-    route: Route,
+    source: KeySource,
     cursor: tl.tuple,
     step: tl.tensor,
     sample: tl.tensor,
@@ -136,16 +136,16 @@ def _step_walk(
 ) -> tl.tuple:
     cursor, _block, tile, left, col = advance(cursor, step, T)
     within = tl.arange(0, T.step)
-    valid = within < (route.queries if T.by_keys else route.keys) - col
+    valid = within < (source.queries if T.by_keys else source.keys) - col
     return cursor, Tokens(sample, head, col, within, valid), (tile, left)
 
 
 @triton.jit
-def _list_of(route: Route, sample: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Counting through the samples and their groups."""
-    lists = route.lists
-    group = head // (route.heads // lists.groups)
-    return (sample % lists.samples).to(tl.int64) * lists.groups + group
+def _list_of(source: KeySource, sample: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """The index of a head's lists, counting through the batch and the groups."""
+    lists = source.lists
+    group = head // (source.heads // lists.groups)
+    return (sample % lists.batch).to(tl.int64) * lists.groups + group
 
 
 @triton.jit
@@ -178,7 +178,7 @@ def _slots(step: tl.tensor, T: tl.constexpr) -> tl.tuple:
 def _list_cursor(
     entries: tl.tensor, count: tl.tensor, first: tl.tensor, step: tl.tensor, T: tl.constexpr
 ) -> tl.tuple:
-    """Like a walk's, it reads one step ahead."""
+    """A cursor that reads one step ahead, as in `advance`."""
     n, _places = _slots(first + step, T)
     entry = tl.load(entries + n, n < count, -1)
     before = tl.load(entries + n - 1, (n > 0) & (n < count), -1)
@@ -187,14 +187,14 @@ def _list_cursor(
 
 @triton.jit
 def _begin_list(
-    route: Route,
+    source: KeySource,
     sample: tl.tensor,
     head: tl.tensor,
     line: tl.tensor,
     part: tl.tensor,
     T: tl.constexpr,
 ) -> tl.tuple:
-    lists, own = route.lists, _list_of(route, sample, head)
+    lists, own = source.lists, _list_of(source, sample, head)
     entries = lists.entries + own * lists.rows * lists.length
     if T.by_keys:
         offsets = lists.offsets + (own * (lists.blocks + 1) + line)
@@ -204,13 +204,13 @@ def _begin_list(
     else:
         entries, count = _named_blocks(entries + line * lists.length, lists)
         slots = count.to(tl.int64) * T.width
-    first, steps = share(0, tl.cdiv(slots, T.step).to(tl.int32), part, route.parts)
+    first, steps = share(0, tl.cdiv(slots, T.step).to(tl.int32), part, source.parts)
     return steps, _list_cursor(entries, count, first, 0, T)
 
 
 @triton.jit
 def _step_list(
-    route: Route,
+    source: KeySource,
     cursor: tl.tuple,
     step: tl.tensor,
     sample: tl.tensor,
@@ -221,7 +221,7 @@ def _step_list(
     _n, places = _slots(first + step, T)
     if T.by_keys and T.team > 1:
         head, places = head + places // T.width, places % T.width
-    end = route.queries if T.by_keys else route.keys
+    end = source.queries if T.by_keys else source.keys
     within = tl.where(entry < 0, end, entry * T.width) + places
     tokens = Tokens(sample, head, tl.zeros_like(sample), within, within < end)
     return _list_cursor(entries, count, first, step + 1, T), tokens, (step, step)
@@ -229,19 +229,24 @@ def _step_list(
 
 @triton.jit
 def begin(
-    route: Route, own: Tokens, head: tl.tensor, line: tl.tensor, part: tl.tensor, T: tl.constexpr
+    source: KeySource,
+    own: Tokens,
+    head: tl.tensor,
+    line: tl.tensor,
+    part: tl.tensor,
+    T: tl.constexpr,
 ) -> tl.tuple:
-    """The number of steps, and a cursor for `meet`. `head` is the first query head of the team."""
+    """The number of steps, and a cursor for `next_tokens`. `head` is the team's first head."""
     if T.listed:
-        steps, cursor = _begin_list(route, own.sample, head, line, part, T)
+        steps, cursor = _begin_list(source, own.sample, head, line, part, T)
     else:
-        steps, cursor = _begin_walk(route, own.sample, head, line, part, T)
+        steps, cursor = _begin_walk(source, own.sample, head, line, part, T)
     return steps * tl.max(own.valid.to(tl.int32)), cursor
 
 
 @triton.jit
-def meet(
-    route: Route,
+def next_tokens(
+    source: KeySource,
     cursor: tl.tuple,
     step: tl.tensor,
     sample: tl.tensor,
@@ -250,64 +255,64 @@ def meet(
 ) -> tl.tuple:
     """The next cursor, this step's tokens, which start at `head`, and its spot for `restrict`."""
     if T.listed:
-        cursor, tokens, spot = _step_list(route, cursor, step, sample, head, T)
+        cursor, tokens, spot = _step_list(source, cursor, step, sample, head, T)
     else:
-        cursor, tokens, spot = _step_walk(route, cursor, step, sample, head, T)
+        cursor, tokens, spot = _step_walk(source, cursor, step, sample, head, T)
     return cursor, tokens, spot
 
 
 @triton.jit
-def own_queries(route: Route, T: tl.constexpr) -> tl.tuple:
+def own_queries(source: KeySource, T: tl.constexpr) -> tl.tuple:
     """This program's queries, the first of their heads, their line and its part."""
     if T.team == 0:
-        matrix, line, top = assignment(route.walk, T)
-        head, within = matrix % route.heads, top + tl.arange(0, T.rows)
-        valid = within < route.queries - line * T.height
-        queries = Tokens(matrix // route.heads, head, line * T.height, within, valid)
+        matrix, line, top = assignment(source.walk, T)
+        head, within = matrix % source.heads, top + tl.arange(0, T.rows)
+        valid = within < source.queries - line * T.height
+        queries = Tokens(matrix // source.heads, head, line * T.height, within, valid)
         part = tl.zeros_like(line)
     else:
         if T.listed:
-            height, lines = T.height, route.lists.rows
+            height, lines = T.height, source.lists.rows
         else:
-            height, lines = route.queries, 1
+            height, lines = source.queries, 1
         # Windows that read the same keys are neighbours, and late rows, being long, come first.
-        windows, teams = (T.team * height + T.rows - 1) // T.rows, route.heads // T.team
+        windows, teams = (T.team * height + T.rows - 1) // T.rows, source.heads // T.team
         slot, top = tl.program_id(0) // windows, tl.program_id(0) % windows * T.rows
         line, slot = lines - 1 - slot % lines, slot // lines
         head, slot = slot % teams * T.team, slot // teams
-        part, rows = slot % route.parts, top + tl.arange(0, T.rows)
+        part, rows = slot % source.parts, top + tl.arange(0, T.rows)
         heads = head if T.team == 1 else head + rows // height % T.team
         within = rows % height
-        valid = (rows < T.team * height) & (within < route.queries - line * height)
-        queries = Tokens(slot // route.parts, heads, line * height, within, valid)
+        valid = (rows < T.team * height) & (within < source.queries - line * height)
+        queries = Tokens(slot // source.parts, heads, line * height, within, valid)
     return queries, head, line, part
 
 
 @triton.jit
-def own_keys(route: Route, T: tl.constexpr) -> tl.tuple:
+def own_keys(source: KeySource, T: tl.constexpr) -> tl.tuple:
     """This program's keys, and their line."""
     if T.listed:
         WINDOWS: tl.constexpr = (T.height + T.rows - 1) // T.rows
         slot, top = tl.program_id(0) // WINDOWS, tl.program_id(0) % WINDOWS * T.rows
         # Early blocks, which most rows list, come first in all heads.
-        matrices = route.key_samples * (route.heads // route.sharing)
+        matrices = source.key_batch * (source.heads // source.sharing)
         matrix, line = slot % matrices, slot // matrices
     else:
-        matrix, line, top = assignment(route.walk, T)
-    key_heads, within = route.heads // route.sharing, top + tl.arange(0, T.rows)
-    valid = within < tl.minimum(route.keys - line * T.height, T.height)
+        matrix, line, top = assignment(source.walk, T)
+    key_heads, within = source.heads // source.sharing, top + tl.arange(0, T.rows)
+    valid = within < tl.minimum(source.keys - line * T.height, T.height)
     return Tokens(matrix // key_heads, matrix % key_heads, line * T.height, within, valid), line
 
 
 @triton.jit
 def _look_up(
-    scores: tl.tensor, route: Route, queries: Tokens, keys: Tokens, T: tl.constexpr
+    scores: tl.tensor, source: KeySource, queries: Tokens, keys: Tokens, T: tl.constexpr
 ) -> tl.tuple:
     """The scores that the layout keeps, and whether it may have masked any."""
-    lookup = route.lookup
-    query = tl.minimum(queries.first + queries.within, route.queries - 1)
-    key = tl.minimum(keys.first + keys.within, route.keys - 1)
-    line = group_of(route, queries.sample, queries.head) * lookup.rows + query // lookup.height
+    lookup = source.lookup
+    query = tl.minimum(queries.first + queries.within, source.queries - 1)
+    key = tl.minimum(keys.first + keys.within, source.keys - 1)
+    line = group_of(source, queries.sample, queries.head) * lookup.rows + query // lookup.height
     starts, cols = line * lookup.cols, key // lookup.width
     # Most steps lie in full blocks of one line, which a vector of tile ids can show.
     own, other = (cols, starts) if T.by_keys else (starts, cols)
@@ -326,15 +331,20 @@ def _look_up(
 
 @triton.jit
 def restrict(
-    scores: tl.tensor, route: Route, queries: Tokens, keys: Tokens, spot: tl.tuple, T: tl.constexpr
+    scores: tl.tensor,
+    source: KeySource,
+    queries: Tokens,
+    keys: Tokens,
+    spot: tl.tuple,
+    T: tl.constexpr,
 ) -> tl.tensor:
     """Masks the scores that the layout, or the lists, do not keep."""
     if T.listed:
         scores = tl.where(of_queries(queries.valid, T) & of_keys(keys.valid, T), scores, MASKED)
-        masked, is_partial = _look_up(scores, route, queries, keys, T)
+        masked, is_partial = _look_up(scores, source, queries, keys, T)
     else:
         rows, is_partial = keys.within if T.by_keys else queries.within, spot[0] >= 0
-        masked = hide(scores, MASKED, route.walk.tiles, spot[0], rows, spot[1], T)
+        masked = fill_masked(scores, MASKED, source.walk.tiles, spot[0], rows, spot[1], T)
     # This compiles to nothing. Triton does not see through a branch that one product feeds the
     # next, and would then spread each row over several of an A100's warps.
     return tl.where(is_partial, masked, scores)

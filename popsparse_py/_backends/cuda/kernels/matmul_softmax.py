@@ -1,4 +1,4 @@
-"""Kernels of the two products and of softmax. Each output element has one writer."""
+"""Kernels of SpMM, SDDMM and softmax. Each output element has one writer."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..arguments import Matrices, Walk
-from .memory import LOWEST, MASKED, advance, assignment, begin, hide, load, store
+from .memory import LOWEST, MASKED, advance, assignment, begin, fill_masked, load, store
 
 
 @triton.jit
@@ -46,7 +46,9 @@ def clear(values: Matrices, out: Matrices, blocks: tl.tensor, walk: Walk, T: tl.
     """Copies the values, with zeros in the masked slots."""
     at = _stored_window(blocks, T)
     window, tile = load(values, at, T.rows, T.step), tl.load(walk.tile_ids + at[1])
-    store(out, at, hide(window, 0.0, walk.tiles, tile, at[2] + tl.arange(0, T.rows), at[3], T))
+    store(
+        out, at, fill_masked(window, 0.0, walk.tiles, tile, at[2] + tl.arange(0, T.rows), at[3], T)
+    )
 
 
 @triton.jit
@@ -70,7 +72,7 @@ def sddmm(
         of_b = load(b, (batch, group, start, col), T.depth, T.step)
         total = tl.dot(of_a, of_b, total, input_precision=T.precision)
     rows = top + tl.arange(0, T.rows)
-    store(out, (batch, block, top, left), hide(total, 0.0, walk.tiles, tile, rows, left, T))
+    store(out, (batch, block, top, left), fill_masked(total, 0.0, walk.tiles, tile, rows, left, T))
 
 
 @triton.jit
@@ -79,22 +81,22 @@ def softmax(values: Matrices, out: Matrices, walk: Walk, T: tl.constexpr) -> Non
     batch, group = matrix // walk.groups, matrix % walk.groups
     rows = top + tl.arange(0, T.rows)
     steps, cursor = begin(walk, group, line, T)
-    peak = tl.full((T.rows,), LOWEST, tl.float32)
-    mass = tl.zeros((T.rows,), tl.float32)
+    row_max = tl.full((T.rows,), LOWEST, tl.float32)
+    row_sum = tl.zeros((T.rows,), tl.float32)
     for step in range(steps):
         cursor, block, tile, left, _col = advance(cursor, step, T)
         scores = load(values, (batch, block, top, left), T.rows, T.step).to(tl.float32)
-        scores = hide(scores, MASKED, walk.tiles, tile, rows, left, T)
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        mass = mass * tl.exp(peak - new_peak) + tl.sum(tl.exp(scores - new_peak[:, None]), 1)
-        peak = new_peak
-    share = 1 / tl.where(mass == 0, 1.0, mass)
+        scores = fill_masked(scores, MASKED, walk.tiles, tile, rows, left, T)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        row_sum = row_sum * tl.exp(row_max - new_max) + tl.sum(tl.exp(scores - new_max[:, None]), 1)
+        row_max = new_max
+    share = 1 / tl.where(row_sum == 0, 1.0, row_sum)
     steps, cursor = begin(walk, group, line, T)
     for step in range(steps):
         cursor, block, tile, left, _col = advance(cursor, step, T)
         at = (batch, block, top, left)
-        weights = tl.exp(load(values, at, T.rows, T.step) - peak[:, None]) * share[:, None]
-        store(out, at, hide(weights, 0.0, walk.tiles, tile, rows, left, T))
+        weights = tl.exp(load(values, at, T.rows, T.step) - row_max[:, None]) * share[:, None]
+        store(out, at, fill_masked(weights, 0.0, walk.tiles, tile, rows, left, T))
 
 
 @triton.jit
@@ -110,7 +112,7 @@ def softmax_grad(
         cursor, block, tile, left, _col = advance(cursor, step, T)
         at = (batch, block, top, left)
         weights = load(probabilities, at, T.rows, T.step).to(tl.float32)
-        terms += hide(
+        terms += fill_masked(
             weights * load(grad, at, T.rows, T.step), 0.0, walk.tiles, tile, rows, left, T
         )
     mean = tl.sum(terms, 1)[:, None]
@@ -119,4 +121,4 @@ def softmax_grad(
         cursor, block, tile, left, _col = advance(cursor, step, T)
         at = (batch, block, top, left)
         result = load(probabilities, at, T.rows, T.step) * (load(grad, at, T.rows, T.step) - mean)
-        store(out, at, hide(result, 0.0, walk.tiles, tile, rows, left, T))
+        store(out, at, fill_masked(result, 0.0, walk.tiles, tile, rows, left, T))

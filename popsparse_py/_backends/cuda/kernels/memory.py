@@ -14,7 +14,7 @@ from ..arguments import Matrices, Walk
 FULL = tl.constexpr(bitmask.FULL)
 LOG2_E = tl.constexpr(1.4426950408889634)
 MASKED = tl.constexpr(-float("inf"))
-# A running maximum that starts here spares an empty row the NaN of inf - inf.
+# A running maximum that starts here avoids inf - inf, which is NaN, in an empty row.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
@@ -105,7 +105,7 @@ def advance(cursor: tl.tuple, step: tl.tensor, T: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def hide(
+def fill_masked(
     window: tl.tensor,
     FILL: tl.constexpr,
     tiles: tl.tensor,

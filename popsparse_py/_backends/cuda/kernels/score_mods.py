@@ -1,9 +1,9 @@
 """Device functions that turn attention's products into scores and weights, for every kernel.
 
 Scores are in base 2 unless there is a bias, which may be so low that the change of base would
-overflow. A row's *statistics* are its largest score and the base-2 logarithm of its mass, or
-infinity if it is empty. They are kept apart, since beside a large score their sum would lose the
-mass.
+overflow. A row's softmax statistics are its largest score and the base-2 logarithm of its sum of
+weights, or infinity if it is empty. They are stored apart, since a large score would absorb the
+logarithm.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..arguments import Matrices, Route, Scoring
+from ..arguments import KeySource, Matrices, Scoring
 from .kv_iteration import Tokens, load_each, of_keys, of_queries, restrict
 from .memory import FULL, LOG2_E, MASKED
 
@@ -37,14 +37,14 @@ def load_scalars(scoring: Scoring, sample: tl.tensor) -> Scalars:
     if scoring.distances is not None:
         distance = tl.load(scoring.distances + sample)
     query_salt, key_salt = 0, 0
-    if scoring.seed is not None:  # Philox is too dear for each element
+    if scoring.seed is not None:  # Philox is too slow to run for each element
         query_salt, key_salt, _third, _fourth = tl.randint4x(tl.load(scoring.seed), sample)
     return Scalars(scale, distance, query_salt, key_salt)
 
 
 @triton.jit
-def unhidden(keys: Tokens, scoring: Scoring) -> Tokens:
-    """The others may hold NaN, so they must not be read."""
+def unmasked(keys: Tokens, scoring: Scoring) -> Tokens:
+    """Marks the keys that `key_mask` masks as invalid: they may hold NaN, so must not be read."""
     valid = keys.valid
     if scoring.key_mask is not None:
         valid = load_each(scoring.key_mask, keys) != 0
@@ -53,7 +53,7 @@ def unhidden(keys: Tokens, scoring: Scoring) -> Tokens:
 
 @triton.jit
 def _capped(scores: tl.tensor, cap: tl.tensor) -> tl.tuple:
-    """`cap * tanh(scores / cap)` and its slope. The chip's own tanh has only 11 bits."""
+    """`cap * tanh(scores / cap)` and its derivative. The GPU's own tanh has only 11 bits."""
     x = scores * (1 / cap)
     square, decay = x * x, tl.exp2(tl.abs(x) * (-2 * LOG2_E))
     series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
@@ -67,14 +67,14 @@ def _capped(scores: tl.tensor, cap: tl.tensor) -> tl.tuple:
 def _relative_bias(
     table: Matrices,
     distance: tl.tensor,
-    route: Route,
+    source: KeySource,
     queries: Tokens,
     keys: Tokens,
     T: tl.constexpr,
 ) -> tl.tensor:
     reach = table.rows // 2
     centres = (queries.first + queries.within).to(tl.int64) - distance
-    centres = tl.minimum(tl.maximum(centres, -reach), route.keys + reach).to(tl.int32)
+    centres = tl.minimum(tl.maximum(centres, -reach), source.keys + reach).to(tl.int32)
     slots = of_keys(keys.first + keys.within, T) - of_queries(centres - reach, T)
     slots = tl.minimum(tl.maximum(slots, 0), 2 * reach)
     heads = tl.cast(queries.head, tl.int64) * table.batch_stride + tl.zeros_like(centres)
@@ -115,10 +115,10 @@ def scores_of(
     spot: tl.tuple,
     scalars: Scalars,
     scoring: Scoring,
-    route: Route,
+    source: KeySource,
     T: tl.constexpr,
 ) -> tl.tuple:
-    """The scores, with `MASKED` for all that is not kept, and the slope of their cap."""
+    """The scores, with `MASKED` for all that is not kept, and the softcap's derivative."""
     UNIT: tl.constexpr = LOG2_E if scoring.bias is None and scoring.relative_bias is None else 1.0
     if scoring.softcap is None:
         scores, slope = products * (scalars.scale * UNIT), 1.0
@@ -126,48 +126,48 @@ def scores_of(
         scores, slope = _capped(products * scalars.scale, scoring.softcap)
         scores *= UNIT
     if scoring.relative_bias is not None:
-        scores += _relative_bias(scoring.relative_bias, scalars.distance, route, queries, keys, T)
+        scores += _relative_bias(scoring.relative_bias, scalars.distance, source, queries, keys, T)
     if scoring.bias is not None:
         scores += _bias(scoring.bias, queries, keys, T)
-    if route.narrowed is None:
+    if source.narrowed is None:
         scores = _mask_tokens(scores, queries, keys, scoring, T)
     else:
         masked = scores
         if spot[0] != FULL:
             masked = _mask_tokens(scores, queries, keys, scoring, T)
         scores = tl.where(spot[0] != FULL, masked, scores)  # as in `restrict`
-    return restrict(scores, route, queries, keys, spot, T), slope
+    return restrict(scores, source, queries, keys, spot, T), slope
 
 
 @triton.jit
 def in_base_2(difference: tl.tensor, scoring: Scoring) -> tl.tensor:
-    """Of two scores."""
+    """Converts a difference of two scores."""
     if scoring.bias is not None or scoring.relative_bias is not None:
         difference *= LOG2_E
     return difference
 
 
 @triton.jit
-def log_sum_exp(peak: tl.tensor, log_mass: tl.tensor, scoring: Scoring) -> tl.tensor:
+def log_sum_exp(row_max: tl.tensor, log_sum: tl.tensor, scoring: Scoring) -> tl.tensor:
     """From a row's statistics. It is zero if the row is empty."""
     if scoring.bias is None and scoring.relative_bias is None:
-        peak *= _LN_2
-    return tl.where(log_mass == EMPTY, 0.0, peak + log_mass * _LN_2)
+        row_max *= _LN_2
+    return tl.where(log_sum == EMPTY, 0.0, row_max + log_sum * _LN_2)
 
 
 @triton.jit
 def _mix(x: tl.tensor) -> tl.tensor:
-    """MurmurHash3's finaliser: a permutation of uint32 in which each bit affects all."""
+    """MurmurHash3's finalizer: a permutation of uint32 in which each bit affects all."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
 
 
 @triton.jit
-def survives(
+def dropout_keeps(
     queries: Tokens, keys: Tokens, scalars: Scalars, scoring: Scoring, T: tl.constexpr
 ) -> tl.tensor:
-    """Dropout's choice. It depends on positions alone, so every tiling and direction agrees."""
+    """The dropout mask. It depends on positions alone, so every tiling and direction agrees."""
     head = _mix(queries.head.to(tl.uint32) + scalars.query_salt)
     rows = _mix(_mix((queries.first + queries.within).to(tl.uint32) ^ scalars.query_salt) + head)
     cols = _mix((keys.first + keys.within).to(tl.uint32) ^ scalars.key_salt)

@@ -1,4 +1,4 @@
-"""The kernel that takes out of a walk the blocks that `key_mask` or the segments hide wholly.
+"""The kernel that drops from a walk the blocks that `key_mask` or the segment ids mask entirely.
 
 A test inside attention's loop would keep Triton from pipelining it, and be repeated for each head.
 """
@@ -8,11 +8,11 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from ..arguments import Matrices, Route
+from ..arguments import KeySource, Matrices
 from .kv_iteration import Tokens, group_of, load_each, share
 from .memory import FULL, span
 
-_MIXED = tl.constexpr(-2)  # the tile id of a full block in which the masks may hide something
+_MIXED = tl.constexpr(-2)  # the tile id of a full block in which some elements may be masked
 _LARGEST = tl.constexpr(2**63 - 1)
 
 
@@ -20,7 +20,7 @@ _LARGEST = tl.constexpr(2**63 - 1)
 def _segments(
     segments: Matrices, key_mask: Matrices, sample: tl.tensor, places: tl.tensor, end: tl.tensor
 ) -> tl.tuple:
-    """The segment of each of these tokens, and whether it exists and is unhidden."""
+    """The segment of each of these tokens, and whether it exists and is unmasked."""
     tokens = Tokens(sample, sample, tl.zeros_like(sample), places, places < end)
     ids = tl.zeros_like(places) if segments is None else load_each(segments, tokens)
     valid = tokens.valid if key_mask is None else load_each(key_mask, tokens) != 0
@@ -29,28 +29,32 @@ def _segments(
 
 @triton.jit
 def narrow(
-    key_mask: Matrices, q_segments: Matrices, k_segments: Matrices, route: Route, T: tl.constexpr
+    key_mask: Matrices,
+    q_segments: Matrices,
+    k_segments: Matrices,
+    source: KeySource,
+    T: tl.constexpr,
 ) -> None:
-    """Fills `route.narrowed`. A block stays if it has an id within the range of its line's ids."""
-    walk, narrowed = route.walk, route.narrowed
-    slot, part = tl.program_id(0) // route.parts, tl.program_id(0) % route.parts
+    """Fills `source.narrowed`. A block stays if it has an id within the range of its line's ids."""
+    walk, narrowed = source.walk, source.narrowed
+    slot, part = tl.program_id(0) // source.parts, tl.program_id(0) % source.parts
     matrix, line = slot // walk.lines, slot % walk.lines
-    sample = matrix // route.groups
+    sample = matrix // source.groups
     low, high = tl.full((), _LARGEST, tl.int64), tl.full((), -_LARGEST - 1, tl.int64)
     is_whole = 1
     for top in range(0, T.height, T.rows):
         rows = line * T.height + top + tl.arange(0, T.rows)
         if T.by_keys:
-            ids, valid = _segments(k_segments, key_mask, sample, rows, route.keys)
+            ids, valid = _segments(k_segments, key_mask, sample, rows, source.keys)
         else:
-            ids, valid = _segments(q_segments, None, sample, rows, route.queries)
+            ids, valid = _segments(q_segments, None, sample, rows, source.queries)
         low = tl.minimum(low, tl.min(tl.where(valid, ids, low)))
         high = tl.maximum(high, tl.max(tl.where(valid, ids, high)))
         is_whole &= tl.min(valid.to(tl.int32))
     is_whole &= (low == high).to(tl.int32)
-    first, count = span(walk, group_of(route, sample, matrix), line)
-    first, count = share(first, count, part, route.parts)
-    own, found = sample.to(tl.int64) * narrowed.sample_stride + first, 0
+    first, count = span(walk, group_of(source, sample, matrix), line)
+    first, count = share(first, count, part, source.parts)
+    own, found = sample.to(tl.int64) * narrowed.batch_stride + first, 0
     for start in range(0, count, T.depth):
         blocks = start + tl.arange(0, T.depth)
         cols = tl.load(walk.cols + first + blocks, blocks < count, 0)
@@ -58,9 +62,9 @@ def narrow(
         for left in range(0, T.width, T.step):
             places = cols[:, None] * T.width + left + tl.arange(0, T.step)[None, :]
             if T.by_keys:
-                others, exist = _segments(q_segments, None, sample, places, route.queries)
+                others, exist = _segments(q_segments, None, sample, places, source.queries)
             else:
-                others, exist = _segments(k_segments, key_mask, sample, places, route.keys)
+                others, exist = _segments(k_segments, key_mask, sample, places, source.keys)
             stays |= tl.max((exist & (low <= others) & (others <= high)).to(tl.int32), 1)
             is_plain &= tl.min((exist & (others == low)).to(tl.int32), 1)
         stays = tl.where(blocks < count, stays, 0)
