@@ -1,6 +1,6 @@
 """Conversions of element-level CSR, with the arguments and results of xformers' `sparse/utils.py`.
 
-A matrix is `m` x `n`. Beside `row_offsets`, `row_indices` lists the rows by falling length.
+A matrix is `m` x `n`. Except in `coo_to_csr`, `row_indices` lists the rows from the longest down.
 """
 
 from __future__ import annotations
@@ -30,15 +30,24 @@ __all__ = [
 def coo_to_csr(
     m: int, n: int, row_indices: Tensor, column_indices: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`row_offsets` `[m + 1]` and `column_indices`, from each entry's row and column, `[nnz]` each.
+    """Compresses sorted coordinates, as xformers' `_coo_to_csr`.
 
-    The rows must be in rising order.
+    Args:
+        m: The number of rows.
+        n: The number of columns.
+        row_indices: Each entry's row, sorted: `[nnz]`.
+        column_indices: Each entry's column.
+
+    Returns:
+        `(row_offsets, column_indices)`, with `m + 1` offsets.
+
+    Examples:
+        >>> ps.csr.coo_to_csr(3, 2, torch.tensor([0, 2]), torch.tensor([1, 0]))
+        (tensor([0, 1, 1, 2]), tensor([1, 0]))
     """
     m, n = _sides(m, n)
-    rows, cols = (
-        _indices("row_indices", row_indices, m),
-        _indices("column_indices", column_indices, n),
-    )
+    rows = _indices("row_indices", row_indices, m)
+    cols = _indices("column_indices", column_indices, n)
     if len(rows) != len(cols):
         raise ValueError(
             f"row_indices and column_indices must have one length, got {len(rows)} and {len(cols)}"
@@ -51,7 +60,21 @@ def coo_to_csr(
 def csr_to_coo(
     m: int, n: int, row_offsets: Tensor, column_indices: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """From `[m + 1]` offsets and `[nnz]` columns: each entry's row, and `column_indices`."""
+    """Expands row offsets, as xformers' `_csr_to_coo`.
+
+    Args:
+        m: The number of rows.
+        n: The number of columns.
+        row_offsets: `[m + 1]`.
+        column_indices: `[nnz]`.
+
+    Returns:
+        Each entry's row, and `column_indices`.
+
+    Examples:
+        >>> ps.csr.csr_to_coo(3, 2, torch.tensor([0, 1, 1, 2]), torch.tensor([1, 0]))
+        (tensor([0, 2]), tensor([1, 0]))
+    """
     rows, _ = _coordinates(m, n, row_offsets, column_indices)
     return _like(rows, row_offsets), column_indices
 
@@ -59,10 +82,22 @@ def csr_to_coo(
 def dense_to_csr(
     matrix: Tensor, device: torch.device | str | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`(values, row_indices, row_offsets, column_indices)` of the elements that are not zero.
+    """Lists the nonzero elements, as xformers' `_dense_to_sparse` and `_dense3d_to_sparse`.
 
-    As in xformers, `[M, N]` gives float32 values `[nnz]`, while `[B, M, N]` gives `[B, nnz]` in
-    its own dtype.
+    Args:
+        matrix: `[M, N]`, or `[B, M, N]` with one pattern throughout the batch.
+        device: Where the results go; by default the matrix's device.
+
+    Returns:
+        `(values, row_indices, row_offsets, column_indices)`. For a batch, `values` is `[B,
+        nnz]` in the matrix's dtype. For one matrix it is `[nnz]` and float32, as in xformers,
+        unless that could lose a value: float64, complex, and integers past `2**24` keep their
+        dtype.
+
+    Examples:
+        >>> values, *indices = ps.csr.dense_to_csr(torch.tensor([[0.0, 1], [2, 3]]))
+        >>> values.tolist(), [x.tolist() for x in indices]
+        ([1.0, 2.0, 3.0], [[1, 0], [0, 1, 3], [1, 0, 1]])
     """
     sparse = SparseCS(matrix)
     as_float32 = matrix.dim() == 2 and _fits_float32(sparse.values)
@@ -76,10 +111,23 @@ def dense_to_csr(
 def transpose_info(
     m: int, n: int, row_indices: Tensor, row_offsets: Tensor, column_indices: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The transpose's `(row_indices, row_offsets, column_indices, permutation)`.
+    """Computes the indices of the transpose, as xformers' `_get_transpose_info`.
 
-    They are `[n]`, `[n + 1]`, `[nnz]` and `[nnz]`. The permutation is the stable sort of the
-    columns. The argument `row_indices` is not read.
+    Args:
+        m: The number of rows.
+        n: The number of columns.
+        row_indices: Not read.
+        row_offsets: `[m + 1]`.
+        column_indices: `[nnz]`.
+
+    Returns:
+        The transpose's `(row_indices, row_offsets, column_indices, permutation)`: `[n]`, `[n +
+        1]`, `[nnz]` and `[nnz]`. The permutation is the stable sort of the columns.
+
+    Examples:
+        >>> values, *indices = ps.csr.dense_to_csr(torch.tensor([[0.0, 1], [2, 3]]))
+        >>> ps.csr.transpose_info(2, 2, *indices)[3]
+        tensor([1, 0, 2])
     """
     rows, cols = _coordinates(m, n, row_offsets, column_indices)
     order, offsets = np.argsort(cols, kind="stable"), arithmetic.offsets(cols, n)
@@ -94,7 +142,20 @@ def transpose_info(
 def transpose_with_info(
     values: Tensor, info: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The transpose's `(row_indices, values, row_offsets, column_indices)`."""
+    """Transposes values by known indices, as xformers' `_transpose_with_info`.
+
+    Args:
+        values: `[..., nnz]`.
+        info: The result of `transpose_info`.
+
+    Returns:
+        The transpose's `(row_indices, values, row_offsets, column_indices)`.
+
+    Examples:
+        >>> values, *indices = ps.csr.dense_to_csr(torch.tensor([[0.0, 1], [2, 3]]))
+        >>> ps.csr.transpose_with_info(values, ps.csr.transpose_info(2, 2, *indices))[1]
+        tensor([2., 1., 3.])
+    """
     checks.tensor("values", values)
     if not isinstance(info, (tuple, list)) or len(info) != 4:
         raise TypeError(f"info must be the four results of transpose_info, got {info!r}")
@@ -109,7 +170,24 @@ def transpose_with_info(
 def transpose(
     m: int, n: int, row_indices: Tensor, values: Tensor, row_offsets: Tensor, column_indices: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The transpose's `(row_indices, values, row_offsets, column_indices)`."""
+    """Transposes a matrix, as xformers' `_transpose`.
+
+    Args:
+        m: The number of rows.
+        n: The number of columns.
+        row_indices: Not read.
+        values: `[..., nnz]`.
+        row_offsets: `[m + 1]`.
+        column_indices: `[nnz]`.
+
+    Returns:
+        The transpose's `(row_indices, values, row_offsets, column_indices)`.
+
+    Examples:
+        >>> values, rows, *indices = ps.csr.dense_to_csr(torch.tensor([[0.0, 1], [2, 3]]))
+        >>> ps.csr.transpose(2, 2, rows, values, *indices)[1]
+        tensor([2., 1., 3.])
+    """
     info = transpose_info(m, n, row_indices, row_offsets, column_indices)
     return transpose_with_info(values, info)
 

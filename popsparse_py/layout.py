@@ -27,8 +27,40 @@ _NO_INDEX: Any = "no index"  # asks for a blank Layout: torch 2.4 cannot trace `
 class Layout:
     """Which elements of one or more matrices are kept, exactly, stored by blocks.
 
-    Immutable and picklable. Layouts are equal when their shape, block, grouping and kept elements
-    are. Blocks are ordered by group, block row and block column, and none is wholly masked.
+    Build one with a `from_*` method. It is immutable, hashable and picklable. Layouts are equal
+    when their shape, block, grouping and kept elements are, however they were built. Blocks are
+    ordered by group, block row and block column, and none is wholly masked. `layout & pattern` is
+    what the pattern keeps of each matrix.
+
+    Input past one of these limits raises `ValueError`. The limit on tiles is checked in advance
+    where estimates or hashes can tell, and otherwise as the tiles are evaluated.
+
+    | What | At most |
+    |---|---|
+    | Rows, or columns, of a matrix | 2^31 - 1 |
+    | Elements of a block | 2^24 |
+    | Block rows, or block columns, of all groups | 2^27 |
+    | Stored blocks; for a pattern, an estimate of those that its bounds do not rule out | 2^28 |
+    | Distinct mask tiles of partial blocks, bit-packed | 2 GiB |
+    | Value slots, or listed entries, of a matrix built from coordinates | 2^33 |
+    | Offsets, in either direction | 2^60 |
+
+    Attributes:
+        shape: The `(M, N)` of each matrix. It need not be a multiple of the block.
+        block: The `(height, width)` of a block.
+        groups: The number of matrices, such as one for each attention head.
+        grouped: Whether dense tensors have a dimension for the groups. True for a layout built
+            from a list or a 3-D mask, even with one group.
+        num_blocks: The stored blocks of all groups.
+
+    Examples:
+        >>> layout = ps.Layout.from_pattern(P.causal(), (12, 12), block=4)
+        >>> layout.num_blocks
+        6
+        >>> print(layout.draw())
+        ░··
+        █░·
+        ██░
     """
 
     shape: Pair
@@ -106,7 +138,18 @@ class Layout:
         row_offset: int = 0,
         col_offset: int = 0,
     ) -> Layout:
-        """Lower a pattern; a list gives one group each. Row `r` is position `r + row_offset`."""
+        """Lowers a pattern to blocks, in time and memory proportional to the stored blocks.
+
+        Args:
+            pattern: A pattern, or a list with one for each group.
+            shape: `(M, N)`.
+            block: The block size: an int, or `(height, width)`.
+            row_offset: The position of the first row.
+            col_offset: The position of the first column.
+
+        Returns:
+            The layout.
+        """
         grouped = isinstance(pattern, (list, tuple))
         patterns: Any = pattern if grouped else [pattern]
         for item in patterns:
@@ -123,7 +166,16 @@ class Layout:
     @classmethod
     @dynamo_disable
     def from_dense_mask(cls, mask: Any, block: Block) -> Layout:
-        """From a mask `[M, N]` or `[G, M, N]`, in which True or 1 keeps."""
+        """Builds a layout from a mask with one value for each element.
+
+        Args:
+            mask: A tensor or array `[M, N]` or `[G, M, N]`. True or 1 keeps, False or 0 masks, and
+                any other value raises. What `expand` repeats is read once.
+            block: The block size: an int, or `(height, width)`.
+
+        Returns:
+            The layout.
+        """
         array = checks.numeric_array("mask", mask, [2, 3])
         stack = array if array.ndim == 3 else array[None]
         shape = stack.shape[1], stack.shape[2]
@@ -140,9 +192,19 @@ class Layout:
         sub_block_mask: SubBlockMask = SubBlockMask.NONE,
         shape: Sequence[int] | None = None,
     ) -> Layout:
-        """From PopLibs' form: 0 or 1 per block, `[R, C]` or `[G, R, C]`, and a triangle.
+        """Builds a layout from PopLibs' form: a mask with one value for each block.
 
-        With a `shape`, the last row and column of blocks may reach past the matrix.
+        Args:
+            sparsity: 0 or 1 for each block: `[R, C]` or `[G, R, C]`.
+            block: The block size: an int, or `(height, width)`.
+            sub_block_mask: A triangle to mask within the stored blocks.
+            shape: `(M, N)`, if the last row and column of blocks reach past the matrix.
+
+        Returns:
+            The layout.
+
+        Raises:
+            ValueError: If a stored block lies wholly within the masked triangle.
         """
         stored = checks.numeric_array("sparsity", sparsity, [2, 3])
         grouped = stored.ndim == 3
@@ -155,13 +217,33 @@ class Layout:
     @classmethod
     @dynamo_disable
     def from_indices(cls, rows: Any, cols: Any, shape: Sequence[int], block: Block = 1) -> Layout:
-        """From element coordinates, `[entries]` each, in any order. Repeats are merged."""
+        """Builds a layout from element coordinates, in any order. Repeats are merged.
+
+        Args:
+            rows: The row of each kept element: integers `[entries]`.
+            cols: The column of each.
+            shape: `(M, N)`.
+            block: The block size: an int, or `(height, width)`.
+
+        Returns:
+            The layout.
+        """
         return cls(from_coo.to_index(*_checked_coordinates(rows, cols, shape, block)))
 
     @classmethod
     @dynamo_disable
     def from_tensor(cls, tensor: Tensor) -> Layout:
-        """Read what `to_tensor` wrote. A corrupt or newer layout raises `ValueError`."""
+        """Reads a serialized layout.
+
+        Args:
+            tensor: The result of `to_tensor`.
+
+        Returns:
+            The layout.
+
+        Raises:
+            ValueError: If it is corrupt, or has a newer format version.
+        """
         checks.readable("tensor", tensor)
         if tensor.dtype != torch.int32 or tensor.dim() != 1:
             raise ValueError(
@@ -172,13 +254,13 @@ class Layout:
 
     @dynamo_disable
     def to_tensor(self) -> Tensor:
-        """The whole layout as one int32 tensor, with a format version, for storing."""
+        """Returns the layout serialized as one int32 tensor, with a format version."""
         return torch.from_numpy(serialization.encode(self._index))
 
     @property
     @dynamo_disable
     def density(self) -> float:
-        """Kept elements over all elements."""
+        """The share of all elements that is kept."""
         elements = self.groups * self.shape[0] * self.shape[1]
         return int(self._index.kept_counts().sum()) / max(elements, 1)
 
@@ -198,20 +280,20 @@ class Layout:
 
     @dynamo_disable
     def block_indices(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The group, block row and block column of each stored block: int64 `[num_blocks]`."""
+        """Returns each stored block's group, block row and block column: int64 `[num_blocks]`."""
         group, row, col = map(torch.from_numpy, self._index.coordinates())
         return group, row, col
 
     @dynamo_disable
     def to_block_mask(self) -> Tensor:
-        """Bool, one per block: `[G, R, C]` if grouped, else `[R, C]`."""
+        """Returns which blocks are stored: bool `[G, R, C]` if grouped, else `[R, C]`."""
         stored = np.zeros((self.groups, *self._index.grid), bool)
         stored[self._index.coordinates()] = True
         return torch.from_numpy(stored if self.grouped else stored[0])
 
     @dynamo_disable
     def to_dense_mask(self) -> Tensor:
-        """Bool, one per element: `[G, M, N]` if grouped, else `[M, N]`."""
+        """Returns which elements are kept: bool `[G, M, N]` if grouped, else `[M, N]`."""
         (rows, cols), (height, width) = self._index.grid, self.block
         kept = np.zeros((self.groups, rows, height, cols, width), bool)
         group, row, col = self._index.coordinates()
@@ -221,11 +303,30 @@ class Layout:
         return torch.from_numpy(mask if self.grouped else mask[0])
 
     def draw(self, size: int = 32) -> str:
-        """A text picture, at most `size` characters a side: `█` full, `░` partial, `·` empty."""
+        """Draws the layout as text.
+
+        Args:
+            size: The most characters on a side. One character may cover several blocks.
+
+        Returns:
+            Lines of `█` for full, `░` for partial and `·` for empty.
+        """
         return render.draw(self._index, checks.integer("size", size, 1, 4096))
 
     def plot(self, ax: Any = None, size: int = 512) -> Any:
-        """Draw on matplotlib axes, at most `size` pixels a side. Needs the `plot` extra."""
+        """Draws a panel for each group with matplotlib, which the `plot` extra installs.
+
+        Full blocks are blue, empty ones white, and partial ones orange, darker as they keep more.
+
+        Args:
+            ax: The axes to draw on, or a sequence with one for each group. By default a new figure
+                is made, for up to 64 groups.
+            size: The most cells on a side. A cell that covers several blocks is white only if all
+                of them are empty.
+
+        Returns:
+            The matplotlib figure.
+        """
         size = checks.integer("size", size, 1, render.CELLS_ACROSS_FIGURE)
         return render.plot(self._index, ax, size)
 

@@ -42,7 +42,14 @@ __all__ = [
 
 
 class Pattern:
-    """A set of `(i, j)` positions. Build one with the functions of this module."""
+    """A set of `(i, j)` positions. Build one with the functions of `popsparse_py.patterns`.
+
+    Patterns are hashable and picklable, and combine with `&`, `|` and `~`.
+
+    Examples:
+        >>> P.causal() & (P.sliding_window(8) | P.global_tokens(2))
+        causal() & (sliding_window(8) | global_tokens(2))
+    """
 
     def __init__(self, spec: Spec, functions: tuple[torch.Tensor, ...] = ()) -> None:
         self._spec = spec
@@ -84,12 +91,12 @@ class Pattern:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Function:
-    """A user's function of tensors, as the function of arrays that lowering calls."""
+    """Adapts a user's function of tensors to the NumPy arrays that lowering passes."""
 
     of_tensors: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
     def __call__(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
-        # An exporter would give it tensors that have no values.
+        # Under an export, the function would otherwise get fake tensors.
         with disable_tracing_modes() if is_recorded() else contextlib.nullcontext():
             result = self.of_tensors(torch.from_numpy(i), torch.from_numpy(j))
             return np.asarray(result.detach().cpu() if isinstance(result, torch.Tensor) else result)
@@ -130,7 +137,7 @@ def _named(name: str, *arguments: Any) -> Pattern:
 
 
 def _count(name: str, value: Any, low: int) -> int:
-    """Larger counts than any position all mean the same, so `sys.maxsize` is welcome."""
+    """Clamps a count. All that exceed every position mean the same, so `sys.maxsize` works."""
     return min(checks.integer(name, value, low), 2 * limits.MAX_POSITION)
 
 
@@ -151,29 +158,92 @@ def _tokens(name: str, value: Any) -> int | tuple[int, ...]:
 
 
 def full() -> Pattern:
-    """Keep everything."""
+    """Keeps everything.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> print(ps.Layout.from_pattern(P.full(), (2, 6), 1).draw())
+        ██████
+        ██████
+    """
     return _named("full")
 
 
 def band(lower: int, upper: int) -> Pattern:
-    """Keep `lower` diagonals below the main one and `upper` above; a negative count keeps all."""
+    """Keeps `i - j <= lower and j - i <= upper`.
+
+    Args:
+        lower: How many diagonals to keep below the main one; all of them if negative.
+        upper: The same above it.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> print(ps.Layout.from_pattern(P.band(1, 2), (4, 6), 1).draw())
+        ███···
+        ████··
+        ·████·
+        ··████
+    """
     lower = _count("lower", max(checks.integer("lower", lower), -1), -1)
     upper = _count("upper", max(checks.integer("upper", upper), -1), -1)
     return _named("band", lower, upper)
 
 
 def causal() -> Pattern:
-    """Keep `j <= i`."""
+    """Keeps `j <= i`.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> print(ps.Layout.from_pattern(P.causal(), (3, 3), 1).draw())
+        █··
+        ██·
+        ███
+    """
     return _named("causal")
 
 
 def sliding_window(size: int) -> Pattern:
-    """Keep `0 <= i - j < size`: each query sees itself and the `size - 1` keys before it."""
+    """Keeps `0 <= i - j < size`: a causal window, as in transformers.
+
+    Args:
+        size: How many keys each query attends to, including its own position.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> print(ps.Layout.from_pattern(P.sliding_window(2), (4, 4), 1).draw())
+        █···
+        ██··
+        ·██·
+        ··██
+    """
     return _named("sliding_window", _count("size", size, 0))
 
 
 def nearly_diagonal(nearliness: int) -> Pattern:
-    """Keep the `nearliness` central diagonals: an odd number, or none if it is not positive."""
+    """Keeps `abs(i - j) <= nearliness // 2`.
+
+    Args:
+        nearliness: How many central diagonals to keep: an odd number, or none if it is not
+            positive.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> print(ps.Layout.from_pattern(P.nearly_diagonal(3), (4, 4), 1).draw())
+        ██··
+        ███·
+        ·███
+        ··██
+    """
     nearliness = checks.integer("nearliness", nearliness)
     if nearliness > 0 and nearliness % 2 == 0:
         raise ValueError(f"nearliness must be odd when it is positive, got {nearliness}")
@@ -182,38 +252,122 @@ def nearly_diagonal(nearliness: int) -> Pattern:
 
 
 def strided(stride: int) -> Pattern:
-    """Keep `(i - j) % stride == 0`. Intersect it with a band for a dilated window."""
+    """Keeps `(i - j) % stride == 0`. Intersect it with a band for a dilated window.
+
+    Args:
+        stride: The distance between kept diagonals.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> print(ps.Layout.from_pattern(P.strided(3), (3, 6), 1).draw())
+        █··█··
+        ·█··█·
+        ··█··█
+    """
     return _named("strided", _count("stride", stride, 1))
 
 
 def global_tokens(tokens: int | Iterable[int]) -> Pattern:
-    """Keep the rows and columns of the first `tokens` positions, or of the listed ones."""
+    """Keeps the whole rows and columns of some positions.
+
+    Args:
+        tokens: How many leading positions are global, or a list of the global positions.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> print(ps.Layout.from_pattern(P.global_tokens([1]), (3, 6), 1).draw())
+        ·█····
+        ██████
+        ·█····
+    """
     return _named("global_tokens", _tokens("tokens", tokens))
 
 
 def block_diagonal(size: int) -> Pattern:
-    """Keep `i // size == j // size`."""
+    """Keeps `i // size == j // size`.
+
+    Args:
+        size: The side of each square on the diagonal.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> print(ps.Layout.from_pattern(P.block_diagonal(2), (4, 4), 1).draw())
+        ██··
+        ██··
+        ··██
+        ··██
+    """
     return _named("block_diagonal", _count("size", size, 1))
 
 
 def documents(lengths: Iterable[int]) -> Pattern:
-    """Keep positions in the same packed document, and nothing past the last one."""
+    """Keeps pairs within one packed document, and nothing past the last document.
+
+    For packing that changes from batch to batch, pass `segment_ids` to `attention` instead.
+
+    Args:
+        lengths: The length of each document, in order.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> print(ps.Layout.from_pattern(P.documents([1, 2]), (4, 4), 1).draw())
+        █···
+        ·██·
+        ·██·
+        ····
+    """
     lengths = _counts("lengths", lengths)
     limits.check("the sum of lengths", sum(lengths), limits.MAX_POSITION)
     return _named("documents", lengths)
 
 
 def prefix_lm(n: int) -> Pattern:
-    """Keep `j <= i or j < n`: causal, with a prefix that every query sees."""
+    """Keeps `j <= i or j < n`: causal, with a prefix that every query attends to.
+
+    Args:
+        n: The length of the prefix.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> print(ps.Layout.from_pattern(P.prefix_lm(3), (4, 4), 1).draw())
+        ███·
+        ███·
+        ███·
+        ████
+    """
     return _named("prefix_lm", _count("n", n, 0))
 
 
 @dynamo_disable
 def from_function(fn: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Pattern:
-    """Keep where `fn(i, j)` is true; it gets broadcastable int64 CPU tensors inside the shape.
+    """Keeps the positions where `fn(i, j)` is true.
 
-    It is called in bounded chunks, only on blocks that the rest of the pattern leaves undecided,
-    so intersect it with a band or the like where you can. `attention` never caches its layout.
+    `fn` is evaluated on every block that the rest of the pattern leaves undecided, so intersect it
+    with a band or the like where you can. `attention` never caches its layout: if `fn` always gives
+    the same answers, pass a `Layout`. The pattern pickles only if `fn` does.
+
+    Args:
+        fn: Takes broadcastable int64 CPU tensors of positions inside the shape, at most 4
+            million pairs or one block at a time, and returns booleans.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> print(ps.Layout.from_pattern(P.from_function(torch.ne), (3, 3), 1).draw())
+        ·██
+        █·█
+        ██·
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {type(fn).__name__}")
@@ -231,21 +385,67 @@ def _random_choice(length: Any, block: Any, name: str, count: Any, seed: Any) ->
 
 
 def random_blocks(length: int, block: int, per_row: int, seed: int = 0) -> Pattern:
-    """Cut `length` positions into blocks, and keep `per_row` distinct ones in each block row."""
+    """Keeps `per_row` distinct random blocks in each block row.
+
+    Args:
+        length: The number of positions. Nothing is kept past the block that holds the last.
+        block: The side of each random block, which need not be the layout's.
+        per_row: How many blocks each block row keeps.
+        seed: From 0 to `2**64 - 1`. It gives the same pattern on every platform and in every
+            release.
+
+    Returns:
+        The pattern. Only the block rows that a layout covers are drawn.
+
+    Examples:
+        >>> ps.Layout.from_pattern(P.random_blocks(64, 8, 2), (64, 64), 8).num_blocks
+        16
+    """
     return _named("random_blocks", *_random_choice(length, block, "per_row", per_row, seed))
 
 
 def fixed(stride: int, summary: int = 1) -> Pattern:
     """The Sparse Transformer's fixed pattern (Child et al., 2019), which is causal.
 
-    A query sees its own span of `stride` positions, and the last `summary` of every earlier span.
+    Args:
+        stride: The length of a span. A query attends to its own span.
+        summary: How many of the last positions of each earlier span it also attends to; at most
+            `stride`.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> print(ps.Layout.from_pattern(P.fixed(2), (5, 5), 1).draw())
+        █····
+        ██···
+        ·██··
+        ·███·
+        ·█·██
     """
     stride = _count("stride", stride, 1)
     return _named("fixed", stride, checks.integer("summary", summary, 0, stride))
 
 
 def longformer(window: int, global_tokens: int | Iterable[int] = 0, dilation: int = 1) -> Pattern:
-    """Longformer (Beltagy et al., 2020): `window / 2` keys on each side, and global tokens."""
+    """Longformer (Beltagy et al., 2020): a centered window, and global tokens.
+
+    Args:
+        window: An even number. A query attends to itself and to `window / 2` keys on each side.
+        global_tokens: How many leading positions are global, or a list of the global positions.
+        dilation: The step between the keys of the window.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> print(ps.Layout.from_pattern(P.longformer(2, 1), (5, 5), 1).draw())
+        █████
+        ███··
+        ████·
+        █·███
+        █··██
+    """
     window = checks.integer("window", window, 0, limits.MAX_SIDE)
     if window % 2:
         raise ValueError(f"window must be even, half of it on each side, got {window}")
@@ -261,9 +461,27 @@ def bigbird(
     random_blocks: int = 3,
     seed: int = 0,
 ) -> Pattern:
-    """BigBird (Zaheer et al., 2020): a centred window, leading global blocks and random blocks.
+    """BigBird (Zaheer et al., 2020): a centered window, leading global blocks and random blocks.
 
-    The random blocks of a row are drawn from those that its window and the global ones leave out.
+    The random choices differ from those of other implementations.
+
+    Args:
+        length: The number of positions among which random blocks are drawn.
+        block: The side of the blocks that the other arguments count.
+        window_blocks: The width of the window; odd.
+        global_blocks: How many leading block rows and block columns are kept whole.
+        random_blocks: How many more each block row draws, outside its window and the global
+            ones.
+        seed: From 0 to `2**64 - 1`. It gives the same pattern on every platform and in every
+            release.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> layout = ps.Layout.from_pattern(P.bigbird(1024), (1024, 1024), 64)
+        >>> int(layout.to_block_mask()[8].sum())  # 3 + 2 + 3
+        8
     """
     length, block, count, seed = _random_choice(length, block, "random_blocks", random_blocks, seed)
     window_blocks = checks.integer("window_blocks", window_blocks, 1, limits.MAX_SIDE)
@@ -274,7 +492,7 @@ def bigbird(
 
 
 def _kernel(kernel: Any, sides: tuple[int, ...]) -> tuple[int, ...]:
-    """A neighbourhood's size along each axis."""
+    """A neighborhood's size along each axis."""
     sizes = kernel if isinstance(kernel, (tuple, list)) else [kernel] * len(sides)
     if len(sizes) != len(sides):
         raise ValueError(f"kernel must be one integer or {len(sides)} of them, got {tuple(sizes)}")
@@ -289,18 +507,46 @@ def _kernel(kernel: Any, sides: tuple[int, ...]) -> tuple[int, ...]:
 def neighborhood_2d(height: int, width: int, kernel: int | Sequence[int]) -> Pattern:
     """Neighborhood attention (Hassani et al., 2022) on an image flattened row by row.
 
-    Each pixel sees the nearest `kernel` x `kernel` pixels: at a border the window shifts inwards.
-    `kernel` is odd, and may be `(height, width)`.
+    Each pixel attends to the nearest `kernel` x `kernel` pixels: at a border the window shifts
+    inwards. Positions past the image keep nothing.
+
+    Args:
+        height: The image's rows.
+        width: Its columns.
+        kernel: The window's side, or its `(height, width)`; odd, and no larger than the image.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> layout = ps.Layout.from_pattern(P.neighborhood_2d(8, 8, 3), (64, 64), 8)
+        >>> layout.to_dense_mask().sum(1).unique()
+        tensor([9])
     """
     sides = checks.integer("height", height, 1, 2**30), checks.integer("width", width, 1, 2**30)
     return _named("neighborhood_2d", *sides, _kernel(kernel, sides))
 
 
 def neighborhood_3d(frames: int, height: int, width: int, kernel: int | Sequence[int]) -> Pattern:
-    """Neighborhood attention on a video flattened frame by frame, and each frame row by row.
+    """Neighborhood attention on a video, as `neighborhood_2d` along three axes.
 
-    Each token sees the nearest `kernel` tokens along each axis: at a border the window shifts
-    inwards. `kernel` is odd, and may be `(frames, height, width)`.
+    Token `(t * height + y) * width + x` is the pixel `(y, x)` of frame `t`. Lowering is quickest
+    when the layout's block width is a multiple of 8.
+
+    Args:
+        frames: The number of frames.
+        height: The rows of a frame.
+        width: Its columns.
+        kernel: The window's side, or its `(frames, height, width)`; odd, and no larger than the
+            video.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> layout = ps.Layout.from_pattern(P.neighborhood_3d(4, 4, 4, (1, 3, 3)), (64, 64), 8)
+        >>> layout.to_dense_mask().sum(1).unique()
+        tensor([9])
     """
     frames = checks.integer("frames", frames, 1)
     height, width = checks.integer("height", height, 1), checks.integer("width", width, 1)

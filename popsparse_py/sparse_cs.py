@@ -41,9 +41,20 @@ class _TransposeInfo(Tuple[Tensor, ...]):
 
 
 class SparseCS:
-    """A batch of matrices that share one pattern: the elements of `matrix` that are not zero.
+    """A batch of element-level sparse matrices with one pattern, like xformers' `SparseCS`.
 
-    `matrix` is `[M, N]` or `[B, M, N]`. The values stay on its device unless `device` is given.
+    It supports `sparse * scalar`, `sparse + other` for an equal pattern, and `sparse & dense`. The
+    index tensors are shared between results, so do not write to them.
+
+    Args:
+        matrix: `[M, N]` or `[B, M, N]`. Its nonzero elements are stored, and must be at the
+            same positions throughout the batch.
+        device: Where the values go; by default the matrix's device.
+
+    Examples:
+        >>> sparse = ps.SparseCS(torch.tensor([[0.0, 1], [2, 3]]))
+        >>> sparse.spmm(torch.ones(1, 2, 1)).tolist()
+        [[[1.0], [5.0]]]
     """
 
     __array_ufunc__ = None  # so that `numpy_scalar * sparse` reaches __rmul__
@@ -77,9 +88,18 @@ class SparseCS:
         column_indices: Tensor,
         _transp_info: Sequence[Tensor],
     ) -> SparseCS:
-        """From `[B, nnz]` values and CSR indices; quick when those are another `SparseCS`'s.
+        """Wraps values and CSR indices. With another `SparseCS`'s indices, it builds nothing.
 
-        Columns may be in any order within a row, and repeats are summed.
+        Args:
+            shape: `(M, N)`.
+            values: `[B, nnz]`.
+            row_indices: Not read.
+            row_offsets: `[M + 1]`.
+            column_indices: `[nnz]`, in any order within a row. Repeats are summed.
+            _transp_info: That of the `SparseCS` whose indices these are; otherwise not read.
+
+        Returns:
+            The sparse matrices.
         """
         shape = checks.pair("shape", shape, 0)
         for name, value in [("values", values), ("column_indices", column_indices)]:
@@ -114,19 +134,22 @@ class SparseCS:
 
     @property
     def ndim(self) -> int:
-        """3, with the batch."""
+        """3, since it counts the batch, unlike `shape`."""
         return 3
 
     @property
     def device(self) -> torch.device:
+        """The device of the values."""
         return self._values.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the values."""
         return self._values.dtype
 
     @property
     def is_sparse(self) -> bool:
+        """Always True."""
         return True
 
     @property
@@ -136,17 +159,17 @@ class SparseCS:
 
     @property
     def row_indices(self) -> Tensor:
-        """int32 `[M]`: the rows by falling length."""
+        """int32 `[M]`: the rows from the longest down, in their own order where equal."""
         return self._indices("row_indices")
 
     @property
     def row_offsets(self) -> Tensor:
-        """int32 `[M + 1]`."""
+        """int32 `[M + 1]`: where each row starts in `values`."""
         return self._indices("row_offsets")
 
     @property
     def column_indices(self) -> Tensor:
-        """int32 `[nnz]`."""
+        """int32 `[nnz]`: the column of each entry."""
         return self._indices("column_indices")
 
     @property
@@ -158,37 +181,68 @@ class SparseCS:
         return info
 
     def to_block_sparse(self) -> BlockSparseTensor:
-        """The same `[B, M, N]` matrices, sharing the values."""
+        """Returns the same `[B, M, N]` matrices with 1x1 blocks, sharing the values."""
         return BlockSparseTensor(self._values[:, :, None, None], self._layout)
 
     def to_dense(self) -> Tensor:
-        """`[B, M, N]`."""
+        """Returns dense `[B, M, N]` matrices."""
         return self.to_block_sparse().to_dense()
 
     def to(self, device: torch.device | str) -> SparseCS:
+        """Moves the values.
+
+        Args:
+            device: Where to.
+
+        Returns:
+            The same matrices on that device.
+        """
         return self._of(self._values.to(device), self._layout)
 
     def matmul_with_mask(self, a: Tensor, b: Tensor) -> SparseCS:
-        """`[B, M, K]` times `[B, K, N]`, at the stored entries. Their values are ignored."""
+        """Computes `a @ b` at the stored entries only (SDDMM). Their values are ignored.
+
+        Args:
+            a: `[B, M, K]`.
+            b: `[B, K, N]`.
+
+        Returns:
+            The product, with this pattern.
+        """
         _check_matrices("a", a)
         _check_matrices("b", b)
         return self._from_blocks(masked_matmul(a if a.dim() == 3 else a[None], b, self._layout))
 
     def softmax(self) -> SparseCS:
-        """Over the stored entries of each row."""
+        """Returns the softmax over the stored entries of each row."""
         return self._from_blocks(self.to_block_sparse().softmax())
 
     def spmm(self, b: Tensor) -> Tensor:
-        """These matrices times dense `[B, N, K]`, as dense `[B, M, K]`."""
+        """Multiplies these matrices by dense ones (SpMM). A batch of 1 broadcasts.
+
+        Args:
+            b: `[B, N, K]`.
+
+        Returns:
+            Dense `[B, M, K]`.
+        """
         _check_matrices("b", b)
         return self.to_block_sparse() @ b
 
     def transpose(self) -> SparseCS:
+        """Returns the transposed matrices."""
         return self._from_blocks(self.to_block_sparse().mT)
 
     @dynamo_disable
     def logical_and(self, other: Tensor) -> SparseCS:
-        """The entries where neither these values nor dense `other` are zero, with values True."""
+        """Intersects the pattern with a dense mask, as `&` does.
+
+        Args:
+            other: Broadcasts to `[B, M, N]`.
+
+        Returns:
+            The entries where neither operand is zero, with the value True.
+        """
         checks.tensor("other", other)
         checks.same_device("other", other, "the values", self._values)
         full = (len(self._values), *self.shape)

@@ -19,20 +19,45 @@ __all__ = ["MaskTensor", "SubBlockMask", "create_mask_tensor"]
 
 
 class SubBlockMask(enum.Enum):
-    """Which side of the diagonal is masked. The diagonal itself is always kept."""
+    """Which side of the diagonal is masked. The diagonal itself is always kept.
+
+    Attributes:
+        NONE: Masks nothing.
+        ZERO_UPPER_TRIANGLE: Keeps `j <= i`.
+        ZERO_LOWER_TRIANGLE: Keeps `j >= i`.
+
+    Examples:
+        >>> layout = ps.Layout.from_block_mask([[1]], 2, ps.SubBlockMask.ZERO_UPPER_TRIANGLE)
+        >>> layout.to_dense_mask().tolist()
+        [[True, False], [True, True]]
+    """
 
     NONE = 0
-    ZERO_UPPER_TRIANGLE = 1  # keeps j <= i
-    ZERO_LOWER_TRIANGLE = 2  # keeps j >= i
+    ZERO_UPPER_TRIANGLE = 1
+    ZERO_LOWER_TRIANGLE = 2
 
 
 class MaskTensor(NamedTuple):
-    """The result of `create_mask_tensor`."""
+    """The result of `create_mask_tensor`.
 
-    diag_blocks: torch.Tensor  # storage index of each stored block that touches the diagonal
-    tiles: torch.Tensor  # [n, height, width]: one per distinct offset, in order of first use
-    tile_index: torch.Tensor  # the tile of each entry of diag_blocks
-    empty_rows: torch.Tensor  # per row of all groups: it has stored blocks, wholly masked there
+    Attributes:
+        diag_blocks: The storage index of each stored block that touches the diagonal.
+        tiles: `[n, height, width]`: one for each distinct offset of a block's top row from its
+            left column, in order of first use.
+        tile_index: The tile of each entry of `diag_blocks`.
+        empty_rows: Bool, for each row of all groups: whether the row has stored blocks, and all
+            of their elements in it are masked.
+
+    Examples:
+        >>> result = ps.create_mask_tensor([[1, 0], [1, 1]], 2, ps.SubBlockMask.ZERO_UPPER_TRIANGLE)
+        >>> result.diag_blocks.tolist(), result.tile_index.tolist()
+        ([0, 2], [0, 0])
+    """
+
+    diag_blocks: torch.Tensor
+    tiles: torch.Tensor
+    tile_index: torch.Tensor
+    empty_rows: torch.Tensor
 
 
 def create_mask_tensor(
@@ -44,10 +69,34 @@ def create_mask_tensor(
     unmasked_value: float = 1.0,
     dtype: torch.dtype = torch.float32,
 ) -> MaskTensor:
-    """Mask tiles for the stored blocks of `sparsity`, `[groups * R, C]`, that touch the diagonal.
+    """Makes mask tiles for the stored blocks on the diagonal, as PopLibs' `bsCreateMaskTensor`.
 
-    Rows restart at each group. Raises `ValueError` for `SubBlockMask.NONE`, and for a stored block
-    wholly on the masked side.
+    Tiles, indices and errors match PopLibs 3.4 on 200 recorded cases. `empty_rows` differs on
+    purpose, in 77 of them. PopLibs lets one block flag a row of which another block keeps
+    elements, and compares a row counted from the first group with columns counted within its own.
+    Its softmax does not normalize a flagged row. The two agree when the block's width is a multiple
+    of its height, and either the upper triangle is masked or there is one group.
+
+    Args:
+        sparsity: 0 or 1 for each block: `[groups * R, C]`.
+        block: The block size: an int, or `(height, width)`.
+        sub_block_mask: The triangle to mask.
+        groups: The number of stacked matrices. Each has its own diagonal.
+        masked_value: What the tiles hold where they mask.
+        unmasked_value: What they hold elsewhere.
+        dtype: The tiles' dtype.
+
+    Returns:
+        The distinct tiles, and the blocks that use them.
+
+    Raises:
+        ValueError: For `SubBlockMask.NONE`, a row count that `groups` does not divide, or a
+            stored block wholly within the masked triangle.
+
+    Examples:
+        >>> ps.create_mask_tensor([[1]], 2, ps.SubBlockMask.ZERO_UPPER_TRIANGLE).tiles
+        tensor([[[1., 0.],
+                 [1., 1.]]])
     """
     stored = checks.numeric_array("sparsity", sparsity, [2])
     block, groups = checks.block(block), checks.integer("groups", groups, 1, limits.MAX_SIDE)

@@ -10,7 +10,7 @@ Pair = Tuple[int, int]  # rows, then columns
 
 
 def slices(length: int, step: int) -> Iterator[slice]:
-    """Cuts `range(length)` into pieces. The last one may stop past the end."""
+    """Cuts `range(length)` into chunks. The last one may stop past the end."""
     return (slice(start, start + step) for start in range(0, length, step))
 
 

@@ -1,4 +1,4 @@
-"""Assembles a canonical index from blocks that come in any order."""
+"""Assembles a canonical index from blocks in any order, and transposes or reblocks one."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ _EMPTY = -2  # the provisional tile id of a block that keeps nothing
 _RESERVED = 2  # the pool's first entries, the empty and the full tile, which are never stored
 _BYTES_AT_ONCE = 2**22
 _IDS_AT_ONCE = 2**18
+_SLOTS_AT_ONCE = 2**20
 
 
 class IndexBuilder:
@@ -57,11 +58,11 @@ class IndexBuilder:
         tile_ids: np.ndarray,
         tiles: np.ndarray | None,
     ) -> None:
-        """Blocks whose `tile_ids` `[n]` are rows of the packed `tiles`, or `packing.FULL`."""
+        """Blocks whose `tile_ids` `[n]` are rows of the packed `tiles`, or `bitmask.FULL`."""
         pool = full = bitmask.full(self._geometry.block)
         ids = tile_ids.copy()
         if tiles is not None:
-            pool = np.concatenate([tiles, full])  # last, where the id -1 finds it
+            pool = np.concatenate([tiles, full])  # last, for the id -1
             pool &= full
             ids = self._intern(pool)[tile_ids]
         edge = self._on_ragged_edge(rows, cols)
@@ -71,7 +72,7 @@ class IndexBuilder:
         self._append(group, rows, cols, ids)
 
     def finish(self) -> BlockIndex:
-        """The index. The builder is spent afterwards."""
+        """Returns the index. The builder cannot be used afterwards."""
         keys, ids = np.concatenate(self._keys), np.concatenate(self._tile_ids)
         contents = list(self._pool)[_RESERVED:]
         del self._keys, self._tile_ids, self._pool
@@ -148,11 +149,8 @@ def renumber_by_first_use(ids: np.ndarray, pool_size: int) -> list[int]:
     return used
 
 
-_SLOTS_AT_ONCE = 2**20
-
-
 def reblocked(index: BlockIndex, block: Pair) -> BlockIndex:
-    """Goes by bands of whole new block rows, so that few elements are listed at a time."""
+    """Returns the same mask in another block size. It lists one band of elements at a time."""
     builder = IndexBuilder(index.geometry._replace(block=block))
     rows, cols = index.shape
     slots_per_row = index.num_blocks * index.geometry.block_elements // max(index.groups * rows, 1)

@@ -1,4 +1,4 @@
-"""Expands compressed rows (or columns) that come from outside, checking them first."""
+"""Checks and expands the offsets of a user's CSR or CSC matrix."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ def check_sorted(name: str, numbers: np.ndarray) -> None:
     falls = (numbers[1:] < numbers[:-1]).nonzero()[0]
     if len(falls):
         before, after = numbers[falls[0] : falls[0] + 2]
-        raise ValueError(f"{name} must never fall, got {after} after {before}")
+        raise ValueError(f"{name} must be sorted, got {after} after {before}")
 
 
 def longest_first(offsets: np.ndarray) -> np.ndarray:
-    """int32 `[lines]`: the lines by falling length, and in their own order where equal."""
+    """int32 `[lines]`: the lines from the longest down, in their own order where equal."""
     return np.argsort(-np.diff(offsets), kind="stable").astype(np.int32)

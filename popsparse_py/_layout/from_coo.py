@@ -1,4 +1,4 @@
-"""Builds an index from the coordinates of its elements, in memory that follows their number.
+"""Builds an index from element coordinates, in memory proportional to their count.
 
 Each element becomes one int64, its *place*: its block's number in the whole grid times the elements
 of a block, plus its bit in that block's tile. Sorted, the places are in the order of storage.

@@ -14,7 +14,7 @@ from .index import BlockIndex, Geometry
 _ELEMENTS_AT_ONCE = 2**22
 
 
-class _Piece(NamedTuple):
+class _Chunk(NamedTuple):
     """A rectangle of one group's blocks."""
 
     group: int
@@ -30,8 +30,8 @@ def check_size(mask: np.ndarray, geometry: Geometry) -> None:
         return
     distinct, small = _without_repeats(mask, geometry)
     repeats, count = geometry.grid_blocks // small.grid_blocks, 0
-    for piece in _pieces(distinct, small):
-        count += repeats * int(np.count_nonzero(_holds_any(piece.kept)))
+    for chunk in _chunks(distinct, small):
+        count += repeats * int(np.count_nonzero(_holds_any(chunk.kept)))
         limits.check_blocks(count)
 
 
@@ -39,10 +39,10 @@ def to_index(mask: np.ndarray, geometry: Geometry) -> BlockIndex:
     """`mask` is bool `[groups, rows, columns]`. What a broadcast repeats is read only once."""
     distinct, small = _without_repeats(mask, geometry)
     builder = IndexBuilder(small)
-    for piece in _pieces(distinct, small):
-        rows, cols = np.nonzero(_holds_any(piece.kept))
-        tiles = bitmask.pack(piece.kept[rows, cols])
-        builder.add_tiles(piece.group, rows + piece.first_row, cols + piece.first_col, tiles)
+    for chunk in _chunks(distinct, small):
+        rows, cols = np.nonzero(_holds_any(chunk.kept))
+        tiles = bitmask.pack(chunk.kept[rows, cols])
+        builder.add_tiles(chunk.group, rows + chunk.first_row, cols + chunk.first_col, tiles)
     index = builder.finish()
     return index if small == geometry else _broadcast(index, geometry)
 
@@ -56,7 +56,7 @@ def _without_repeats(mask: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, 
     return distinct, Geometry((rows, cols), (height, width), groups, geometry.grouped)
 
 
-def _pieces(mask: np.ndarray, geometry: Geometry) -> Iterator[_Piece]:
+def _chunks(mask: np.ndarray, geometry: Geometry) -> Iterator[_Chunk]:
     (height, width), (grid_rows, grid_cols) = geometry.block, geometry.grid
     blocks = max(1, _ELEMENTS_AT_ONCE // geometry.block_elements)
     across = max(1, min(blocks, grid_cols))
@@ -69,7 +69,7 @@ def _pieces(mask: np.ndarray, geometry: Geometry) -> Iterator[_Piece]:
                 padding = [(0, -len(kept) % height), (0, -kept.shape[1] % width)]
                 kept = np.pad(kept, padding) if np.any(padding) else kept
                 kept = kept.reshape(len(kept) // height, height, -1, width)
-                yield _Piece(group, row, col, kept.swapaxes(1, 2))
+                yield _Chunk(group, row, col, kept.swapaxes(1, 2))
 
 
 def _holds_any(kept: np.ndarray) -> np.ndarray:
@@ -90,7 +90,7 @@ def _broadcast(small: BlockIndex, geometry: Geometry) -> BlockIndex:
     copies = [whole // max(cut, 1) for whole, cut in sizes]
     count = small.num_blocks * copies[0] * copies[1] * copies[2]
     own = small.coordinates()
-    # Enough blocks each time to repay the builder's pass over the pool.
+    # Chunks large enough to amortize the builder's pass over the pool.
     for part in arithmetic.slices(count, max(2**20, tiles.size // 8)):
         numbers = np.arange(part.start, min(part.stop, count))
         *shifts, block = np.unravel_index(numbers, (*copies, small.num_blocks))

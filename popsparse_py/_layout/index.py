@@ -70,7 +70,7 @@ class BlockIndex:
         geometry: Geometry,
         row_offsets: np.ndarray,  # int32 [groups * block rows + 1]
         cols: np.ndarray,  # int32 [blocks]
-        tile_ids: np.ndarray,  # int32 [blocks]: a row of `tiles`, or `packing.FULL`
+        tile_ids: np.ndarray,  # int32 [blocks]: a row of `tiles`, or `bitmask.FULL`
         tiles: np.ndarray,  # uint8 [tiles, bytes]
     ) -> None:
         self.geometry = geometry
@@ -78,14 +78,14 @@ class BlockIndex:
         self.grid = geometry.grid
         self.num_blocks = len(cols)
         self.row_offsets, self.cols, self.tile_ids, self.tiles = row_offsets, cols, tile_ids, tiles
-        # Above 1 only inside attention, for samples at different positions: the groups are then
-        # those of the first sample, then those of the second, and so on.
+        # Above 1 only inside attention, for batch elements at different positions: the groups are
+        # then those of the first element, then those of the second, and so on.
         self.samples = 1
         self.nbytes = row_offsets.nbytes + cols.nbytes + tile_ids.nbytes + tiles.nbytes
         self._derived: dict[Hashable, Any] = {}
 
     def derived(self, key: Hashable, make: Callable[[BlockIndex], _T]) -> _T:
-        """A table that follows from this index, made once."""
+        """Returns `make(self)`, cached under `key`."""
         table = self._derived.get(key)
         return self._derived.setdefault(key, make(self)) if table is None else table
 
@@ -127,8 +127,6 @@ class BlockIndex:
         # A full block's id is -1, which picks the count appended last.
         by_tile = np.append(bitmask.kept_counts(self.tiles), self.geometry.block_elements)
         return by_tile[self.tile_ids]
-
-    # Not `cached_property`: before Python 3.12 it holds a lock, which a fork could inherit.
 
     @property
     def transposition(self) -> Transposition:

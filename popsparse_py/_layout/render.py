@@ -1,4 +1,4 @@
-"""A layout as text."""
+"""Draws a layout as text, as SVG or with matplotlib."""
 
 from __future__ import annotations
 
@@ -14,13 +14,20 @@ from .arithmetic import Pair
 from .index import BlockIndex
 
 _SYMBOLS = "·░█"  # empty, partial and full
+# Empty, five shades of partial, and full.
+_COLORS = ("#ffffff", "#fdd0a2", "#fdae6b", "#fd8d3c", "#f16913", "#d94801", "#08306b")
+_EMPTY, _FULL = 0, len(_COLORS) - 1
+
+_MOST_PANELS = 64
+CELLS_ACROSS_FIGURE = 4096
+_SVG_PANELS, _SVG_CELLS, _SVG_PIXELS, _SVG_GAP = 16, 64, 192, 22
 
 
 def coverage(index: BlockIndex, side: int) -> tuple[np.ndarray, Pair]:
     """The kept share of each cell, `[groups, rows, columns]`, and a cell's size in elements.
 
     A cell is whole blocks, and as square as they allow. There are at most `side` cells each way,
-    and the work follows the stored blocks.
+    and the work is proportional to the stored blocks.
     """
     down, across = (max(1, -(-max(index.shape) // (side * size))) for size in index.block)
     extent = down * index.block[0], across * index.block[1]
@@ -47,17 +54,8 @@ def draw(index: BlockIndex, side: int) -> str:
     return "\n".join(pictures)
 
 
-# Empty, five shades of partial, and full.
-_COLOURS = ("#ffffff", "#fdd0a2", "#fdae6b", "#fd8d3c", "#f16913", "#d94801", "#08306b")
-_EMPTY, _FULL = 0, len(_COLOURS) - 1
-
-_MOST_PANELS = 64
-CELLS_ACROSS_FIGURE = 4096
-_SVG_PANELS, _SVG_CELLS, _SVG_PIXELS, _SVG_GAP = 16, 64, 192, 22
-
-
 def _shades(index: BlockIndex, side: int) -> tuple[np.ndarray, Pair]:
-    """`[groups, rows, columns]`: each cell's place in `_COLOURS`; and a cell's size in elements.
+    """`[groups, rows, columns]`: each cell's place in `_COLORS`; and a cell's size in elements.
 
     Partial cells are shaded against the densest of them, so that a very sparse matrix still shows
     its structure.
@@ -77,14 +75,14 @@ def _box(index: BlockIndex) -> tuple[float, float]:
 def plot(index: BlockIndex, ax: Any, size: int) -> Any:
     """Draws each group on one of `ax`, or on a new figure. Returns the figure."""
     matplotlib_axes = optional.require("matplotlib.axes", "plot")
-    colours = optional.require("matplotlib.colors", "plot")
+    colors = optional.require("matplotlib.colors", "plot")
     axes = _new_panels(index) if ax is None else np.ravel(np.array(ax, object))
     if not all(isinstance(panel, matplotlib_axes.Axes) for panel in axes):
         raise TypeError(f"ax must be matplotlib axes, or a sequence of them, got {ax!r}")
     if len(axes) < index.groups:
         raise ValueError(f"ax must hold axes for each of {index.groups} groups, got {len(axes)}")
     shades, cell = _shades(index, min(size, CELLS_ACROSS_FIGURE // math.isqrt(index.groups)))
-    palette = (colours.to_rgba_array(_COLOURS) * 255).round().astype(np.uint8)
+    palette = (colors.to_rgba_array(_COLORS) * 255).round().astype(np.uint8)
     (rows, cols), (height, width) = index.shape, _box(index)
     for group, (panel, cells) in enumerate(zip(axes, shades)):
         if cells.size:
@@ -113,7 +111,7 @@ def _new_panels(index: BlockIndex) -> Any:
         figsize=(max(4, across * (inches * width + 0.6)), down * (inches * height + 0.6) + 0.5),
         constrained_layout=True,
     )
-    keys = {"full": _COLOURS[_FULL], "partial": _COLOURS[3], "empty": _COLOURS[_EMPTY]}
+    keys = {"full": _COLORS[_FULL], "partial": _COLORS[3], "empty": _COLORS[_EMPTY]}
     handles = [patch(facecolor=fill, edgecolor="grey", label=name) for name, fill in keys.items()]
     figure.legend(handles=handles, loc="outside lower center", ncol=3, frameon=False)
     return [figure.add_subplot(down, across, group + 1) for group in range(index.groups)]
@@ -157,7 +155,7 @@ def svg(index: BlockIndex) -> str:
 
 
 def _paths(cells: np.ndarray) -> str:
-    """SVG for `[rows, columns]` shades: a path per colour, and a rectangle per run of cells."""
+    """SVG for `[rows, columns]` shades: a path per color, and a rectangle per run of cells."""
     runs: dict[int, list[str]] = {}
     for y, line in enumerate(cells.tolist()):
         x = 0
@@ -166,4 +164,4 @@ def _paths(cells: np.ndarray) -> str:
             if shade != _EMPTY:
                 runs.setdefault(shade, []).append(f"M{x} {y}h{length}v1h-{length}z")
             x += length
-    return "".join(f'<path fill="{_COLOURS[shade]}" d="{"".join(runs[shade])}"/>' for shade in runs)
+    return "".join(f'<path fill="{_COLORS[shade]}" d="{"".join(runs[shade])}"/>' for shade in runs)

@@ -1,1 +1,1 @@
-"""What every part needs: argument checks, optional imports and safe file writes."""
+"""Argument checks, checked casts, optional imports and atomic file writes."""

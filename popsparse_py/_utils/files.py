@@ -1,4 +1,4 @@
-"""Writes a file so that a failure leaves the old one whole."""
+"""Atomic file writes: a failure leaves the old file whole."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def replacing(path: str) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        if target.exists() and not os.access(target, os.W_OK):  # a rename would not notice
+        if target.exists() and not os.access(target, os.W_OK):  # a rename ignores permissions
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         with open(draft, "xb") as file:
             if target.exists():
@@ -26,7 +26,7 @@ def replacing(path: str) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)
-    except OSError as error:  # the user knows nothing of the draft
+    except OSError as error:  # name the user's path, not the temporary one
         raise OSError(error.errno, error.strerror or str(error), path) from error
     finally:
         with contextlib.suppress(OSError):

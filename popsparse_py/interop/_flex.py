@@ -12,22 +12,30 @@ from torch import Tensor
 from .._compat import versions
 from .._compat.tracing import dynamo_disable
 from .._layout import arithmetic, bitmask, limits
-from .._layout import builder as reblocking
-from .._layout.builder import IndexBuilder
+from .._layout.builder import IndexBuilder, reblocked
 from .._layout.index import Geometry
 from .._utils import checks
-from ..layout import Layout
-from ..layout import _check_layout as check_layout
+from ..layout import Layout, _check_layout
 
 _ELEMENTS_AT_ONCE = 2**22
 
 
 @dynamo_disable
 def from_flex(block_mask: Any, *, batch: int | None = None) -> Layout:
-    """The layout of a `BlockMask`, with one group for each head if it has several.
+    """Converts a FlexAttention `BlockMask` to a layout. Needs torch 2.6 or later.
 
-    Its `mask_mod` is evaluated only inside partial blocks. `batch` picks one sample, and is needed
-    when the samples differ.
+    Args:
+        block_mask: Its `mask_mod` is evaluated only inside partial blocks.
+        batch: The batch element to read. Required if the elements differ.
+
+    Returns:
+        A layout that keeps the same elements in the same blocks, with a group for each head if
+        there are several.
+
+    Examples:
+        >>> layout = ps.Layout.from_pattern(P.causal(), (256, 256), 128)
+        >>> ps.interop.from_flex(ps.interop.to_flex(layout)) == layout
+        True
     """
     if not isinstance(block_mask, _flex().BlockMask):
         raise TypeError(f"block_mask must be a BlockMask, got {type(block_mask).__name__}")
@@ -51,9 +59,24 @@ def from_flex(block_mask: Any, *, batch: int | None = None) -> Layout:
 def to_flex(
     layout: Layout, *, block: checks.Block | None = None, device: torch.device | str = "cpu"
 ) -> Any:
-    """A `BlockMask` that keeps the same elements, in blocks of `block` or of the layout's size."""
+    """Converts a layout to a FlexAttention `BlockMask`. Needs torch 2.6 or later.
+
+    Args:
+        layout: Its groups become heads.
+        block: The mask's block size; by default the layout's. A `BlockMask` lists the empty
+            blocks too, so pass 128, FlexAttention's default, for a layout with small blocks.
+        device: Where the mask's tensors go.
+
+    Returns:
+        A `BlockMask` that keeps the same elements, for any batch size.
+
+    Examples:
+        >>> layout = ps.Layout.from_pattern(P.causal(), (256, 256), 64)
+        >>> ps.interop.to_flex(layout, block=128).to_dense().tolist()
+        [[[[1, 0], [1, 1]]]]
+    """
     flex = _flex()
-    check_layout(layout)
+    _check_layout(layout)
     index = layout._index
     geometry = index.geometry._replace(block=checks.block(layout.block if block is None else block))
     geometry.check()
@@ -64,7 +87,7 @@ def to_flex(
         "; pass a larger block",
     )
     if geometry != index.geometry:
-        index = reblocking.reblocked(index, geometry.block)
+        index = reblocked(index, geometry.block)
 
     empty, full = 0, 1  # rows of the pool below, ahead of the partial tiles
     height, width = geometry.block
@@ -78,7 +101,7 @@ def to_flex(
     shared = geometry.groups == 1
 
     def mask_mod(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        # Right outside the partial blocks too, since uncompiled FlexAttention reads nothing else.
+        # Valid outside the partial blocks too, since eager FlexAttention reads only `mask_mod`.
         return tiles[ids[h * 0 if shared else h, i // height, j // width], i % height, j % width]
 
     return flex.BlockMask.from_kv_blocks(

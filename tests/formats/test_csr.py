@@ -88,7 +88,7 @@ def test_transpose_is_differentiable():
 @pytest.mark.parametrize(
     "function, arguments, words",
     [
-        (csr.coo_to_csr, (2, 2, integers(1, 0), integers(0, 0)), "never fall, got 0 after 1"),
+        (csr.coo_to_csr, (2, 2, integers(1, 0), integers(0, 0)), "must be sorted, got 0 after 1"),
         (csr.coo_to_csr, (2, 3, integers(2), integers(0)), r"row_indices must lie in \[0, 2\)"),
         (csr.coo_to_csr, (2, 2, integers(0, 1), integers(0)), "one length"),
         (csr.coo_to_csr, (2**40, 2, integers(0), integers(0)), "m must be at most"),

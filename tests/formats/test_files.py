@@ -277,7 +277,7 @@ DAMAGED = [
     (".smtx", SMTX[:12], "2 row offsets where its header promises 4"),
     (".smtx", SMTX[:-3], "2 columns where its header promises 3"),
     (".smtx", SMTX + "1 1 1\n", "line 4 should be empty"),
-    (".smtx", SMTX.replace("0 1 1 3", "0 2 1 3"), "never fall, got 1 after 2"),
+    (".smtx", SMTX.replace("0 1 1 3", "0 2 1 3"), "must be sorted, got 1 after 2"),
     (".smtx", SMTX.replace("0 1 1 3", "1 2 2 4"), "from 0 to the 3 entries"),
     (".smtx", SMTX.replace("1 0 3", "1 0 4"), r"columns must lie in \[0, 4\), got 4"),
     (".smtx", SMTX.replace("1 0 3", "1 0.5 3"), "line 3 .* integers"),
@@ -288,7 +288,7 @@ DAMAGED = [
     (".npz", archive(format=None), "not written by scipy.sparse.save_npz"),
     (".npz", archive(indptr=None), "indptr"),
     (".npz", archive(indices=[10**8]), "indices must lie"),
-    (".npz", archive(indptr=[0, 10**8, 1]), "never fall"),
+    (".npz", archive(indptr=[0, 10**8, 1]), "must be sorted"),
     (".npz", archive(shape=(2, 10**12)), "limit"),
     (".npz", archive(format=b"dia", shape=(10**12, 2), data=[[1.0, 1]], offsets=[0]), "limit"),
 ]

@@ -109,7 +109,7 @@ def test_a_matrix_too_large_to_densify(block):
 
 
 @pytest.mark.parametrize("kind", ["csr", "csc", "bsr"])
-@pytest.mark.parametrize("field, words", [("indices", "must lie in"), ("indptr", "never fall")])
+@pytest.mark.parametrize("field, words", [("indices", "must lie in"), ("indptr", "must be sorted")])
 def test_corrupt_indices_are_refused(kind, field, words):
     source = sparse.bsr_matrix(np.eye(4), blocksize=(1, 1)).asformat(kind)
     getattr(source, field)[1] = 10**8

@@ -184,7 +184,11 @@ def test_empty_and_huge_matrices_round_trip(format, side, entries):
         (lambda: torch.eye(2, 1).view(2, 1, 1, 1).to_sparse(), ValueError, "same positions"),
         (lambda: torch.sparse_coo_tensor([[0], [4]], [1.0], (3, 3)), ValueError, "got 4"),
         (lambda: torch.sparse_csr_tensor([0, 1], [7], [1.0], (1, 3)), ValueError, "got 7"),
-        (lambda: torch.sparse_csr_tensor([0, 9, 1], [0], [1.0], (2, 3)), ValueError, "never fall"),
+        (
+            lambda: torch.sparse_csr_tensor([0, 9, 1], [0], [1.0], (2, 3)),
+            ValueError,
+            "must be sorted",
+        ),
     ],
 )
 def test_bad_sources(make, error, words):

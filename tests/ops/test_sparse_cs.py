@@ -213,7 +213,7 @@ def rewrapped(s, **change):
         (lambda s: rewrapped(s, values=torch.ones(1, 5)), ValueError, r"must be \[B, nnz\]"),
         (lambda s: rewrapped(s, shape=(3, 4)), ValueError, r"lie in \[0, 4\), got 4"),
         (lambda s: rewrapped(s, shape=(4, 5)), ValueError, "must hold 5 numbers"),
-        (lambda s: rewrapped(s, row_offsets=torch.tensor([0, 4, 1, 6])), ValueError, "never fall"),
+        (lambda s: rewrapped(s, row_offsets=torch.tensor([0, 4, 1, 6])), ValueError, "be sorted"),
     ],
 )
 def test_misuse(misuse, error, words):

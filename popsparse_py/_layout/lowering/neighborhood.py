@@ -1,4 +1,4 @@
-"""Neighbourhoods in a grid of any number of axes, flattened with the last axis running fastest."""
+"""Neighborhoods in a grid of any number of axes, flattened with the last axis running fastest."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ class _Window(Predicate):
     def _coordinate(self, position: np.ndarray) -> np.ndarray:
         return position // self.stride % self.side
 
-    def _start(self, centre: np.ndarray) -> np.ndarray:
+    def _start(self, center: np.ndarray) -> np.ndarray:
         """The first coordinate of the window, which shifts inwards at a border."""
-        return np.minimum(np.maximum(centre - self.size // 2, 0), self.side - self.size)
+        return np.minimum(np.maximum(center - self.size // 2, 0), self.side - self.size)
 
     def _span(self, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest coordinate in each run of positions."""
@@ -65,7 +65,9 @@ class _Window(Predicate):
         Every query's row is the same repeating sequence, shifted to the start of its window.
         """
         height, width = block
-        if width % 8 or 2 * self.period > len(boxes.top) * height:  # a table would not pay
+        if (
+            width % 8 or 2 * self.period > len(boxes.top) * height
+        ):  # the table would cost more than it saves
             return super().tiles(boxes, block)
         sequence = np.arange(-self.period, self.period + width) % self.period
         rows = sliding_window_view(sequence < self.size * self.stride, width)
