@@ -33,11 +33,11 @@ class Padding:
         self._has_decoder = any(getattr(x, "is_encoder_decoder", False) for x in configs)
         self._model = model
         found: dict[bool, list[tuple[int, Tensor]]] = {False: [], True: []}
-        for name, doubt, real in _masks(model, batch):
+        for name, rank, real in _masks(model, batch):
             if name != "labels" or self._has_decoder:
-                found[bool(_OF_DECODER.search(name))].append((doubt, real))
+                found[bool(_OF_DECODER.search(name))].append((rank, real))
         self._source, self._target = (
-            [real for doubt, real in side if doubt == min(doubt for doubt, _ in side)]
+            [real for rank, real in side if rank == min(rank for rank, _ in side)]
             for side in found.values()
         )
 
@@ -72,24 +72,27 @@ class Padding:
 
 
 def _masks(model: nn.Module, batch: Batch) -> Iterator[tuple[str, int, Tensor]]:
-    """Each argument that may mark padding: its name, how doubtful that is, and its real tokens."""
-    bound = inspect.signature(model.forward).bind_partial(*batch.args, **batch.kwargs)
-    earlier: list[Tensor] = []
-    for path, x in tensors(bound.arguments):
+    """Each argument that may mark padding: its name, its rank (0 is surest), its real tokens."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+    arguments = {**dict(zip(names, batch.args)), "": batch.args[len(names) :], **batch.kwargs}
+    inputs = {
+        at: x for at, x in tensors(arguments) if x.layout is torch.strided and not x.is_nested
+    }
+    for position, (path, x) in enumerate(inputs.items()):
         name = [key for key in path if isinstance(key, str)][-1]
         if _ONE_IS_REAL.fullmatch(name) or _ONE_IS_PADDING.fullmatch(name):
             yield name, 0, _real_tokens(name, x)
         elif name == "labels" and x.dim() == 2:
             yield name, 1, x != _IGNORED_LABEL
-        elif _LENGTHS.search(name) and x.dim() == 1:
-            for length in {n for inputs in earlier for n in inputs.shape[:3] if n >= x.max()}:
+        elif _LENGTHS.search(name) and x.dim() == 1 and not x.is_floating_point():
+            for length in {n for other in inputs.values() for n in other.shape if n >= x.max()}:
                 yield name, 1, torch.arange(length, device=x.device) < x[:, None]
-        elif earlier and not _NOT_PADDING.search(name) and _is_binary(x):
+        elif len(inputs) > 1 and not _NOT_PADDING.search(name) and _is_binary(x):
             if _MASK.search(name):
                 yield name, 1, _real_tokens(name, x)
             elif x.dim() == 2 and ((x != 0).diff().sum(1) <= 1).all():  # padded at one end
-                yield name, 1 + len(earlier), _real_tokens(name, x)
-        earlier.append(x)
+                yield name, 2 + position, _real_tokens(name, x)
 
 
 def _is_binary(x: Tensor) -> bool:
@@ -108,7 +111,8 @@ def _real_tokens(name: str, mask: Tensor) -> Tensor:
     if _ONE_IS_REAL.fullmatch(name) or _ONE_IS_PADDING.fullmatch(name):
         return ones if _ONE_IS_REAL.fullmatch(name) else ~ones
     # Other names come in both conventions. No sequence is all padding, and most are padded right.
-    if ones.all(1).any() or not ones.any(1).all():
-        return ones if ones.all(1).any() else ~ones
-    starts_at_zero = not ones[:, 0].any()
-    return ~ones if starts_at_zero and (mask.dtype is torch.bool or "pad" in name) else ones
+    if ones.all(1).any():
+        return ones
+    has_row_of_zeros, starts_at_zero = not ones.any(1).all(), not ones[:, 0].any()
+    may_mark_padding = mask.dtype is torch.bool or "pad" in name
+    return ~ones if has_row_of_zeros or (starts_at_zero and may_mark_padding) else ones

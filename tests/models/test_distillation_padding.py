@@ -81,6 +81,7 @@ def test_each_kind_of_mask(name, real, mask):
     [
         ([], [IDS, RIGHT.long(), SHORT.long()]),
         (["mask"], {"mask": RIGHT, "ids": IDS}),
+        (["adjacency", "mask"], (IDS, torch.eye(3).to_sparse(), RIGHT)),
         (["extras"], (IDS, {"attention_mask": RIGHT})),
         (["word_mask", "attention_mask"], (IDS, SHORT, RIGHT)),
     ],
