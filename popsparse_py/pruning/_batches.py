@@ -41,7 +41,11 @@ class Batch(NamedTuple):
                 handles.append(module.register_forward_hook(hook, with_kwargs=True))
             return model(*args, **kwargs)
 
-        return with_cleanup(forward, lambda: [handle.remove() for handle in handles])
+        def remove_hooks() -> None:
+            for handle in handles:
+                handle.remove()
+
+        return with_cleanup(forward, remove_hooks)
 
 
 def tensors(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:

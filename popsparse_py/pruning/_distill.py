@@ -90,7 +90,8 @@ def distill(
     layers = _layers_to_prune(model, block, include, convolutions)
     stream = repeated(batches, next(iter(layers.values())).weight.device)
     teacher = frozen_copy(model, layers)
-    roles, read = LayerRoles(teacher, layers), []
+    roles = LayerRoles(teacher, layers)
+    read: list[Batch] = []
     while roles.unused and len(read) <= _WARMUP_END * steps:
         read.append(next(stream))
         roles.observe(read[-1])
