@@ -12,7 +12,7 @@ from torch import Tensor
 from ._compat import dynamo
 from ._compat.tracing import dynamo_disable, is_compiling
 from ._layout import from_coo as coordinates
-from ._ops import broadcast, dense_conversion, torch_function
+from ._ops import broadcast, dense_conversion, torch_function, weight_memory
 from ._ops.softmax import softmax
 from ._utils import checks
 from .layout import Layout, _check_layout, _checked_coordinates
@@ -31,6 +31,8 @@ class BlockSparseTensor:
     """
 
     __array_ufunc__ = None  # so that `numpy_scalar * sparse` reaches __rmul__
+    # If `values` is a layer's weight, its record and the layout in that, since pruning changes it.
+    _weight: Any = None
 
     def __init__(self, values: Tensor, layout: Layout) -> None:
         checks.tensor("values", values)
@@ -38,6 +40,8 @@ class BlockSparseTensor:
         broadcast.check_values(values, layout)
         # A transpose only sets the flag: the products read the values where they lie.
         self._values, self._layout, self._transposed = values, layout, False
+        if not is_compiling() and weight_memory.find(values) is not None:
+            self._check_weight()
 
     @classmethod
     def from_dense(cls, dense: Tensor, layout: Layout) -> BlockSparseTensor:
@@ -116,7 +120,8 @@ class BlockSparseTensor:
     @property
     def grad(self) -> BlockSparseTensor | None:
         """The gradient that the values have accumulated, on the same layout."""
-        return None if self._values.grad is None else self._with(self._values.grad)
+        grad = self._checked_values().grad
+        return None if grad is None else self._with(grad)
 
     @property
     def mT(self) -> BlockSparseTensor:
@@ -150,18 +155,27 @@ class BlockSparseTensor:
         return BlockSparseTensor(result.reshape(values.shape), layout)
 
     def __matmul__(self, dense: Tensor) -> Tensor:
+        if self._weight is not None:
+            self._check_weight()
         return broadcast.spmm(
             self._values, dense, self._layout, self._transposed, dense_first=False
         )
 
     def __rmatmul__(self, dense: Tensor) -> Tensor:
+        if self._weight is not None:
+            self._check_weight()
         return broadcast.spmm(self._values, dense, self._layout, self._transposed, dense_first=True)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.matmul and not kwargs and not is_compiling():  # `dense @ sparse`, quickly
             dense, self = args
+            if self._weight is not None:
+                self._check_weight()
             return broadcast.spmm(self._values, dense, self._layout, self._transposed, True)
+        for operand in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(operand, cls) and operand._weight is not None:
+                operand._check_weight()
         plan = torch_function.plan(func, args, kwargs or {})
         return plan.finish(plan.function(*plan.arguments))
 
@@ -198,7 +212,29 @@ class BlockSparseTensor:
 
     def _checked_values(self) -> Tensor:
         broadcast.check_values(self._values, self._layout)
+        if self._weight is not None:
+            self._check_weight()
         return self._values
+
+    def _check_weight(self) -> None:
+        """Raises if the values are a layer's weight, and that layer has another layout."""
+        if is_compiling():  # Dynamo guards on these attributes, and breaks the graph if they change
+            memory, layout = self._weight
+            if memory.successor is None and memory.layout is layout:
+                return
+        broadcast.check_values(self._values, self._layout)
+        memory = weight_memory.check(self._values, self._layout)
+        self._weight = None if memory is None else (memory, memory.layout)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._weight is not None:
+            self._check_weight()
+        return {name: value for name, value in vars(self).items() if name != "_weight"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if weight_memory.find(self._values) is not None:  # as in a shallow copy
+            self._check_weight()
 
     def _with(self, values: Tensor) -> BlockSparseTensor:
         if is_compiling():  # torch 2.4 cannot trace `object.__new__`
@@ -206,6 +242,9 @@ class BlockSparseTensor:
         else:
             result = object.__new__(BlockSparseTensor)
         result._values, result._layout, result._transposed = values, self._layout, self._transposed
+        if self._weight is not None:  # `values` may be the weight again, or a copy
+            self._check_weight()
+            result._weight = self._weight
         return result
 
     def _scaled(self, operation: Callable[..., Tensor], scalar: Any) -> BlockSparseTensor:

@@ -85,9 +85,7 @@ def with_tied_entries(state_dict: Mapping[str, Tensor], own: Mapping[str, Any]) 
         if id(value) in stored:
             source = stored[id(value)]
             saved.setdefault(key, saved[source])
-            if _sibling(key, "weight") == key and _int8.is_marked(
-                saved.get(_sibling(key, "layout"))
-            ):
+            if _sibling(key, "weight") == key and _int8.has_tag(saved.get(_sibling(key, "layout"))):
                 # Tied int8 weights have tied scales, which a float model's state cannot show.
                 with contextlib.suppress(KeyError):
                     saved.setdefault(_sibling(key, "scale"), saved[_sibling(source, "scale")])
@@ -108,7 +106,7 @@ def saved_form(
     if not prefixes or not (replace.is_dense(layer) or replace.is_sparse(layer)):
         return None
     rows, cols = (layer.layout if replace.is_sparse(layer) else replace.matrix_of(layer)).shape
-    is_int8 = _int8.is_marked(saved[prefixes[0] + "layout"])
+    is_int8 = _int8.has_tag(saved[prefixes[0] + "layout"])
     layouts = [
         _checkpoint.saved_layout(saved, prefix, (rows, cols), is_int8) for prefix in prefixes
     ]

@@ -1,6 +1,6 @@
 """Block-sparse layers."""
 
-from . import _ddp
+from . import _ddp, _optimizer_hooks
 from .attention import BlockSparseAttention
 from .convolution import BlockSparseConv1x1, QuantizedBlockSparseConv1x1
 from .linear import BlockSparseLinear
@@ -14,4 +14,5 @@ __all__ = [
     "QuantizedBlockSparseLinear",
 ]
 
-_ddp.watch_wrappers()
+_ddp.install()
+_optimizer_hooks.install()

@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 
 from .._compat import modules
 from .._layout.arithmetic import Pair
+from .._ops import weight_memory
 from .._utils import checks
 from ..layout import Layout
 from . import _int8, _layout_buffer, _weights
@@ -42,7 +43,7 @@ def current_weight(layer: Any) -> Tensor:
 
 
 def parts_of_weight(layer: nn.Module) -> dict[str, Tensor]:
-    """`weight` or, under a mask or a parametrization, the tensors from which that is computed."""
+    """`weight` or, under a mask or a parametrization, the tensors that it is computed from."""
     stored = [*layer.named_parameters(), *layer.named_buffers()]
     own = ("weight", "parametrizations.weight.")
     return {name: tensor for name, tensor in stored if name.startswith(own)}
@@ -75,11 +76,43 @@ def sum_over_ranks(layer: nn.Module, tensor: Tensor) -> None:
         distributed.all_reduce(tensor, group=wrapper.process_group)
 
 
+def plan_load(
+    load: modules.Load, parts: Mapping[str, Tensor], own: Layout | None, last: Layout, is_int8: bool
+) -> tuple[Layout, dict[str, Tensor] | None]:
+    """Validates a load. Returns the layout after it and, if that is new, values for `parts`.
+
+    `own` is None for a layer in error, which a load repairs. `last` is its last valid layout.
+    """
+    saved, prefix, old = load.state_dict, load.prefix, own or last
+    if prefix + "layout" not in saved:
+        check_saved_kind(saved, prefix, is_int8)
+        shape = (old.num_blocks, *old.block)
+        if _has_shape(saved.get(prefix + "weight")) and saved[prefix + "weight"].shape != shape:
+            raise ValueError(
+                f"size mismatch for {prefix}weight: it belongs to another layout, but "
+                f"{prefix}layout is missing. {_int8.SHARDS_REMEDY}"
+            )
+        load.missing_keys.append(prefix + "layout")
+        return old, None
+    layout = saved_layout(saved, prefix, old.shape, is_int8)
+    check_saved_values(saved, prefix, layout, is_int8)
+    if layout == own:
+        return layout, None
+    shapes = saved_shapes(parts, old, saved, prefix, layout)
+    values = {name: part.new_zeros(shapes[name]) for name, part in parts.items()}
+    for name, part in {} if load.assigns else parts.items():
+        check_copies(prefix + name, saved[prefix + name], part)
+        values[name].copy_(saved[prefix + name].detach())
+    return layout, values
+
+
 def saved_layout(state_dict: Mapping[str, Any], prefix: str, shape: Pair, is_int8: bool) -> Layout:
-    """The layout of one saved layer, once it is known to fit the layer."""
+    """The layout of one saved layer. Raises `ValueError` unless it fits `shape`."""
+    source = weight_memory.find(state_dict.get(prefix + "weight"))
+    if source is not None:
+        source.catch_up()  # the saved layout may be the buffer of that weight's layer
     try:
-        _layout_buffer.update_if_buffer(state_dict[prefix + "layout"])
-        layout = Layout.from_tensor(_int8.without_mark(state_dict[prefix + "layout"], is_int8))
+        layout = Layout.from_tensor(_int8.without_tag(state_dict[prefix + "layout"], is_int8))
         _layout_buffer.require_fit(layout, shape)
     except (RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"cannot load {prefix}layout: {error}") from None
@@ -117,7 +150,10 @@ def saved_shapes(
     shapes = {}
     for name, tensor in parts.items():
         if prefix + name not in state_dict:
-            raise ValueError(f"{prefix}layout is a new layout, but {prefix}{name} is missing")
+            raise ValueError(
+                f"{prefix}layout is a new layout, but {prefix}{name} is missing. "
+                + _int8.SHARDS_REMEDY
+            )
         saved = state_dict[prefix + name]
         holds_blocks = tensor.shape == (own.num_blocks, *own.block) or not _has_shape(saved)
         shapes[name] = (layout.num_blocks, *layout.block) if holds_blocks else tuple(saved.shape)

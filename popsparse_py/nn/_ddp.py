@@ -19,7 +19,7 @@ from ._checkpoint import note_wrapper
 from ._module import LayoutModule
 
 
-def watch_wrappers() -> None:
+def install() -> None:
     """A wrapper tells its module nothing, so this is the one way to see it being built."""
     nn.modules.module.register_module_module_registration_hook(_on_registration)
 

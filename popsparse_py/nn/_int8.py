@@ -1,8 +1,8 @@
-"""The stored form of an int8 layer (docs/formats.md): making it, and holding loads to it.
+"""The stored form of an int8 layer (docs/formats.md): quantizes to it, and validates loads.
 
-The layer's `layout` tensor starts with one more word than a float layer's, its *mark*. Loaders
-that never ask a module cast what they load and skip the keys that they do not know. They do
-compare shapes, and the layer compares its words at every use, so neither kind passes for the other.
+The layer's `layout` tensor starts with one more word than a float layer's: the int8 tag. Loaders
+that bypass the module cast tensors and skip unknown keys, but they do compare shapes, so the tag
+keeps them from loading one kind of layer into the other.
 """
 
 from __future__ import annotations
@@ -19,23 +19,27 @@ from .._layout import serialization
 from .._utils import checks
 from ..layout import Layout
 
-_VERSION = 1  # the mark is minus this, since a plain layout starts with a positive word
+_VERSION = 1  # the tag is minus this, since a plain layout starts with a positive word
 _REMEDY = "ps.load_sparse gives each layer of a model the kind that was saved"
+SHARDS_REMEDY = (
+    "If the checkpoint is sharded, merge the shards into one state_dict and load that, or use "
+    "ps.hf.from_pretrained"
+)
 
 
 def encode(layout: Layout, is_int8: bool) -> np.ndarray:
-    """The words of a layer's `layout` tensor."""
-    words = serialization.encode(layout._index)
-    return np.insert(words, 0, -_VERSION) if is_int8 else words
+    """The contents of a layer's `layout` tensor."""
+    serialized = serialization.encode(layout._index)
+    return np.insert(serialized, 0, -_VERSION) if is_int8 else serialized
 
 
-def is_marked(words: Any) -> bool:
-    return _first_word(words) < 0
+def has_tag(serialized: Any) -> bool:
+    return _first_word(serialized) < 0
 
 
-def without_mark(words: Any, is_int8: bool) -> Any:
-    """The words of the layout alone, if they were saved by a layer of this kind."""
-    first = _first_word(words)
+def without_tag(serialized: Any, is_int8: bool) -> Any:
+    """The serialized layout alone. Raises if a layer of the other kind saved it."""
+    first = _first_word(serialized)
     if first < -_VERSION:
         raise ValueError(
             f"it has version {-first} of the int8 format, but this release reads only up to "
@@ -45,18 +49,20 @@ def without_mark(words: Any, is_int8: bool) -> Any:
         raise ValueError(f"it is an int8 layer's, but this layer holds floats: {_REMEDY}")
     if first > 0 and is_int8:
         raise ValueError(f"it is a float layer's, but this layer is int8: {_REMEDY}")
-    return words[1:] if first < 0 else words
+    return serialized[1:] if first < 0 else serialized
 
 
-def _first_word(words: Any) -> int:
-    """0 for what holds no words, which the layout's own reader refuses."""
-    if isinstance(words, Tensor):
-        is_plain = words.layout is torch.strided and not (words.is_meta or words.is_nested)
-        if not is_plain or words.dtype not in checks.INTEGER_DTYPES:
+def _first_word(serialized: Any) -> int:
+    """0 for anything but an integer vector, which the layout's decoder then refuses."""
+    if isinstance(serialized, Tensor):
+        is_plain = serialized.layout is torch.strided and not (
+            serialized.is_meta or serialized.is_nested
+        )
+        if not is_plain or serialized.dtype not in checks.INTEGER_DTYPES:
             return 0
-    elif not isinstance(words, np.ndarray) or words.dtype.kind != "i":
+    elif not isinstance(serialized, np.ndarray) or serialized.dtype.kind != "i":
         return 0
-    return int(words[0]) if words.ndim == 1 and len(words) else 0
+    return int(serialized[0]) if serialized.ndim == 1 and len(serialized) else 0
 
 
 def check_sums(name: str, layout: Layout) -> None:
@@ -80,7 +86,7 @@ def quantized(name: str, weight: Tensor, layout: Layout) -> tuple[Tensor, Tensor
     rows = layout.block_indices()[1].to(weight.device)
     peaks = values.abs().amax(2).float()
     if not peaks.isfinite().all():
-        raise ValueError(f"the weight of {name} must be finite in float32 to be quantised")
+        raise ValueError(f"the weight of {name} must be finite in float32 to be quantized")
     scale = peaks.new_zeros(index.grid[0], layout.block[0])
     scale.scatter_reduce_(0, rows[:, None].expand(peaks.shape), peaks, "amax")
     scale = (scale / INT8_LARGEST).clamp_(min=torch.finfo(torch.float32).tiny)
@@ -97,17 +103,18 @@ def check_float_weight(state_dict: Mapping[str, Any], prefix: str) -> None:
 
 
 def check_complete(state_dict: Mapping[str, Any], prefix: str) -> None:
-    """Each of these is read through the others, so they load together or not at all."""
+    """None of these has a meaning without the others, so they load together or not at all."""
     keys = [prefix + name for name in ("weight", "scale", "layout")]
     missing = [key for key in keys if key not in state_dict]
     if 0 < len(missing) < len(keys):
         raise ValueError(
-            f"an int8 layer loads {', '.join(keys)} together, but {missing[0]} is missing"
+            f"an int8 layer loads {', '.join(keys)} together, but {missing[0]} is missing. "
+            + SHARDS_REMEDY
         )
 
 
 def check_values(state_dict: Mapping[str, Any], prefix: str, layout: Layout) -> None:
-    """Of a saved weight and scale, whose shapes are known to fit `layout`."""
+    """Validates a saved weight and scale, whose shapes are known to fit `layout`."""
     weight, scale = state_dict[prefix + "weight"], state_dict[prefix + "scale"]
     for name, saved, dtype in ("weight", weight, torch.int8), ("scale", scale, torch.float32):
         if saved.dtype is not dtype or saved.layout is not torch.strided:

@@ -1,42 +1,43 @@
-"""Keeps a layer's layout and its torch state in step (docs/formats.md).
+"""Keeps a layer's `Layout`, its int32 buffer `layout` and its weight in agreement.
 
-The layout's stored form, its *words*, is the layer's buffer `layout`. torch's tools change state
-without telling a module, so the words are compared at every use:
+The invariant: a weight's memory knows the layout that its values belong to (`WeightMemory`), and
+every use checks it. torch's tools change state without telling a module, so a use compares:
 
-- Another tensor has the buffer's place, as in `functional_call`: the layer follows that tensor.
-- An entry of a `state_dict` was written, as by a checkpoint loader: the layer adopts those words.
-- The buffer itself was written. `AveragedModel` does that after mixing the weights: an error.
-
-The words go where the weight goes. The buffer stays the same tensor for as long as the weight stays
-the same parameter, and all `state_dict`s that share the weight's memory share an entry's too.
+- The `layout` entries of `state_dict`s. If a loader has overwritten one, the layer adopts it.
+- The buffer. Another tensor in its place, as in `functional_call`, is followed. A write into the
+  buffer itself comes from an average that has already mixed the weights, and is an error.
+- The weight. Other memory in its place must not belong to another layout.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-import warnings
 import weakref
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._backends.ipu import executors
-from .._compat import handles, tracing
+from .._compat import handles, recomputation, tracing
+from .._compat.recomputation import next_sequence_number
 from .._compat.tracing import write_count
-from .._layout import rounding, serialization
+from .._layout import serialization
+from .._ops import weight_memory
+from .._ops.weight_memory import PLAIN_TYPES, WeightMemory
+from .._utils.interrupts import run_to_completion
 from ..layout import Layout
-from . import _int8, _layout_in_graph
+from . import _averaging, _int8, _layout_in_graph, _state_dict_alias
 from ._layout_in_graph import sizes
-from ._state_dict_alias import Entry, Weight, address_of
 
 _CPU = torch.device("cpu")
 _MIXED = (
-    "this layer's buffers were overwritten from a model with another layout, so its weight may mix "
-    "blocks from different places: copy a sparse model with load_state_dict, and start an average "
-    "after the last change of layout"
+    "this layer's {} overwritten in place from a model with another layout, so it may mix blocks "
+    "from different places: copy a sparse model with load_state_dict, and start an average after "
+    "the last change of layout"
 )
 CHANGED_MID_STEP = (
     "a BlockSparseLinear's layout changed between its forward and its backward pass: "
@@ -44,130 +45,157 @@ CHANGED_MID_STEP = (
 )
 
 _living: weakref.WeakSet[LayoutState] = weakref.WeakSet()
-_by_buffer_address: weakref.WeakValueDictionary[int, LayoutState] = weakref.WeakValueDictionary()
-
-
-class _Decoded(NamedTuple):
-    words: bytes
-    layout: Layout
 
 
 class LayoutState:
-    """A layer's layout, and its buffer: int32 `[words]`. Shallow copies of a layer share one."""
+    """A layer's layout and its buffer. Shallow copies of a layer share one."""
 
     def __init__(self, layout: Layout, is_int8: bool, device: torch.device = _CPU) -> None:
-        self._is_int8 = is_int8  # its words then start with a mark
-        self.layout, self._words = layout, _words_of(layout, is_int8)
-        self._entries: list[Entry] = []  # one, unless a model has the layer under several names
-        self._weight: Any = None  # the `Weight` whose memory those `state_dict`s share
-        self._overwrites = 0  # how many layouts were written into them
-        self._watch_layout()
-        self._lent = _Decoded(self._words, layout)  # the last that came in another tensor
-        self._executors: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._copies: weakref.WeakSet[LayoutState] = weakref.WeakSet()
-        # In a copy or an average whose original has another layout: the buffer's count of writes.
-        self._writes_when_original_changed: int | None = None
+        self._is_int8 = is_int8
+        self._parameters: Mapping[str, Any] = {}
+        self._children: Mapping[str, Any] = {}
+        self.memory = WeightMemory(None, layout)
+        self._weight_id = 0  # not a weak reference, which `torch.utils.swap_tensors` refuses
+        self.is_borrowed = False  # whether `assign=True` gave the weight its memory
+        self.copy_watch = _averaging.CopyWatch(layout)
+        self.executors: weakref.WeakSet[Any] = weakref.WeakSet()  # PopTorch's, which traced it
+        # Autograd's sequence number at the last product, and at the last one on an earlier layout.
+        self._last_product = self._last_stale_product = 0
+        self._changes = 0
         self._token = handles.token(self)
         self._handle = handles.of_token(self._token)
+        self._set_layout(layout)
         self.place(device)
         _living.add(self)
 
-    def current(self, buffer: Tensor, for_product: bool = False) -> Layout:
+    def attach(self, layer: nn.Module) -> None:
+        """Keeps the layer's dictionaries, not the layer, which would be a reference cycle."""
+        self._parameters, self._children = layer._parameters, layer._modules
+        self.copy_watch.weight = functools.partial(_plain_weight, layer._parameters, layer._modules)
+
+    def current(self, buffer: Any, for_product: bool = False) -> Layout:
         """The layout of a layer that now has this tensor as its buffer.
 
-        One `for_product` serves the layer's own product alone, which then fails in backward if
-        another was written in the meantime.
+        A layout `for_product` fails in backward if the layer's has changed in the meantime.
         """
         if tracing.is_compiling():
             return _layout_in_graph.for_compiler(self, buffer, for_product)
-        for entry in self._entries:  # without calls of our own, which count in a tiny product
-            is_freed = entry.lender is not None and entry.lender.data_ptr() != entry.address
-            if is_freed or not self._words.startswith(entry.memory):
-                self.read_entries()
-                break
-        if buffer is not self.buffer:
-            layout = self._read_other(buffer, for_product)
+        # Inlined, since each Python call shows in the time of a tiny product.
+        memory, serialized, weight = self.memory, self.serialized, self._parameters.get("weight")
+        if weight is None:
+            weight = stored_weight(self._parameters, self._children)
+        is_unchanged = (
+            buffer is self.buffer
+            and type(weight) is nn.Parameter
+            and weight.data_ptr() == memory.address
+            and memory.successor is None
+            and self._buffer_bytes == serialized
+            and write_count(buffer) == self._buffer_writes
+            and buffer.data_ptr() == self._buffer_address
+            and self.copy_watch.sample is None
+        )
+        for alias in memory.aliases:
+            is_freed = alias.source_tensor is not None and alias.is_freed()
+            if is_freed or not serialized.startswith(alias.bytes):
+                is_unchanged = False
+        if not is_unchanged:
+            layout = self.reconcile(buffer, for_product)
             if layout is not self.layout:
                 return layout
-        elif (
-            self._memory != self._words
-            or write_count(buffer) != self._writes
-            or buffer.data_ptr() != self._address
-        ):
-            self._read_own_buffer()
-        return self._watched if for_product else self.layout
+        if not for_product:
+            return self.layout
+        now = next_sequence_number()
+        if self._last_stale_product:
+            self._check_recomputation(now)
+        self._last_product = now
+        return self._checked_layout
 
     def __call__(self) -> Layout:
-        """The current layout. A graph holds this object's handle or token, and calls that."""
-        return self.current(self.buffer)
+        """The layout for a product in a graph, which holds this object's handle or token."""
+        return self.current(self.buffer, True)
 
-    def entry(self, state_dict: Mapping[str, Any], key: str, weight: Weight) -> Tensor:
-        """The tensor for this key of a `state_dict`, which also shares the memory of `weight`."""
-        if self._entries and self._weight.address != weight.address:
-            self.forget_entries()
-        # Savers drop all but one of the keys that share memory, and each name needs its layout.
-        entry = next((entry for entry in self._entries if not entry.is_in(state_dict)), None)
-        if entry is None:
-            entry = Entry(self._words)
-            self._entries = [*self._entries, entry]
-        entry.key, self._weight = key, weight
-        return entry.tensor()
+    def reconcile(self, buffer: Any, for_product: bool = False, traced: bool = False) -> Layout:
+        """`current`, once something has changed. A `traced` call's weight is not the layer's."""
+        self._follow_writes()
+        weight = _plain_weight(self._parameters, self._children)
+        memory = None if traced else weight_memory.find(weight)
+        if memory is not None and memory is not self.memory:
+            memory.catch_up()  # `buffer` may be that of the weight's own layer
+        if buffer is self.buffer:
+            layout = self._read_own_buffer()
+        else:
+            layout = self._read_other_buffer(buffer, for_product)
+        if memory is not None and (buffer is self.buffer or tracing.values_of(buffer) is not None):
+            memory.require(layout)
+        # Another `Parameter` may be there for one call only, unless our own is gone.
+        is_new = type(weight) is nn.Parameter and memory is not self.memory
+        is_own = is_new and (id(weight) == self._weight_id or self.memory.is_freed())
+        if is_own and layout is self.layout and not traced:
+            self.bind(weight)
+        return layout
 
-    def borrow_entry(self, saved: Tensor, weight: Weight) -> None:
-        """After `assign=True` the weight lies in the given `state_dict`, so its layout does too."""
-        self.forget_entries()
-        if not (saved.is_cpu and saved.is_contiguous() and address_of(saved)):
-            return
-        entry = Entry(saved)
-        serves_another_weight = any(
-            other.address == entry.address and state._weight.address != weight.address
-            for state in list(_living)
-            for other in state._entries
-        )
-        if entry.memory == self._words and not serves_another_weight:
-            self._entries, self._weight = [entry], weight
+    def catch_up(self) -> None:
+        """Follows in-place writes. Any error is raised again when the layer is used."""
+        with contextlib.suppress(RuntimeError):
+            self._follow_writes()
 
-    def forget_entries(self) -> None:
-        """Once the weight has new memory, earlier `state_dict`s are copies."""
-        self._entries = []
+    def prepare_average(self, original: LayoutState) -> None:
+        """`AveragedModel` is about to average the layer of `original` into this one."""
+        original.catch_up()
+        self.catch_up()
+        self.copy_watch.link(original.copy_watch, self)
+        if self.copy_watch.sample is None or len(self.copy_watch.sample):  # or it stays in error
+            self.copy_watch.guard(original.layout)
 
-    def forget_entries_if_moved(self) -> None:
-        if self._entries and self._weight.has_moved():
-            self.forget_entries()
+    def bind(self, weight: Tensor | None = None) -> None:
+        """Records that the layer's weight, which may be about to become `weight`, is on `layout`.
 
-    def note_average(self, average: LayoutState) -> None:
-        """Our buffer is about to be averaged into that one's."""
-        average._note_original(self)
+        If that memory belongs to another layout, nothing changes, and the next use raises.
+        """
+        own, old = stored_weight(self._parameters, self._children), self.memory
+        weight = own if weight is None else weight
+        if weight is None or not old.holds(weight):
+            new = weight_memory.find(weight) or WeightMemory(weight, self.layout)
+            if new.layout != self.layout:
+                return
+            if id(own) == self._weight_id:
+                old.successor = new
+            old.users.discard(self)
+            new.users.add(self)
+            self.memory, self.is_borrowed, new.successor = new, False, None
+        self._weight_id = id(own)
 
-    def retire_executors(self) -> None:
-        executors.retire(list(self._executors))
+    def release(self) -> None:
+        """The user assigns a weight or a buffer. The pair is recorded at the next use."""
+        self.catch_up()
+        self.memory.users.discard(self)
+        self.memory, self._weight_id = WeightMemory(None, self.layout), 0
+        self.copy_watch.sample = None
 
-    def check_executors(self, buffer: Any) -> None:
-        """An executor copies weights without using the layer, which would miss a written layout."""
-        if executors.is_copying(self._executors) and self.current(buffer) is not self.layout:
-            self.retire_executors()
+    def state_dict_entry(self, state_dict: Mapping[str, Any], key: str) -> Tensor:
+        self.bind()
+        self.copy_watch.saves += 1
+        return _state_dict_alias.entry(self.memory, self.serialized, state_dict, key)
 
     def change(self, layout: Layout) -> None:
-        """Takes a new layout. The caller then brings `buffer` up to date."""
-        self.retire_executors()
-        self.layout, self._words = layout, _words_of(layout, self._is_int8)
-        self._lent = _Decoded(self._words, layout)
-        self._watch_layout()
-        self._writes_when_original_changed = None
-        for twin in list(self._copies):  # it may be our moving average
-            twin._note_original(self)
+        """Takes a new layout. The caller then updates `buffer` and `memory`."""
+        executors.retire(list(self.executors))
+        self.copy_watch.change(layout)
+        self._changes += 1
+        self._last_stale_product = self._last_product
+        self._set_layout(layout)
 
     def place(self, device: torch.device, same_tensor: bool = False) -> None:
         """Gives `buffer` new memory. For `meta` it stays on the CPU, where it keeps its values."""
-        words = self._fresh_words(_CPU if device.type == "meta" else device)
+        values = self._new_buffer(_CPU if device.type == "meta" else device)
         # A call of a retired trainer gives its old buffer a class that the next trainer refuses.
-        may_stay = same_tensor and not executors.has_retired_trainer(self._executors)
+        may_stay = same_tensor and not executors.has_retired_trainer(self.executors)
         if may_stay and type(self.buffer) is Tensor:
             with tracing.disable_tracing_modes():
-                self.buffer.data = words
+                self.buffer.data = values
         else:
-            self.buffer: Tensor = words
-        self._note_buffer()
+            self.buffer: Tensor = values
+        self._buffer_writes, self._buffer_address = write_count(self.buffer), values.data_ptr()
 
     def __reduce__(self) -> Any:
         """A pickle holds the `Layout` alone."""
@@ -175,126 +203,95 @@ class LayoutState:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LayoutState:
         twin = LayoutState(self.layout, self._is_int8)
-        if type(self.buffer) is not Tensor:  # a training model's, which torch cannot copy
+        if type(self.buffer) is not Tensor:  # a PopTorch training model's, which torch cannot copy
             memo[id(self.buffer)] = twin.buffer
-        self._copies.add(twin)
+        twin.copy_watch.link(self.copy_watch, twin)
         return twin
 
-    def _fresh_words(self, device: torch.device) -> Tensor:
-        """On the CPU they lie in a bytearray, which is quick to compare and shows every write."""
-        memory = bytearray(self._words)
-        self._memory: Any = memory if device == _CPU else self._words
-        with tracing.disable_tracing_modes():
-            return torch.frombuffer(memory, dtype=torch.int32).to(device)
-
-    def _note_buffer(self) -> None:
-        self._writes, self._address = write_count(self.buffer), self.buffer.data_ptr()
-        _by_buffer_address[self._address] = self
-        if self._writes_when_original_changed is not None:
-            self._writes_when_original_changed = self._writes
-
-    def _watch_layout(self) -> None:
-        index = self.layout._index
-        check = functools.partial(_require_no_overwrite, weakref.ref(self), self._overwrites)
+    def _set_layout(self, layout: Layout) -> None:
+        index = layout._index
+        check = functools.partial(_check_in_backward, weakref.ref(self), self._changes)
         self._checked_index = handles.Checked(index, check)
-        self._watched = Layout._in_graph(
-            handles.make(self._checked_index), self.layout, _index=index, _check=check
+        self._checked_layout = Layout._in_graph(
+            handles.make(self._checked_index), layout, _index=index, _check=check
         )
+        self.serialized = _serialize(layout, self._is_int8)
+        self._other_bytes, self._other_layout = self.serialized, layout  # a cache of one decoding
+        self.layout = layout  # last, so that an interrupted change is made again
 
-    def _rewrite_buffer(self) -> None:
-        """In place if it can, so that views of the buffer and other processes see the words."""
-        with tracing.disable_tracing_modes():
-            buffer, words = self.buffer, torch.frombuffer(bytearray(self._words), dtype=torch.int32)
-            is_ours = buffer.data_ptr() == self._address or (buffer.is_cpu and buffer.is_shared())
-            if is_ours and (buffer.shape, buffer.dtype) == (words.shape, words.dtype):
-                buffer.data.copy_(words)
-                if not buffer.is_cpu:
-                    self._memory = self._words
-                elif buffer.is_shared():
-                    self._memory = buffer.numpy().data.cast("B")
-            else:
-                buffer.data = self._fresh_words(buffer.device)
-        self._note_buffer()
+    def _check_recomputation(self, now: int) -> None:
+        """Reentrant checkpointing records no graph in forward, and runs the layer in backward."""
+        node, stale = recomputation.running_node(), self._last_stale_product
+        if node is not None and recomputation.sequence_number(node, self._last_product - 1) < stale:
+            raise RuntimeError(CHANGED_MID_STEP)
+        if now <= stale:  # this is another thread, and each counts for itself
+            self._last_stale_product = 0
 
-    def _note_original(self, original: LayoutState) -> None:
-        """Averaging integers can leave our words unchanged, or seem to have only rounded them.
+    def _follow_writes(self) -> None:
+        watch = self.copy_watch
+        was_written = watch.sample is not None and not tracing.needs_torch_ops()
+        if was_written:
+            is_own = id(stored_weight(self._parameters, self._children)) == self._weight_id
+            was_written = is_own and watch.was_written()
+        if self.memory.aliases or self.memory.layout is not self.layout:
+            self._read_aliases()
+        if was_written and not watch.accept_full_copy():
+            raise RuntimeError(_MIXED.format("weight was"))
 
-        So while the original has another layout, any write to our buffer is an error.
-        """
-        writes = write_count(self.buffer)
-        if self._writes_when_original_changed in (None, writes):  # or the error stays
-            could_mix = original._words != self._words and len(original._words) == len(self._words)
-            self._writes_when_original_changed = writes if could_mix else None
-
-    def _read_own_buffer(self) -> None:
-        found = _bytes_of(self.buffer)
-        if self._writes_when_original_changed not in (None, write_count(self.buffer)):
-            raise RuntimeError(_MIXED)
-        if found != self._words and not self._is_rounded(found):
-            raise RuntimeError(_MIXED)
-        self._rewrite_buffer()
-
-    def read_entries(self) -> None:
-        """Takes up what was written into the `state_dict`s that share the weight."""
-        self._entries = [entry for entry in self._entries if not entry.is_freed()]
-        written = next((e for e in self._entries if not self._words.startswith(e.memory)), None)
-        if written is None:
+    def _read_aliases(self) -> None:
+        memory = self.memory
+        memory.aliases = [alias for alias in memory.aliases if not alias.is_freed()]
+        expected = _serialize(memory.layout, self._is_int8)
+        written = next((x for x in memory.aliases if not expected.startswith(x.bytes)), None)
+        if written is None and (memory.layout is self.layout or memory.layout == self.layout):
             return
-        weight_has_moved = self._weight.has_moved()
-        if weight_has_moved and written.lender is not None:  # the write was for the lender alone
-            self.forget_entries()
+        weight = _plain_weight(self._parameters, self._children)
+        has_moved = id(weight) == self._weight_id and not memory.holds(weight)
+        if has_moved and self.is_borrowed:  # the write was meant for the memory's owner
             return
-        key = written.key or "layout"
-        layout = self._layout_written(key, bytes(written.memory))
-        if layout is not self.layout:
-            if weight_has_moved or sizes(layout) != sizes(self.layout):
-                raise RuntimeError(
-                    f"{key} was overwritten in place with a layout that does not go with the "
-                    "layer's weight: use load_state_dict"
-                )
-            self._overwrites += 1
-            self._weight.drop_gradients()
-            self.change(layout)
-            self._rewrite_buffer()
-        for entry in self._entries:
-            entry.memory[:] = self._words
-
-    def _layout_written(self, key: str, found: bytes) -> Layout:
+        layout, key = memory.layout, "layout" if written is None else written.key
         try:
-            return self._layout_meant_by(found)
+            layout = layout if written is None else self._decode(bytes(written.bytes), True)
         except ValueError as error:
-            if self._may_be_rounded(found):
-                return self.layout
             raise RuntimeError(
                 f"{key} was overwritten in place, and {error}. If by a moving average, start that "
                 "after the last change of layout. load_state_dict repairs the layer."
             ) from None
-
-    def _layout_meant_by(self, found: bytes) -> Layout:
-        """The layer's own, if a moving average has only rounded its words."""
-        if not self._is_rounded(found):
-            return _decode(found, self._is_int8)
-        is_copy = any(self in state._copies for state in list(_living))  # as an average is
-        if not is_copy and _is_layout(found):
-            warnings.warn(
-                "a layer was given a layout that looks like its own, rounded by a moving average, "
-                "so it keeps its own. To load another layout, use load_state_dict.",
-                stacklevel=2,
+        is_new = layout != self.layout
+        if is_new and (has_moved or sizes(layout) != sizes(self.layout)):
+            raise RuntimeError(
+                f"{key} was overwritten in place with a layout that does not go with the "
+                "layer's weight: use load_state_dict"
             )
+
+        def commit() -> None:
+            if is_new:
+                self.change(layout)
+                self._rewrite_buffer()
+                for part in weight_parameters(self._parameters, self._children).values():
+                    part.grad = None
+            memory.layout = self.layout
+            for alias in memory.aliases:
+                alias.bytes[:] = self.serialized
+
+        run_to_completion(commit)
+        if is_new:
+            memory.catch_up()  # tied layers, before the weight can move
+
+    def _read_own_buffer(self) -> Layout:
+        buffer = self.buffer
+        if self._buffer_bytes != self.serialized or (
+            (write_count(buffer), buffer.data_ptr()) != (self._buffer_writes, self._buffer_address)
+        ):
+            found, layout = _bytes_of(buffer), None
+            with contextlib.suppress(ValueError):
+                layout = self._decode(found)
+            if layout is not self.layout:
+                raise RuntimeError(_MIXED.format("buffers were"))
+            self._rewrite_buffer()
         return self.layout
 
-    def _is_rounded(self, found: bytes) -> bool:
-        return self._may_be_rounded(found) and rounding.is_uniform(self._words, found)
-
-    def _may_be_rounded(self, found: bytes) -> bool:
-        """Words that some living layer has were copied from it, however near they are to ours."""
-        if self._is_int8:  # its weights cannot be averaged
-            return False
-        return rounding.is_near(self._words, found) and not any(
-            state._words == found for state in list(_living)
-        )
-
-    def _read_other(self, buffer: Any, for_product: bool) -> Layout:
+    def _read_other_buffer(self, buffer: Any, for_product: bool) -> Layout:
         """The layout in a tensor that has taken the place of our buffer."""
         if buffer is None or buffer.dtype != torch.int32 or buffer.dim() != 1:
             raise ValueError(
@@ -302,45 +299,114 @@ class LayoutState:
                 f"got {buffer if buffer is None else (buffer.dtype, tuple(buffer.shape))}"
             )
         if buffer.is_meta:  # offloaded: its values come back for each call
-            return self._lent.layout
+            return self._other_layout
         values = tracing.values_of(buffer)
         if values is None:  # it is being traced
             callers = executors.calling()
             if not callers:
-                return _layout_in_graph.for_tracer(self(), buffer, self._is_int8, for_product)
+                layout = self._read_own_buffer()
+                return _layout_in_graph.for_tracer(layout, buffer, self._is_int8, for_product)
             executors.check_trace(callers, self.layout.num_blocks)
-            self._executors.update(callers)
+            self.executors.update(callers)
             return self.layout
-        update_if_buffer(values)
-        # Under `vmap`, the values are the words of each mapped model in turn.
+        # Under `vmap`, the values are the layout of each mapped model in turn.
         found, size = _bytes_of(values), 4 * len(buffer)
         if found != found[:size] * (len(found) // max(size, 1)):
             raise ValueError("vmap needs one layout for all the models that it maps over")
         found = found[:size]
-        if found == self._words:
+        if found == self.serialized:
             return self.layout
-        lent = self._lent
-        if found != lent.words:
-            lent = _Decoded(found, self._layout_meant_by(found))
-            require_fit(lent.layout, self.layout.shape)
-            self._lent = lent
-        return lent.layout
+        if found != self._other_bytes:
+            layout = self._decode(found)
+            require_fit(layout, self.layout.shape)
+            self._other_bytes, self._other_layout = found, layout
+        return self._other_layout
+
+    def _decode(self, found: bytes, in_state_dict: bool = False) -> Layout:
+        """The layout that `found` stands for: the layer's own, if an average has rounded it."""
+        if found == self.serialized:
+            return self.layout
+        may_be_rounded = (
+            not self._is_int8
+            and _averaging.may_be_rounded(self.serialized, found)
+            and not any(state.serialized == found for state in list(_living))
+        )
+        try:
+            array = _int8.without_tag(np.frombuffer(found, np.int32), self._is_int8)
+            layout = Layout(serialization.decode(array))
+        except ValueError:
+            if may_be_rounded:
+                return self.layout
+            raise
+        if not may_be_rounded:
+            return layout
+        if self.copy_watch.may_be_averaged(in_state_dict):
+            return self.layout
+        raise ValueError(
+            "the given layout could be a new one, or the layer's own rounded by an average: load a "
+            "new one with load_state_dict, and average only floating-point tensors"
+        )
+
+    def _new_buffer(self, device: torch.device) -> Tensor:
+        """On the CPU it lies in a bytearray, which is quick to compare and shows every write."""
+        memory = bytearray(self.serialized)
+        self._buffer_bytes: Any = memory if device == _CPU else self.serialized
+        with tracing.disable_tracing_modes():
+            return torch.frombuffer(memory, dtype=torch.int32).to(device)
+
+    def _rewrite_buffer(self) -> None:
+        """In place if possible, so that views of the buffer and other processes see the layout."""
+        with tracing.disable_tracing_modes():
+            buffer = self.buffer
+            values = torch.frombuffer(bytearray(self.serialized), dtype=torch.int32)
+            is_shared = buffer.is_cpu and buffer.is_shared()
+            is_ours = is_shared or buffer.data_ptr() == self._buffer_address
+            if is_ours and (buffer.shape, buffer.dtype) == (values.shape, values.dtype):
+                buffer.data.copy_(values)
+                if is_shared:
+                    self._buffer_bytes = buffer.numpy().data.cast("B")
+                elif not buffer.is_cpu:
+                    self._buffer_bytes = self.serialized
+            else:
+                buffer.data = self._new_buffer(buffer.device)
+        self._buffer_writes, self._buffer_address = write_count(buffer), buffer.data_ptr()
 
 
-def update_if_buffer(words: Any) -> None:
-    """A layer's buffer, in a caller's hands, lags behind a write into that layer's `state_dict`."""
-    address = address_of(words) if isinstance(words, Tensor) else 0
-    owner = _by_buffer_address.get(address)
-    if owner is not None and owner._address == address:
-        owner.read_entries()
+def weight_parameters(parameters: Mapping[str, Any], children: Mapping[str, Any]) -> dict[str, Any]:
+    """A layer's `weight`, or the parameters that a mask or a parametrization computes it from."""
+    computed = children.get("parametrizations")
+    if computed is not None and "weight" in computed:
+        return computed["weight"]._parameters
+    return {
+        name: x for name, x in parameters.items() if name.startswith("weight") and x is not None
+    }
 
 
-def _require_no_overwrite(reference: weakref.ref[LayoutState], overwrites: int) -> None:
+def stored_weight(parameters: Mapping[str, Any], children: Mapping[str, Any]) -> Tensor | None:
+    """The first of `weight_parameters`. A wrapper may have taken them all away."""
+    return next(iter(weight_parameters(parameters, children).values()), None)
+
+
+def _plain_weight(parameters: Mapping[str, Any], children: Mapping[str, Any]) -> Any:
+    """`stored_weight` outside any `torch.func` wrapper, or None if it cannot be inspected."""
+    weight = stored_weight(parameters, children)
+    if weight is None or type(weight) not in PLAIN_TYPES:
+        return None
+    return tracing.values_of(weight)
+
+
+def _check_in_backward(reference: weakref.ref[LayoutState], changes: int) -> None:
     state = reference()
-    if state is not None:
-        state.read_entries()
-        if state._overwrites != overwrites:
-            raise RuntimeError(CHANGED_MID_STEP)
+    if state is None:
+        return
+    if state.memory.aliases:
+        state._follow_writes()
+    if state._changes != changes:
+        raise RuntimeError(CHANGED_MID_STEP)
+    watch = state.copy_watch
+    is_copy = watch.original() is not None or watch.sample is not None
+    if is_copy and recomputation.running_node() and getattr(watch.weight(), "requires_grad", False):
+        watch.unlink()  # it trains, so it is no average
 
 
 def require_fit(layout: Layout, shape: tuple[int, int]) -> None:
@@ -351,21 +417,9 @@ def require_fit(layout: Layout, shape: tuple[int, int]) -> None:
         )
 
 
-def _words_of(layout: Layout, is_int8: bool) -> bytes:
+def _serialize(layout: Layout, is_int8: bool) -> bytes:
     key = "bytes", is_int8
     return layout._index.derived(key, lambda _: _int8.encode(layout, is_int8).tobytes())
-
-
-def _decode(words: bytes, is_int8: bool) -> Layout:
-    return Layout(serialization.decode(_int8.without_mark(np.frombuffer(words, np.int32), is_int8)))
-
-
-def _is_layout(words: bytes) -> bool:
-    try:
-        _decode(words, is_int8=False)
-    except ValueError:
-        return False
-    return True
 
 
 def _bytes_of(tensor: Tensor) -> bytes:

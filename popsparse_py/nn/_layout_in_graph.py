@@ -1,4 +1,4 @@
-"""How a layer's layout enters a compiled or an exported graph. `state` is its `LayoutState`."""
+"""Passes a layer's layout into a compiled or exported graph. `state` is its `LayoutState`."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from . import _int8
 
 
 def for_compiler(state: Any, buffer: Tensor, for_product: bool) -> Layout:
-    """Stands for what `state.current` will give when the graph runs."""
+    """A placeholder for what `state.current` returns when the graph runs."""
     if not dispatch.custom_ops_unavailable():
         if for_product and not torch.is_grad_enabled() and buffer is state.buffer:
-            # With no backward pass to hand it to, the product's own operator can look it up.
+            # With no backward pass to hand it to, the product's custom op can look it up.
             return Layout._in_graph(state._handle, state.layout)
         handle = _layer_layout_operator(buffer, state._handle, list(sizes(state.layout)))
         return Layout._in_graph(handle, state.layout)
@@ -33,7 +33,7 @@ def for_compiler(state: Any, buffer: Tensor, for_product: bool) -> Layout:
 
 
 def for_tracer(layout: Layout, buffer: Tensor, is_int8: bool, for_product: bool) -> Layout:
-    """A stored operator reads the buffer itself. For torch's ops, the layout becomes constants."""
+    """Under `keep_kernels` the custom op reads the buffer. Otherwise the layout is a constant."""
     if for_product and keep_kernels.is_on():
         return Layout._in_graph(layout._handle, layout, _buffer=buffer)
     _require_in_graph(buffer, layout, is_int8)
@@ -47,8 +47,8 @@ def sizes(layout: Layout) -> tuple[int, ...]:
 def _require_in_graph(buffer: Tensor, layout: Layout, is_int8: bool) -> Tensor:
     """Adds a check to a traced program, since a state with another layout can be loaded into it."""
     if not buffer.is_meta:
-        words = torch.from_numpy(_int8.encode(layout, is_int8)).to(buffer.device)
-        same = (buffer == words).all() if buffer.shape == words.shape else words.new_zeros(())
+        traced = torch.from_numpy(_int8.encode(layout, is_int8)).to(buffer.device)
+        same = (buffer == traced).all() if buffer.shape == traced.shape else traced.new_zeros(())
         tracing.assert_in_graph(same, "this program was exported with another layout")
     return buffer
 
@@ -57,7 +57,10 @@ def _require_in_graph(buffer: Tensor, layout: Layout, is_int8: bool) -> Tensor:
 def _layer_layout_operator(buffer: Tensor, state: Tensor, compiled_for: list[int]) -> Tensor:
     """A handle of the layout, which must have the sizes that the graph was compiled for."""
     owner = handles.resolve(state)
-    layout = owner.current(buffer)
+    if buffer is owner.buffer:
+        owner()
+    # Only the graph has the weight that goes with another buffer, as in `functional_call`.
+    layout = owner.layout if buffer is owner.buffer else owner.reconcile(buffer, traced=True)
     if list(sizes(layout)) != compiled_for:
         raise ValueError(f"a compiled layer takes only layouts of its own sizes, got {layout}")
     return handles.make(owner._checked_index if layout is owner.layout else layout._index)

@@ -1,22 +1,21 @@
-"""The state of a block-sparse layer: how its weight and layout are moved, saved and loaded."""
+"""The base class of block-sparse layers: how their weight and layout move, save and load."""
 
 from __future__ import annotations
 
 import contextlib
-import sys
-from types import FrameType
-from typing import Any, ContextManager, Iterator, Mapping, TypeVar
+from typing import Any, ContextManager, Iterable, Iterator, Mapping, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel
 
 from .._backends.ipu import executors
 from .._compat import autograd, modules, tracing
-from ..layout import Layout
-from . import _checkpoint, _int8
-from ._layout_buffer import CHANGED_MID_STEP, LayoutState
-from ._state_dict_alias import Weight
+from .._ops import weight_memory
+from .._utils import checks
+from .._utils.interrupts import run_to_completion
+from ..layout import Layout, _check_layout
+from . import _checkpoint, _state_dict_alias, _tool_support
+from ._layout_buffer import CHANGED_MID_STEP, LayoutState, require_fit, stored_weight
 
 _Layer = TypeVar("_Layer", bound="LayoutModule")
 
@@ -24,79 +23,101 @@ _Layer = TypeVar("_Layer", bound="LayoutModule")
 class LayoutModule(modules.StatefulModule):
     """A module whose `weight`, `[blocks, height, width]`, lies on the layout in its buffer."""
 
-    in_features: int
-    out_features: int
     weight: Tensor
     bias: nn.Parameter | None
     _is_int8: bool = False
     # While RigL records, a zero matrix that is added to the layer's to collect its dense gradient.
     _probe: Tensor | None = None
-    # Set by `sparsify`, so that `densify` can restore the kind of layer that was there.
+    # Set by `sparsify`, so that `densify` can restore a `Conv1D` of transformers.
     _replaces_conv1d: bool = False
+    # Whether accelerate has touched the layer, perhaps to offload it through a parent's hook.
+    _may_be_offloaded: bool = False
 
-    def _register_layout(self, layout: Layout, device: torch.device) -> None:
-        self._state = LayoutState(layout, self._is_int8, device)
-        modules.buffers_of(self)["layout"] = self._state.buffer
+    def __init__(self, in_features: int, out_features: int, layout: Layout) -> None:
+        super().__init__()
+        self.in_features = checks.integer("in_features", in_features, 0)
+        self.out_features = checks.integer("out_features", out_features, 0)
+        _check_layout(layout)
+        require_fit(layout, (self.out_features, self.in_features))
+
+    def _register_layout(self, layout: Layout) -> None:
+        """Call it once the layer has its weight."""
+        self._state = LayoutState(layout, self._is_int8, self.weight.device)
+        self._state.attach(self)
+        self._state.bind()
+        self._buffers["layout"] = self._state.buffer
 
     @property
     def layout(self) -> Layout:
-        if not tracing.is_compiling() and _fetches_buffers(sys._getframe(1)):
-            return modules.buffers_of(self)["layout"]
-        return self._current_layout()
+        """The kept elements of the weight matrix. Only loading and pruning change it."""
+        reader = None if tracing.is_compiling() else _tool_support.buffer_reader()
+        if reader is None:
+            return self._current_layout()
+        if reader == "accelerate":
+            self._may_be_offloaded = True
+        return self._buffers["layout"]  # type: ignore[return-value]
 
     def _current_layout(self) -> Layout:
-        return self._state.current(modules.buffers_of(self)["layout"])
+        return self._state.current(self._buffers["layout"])
 
-    def _last_good_layout(self) -> Layout:
-        """For printing and loading, which must work even when the state is in error."""
+    def _layout_if_valid(self) -> Layout | None:
+        """For printing, listing and loading, which must work even when a use would raise."""
         with contextlib.suppress(RuntimeError, ValueError):
             return self._current_layout()
-        return self._state.layout
+        return None
 
     def extra_repr(self) -> str:
-        layout = self._last_good_layout()
+        layout = self._layout_if_valid() or self._state.layout
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, block={layout.block}, density={layout.density:.3g}"
         )
 
-    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, Any]]:
-        # Any parent's `buffers()` comes by here first, and so does an export.
-        if not tracing.is_compiling() and "layout" in modules.buffers_of(self):
-            self._state.check_executors(modules.buffers_of(self)["layout"])
-            with contextlib.suppress(RuntimeError, ValueError):  # using the layer raises it again
-                self._catch_up()
-            _note_averaging(self)
-        return super().named_modules(*arguments, **options)
+    def named_modules(
+        self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        # Any parent's `parameters()` or `buffers()` passes here first, and so does an export.
+        if not tracing.is_compiling() and self._buffers.get("layout") is not None:
+            self._prepare_for_listing(memo or (), prefix)
+        return super().named_modules(memo, prefix, remove_duplicate)
 
-    def _catch_up(self) -> None:
-        """Takes up a layout that a loader has written into a `state_dict`, or set as the buffer."""
-        self._state.read_entries()
-        buffer = modules.buffers_of(self)["layout"]
-        is_from_outside = buffer is not self._state.buffer and _is_plain(buffer)
-        if is_from_outside and self._current_layout() != self._state.layout:
+    def _prepare_for_listing(self, visited: Iterable[nn.Module], path: str) -> None:
+        state, buffer = self._state, self._buffers["layout"]
+        # PopTorch copies weights without using the layer, so it would miss a written layout.
+        if executors.is_copying(state.executors) and self._current_layout() is not state.layout:
+            executors.retire(list(state.executors))
+        state.catch_up()
+        is_replaced = buffer is not state.buffer and _is_plain(buffer)
+        if is_replaced and self._layout_if_valid() not in (None, state.layout):
             self._adopt_buffer()
+        lacks_hook = self._may_be_offloaded and "_hf_hook" not in vars(self)
+        if lacks_hook and getattr(self._stored_weight(), "is_meta", False):
+            self._follow_offloaded_weight(visited, path)
+        pair = _tool_support.models_being_averaged()
+        if pair is not None and next(_layers_of(pair[0]), None) is self:  # once for the whole model
+            for average, original in zip(*map(_layers_of, pair)):
+                average._state.prepare_average(original._state)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "layout" and not isinstance(value, Tensor):
             raise AttributeError("layout cannot be set apart from weight: use load_state_dict")
-        is_weight = name == "weight" and isinstance(value, nn.Parameter) and "_state" in vars(self)
-        if is_weight and value is not getattr(self, name, None):
-            with contextlib.suppress(RuntimeError):  # the weight in error is being replaced
-                self._state.read_entries()
-            self._state.forget_entries()
+        if name in ("weight", "layout") and "_state" in vars(self):
+            old = self._parameters.get(name, self._buffers.get(name))
+            if old is not None and value is not old:
+                self._state.release()
         super().__setattr__(name, value)
         if name == "_hf_hook":
-            self._follow_offloaded_weight(value)
+            self._follow_offloaded_weight([self], "")
 
-    def _follow_offloaded_weight(self, hook: Any) -> None:
-        """accelerate fetches the weight from the state that it is given, but not the buffer."""
-        for each in getattr(hook, "hooks", [hook]):
-            if getattr(each, "offload", False) and not each.offload_buffers:
-                with contextlib.suppress(KeyError):  # a state of parameters alone
-                    saved, shape = {"layout": each.weights_map["layout"]}, self._state.layout.shape
-                    layout = _checkpoint.saved_layout(saved, "", shape, self._is_int8)
-                    self._place_layout(layout, modules.buffers_of(self)["layout"].device)
+    def _follow_offloaded_weight(self, owners: Iterable[nn.Module], path: str) -> None:
+        saved, state = _tool_support.offloaded_layout(self, owners, path), self._state
+        if saved is not None:
+            layout = _checkpoint.saved_layout(
+                {"layout": saved}, "", state.layout.shape, self._is_int8
+            )
+            self._may_be_offloaded = False
+            if layout != state.layout:
+                self._place_layout(layout, state.buffer.device)
 
     def __getstate__(self) -> dict[str, Any]:
         self._current_layout()  # so that the copy has what was written in place
@@ -110,36 +131,36 @@ class LayoutModule(modules.StatefulModule):
         held = state.pop("_layout") if "_layout" in state else state["_state"]
         super().__setstate__(state)
         self._state = LayoutState(held, self._is_int8) if isinstance(held, Layout) else held
-        modules.buffers_of(self).setdefault("layout", self._state.buffer)
-        self._adopt_buffer()
+        self._state.attach(self)
+        self._buffers.setdefault("layout", self._state.buffer)
+        with contextlib.suppress(RuntimeError):  # a weight tied across layouts raises when used
+            self._adopt_buffer()
 
     def _place_layout(
         self, layout: Layout, device: torch.device, same_weight: bool = False
     ) -> None:
-        """Makes `layout` the layer's own.
+        """Makes `layout` the layer's own, and records that the present weight lies on it.
 
-        If the weight is the same parameter as before, the buffer stays the same tensor, since a
-        caller may hold both.
+        With the `same_weight` parameter the buffer stays the same tensor: a caller may hold both.
         """
         if layout != self._state.layout:
-            self._state.forget_entries()
             self._state.change(layout)
         self._state.place(device, same_weight)
-        modules.buffers_of(self)["layout"] = self._state.buffer
+        self._buffers["layout"] = self._state.buffer
+        self._state.bind()
 
     def _adopt_buffer(self) -> Layout:
-        """The current layout. If a tensor from outside brought it, it becomes the layer's own."""
-        layout, buffer = self._current_layout(), modules.buffers_of(self)["layout"]
-        if buffer is not self._state.buffer:
-            self._place_layout(layout, buffer.device)
+        """The current layout. If another tensor brought it, it becomes the layer's own."""
+        layout, buffer = self._current_layout(), self._buffers["layout"]
+        if buffer is not None and buffer is not self._state.buffer:
+            run_to_completion(lambda: self._place_layout(layout, buffer.device))
         return layout
 
     def _stored_weight(self) -> Tensor | None:
-        """The first of `parts_of_weight`. A wrapper may have taken them all away."""
-        return next(iter(_checkpoint.parts_of_weight(self).values()), None)
+        return stored_weight(self._parameters, self._modules)
 
     def _casting(self) -> ContextManager[None]:
-        """Around torch's own part of a move, which may also change dtypes."""
+        """Wraps torch's own part of `to()`, which may also change dtypes."""
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -151,79 +172,72 @@ class LayoutModule(modules.StatefulModule):
         layout, weight = self._adopt_buffer(), self._stored_weight()
         with self._casting():
             yield
-        moved = modules.buffers_of(self)["layout"]  # it may have been emptied or cast
-        same_weight = weight is not None and weight is self._stored_weight()
+        moved: Any = self._buffers["layout"]  # it may have been emptied or cast
         if moved is not self._state.buffer:
+            same_weight = weight is not None and weight is self._stored_weight()
             self._place_layout(layout, moved.device, same_weight)
-        if not same_weight:
-            self._state.forget_entries()
-        self._state.forget_entries_if_moved()
+        self._state.bind()
+        self._state.copy_watch.accept_write()
         self._current_layout()
 
     def _saved(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        key, buffer = prefix + "layout", modules.buffers_of(self)["layout"]
-        if tracing.is_compiling() or not _is_plain(buffer):
+        key = prefix + "layout"
+        if tracing.is_compiling() or not _is_plain(self._buffers["layout"]):
             return
-        layout, parts = self._adopt_buffer(), _checkpoint.parts_of_weight(self)
+        self._adopt_buffer()
         if keep_vars and executors.calling():
             del destination[key]  # PopTorch fails on a buffer that it finds under two keys
         elif keep_vars:
             destination[key] = self._state.buffer
-        elif parts:
-            destination[key] = self._state.entry(destination, key, Weight(self, parts))
         else:
-            destination[key] = torch.from_numpy(_int8.encode(layout, self._is_int8))
+            destination[key] = self._state.state_dict_entry(destination, key)
 
     def _load(self, load: modules.Load) -> None:
-        key, buffers = load.prefix + "layout", modules.buffers_of(self)
-        saved = load.state_dict.get(key)
+        state, saved, prefix = self._state, load.state_dict, load.prefix
+        own, parts = self._layout_if_valid(), _checkpoint.parts_of_weight(self)
+        saved_weight = saved.get(prefix + next(iter(parts), "weight"))
+        saved_layout, source = saved.get(prefix + "layout"), weight_memory.find(saved_weight)
+        if source is not None:
+            source.catch_up()  # the saved layout may be the buffer of that weight's layer
         try:
-            if key in load.state_dict:
-                self._take_layout(load)
-                del load.state_dict[key]  # or it would count as unexpected
-            else:
-                _checkpoint.check_saved_kind(load.state_dict, load.prefix, self._is_int8)
-                load.missing_keys.append(key)
+            layout, values = _checkpoint.plan_load(load, parts, own, state.layout, self._is_int8)
+            if source is not None and saved_layout is None and source.layout != layout:
+                raise ValueError(
+                    f"{prefix}weight belongs to another layout: load {prefix}layout too"
+                )
         except ValueError as error:
             load.errors.append(str(error))
             return
-        buffer = buffers.pop("layout")  # or torch would load it too
-        try:
-            load.run()
-        finally:
-            buffers["layout"] = buffer
-        parts = _checkpoint.parts_of_weight(self) if load.assigns else {}
-        if parts:
-            device = next(iter(parts.values())).device
-            self._place_layout(self._current_layout(), device, modules.loading_swaps_tensors())
-            self._state.forget_entries()
-            # From the state, since torch assigns a parametrization's parts after this.
-            weight = load.state_dict.get(load.prefix + next(iter(parts)))
-            if saved is not None and isinstance(weight, Tensor):
-                self._state.borrow_entry(saved, Weight(self, parts, weight))
+        if values is not None:
+            executors.retire(list(state.executors))  # first, since it may raise
+        buffer = self._buffers["layout"]
 
-    def _take_layout(self, load: modules.Load) -> None:
-        """Resizes the weight for a new layout, once all its saved parts are known to load."""
-        own = None  # loading repairs a layer whose state is in error
-        with contextlib.suppress(RuntimeError, ValueError):
-            own = self._current_layout()
-        saved, prefix = load.state_dict, load.prefix
-        layout = _checkpoint.saved_layout(saved, prefix, self._state.layout.shape, self._is_int8)
-        _checkpoint.check_saved_values(saved, prefix, layout, self._is_int8)
-        if layout != own:
-            parts = _checkpoint.parts_of_weight(self)
-            shapes = _checkpoint.saved_shapes(
-                parts, own or self._state.layout, saved, prefix, layout
-            )
-            if not load.assigns:
-                for name, part in parts.items():
-                    _checkpoint.check_copies(prefix + name, saved[prefix + name], part)
-            zeros = {name: part.new_zeros(shapes[name]) for name, part in parts.items()}
-            if load.assigns and not modules.loading_swaps_tensors():
-                self._let_go_of(parts)
-            replace_blocks(self, layout, zeros)
+        def commit() -> None:
+            if values is not None:
+                if load.assigns and not modules.loading_swaps_tensors():
+                    self._detach_from(parts)
+                replace_blocks(self, layout, values)
+            saved.pop(prefix + "layout", None)  # hides the layout from torch's own loading
+            self._buffers["layout"] = None
+            try:
+                load.run()
+            finally:
+                self._buffers["layout"] = buffer if values is None else state.buffer
+            if load.assigns and isinstance(saved_weight, Tensor):
+                self._place_layout(layout, saved_weight.device, modules.loading_swaps_tensors())
+                state.bind(saved_weight)  # torch assigns a parametrization's parts only later
+                state.is_borrowed = True
+                if saved_layout is not None:
+                    _state_dict_alias.borrow(state.memory, state.serialized, saved_layout)
+            elif source is not None and source is not state.memory:
+                for original in source.users:
+                    state.copy_watch.link(original.copy_watch, state)
+            if own is not None or values is not None:
+                state.copy_watch.accept_write()
 
-    def _let_go_of(self, parts: Mapping[str, Tensor]) -> None:
+        run_to_completion(commit)
+
+    def _detach_from(self, parts: Mapping[str, Tensor]) -> None:
         """`assign=True` replaces tensors, so whoever holds the old ones keeps them as they are."""
         self._place_layout(self._state.layout, self._state.buffer.device)
         for name, part in parts.items():
@@ -239,35 +253,11 @@ def _is_plain(buffer: Tensor | None) -> bool:
     return buffer is not None and tracing.values_of(buffer) is buffer
 
 
-def _fetches_buffers(caller: FrameType) -> bool:
-    """`get_buffer` and accelerate read a buffer as an attribute, and need the tensor itself."""
-    package = caller.f_globals.get("__name__", "").partition(".")[0]
-    return package == "accelerate" or caller.f_code is nn.Module.get_buffer.__code__
-
-
-def _note_averaging(layer: LayoutModule) -> None:
-    """An `AveragedModel` meets its model only in `update_parameters`, which lists their layers.
-
-    The words that it leaves cannot tell another layout from rounding, so the two are paired here.
-    """
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_code is not AveragedModel.update_parameters.__code__:
-        frame = frame.f_back
-    if frame is None:
-        return
-    average, model = frame.f_locals["self"].module, frame.f_locals["model"]
-    if next(_layers_of(average), None) is layer:  # once for the whole model
-        for averaged, original in zip(_layers_of(average), _layers_of(model)):
-            original._last_good_layout()
-            averaged._last_good_layout()
-            original._state.note_average(averaged._state)
-
-
 def _layers_of(module: nn.Module) -> Iterator[LayoutModule]:
-    """Not through `named_modules`, which calls this."""
+    """Avoids `named_modules`, which calls this."""
     if isinstance(module, LayoutModule):
         yield module
-    for _, child in modules.children_of(module):
+    for child in module._modules.values():
         if child is not None:
             yield from _layers_of(child)
 
@@ -280,45 +270,36 @@ def from_parameters(
     replaces_conv1d: bool = False,
     dtype: torch.dtype | None = None,
 ) -> _Layer:
-    """A linear layer of this class, with these very parameters."""
-    outputs, inputs = layout.shape
-    layer = kind(inputs, outputs, layout, bias=False, device="meta", dtype=dtype)
+    """A layer of class `kind` that holds these parameters, without copying them."""
+    build: Any = kind
+    layer = build(layout.shape[1], layout.shape[0], layout, bias=False, device="meta", dtype=dtype)
     layer.weight, layer.bias, layer._replaces_conv1d = weight, bias, replaces_conv1d
     layer._place_layout(layout, weight.device)
     return layer
 
 
-@torch.no_grad()
-def replace_blocks(layer: LayoutModule, layout: Layout, parts: Mapping[str, Tensor]) -> None:
-    """Gives a layer a new layout, and new values for each of `parts_of_weight`.
+def replace_blocks(layer: LayoutModule, layout: Layout, values: Mapping[str, Tensor]) -> None:
+    """Gives a layer a new layout, and new `values` for each of its `parts_of_weight`.
 
-    The parameters keep their identity, so optimizers still hold them.
+    The parameters keep their identity, so optimizers still hold them. Call it through
+    `run_to_completion`, together with whatever else must change with the layout.
     """
-    layer._state.retire_executors()
-    layer._state.forget_entries()
-    for name, tensor in _checkpoint.parts_of_weight(layer).items():
-        autograd.fail_earlier_graphs(tensor, CHANGED_MID_STEP)
-        tensor.grad = None
-        tensor.set_(parts[name])  # type: ignore[call-overload]
-    layer._place_layout(layout, modules.buffers_of(layer)["layout"].device, same_weight=True)
+    executors.retire(list(layer._state.executors))
+    for name, part in _checkpoint.parts_of_weight(layer).items():
+        autograd.fail_earlier_graphs(part, CHANGED_MID_STEP)
+        part.grad = None
+        torch.no_grad()(part.set_)(values[name])
+    buffer: Any = layer._buffers["layout"]
+    device = layer._state.buffer.device if buffer is None else buffer.device
+    layer._place_layout(layout, device, same_weight=True)
 
 
 def replace_in_place(layer: LayoutModule, other: LayoutModule) -> None:
-    """For a layer with no parent in which to replace it. `other` must not be used afterwards."""
-    vars(layer).clear()
-    vars(layer).update(vars(other))
-    layer.__class__ = type(other)
+    """Turns `layer`, which has no parent, into `other`, which must not be used afterwards."""
 
+    def commit() -> None:
+        vars(layer).clear()
+        vars(layer).update(vars(other))
+        object.__setattr__(layer, "__class__", type(other))
 
-def replaces_conv1d(layer: LayoutModule) -> bool:
-    """Whether `sparsify` made this layer of a `Conv1D` of transformers."""
-    return layer._replaces_conv1d
-
-
-def probe_of(layer: LayoutModule) -> Tensor | None:
-    return layer._probe
-
-
-def set_probe(layer: LayoutModule, probe: Tensor | None) -> None:
-    """A zero matrix, `[out, in]`, which is added to the layer's to collect its dense gradient."""
-    layer._probe = probe
+    run_to_completion(commit)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._compat import modules
 from .._compat.tracing import running_on_ipu
 from .._ops.broadcast import spmm
 from .._utils import checks
 from ..layout import Layout
-from ..layout import _check_layout as check_layout
 from ..tensor import BlockSparseTensor
 from . import _checkpoint, _weights
-from ._layout_buffer import require_fit
 from ._module import LayoutModule, from_parameters
 
 __all__ = ["BlockSparseLinear"]
@@ -36,18 +35,14 @@ class BlockSparseLinear(LayoutModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self.in_features = checks.integer("in_features", in_features, 0)
-        self.out_features = checks.integer("out_features", out_features, 0)
-        check_layout(layout)
-        require_fit(layout, (self.out_features, self.in_features))
+        super().__init__(in_features, out_features, layout)
         weight = torch.empty(layout.num_blocks, *layout.block, device=device, dtype=dtype)
         checks.floating("dtype", weight)
         self.weight = nn.Parameter(weight)
         self.register_parameter(
             "bias", nn.Parameter(weight.new_empty(self.out_features)) if bias else None
         )
-        self._register_layout(layout, weight.device)
+        self._register_layout(layout)
         self.reset_parameters()
 
     @torch.no_grad()
@@ -56,6 +51,7 @@ class BlockSparseLinear(LayoutModule):
         if self.weight.is_meta:
             return
         layout = self.layout
+        self._state.copy_watch.unlink()  # the new values are no average
         ones = torch.ones(self.weight.shape, device="cpu", dtype=torch.float32)
         kept = (BlockSparseTensor(ones, layout) * 1).values  # zero outside the mask
         rows = layout.block_indices()[1]
@@ -68,8 +64,11 @@ class BlockSparseLinear(LayoutModule):
 
     def forward(self, input: Tensor) -> Tensor:
         """`[..., in_features]` to `[..., out_features]`."""
-        weight, bias = modules.parameter_of(self, "weight"), modules.parameter_of(self, "bias")
-        layout = self._state.current(modules.buffers_of(self)["layout"], True)
+        # Spares two failed lookups and `__getattr__`, unless a mask or a parametrization is used.
+        own: Any = self._parameters
+        is_plain = "weight" in own and "bias" in own
+        weight, bias = (own["weight"], own["bias"]) if is_plain else (self.weight, self.bias)
+        layout = self._state.current(self._buffers["layout"], True)
         # Making a BlockSparseTensor would add a fifth to a tiny call.
         out = spmm(weight, input, layout, transpose=True, dense_first=True)
         if self._probe is not None and torch.is_grad_enabled() and not running_on_ipu():

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Iterator
+from typing import Any, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from .._compat import modules
 from .._ops.int8_linear import quantized_linear, straight_through_linear
 from .._utils import checks
 from ..layout import Layout
-from ..layout import _check_layout as check_layout
 from ..tensor import BlockSparseTensor
 from . import _checkpoint, _int8
-from ._layout_buffer import require_fit
 from ._module import LayoutModule
 
 __all__ = ["QuantizedBlockSparseLinear"]
@@ -42,11 +39,7 @@ class QuantizedBlockSparseLinear(LayoutModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self.in_features = checks.integer("in_features", in_features, 0)
-        self.out_features = checks.integer("out_features", out_features, 0)
-        check_layout(layout)
-        require_fit(layout, (self.out_features, self.in_features))
+        super().__init__(in_features, out_features, layout)
         _int8.check_sums("layout", layout)
         zeros = torch.zeros(self.out_features, device=device, dtype=dtype)
         checks.floating("dtype", zeros)
@@ -57,7 +50,7 @@ class QuantizedBlockSparseLinear(LayoutModule):
         # Last, since models cast their activations to `next(self.parameters()).dtype`.
         weight = zeros.new_zeros(layout.num_blocks, *layout.block, dtype=torch.int8)
         self.weight = nn.Parameter(weight, requires_grad=False)
-        self._register_layout(layout, weight.device)
+        self._register_layout(layout)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -66,11 +59,15 @@ class QuantizedBlockSparseLinear(LayoutModule):
 
     def forward(self, input: Tensor) -> Tensor:
         """`[..., in_features]` to `[..., out_features]`, in the input's dtype."""
-        if self.straight_through and torch.is_grad_enabled() and not self.scale.requires_grad:
-            return straight_through_linear(self.weight, self.scale, self.bias, input, self.layout)
-        weight, bias = modules.parameter_of(self, "weight"), modules.parameter_of(self, "bias")
-        layout = self._state.current(modules.buffers_of(self)["layout"], True)
-        return quantized_linear(weight, modules.parameter_of(self, "scale"), bias, input, layout)
+        own: Any = self._parameters  # faster than attributes, which go through `__getattr__`
+        if "weight" in own and "scale" in own and "bias" in own:
+            weight, scale, bias = own["weight"], own["scale"], own["bias"]
+        else:
+            weight, scale, bias = self.weight, self.scale, self.bias
+        layout = self._state.current(self._buffers["layout"], True)
+        if self.straight_through and torch.is_grad_enabled() and not scale.requires_grad:
+            return straight_through_linear(weight, scale, bias, input, layout)
+        return quantized_linear(weight, scale, bias, input, layout)
 
     def to_dense(self) -> nn.Linear:
         """An `nn.Linear` with the same rounded weights, which does not round its input."""
@@ -85,7 +82,7 @@ class QuantizedBlockSparseLinear(LayoutModule):
     def _casting(self) -> Iterator[None]:
         """Spares the weight and the scales. A buffer, lent for the cast, finds out its dtype."""
         exact = {name: getattr(self, name).data for name in ("weight", "scale")}
-        buffers = modules.buffers_of(self)
+        buffers: Any = self._buffers
         buffers["_cast"] = exact["scale"].new_empty(0, dtype=self.dtype)
         try:
             yield

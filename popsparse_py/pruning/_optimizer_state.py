@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, MutableMapping, MutableSequence
+from typing import Any, Callable, Iterator, List, MutableMapping, MutableSequence, Tuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 # Takes `[old blocks, ...]` and the value for new blocks, and gives `[new blocks, ...]`.
 Rearrange = Callable[[Tensor, float], Tensor]
+Assignments = List[Tuple[Any, Any, Any]]  # container, key and value
 
 
 def check(optimizer: Optimizer | None, weight: Tensor, layer_name: str) -> None:
@@ -27,19 +28,21 @@ def check(optimizer: Optimizer | None, weight: Tensor, layer_name: str) -> None:
         if isinstance(each, torch.optim.LBFGS):
             raise TypeError("optimizer must keep its state for each parameter, as LBFGS does not")
     for state in _states(optimizer, weight):
-        _replace_tensors(state, check_tensor)
+        _map_tensors(state, check_tensor, [])
 
 
-def follow(optimizer: Optimizer | None, weight: Tensor, blocks: int, rearrange: Rearrange) -> None:
-    """Rearranges the state that was kept while `weight` had this many blocks."""
+def rearranged(optimizer: Optimizer | None, weight: Tensor, rearrange: Rearrange) -> Assignments:
+    """The assignments that would rearrange the state of `weight`. It changes nothing itself."""
 
-    def follow_tensor(key: Any, tensor: Tensor) -> Tensor:
-        if _serves_all_blocks(tensor, blocks):
+    def follow(key: Any, tensor: Tensor) -> Tensor:
+        if _serves_all_blocks(tensor, len(weight)):
             return tensor
         return rearrange(tensor, _initial_value(optimizer, weight, key))
 
+    assignments: Assignments = []
     for state in _states(optimizer, weight):
-        _replace_tensors(state, follow_tensor)
+        _map_tensors(state, follow, assignments)
+    return assignments
 
 
 def with_inner_optimizers(optimizer: Optimizer | None) -> Iterator[Optimizer]:
@@ -59,18 +62,18 @@ def _states(optimizer: Optimizer | None, weight: Tensor) -> list[Any]:
     return list({id(state): state for state in states}.values())
 
 
-def _replace_tensors(state: Any, replace: Callable[[Any, Tensor], Tensor], key: Any = None) -> Any:
-    """At any depth, and in place where it can. `replace` also gets the tensor's nearest key."""
+def _map_tensors(
+    state: Any, function: Callable[[Any, Tensor], Tensor], out: Assignments, key: Any = None
+) -> Any:
+    """Maps nested tensors, each with its nearest key. Mutable containers are left to `out`."""
     if isinstance(state, Tensor):
-        return replace(key, state)
+        return function(key, state)
     if isinstance(state, MutableMapping):
-        for name, value in list(state.items()):
-            state[name] = _replace_tensors(value, replace, name)
+        out += [(state, name, _map_tensors(x, function, out, name)) for name, x in state.items()]
     elif isinstance(state, MutableSequence):
-        for position, value in enumerate(list(state)):
-            state[position] = _replace_tensors(value, replace, key)
+        out += [(state, n, _map_tensors(x, function, out, key)) for n, x in enumerate(state)]
     elif isinstance(state, tuple):
-        values = [_replace_tensors(value, replace, key) for value in state]
+        values = [_map_tensors(value, function, out, key) for value in state]
         return getattr(type(state), "_make", type(state))(values)  # a named tuple has `_make`
     return state
 

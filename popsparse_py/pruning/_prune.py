@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from .._convert import find_modules
 from .._layout.builder import IndexBuilder
 from .._utils import checks
+from .._utils.interrupts import run_to_completion
 from ..layout import Layout
 from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear, _weights
 from ..nn._module import replace_blocks
@@ -107,7 +108,6 @@ def check_state(layers: Layers, optimizer: Optimizer | None) -> None:
         _optimizer_state.check(optimizer, layer.weight, name)
 
 
-@torch.no_grad()
 def _rearrange(
     layer: BlockSparseLinear, optimizer: Optimizer | None, kept: Tensor, grown: Tensor
 ) -> None:
@@ -124,13 +124,19 @@ def _rearrange(
 
     def follow(values: Tensor, initial: float = 0) -> Tensor:
         result = values.new_full((layout.num_blocks, *values.shape[1:]), initial)
-        result[targets] = values[sources]
+        result[targets] = values.detach()[sources]
         return result
 
-    grad = None if weight.grad is None else follow(weight.grad)
-    replace_blocks(layer, layout, {"weight": follow(weight)})
-    weight.grad = grad
-    _optimizer_state.follow(optimizer, weight, old.num_blocks, follow)
+    values, grad = follow(weight), None if weight.grad is None else follow(weight.grad)
+    assignments = _optimizer_state.rearranged(optimizer, weight, follow)
+
+    def commit() -> None:
+        replace_blocks(layer, layout, {"weight": values})
+        weight.grad = grad
+        for container, key, value in assignments:
+            container[key] = value
+
+    run_to_completion(commit)
 
 
 def _with_blocks(layout: Layout, kept: Tensor, grown: Tensor) -> Layout:

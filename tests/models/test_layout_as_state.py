@@ -505,7 +505,7 @@ def test_functional_call_takes_a_moving_average_whose_words_are_rounded():
     torch.testing.assert_close(functional_call(model, average, X), model(X))
 
 
-def test_a_layout_that_looks_like_rounding_is_taken_from_a_live_model_and_else_warns():
+def test_a_layout_that_looks_like_rounding_is_taken_from_a_live_model_and_else_refused():
     def one_block(column):
         layout = ps.Layout.from_block_mask(torch.eye(8)[column : column + 1], 4)
         return nn.Sequential(ps.nn.BlockSparseLinear(32, 4, layout))
@@ -516,7 +516,7 @@ def test_a_layout_that_looks_like_rounding_is_taken_from_a_live_model_and_else_w
     model, state = one_block(7), source.state_dict()
     del source
     gc.collect()
-    with pytest.warns(UserWarning, match="load_state_dict"):
+    with pytest.raises(ValueError, match="load_state_dict"):
         functional_call(model, state, X)
 
 

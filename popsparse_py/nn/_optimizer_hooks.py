@@ -1,0 +1,68 @@
+"""Keeps an optimizer from applying a gradient or its own state to blocks that have moved."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Iterator
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .._compat import tracing
+from .._ops import weight_memory
+from .._ops.weight_memory import WeightMemory
+
+# For each optimizer, by a weight's id: its layout and `_fingerprint` after its last update.
+_last_steps: weakref.WeakKeyDictionary[Optimizer, dict[int, Any]] = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    """The hooks are global, since a layer does not know its optimizers."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    for weight, memory in _sparse_weights(optimizer):
+        memory.catch_up()  # which drops the gradient if a loader has written another layout
+        for state in memory.users:
+            for copy in state.copy_watch.linked_copies():
+                copy.catch_up()  # a full copy is recognized only while it equals its original
+        layout, before = _last_steps.get(optimizer, {}).get(id(weight), (memory.layout, None))
+        is_stale = before and weight.grad is not None and layout is not memory.layout
+        if is_stale and layout != memory.layout and before == _fingerprint(optimizer, weight):
+            raise RuntimeError(
+                "a layer's layout has changed, but this optimizer's state belongs to its old "
+                "blocks: pass the optimizer when pruning, load its saved state along with the "
+                "model's, or make a new optimizer"
+            )
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    for weight, memory in _sparse_weights(optimizer):
+        if weight.grad is not None:
+            step = memory.layout, _fingerprint(optimizer, weight)
+            _last_steps.setdefault(optimizer, {})[id(weight)] = step
+
+
+def _sparse_weights(optimizer: Optimizer) -> Iterator[tuple[Tensor, WeightMemory]]:
+    if not tracing.is_compiling() and weight_memory.any_exists():
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                memory = weight_memory.find(parameter)
+                if memory is not None:
+                    yield parameter, memory
+
+
+def _fingerprint(optimizer: Optimizer, weight: Tensor) -> list[tuple[int, int]]:
+    """Changes when the state that is kept for each block is loaded or rearranged."""
+    state = optimizer.state.get(weight)
+    return [
+        (id(x), 0 if x.is_inference() else tracing.write_count(x))
+        for x in (state.values() if isinstance(state, dict) else ())
+        if isinstance(x, Tensor) and x.dim() > 1 and len(x) > 1
+    ]
