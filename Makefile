@@ -6,13 +6,18 @@ OLD_BIN := .venv-py38/bin
 OLD_GCC := $(CURDIR)/$(OLD_BIN)/x86_64-conda-linux-gnu
 OLDEST_HF := 5.4.0
 OLDEST_TRITON := 3.6.0
+# The versions of torch on which compiling and exporting are checked. Each lives in TORCH_ENVS-2.7.
+TORCHES := 2.4 2.6 2.7 2.10
+TORCH ?= 2.7
+TORCH_ENVS ?= .venv-torch
 # Each test process gets one core; the tests of threading choose their own thread counts.
 PYTEST := -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 NATIVE := setup.py $(shell find custom_ops/core custom_ops/cpu -name '*.?pp')
 INSTALL := POPSPARSE_DEVELOP=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
-.PHONY: demo bench test test-py38 test-hf-oldest test-triton-oldest sweep test-cuda test-ipu test-emulated test-package sanitize lint format clean
+.PHONY: demo bench test test-py38 test-torch test-torch-all test-hf-oldest test-triton-oldest sweep \
+	test-cuda test-ipu test-emulated test-package sanitize docs lint format clean
 
 demo bench: .venv/built
 	$(BIN)/popsparse $@ $(ARGS)
@@ -22,6 +27,15 @@ test: .venv/built .venv/tools
 
 test-py38: .venv-py38/built
 	$(ONE_THREAD) $(OLD_BIN)/python $(PYTEST)
+
+# The native module does not link to libtorch, so the one that is built in the tree serves.
+test-torch: .venv/built $(TORCH_ENVS)-$(TORCH)/installed
+	$(ONE_THREAD) PYTHONPATH="$(CURDIR)" $(TORCH_ENVS)-$(TORCH)/bin/python $(PYTEST) \
+		-k 'compil or export or torch_internals' tests/compile tests/formats/test_compiled.py \
+		tests/models tests/test_torch_internals.py tests/test_transforms.py
+
+test-torch-all:
+	for version in $(TORCHES); do $(MAKE) test-torch TORCH=$$version || exit; done
 
 # The oldest transformers that the `hf` extra allows lies in front of the environment's own. Its
 # huggingface_hub lacks the pytest plugin that the newer one announces.
@@ -53,6 +67,9 @@ test-cuda: .venv/built .venv/tools
 
 test-package: .venv/built .venv/tools
 	bash .ci/check-package $(BIN)/python
+
+docs: .venv/built .venv/tools
+	$(BIN)/mkdocs build --strict -q
 
 lint: .venv/built .venv/tools
 	$(BIN)/ruff check .
@@ -87,6 +104,15 @@ clean:
 .venv/triton-oldest/installed: .venv/tools
 	rm -rf $(@D)
 	$(INSTALL) $(BIN)/pip install -q --no-deps --target $(@D) 'triton==$(OLDEST_TRITON)'
+	touch $@
+
+# With the Python version of .venv, for which the native module is built.
+$(TORCH_ENVS)-%/installed: | .venv/base
+	test -x "$(@D)/bin/python" || $(CONDA) create -q -y -p "$(abspath $(@D))" -c conda-forge \
+		"python=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())')" \
+		'pytorch=$*.*=cpu*' numpy pip
+	$(INSTALL) $(@D)/bin/python -m pip install -q --no-compile hypothesis onnxruntime onnxscript \
+		pytest pytest-xdist safetensors tabulate tqdm
 	touch $@
 
 .venv-py38/tools: requirements-dev.txt

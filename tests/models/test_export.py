@@ -1,7 +1,10 @@
-"""Exported programs, with a free batch."""
+"""Exported programs, with a dynamic batch."""
 
+import importlib.util
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -131,3 +134,15 @@ def test_gradients_pass_straight_through_an_exported_int8_layer(inputs, strict):
     *found, of_scale = torch.autograd.grad(out, [x, layer.bias, layer.scale], grad)
     torch.testing.assert_close(tuple(found), expected, atol=1e-9, rtol=1e-4)
     torch.testing.assert_close(of_scale * layer.scale, (grad * (out - layer.bias)).sum(0))
+
+
+@pytest.mark.skipif(
+    importlib.util.find_spec("transformers") is not None, reason="test_docs.py runs the whole page"
+)
+def test_the_examples_of_the_manual(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text("utf-8")
+    section = page.split("\n## Export\n")[1].split("\n## ")[0]
+    examples = re.findall(r"^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
+    monkeypatch.chdir(tmp_path)
+    exec("".join(examples), {})
+    assert (tmp_path / "model.pt2").exists() and (tmp_path / "model.onnx").exists()
