@@ -176,8 +176,7 @@ class BlockSparseTensor:
         for operand in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(operand, cls) and operand._weight is not None:
                 operand._check_weight()
-        plan = torch_function.plan(func, args, kwargs or {})
-        return plan.finish(plan.function(*plan.arguments))
+        return torch_function.call(func, args, kwargs or {})
 
     def __add__(self, other: BlockSparseTensor) -> BlockSparseTensor:
         if not isinstance(other, BlockSparseTensor):

@@ -1,4 +1,4 @@
-"""Each private torch name in `_torch` still means what we take it to mean."""
+"""Each private torch name in `_compat` still means what we take it to mean."""
 
 import copy
 
@@ -51,7 +51,7 @@ WATCHERS = {
 
 @pytest.mark.parametrize("name", WATCHERS)
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_who_is_watching(name):
+def test_transforms_and_tracers_are_detected(name):
     def question(_):
         return tracing.under_transform(), tracing.is_recorded(), tracing.is_compiling()
 
@@ -77,7 +77,7 @@ def test_the_compiler_is_told_from_an_export_and_from_what_it_leaves_out():
 
 
 @pytest.mark.parametrize("name", ["nobody", "grad", "vmap", "make_fx"])
-def test_values_can_be_read_unwatched(name):
+def test_values_can_be_read_under_a_transform(name):
     def question(x):
         values = tracing.values_of(x)
         with tracing.disable_tracing_modes():
@@ -224,7 +224,7 @@ def test_the_compiler_shows_a_closure_that_it_has_traced():
 
 
 @needs_operators
-def test_the_mark_of_a_function_that_runs_at_trace_time():
+def test_the_mark_of_a_function_whose_result_is_constant():
     ours, torchs = (
         tracing.assume_constant_result(lambda: 1),
         torch.compiler.assume_constant_result(lambda: 1),

@@ -17,13 +17,13 @@ is_on_anywhere: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
 def cast(*operands: Tensor) -> list[Tensor]:
-    """The operands in the dtype that autocast asks for on their device, if it is on there."""
+    """Casts the operands to autocast's dtype, if autocast is enabled on their device."""
     dtype = _dtype(operands[-1].device.type)
     return [x.to(dtype) if dtype is not None and x.dtype in _CASTABLE else x for x in operands]
 
 
 def off(like: Tensor) -> ContextManager[Any]:
-    """For torch ops that choose their own precision."""
+    """Disables autocast on the device of `like`, for code that chooses its own precision."""
     if is_on_anywhere() and _dtype(like.device.type) is not None:
         return torch.autocast(like.device.type, enabled=False)
     return contextlib.nullcontext()

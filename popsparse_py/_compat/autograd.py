@@ -1,4 +1,4 @@
-"""What autograd does that its public interface does not show."""
+"""Helpers that depend on autograd's private members or undocumented behaviour."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _WORTH_BYPASSING = 2**22  # elements of an expanded tensor
 
 
 def materialised(grad: Tensor) -> Tensor:
-    """An upstream gradient with memory to read. It may arrive sparse, or as lazy zeros or signs."""
+    """Returns `grad_output` in plain memory. It may be sparse, or a lazy zero or negation."""
     if tracing.is_compiling():
         return grad
     if grad.layout is not torch.strided:
@@ -25,7 +25,7 @@ def materialised(grad: Tensor) -> Tensor:
 
 
 def is_batched(grad: Tensor) -> bool:
-    """Whether it stands for many gradients, as with `is_grads_batched` or a vectorised Jacobian."""
+    """Whether `grad` is a batch of gradients, from `is_grads_batched` or a vectorized Jacobian."""
     if tracing.is_compiling():
         return False
     return grad.layout is torch.strided and not torch._C._has_storage(grad)
@@ -33,16 +33,16 @@ def is_batched(grad: Tensor) -> bool:
 
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
-    """Autograd within a backward pass or an operator, where `enable_grad` may not be enough."""
+    """Enables autograd in a backward pass or a custom op, which may run in inference mode."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
-    """`tensor` with size 1 where its stride is 0, as far as that leaves its gradient the same.
+    """Undoes `expand`, where that leaves the gradient the same.
 
-    The gradient of a slice has the size of the whole. So that of a large expanded tensor is sent
-    straight to the tensor of which it is a view, unless something between the two could notice.
+    Slicing would allocate a gradient of the expanded size. So a large tensor that requires grad is
+    rebuilt from its base, unless a hook or a custom `Function` lies between the two.
     """
     shape, strides = tensor.shape, tensor.stride()
     if 0 not in strides:
@@ -65,16 +65,16 @@ def _only_plain_views_lead(base: Tensor, view: Tensor) -> bool:
         return False
     node: Any = view.grad_fn
     while node is not None and node is not base.grad_fn and not hasattr(node, "variable"):
-        if isinstance(node, torch.autograd.function.BackwardCFunction):  # a derivative of its own
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
             return False
         node = node.next_functions[0][0]
     return node is not None and getattr(node, "variable", base) is base
 
 
 def fail_earlier_graphs(leaf: Tensor, message: str) -> None:
-    """Make backward raise in every graph that has used `leaf` so far. Call it before `set_`.
+    """Makes backward raise in every graph that has used `leaf` so far. Call it before `set_`.
 
-    Those graphs hold the node that accumulates the leaf's gradient. `set_` gives it a new one.
+    Those graphs hold the leaf's `AccumulateGrad` node, and `set_` gives the leaf a new one.
     """
 
     def fail(*_: Any) -> NoReturn:
@@ -93,7 +93,7 @@ def before_backward(result: Tensor, check: Callable[[], None]) -> None:
 
 
 def random_seed(device: torch.device) -> Tensor:
-    """One int64 from torch's generator: the same one in an eager and in a compiled call."""
-    if tracing.is_compiling():  # which replaces `randint` with a generator of its own
+    """Draws one int64 from torch's generator, the same in eager and in compiled code."""
+    if tracing.is_compiling():  # Inductor would run `randint` on a generator of its own
         return torch.ops.aten.random.to(torch.empty(1, dtype=torch.int64, device=device), 2**62)
     return torch.randint(2**62, (1,), device=device)

@@ -1,4 +1,4 @@
-"""Registers functions as `torch.ops.popsparse_py` operators, which the compiler does not enter."""
+"""Registers functions as custom ops in `torch.ops.popsparse_py`, which Dynamo does not enter."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ _library = torch.library.Library("popsparse_py", "FRAGMENT") if HAS_OPERATORS el
 
 
 def custom_op(fake: Callable[..., Any], record: Any = None) -> Callable[[Callable[..., Any]], Any]:
-    """Decorates a function that returns new, contiguous tensors and changes none.
+    """Decorates a function that returns new, contiguous tensors and mutates none.
 
-    Its annotations give the schema, with the fields of the named tuple `record` in place of its
-    `*arguments`. `fake` takes the same arguments, and returns empty results of the right shapes.
-    An operator has no derivative: an `autograd.Function` that calls it provides that.
+    The schema comes from its annotations, with the fields of the named tuple `record` in place of
+    its `*arguments`. `fake` is the meta kernel. The op has no derivative: call it from an
+    `autograd.Function`. Before torch 2.4 the function is returned unchanged.
     """
 
     def register(function: Callable[..., Any]) -> Any:
@@ -50,10 +50,10 @@ def custom_op(fake: Callable[..., Any], record: Any = None) -> Callable[[Callabl
 
 
 def stored_custom_op(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """As `custom_op`, for one that saved programs call, with nothing of ours around it.
+    """Like `custom_op`, for an op that exported programs call with no `Function` around it.
 
-    It has the derivative of the function itself. A compiler cannot see that, so in a compiled
-    program a backward pass raises.
+    Autograd differentiates through the decorated function. A tracer cannot, so the backward pass of
+    a compiled program raises.
     """
 
     def register(function: Callable[..., Any]) -> Any:
@@ -67,7 +67,7 @@ def stored_custom_op(schema: str, fake: Callable[..., Any]) -> Callable[[Callabl
                     "forward mode and torch.func cannot follow the kernels in an exported "
                     "program: export it without keep_kernels"
                 )
-            if not keys.has(torch._C.DispatchKey.Python):  # no tracer, and no tensor of one
+            if not keys.has(torch._C.DispatchKey.Python):  # no dispatch mode or tensor subclass
                 return function(*arguments)
             results = _Traced.apply(defined, keys & torch._C._after_autograd_keyset, *arguments)
             return list(results) if isinstance(results, tuple) else results
@@ -95,7 +95,7 @@ def _parameters(function: Callable[..., Any], record: Any) -> Iterator[str]:
 
 
 class _Traced(torch.autograd.Function):
-    """Hands a stored operator on to the tracer."""
+    """Passes a stored op on to the tracer, with a backward pass that raises when it runs."""
 
     @staticmethod
     def forward(ctx: Any, defined: Any, keys: Any, *arguments: Any) -> Any:
@@ -108,18 +108,14 @@ class _Traced(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         never = no_gradient(
             grads[0],
-            "a program that keeps its kernels has no gradient once it is compiled or traced: "
-            "run it as it is, or compile the model itself",
+            "a program exported under keep_kernels has no gradient once it is compiled or traced: "
+            "run it uncompiled, or compile the original model",
         )
         inputs = zip(ctx.inputs, ctx.needs_input_grad[2:])
-        return (
-            None,
-            None,
-            *[never.to(x[1]).expand(x[0]) if needed else None for x, needed in inputs],
-        )
+        return None, None, *[never.to(x[1]).expand(x[0]) if need else None for x, need in inputs]
 
 
 @custom_op(lambda grad, reason: grad.new_empty(()))
 def no_gradient(grad: Tensor, reason: str) -> Tensor:
-    """The compiler traces a backward pass with its forward one, so the error waits in the graph."""
+    """Raises when it runs. Raising during tracing would also fail the compiled forward pass."""
     raise RuntimeError(reason)

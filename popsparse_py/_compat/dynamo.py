@@ -1,10 +1,10 @@
-"""Teaches torch's compiler about our classes, once it is imported. This is our one patch of torch.
+"""Uses of Dynamo's internals, including the package's one patch of torch.
 
-As of torch 2.13 the compiler gives up on `~x`, and on `x @ tensor`, `x * tensor` or `x / tensor`,
-for any class of Python's making. `__torch_function__` is no way out: the compiler then reports
-`x @ tensor` as `tensor @ x`, which for square operands is wrong with no error. So one private
-method of the compiler is wrapped, for our objects only. Where that method is missing, nothing is
-wrapped, and these operators break the graph.
+Dynamo cannot trace `~x`, `x @ tensor`, `x * tensor` or `x / tensor` on a Python class, and older
+versions also fail on `-x`, `x & y` and `x | y`. `__torch_function__` does not help: Dynamo then
+reports `x @ tensor` as `tensor @ x`, which for square operands is silently wrong. So
+`BuiltinVariable.call_function` is wrapped, for our classes only. If that method is missing, these
+operators break the graph.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ import torch
 from .tracing import dynamo_disable, is_compiling
 from .versions import HAS_OPERATORS
 
-_COMPILER = "torch._dynamo"
+_DYNAMO = "torch._dynamo"
 # The method of the left operand, then that of the right one.
 _METHODS: dict[Any, tuple[str, ...]] = {
     operator.invert: ("__invert__",),
@@ -37,24 +37,24 @@ _wrapped_for: list[type] = []
 
 
 def call_operator_methods(*classes: type) -> None:
-    """Make the compiler call `__matmul__` and its like on these classes."""
-    _with_compiler(lambda: _wrap(classes))
+    """Makes Dynamo call the operator methods of these classes, such as `__matmul__`."""
+    _with_dynamo(lambda: _wrap(classes))
 
 
 def allow_in_graph(function: Callable[..., Any]) -> None:
-    """As torch's function of this name, which would import the compiler."""
-    _with_compiler(lambda: torch.compiler.allow_in_graph(function))
+    """`torch.compiler.allow_in_graph`, without importing Dynamo."""
+    _with_dynamo(lambda: torch.compiler.allow_in_graph(function))
 
 
 def calls_operator_methods() -> bool:
     return len(_wrapped_for) > 0
 
 
-def _with_compiler(action: Callable[[], Any]) -> None:
-    """Now, or when the compiler is imported: that takes seconds, and most programs never do."""
+def _with_dynamo(action: Callable[[], Any]) -> None:
+    """Runs `action` once Dynamo is imported, which takes seconds and most programs never do."""
     if not HAS_OPERATORS:
         return
-    if _COMPILER in sys.modules:
+    if _DYNAMO in sys.modules:
         action()
         return
     if not _waiting:
@@ -64,7 +64,7 @@ def _with_compiler(action: Callable[[], Any]) -> None:
 
 class _OnImport:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = name == _COMPILER and importlib.machinery.PathFinder.find_spec(name, path)
+        spec: Any = name == _DYNAMO and importlib.machinery.PathFinder.find_spec(name, path)
         if not spec:
             return None
         execute = spec.loader.exec_module

@@ -1,7 +1,7 @@
-"""Tensors and numbers that stand for Python objects, since a graph holds nothing else.
+"""Handles: tensors that stand for Python objects, which a compiled graph cannot hold.
 
-A handle is an input of the compiled graph, never a constant in it, so a graph that is shared by
-two layouts still runs each with its own. It keeps its object alive, also from forward to backward.
+A handle holds its object's token, a number. It is an input of the graph, never a constant, so
+several layouts can share one graph. It keeps its object alive, also from forward to backward.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from .versions import TORCH_VERSION
 
 # These versions save a detached alias of a graph's input for backward, without its attributes.
 _DETACHES_INPUTS = (2, 4) <= TORCH_VERSION < (2, 6)
-_tokens = itertools.count(1 + secrets.randbits(62))  # so that another process's mean nothing here
+_tokens = itertools.count(1 + secrets.randbits(62))  # a token from another process must not resolve
 _targets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -32,16 +32,16 @@ class Checked:
 
 
 def token(target: object) -> int:
-    """A positive number that `resolve` turns back into `target`, for as long as that lives."""
+    """Returns a positive number that `resolve` maps to `target`, for as long as that lives."""
     number = vars(target).setdefault("_token", next(_tokens))
     _targets[number] = target
     return number
 
 
 def of_token(number: int) -> Tensor:
-    """A handle that keeps nothing alive: one int64 on the CPU."""
+    """Returns a handle that keeps nothing alive: one int64 on the CPU."""
     if torch.is_inference_mode_enabled() or tracing.needs_torch_ops():
-        with tracing.disable_tracing_modes():  # it may be cached, and outlive the mode
+        with tracing.disable_tracing_modes():  # the handle may be cached, and outlive the mode
             return torch.from_numpy(np.array([number], np.int64))
     return torch.from_numpy(np.array([number], np.int64))
 

@@ -27,7 +27,7 @@ def parameter_of(module: nn.Module, name: str) -> Any:
 
 
 def children_of(module: nn.Module) -> list[tuple[str, Any]]:
-    """Unlike `named_children`, it has a child under each of its names."""
+    """Like `named_children`, but a shared child is listed under each of its names."""
     return list(module._modules.items())
 
 
@@ -36,13 +36,13 @@ def pre_forward_hooks(module: nn.Module) -> list[Any]:
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
-    """Those around the forward and the backward pass."""
+    """Returns the module's forward and backward hooks, pre-hooks included."""
     others = module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return [*pre_forward_hooks(module), *(hook for kind in others for hook in kind.values())]
 
 
 def copy_of_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """A shallow one, with the versions of the modules that wrote it."""
+    """Returns a shallow copy that keeps `_metadata`, the modules' versions."""
     copy: Any = collections.OrderedDict(state_dict)
     copy._metadata = getattr(state_dict, "_metadata", None)
     return copy
@@ -58,7 +58,7 @@ def is_ignored_by_ddp(parameter: Tensor) -> bool:
 
 
 def exempt_from_broadcast(wrapper: Any, names: Iterable[str]) -> None:
-    """For buffers, while the `DistributedDataParallel` is being built."""
+    """Makes a `DistributedDataParallel` that is being built ignore these buffers."""
     wrapper.parameters_to_ignore.update(names)
 
 
@@ -74,18 +74,18 @@ class Load(NamedTuple):
 
 
 class StatefulModule(nn.Module):
-    """Gives names of our own to the private methods through which torch moves, saves and loads."""
+    """Offers stable hooks in place of the private methods by which torch moves, saves and loads."""
 
     if TORCH_VERSION == (2, 4):
         # Otherwise Dynamo prefers a buffer to a property of its name, and compiles each instance.
         torchdynamo_force_dynamic = True
 
     def _moving(self) -> ContextManager[None]:
-        """Around `to`, `to_empty`, `share_memory` and their like."""
+        """Returns a context that is entered around `to`, `to_empty`, `share_memory` and so on."""
         return contextlib.nullcontext()
 
     def _saved(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """After torch has written the module's own entries."""
+        """Called after torch has written the module's own `state_dict` entries."""
 
     def _load(self, load: Load) -> None:
         load.run()

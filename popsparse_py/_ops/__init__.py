@@ -1,5 +1,5 @@
-"""The operations. Each has its checks, its one derivative and its operator for the compiler.
+"""The operations: their input checks, their derivatives and their custom ops.
 
-An operation's `autograd.Function` calls a kernel when it runs eagerly, and the operator, which
-calls that kernel later, when the compiler traces it. `routing` has what they all share.
+An operation's `autograd.Function` calls a kernel in eager mode, and under Dynamo a custom op, which
+calls that kernel when the graph runs. `dispatch` holds what the operations share.
 """

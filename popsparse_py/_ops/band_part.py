@@ -1,7 +1,6 @@
 """`band_part`: a band of dense matrices.
 
-It selects through a mask. That is one pass where `triu` and `tril` are two, and PopTorch lowers
-neither of those.
+A mask takes one pass over the data where `triu` and `tril` take two, and PopTorch lowers neither.
 """
 
 from __future__ import annotations
@@ -16,9 +15,22 @@ from .._utils import checks
 
 
 def band_part(x: Tensor, lower: int, upper: int, *, out: Tensor | None = None) -> Tensor:
-    """`x` with zeros outside `band(lower, upper)` on its last two dimensions.
+    """Zeroes everything outside a band in each matrix of a dense tensor.
 
-    A negative count keeps that whole triangle. `out` receives the result, and may be `x`.
+    Args:
+        x: Matrices, `[..., M, N]`, of any dtype.
+        lower: The number of subdiagonals to keep. A negative number keeps them all.
+        upper: The number of superdiagonals to keep. A negative number keeps them all.
+        out: Receives the result. It has the shape, dtype and device of `x`, and may be `x`.
+
+    Returns:
+        A tensor like `x`, or `out` if that is given.
+
+    Examples:
+        >>> ps.band_part(torch.arange(1, 10).view(3, 3), 1, 0)
+        tensor([[1, 0, 0],
+                [4, 5, 0],
+                [0, 8, 9]])
     """
     checks.tensor("x", x)
     if x.dim() < 2:

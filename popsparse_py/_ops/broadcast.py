@@ -1,4 +1,4 @@
-"""Checks and broadcasts the operands of the products into the back ends' four dimensions."""
+"""Checks and broadcasts the operands of the products into the backends' four dimensions."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def leading_shape(names: str, first: Sequence[int], second: Sequence[int]) -> tu
 
 
 def _is_one(size: int) -> bool:
-    """Asking a free size would tie an export to its example, if that has size 1."""
+    """Comparing a dynamic size would specialize an export whose example has size 1."""
     return not isinstance(size, SymInt) and size == 1
 
 
@@ -42,7 +42,7 @@ def _padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:
 
 
 def check_values(values: Tensor, layout: Layout) -> None:
-    """At every use, since pruning or loading resizes a layer's weight in place."""
+    """Checks the values' shape. Pruning or loading resizes a weight in place, so every use must."""
     if tuple(values.shape)[-3:] != (layout.num_blocks, *layout.block):  # a Size is slow to slice
         raise ValueError(
             f"values must be [..., {layout.num_blocks}, {layout.block[0]}, {layout.block[1]}] "
@@ -63,7 +63,7 @@ def batch_shape(name: str, dense: Tensor, layout: Layout) -> tuple[int, ...]:
 
 
 def _stack(dense: Tensor, batch: tuple[int, ...], layout: Layout) -> Tensor:
-    """`[samples, groups, rows, columns]`, with `dense` broadcast to `batch` and that flattened."""
+    """Broadcasts `dense` to `batch`, and flattens it to `[batch, groups, rows, columns]`."""
     matrix = dense.shape[-2:]
     groups = (layout.groups,) if layout.grouped else ()
     return dense.expand(*batch, *groups, *matrix).reshape(math.prod(batch), layout.groups, *matrix)
@@ -90,8 +90,8 @@ def spmm(
     if rank == 0 or shape[-1 if dense_first or rank == 1 else -2] != inner:
         left, right = (tuple(shape), (rows, cols)) if dense_first else ((rows, cols), tuple(shape))
         raise ValueError(f"cannot multiply shapes {left} and {right}: the inner sizes differ")
-    free_axis = -2 if dense_first else -1
-    dense = dense.unsqueeze(free_axis) if rank == 1 else dense
+    outer_axis = -2 if dense_first else -1
+    dense = dense.unsqueeze(outer_axis) if rank == 1 else dense
 
     if values.dim() > 3 or layout.grouped or (rank > 2 and not dense_first):
         out = _batched_matmul(values, dense, layout, transpose, dense_first)
@@ -108,7 +108,7 @@ def spmm(
         out = out.view(*tuple(shape)[:-1], cols)
     else:
         out = products.spmm(values, dense, layout, transpose, dense_first, "cpu")
-    return out.squeeze(free_axis) if rank == 1 else out
+    return out.squeeze(outer_axis) if rank == 1 else out
 
 
 def _batched_matmul(
@@ -120,13 +120,15 @@ def _batched_matmul(
     count, blocks = math.prod(batch), values.shape[-3:]
     stacked = _stack(dense, batch, layout)
     if math.prod(values.shape[:-3]) == 1 and (isinstance(count, SymInt) or count > 1):
-        # Folding the batch into the free dimension keeps the values' gradient from being
-        # made once for each sample. An export's free batch is always folded.
-        free = 2 if dense_first else 3
-        folded = contiguous_if_symbolic(stacked.movedim(0, free - 1)).flatten(free - 1, free)[None]
-        out = products.spmm(values.reshape(1, *blocks), folded, layout, transpose, dense_first)
-        out = out[0].unflatten(free - 1, (count, stacked.shape[free]))
-        out = contiguous_if_symbolic(out.movedim(free - 1, 0)).contiguous()
+        # Fold the batch into the dense operand's outer dimension, so that the values' gradient
+        # is computed once and not for each batch element. A dynamic batch is always folded.
+        outer = 2 if dense_first else 3
+        folded = contiguous_if_symbolic(stacked.movedim(0, outer - 1)).flatten(outer - 1, outer)
+        out = products.spmm(
+            values.reshape(1, *blocks), folded[None], layout, transpose, dense_first
+        )
+        out = out[0].unflatten(outer - 1, (count, stacked.shape[outer]))
+        out = contiguous_if_symbolic(out.movedim(outer - 1, 0)).contiguous()
     else:
         values = values.expand(*batch, *blocks).reshape(count, *blocks)
         out = products.spmm(values, stacked, layout, transpose, dense_first)

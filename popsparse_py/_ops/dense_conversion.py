@@ -1,6 +1,6 @@
 """Moves values between dense and block form, and clears their slots outside the mask.
 
-These are plain torch ops on every back end, so only the compiler needs their derivatives.
+These are plain torch ops on every backend, so only `torch.compile` needs the `Function`s.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from . import dispatch
 
 
 def clear(values: Tensor, layout: Layout, same_as: Layout | None = None) -> Tensor:
-    """`[..., blocks, height, width]` with zeros outside the mask. `same_as` must equal `layout`."""
+    """Zeroes the slots outside the mask, after checking that `same_as` equals `layout`."""
     if dispatch.custom_ops_unavailable():
         return dispatch.call_outside_dynamo(clear, values, layout, same_as)
     if tracing.is_compiling():
@@ -122,7 +122,7 @@ class _ToDense(torch.autograd.Function):
 
 
 def _is_empty_on_ipu(values: Tensor) -> bool:
-    """No op may take such values: PopTorch cannot trace some, and PopART misreads others."""
+    """No IPU op may get an empty tensor: PopTorch fails on some, and PopART misreads others."""
     return tracing.running_on_ipu() and not values.numel()
 
 

@@ -16,9 +16,9 @@ from ..layout import Layout
 
 
 def runner(function: Any, backend: str, *inputs: Tensor | None) -> Callable[..., Any]:
-    """What to call with an `autograd.Function`'s arguments. Its `forward` accepts None as `ctx`.
+    """Returns `function.apply`, or its bare `forward` with None as `ctx` where that suffices.
 
-    `inputs` are those of the arguments that have gradients.
+    `inputs` are the differentiable arguments. Only native backends need the `Function`.
     """
     if needs_grad(*inputs):
         if tracing.is_compiling():
@@ -43,17 +43,17 @@ def is_one_matrix(shape: Sequence[int]) -> bool:
 
 
 def _apply_to_views(function: Any, *arguments: Any) -> Any:
-    """The compiler refuses a function that is given one tensor twice."""
+    """Dynamo refuses a `Function` that is given one tensor twice, so each becomes a view."""
     return function.apply(*[x.view_as(x) if isinstance(x, Tensor) else x for x in arguments])
 
 
 def sizes_of(layout: Layout) -> list[int]:
-    """Groups, rows and columns, then blocks, height and width: a dense matrix's and its values'."""
+    """Returns the dense shape (groups, rows, columns) and the values' (blocks, height, width)."""
     return [layout.groups, *layout.shape, layout.num_blocks, *layout.block]
 
 
 def for_backward(layout: Layout) -> Layout:
-    """The compiler hands a symbolic size to a backward pass only if forward has computed it."""
+    """Returns a layout to keep in `ctx`. Dynamo saves a symbolic size only if forward uses it."""
     if not tracing.is_compiling():
         return layout
     groups, rows, cols, count, height, width = [size + 0 for size in sizes_of(layout)]
@@ -62,13 +62,13 @@ def for_backward(layout: Layout) -> Layout:
 
 
 def index_named(handle: Tensor) -> BlockIndex:
-    """In a product's operator. A layer's handle names a function that gives its layout."""
+    """Resolves a product's handle. That of a layer refers to a function that gives its layout."""
     target = handles.resolve(handle)
     return target()._index if callable(target) else target
 
 
 def upstream(grad: Tensor, backend: str) -> tuple[Tensor, str]:
-    """A gradient as a backward pass can use it, and the back end that can take it."""
+    """Returns `grad_output` in a form that kernels can read, and the backend that can take it."""
     if tracing.needs_torch_ops():  # the forward pass would then have run on `portable`
         raise RuntimeError(
             "this backward pass runs under a transform or a tracer, but its forward pass did not: "
@@ -80,7 +80,7 @@ def upstream(grad: Tensor, backend: str) -> tuple[Tensor, str]:
 
 
 def custom_ops_unavailable() -> bool:
-    """Whether the compiler is tracing, but for a graph that cannot hold our operators."""
+    """Whether Dynamo is tracing a graph that cannot hold our custom ops."""
     return tracing.is_compiling() and (
         not versions.HAS_OPERATORS
         or tracing.is_exporting()
@@ -90,10 +90,10 @@ def custom_ops_unavailable() -> bool:
 
 
 def call_outside_dynamo(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a module's `function` without the compiler entering it.
+    """Calls a module-level `function` without Dynamo entering it.
 
-    That breaks the graph, except in an export: there torch's next stage records the ops that it
-    runs, which are torch's own unless `keep_kernels` asks for ours.
+    That breaks the graph, except in a strict export, whose next stage records the ops that
+    `function` runs: torch's own, or ours under `keep_kernels`.
     """
     if not tracing.is_exporting():
         return tracing.uncompiled(function)(*arguments)
@@ -109,7 +109,7 @@ def _call_in_export(module: str, name: str, layouts: list[int], plain: list[Any]
 
 
 def _layout_of(token: int, buffer: Tensor | None) -> Layout:
-    """With a buffer, the token is that of a layer's state."""
+    """Rebuilds a layout. If a buffer is given, the token is that of a layer's state."""
     if buffer is None:
         return Layout._of_token(token)
     return handles.resolve(token).current(buffer, for_product=True)

@@ -1,4 +1,4 @@
-"""The product of an int8 layer. It has no derivative, and says so to whatever asks for one."""
+"""The product of an int8 layer. Backward raises, except in `straight_through_linear`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _NO_GRADIENT = (
 def quantized_linear(
     weight: Tensor, scale: Tensor, bias: Tensor | None, input: Tensor, layout: Layout
 ) -> Tensor:
-    """`[..., inputs]` to `[..., outputs]`, as `Int8Steps` defines it."""
+    """Maps `[..., inputs]` to `[..., outputs]`, as `_backends/interface.py` defines it."""
     if dispatch.custom_ops_unavailable():
         return dispatch.call_outside_dynamo(quantized_linear, weight, scale, bias, input, layout)
     checks.tensor("input", input)
@@ -46,7 +46,7 @@ def quantized_linear(
         raise ValueError(f"input must be [..., {inputs}] for this layer, got shape {shape}")
 
     if backend == "cpu" and not (tracing.is_compiling() or dispatch.needs_grad(input, scale, bias)):
-        # A view takes as long as all these checks together, so none is made that can be spared.
+        # A view takes as long as all these checks together, so avoid making one.
         rows = input if dispatch.is_one_matrix(shape) else input.flatten(0, -2)
         out = _backends.load("cpu").quantized_linear(weight, scale, bias, layout._index, rows)
         return out if len(shape) == 2 else out.resize_(*shape[:-1], outputs)
@@ -66,7 +66,7 @@ def quantized_linear(
 def _check_state(
     weight: Tensor, scale: Tensor, bias: Tensor | None, input: Tensor, layout: Layout
 ) -> None:
-    """A caller can set a layer's tensors to anything, and torch's ops would cast or broadcast."""
+    """Checks a layer's tensors, which a caller can replace. torch's ops would cast or broadcast."""
     if weight.dtype is not torch.int8 or scale.dtype is not torch.float32:
         raise TypeError(
             f"weight must be int8 and scale float32, got {weight.dtype} and {scale.dtype}"
@@ -80,10 +80,6 @@ def _check_state(
             checks.same_device("input", input, name, tensor)
             if tuple(tensor.shape) != shape:
                 raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
-
-
-def _refuse_gradient() -> NoReturn:
-    raise RuntimeError(_NO_GRADIENT)
 
 
 class _Linear(torch.autograd.Function):
@@ -110,7 +106,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not tracing.is_compiling():
-            _refuse_gradient()
+            raise RuntimeError(_NO_GRADIENT)
         never, (scale, bias) = no_gradient(grad, _NO_GRADIENT), ctx.saved_tensors
         grad_scale = never.to(scale.dtype).expand(scale.shape)
         grad_bias = None if bias is None else never.to(bias.dtype).expand(bias.shape)
@@ -134,18 +130,12 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> NoReturn:
-        _refuse_gradient()
+        raise RuntimeError(_NO_GRADIENT)
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        _refuse_gradient()
+    jvp = backward
 
 
-@custom_op(
-    lambda weight, scale, bias, input, layout, outputs, backend: input.new_empty(
-        (input.shape[0], outputs)
-    )
-)
+@custom_op(lambda weight, scale, bias, x, layout, outputs, _: x.new_empty((x.shape[0], outputs)))
 def _quantized_linear_operator(
     weight: Tensor,
     scale: Tensor,
@@ -170,11 +160,10 @@ def straight_through_linear(
     checks.tensor("input", input)
     if not dispatch.needs_grad(input, bias) or input.shape[-1:] != layout.shape[1:]:
         return quantized_linear(weight, scale, bias, input, layout)  # which refuses a wrong shape
-    # Out here, since torch lets nobody write into a view that a `Function` returns.
+    # Reshape outside the `Function`, since a view that one returns cannot be written in place.
     rows = input.reshape(math.prod(input.shape[:-1]), layout.shape[1])
-    return _StraightThrough.apply(weight, scale, bias, rows, layout).view(
-        *input.shape[:-1], layout.shape[0]
-    )
+    out = _StraightThrough.apply(weight, scale, bias, rows, layout)
+    return out.view(*input.shape[:-1], layout.shape[0])
 
 
 class _StraightThrough(torch.autograd.Function):

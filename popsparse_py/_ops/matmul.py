@@ -1,6 +1,6 @@
-"""Sparse times dense, and the sampled product. They are each other's gradients, to any order.
+"""SpMM and SDDMM. They are each other's gradients, to any order.
 
-Operands are shaped as `_backends/interface.py` says; `broadcasting` makes them so.
+Operands have the shapes that `_backends/interface.py` gives; `broadcast` brings them into those.
 """
 
 from __future__ import annotations
@@ -106,7 +106,7 @@ class _SDDMM(torch.autograd.Function):
 
 
 def _save_factors(ctx: Any, first: Tensor, second: Tensor) -> None:
-    """Each factor of a product serves only the gradient of the other."""
+    """Saves each factor only if the other one requires grad."""
     ctx.save_for_backward(
         first if second.requires_grad else None, second if first.requires_grad else None
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,26 +13,14 @@ from .._utils import checks
 from . import broadcast
 
 
-class Plan(NamedTuple):
-    """The result is `finish(function(*arguments))`.
-
-    `__torch_function__` makes the call itself, so that the way to a kernel is no longer than `@`'s.
-    """
-
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    finish: Callable[[Any], Any]
-
-
-def plan(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Plan:
-    """What `__torch_function__` has to do.
+def call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """The body of `__torch_function__`.
 
     torch's operators turn a TypeError into NotImplemented, so `tensor * sparse` reaches `__rmul__`.
     """
-    # Without our hook, the compiler reports `sparse @ tensor` with its operands swapped.
-    may_be_swapped = tracing.is_compiling() and not dynamo.calls_operator_methods()
-    if function is Tensor.matmul and may_be_swapped:
-        return Plan(_same, (NotImplemented,), _same)
+    # Without our hook, Dynamo reports `sparse @ tensor` with its operands swapped.
+    if function is Tensor.matmul and tracing.is_compiling() and not dynamo.calls_operator_methods():
+        return NotImplemented
     handler = _HANDLERS.get(function)
     if handler is None:
         raise TypeError(
@@ -44,19 +32,14 @@ def plan(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -
     return handler(*arguments, **{name: x for name, x in keywords.items() if name != "out"})
 
 
-def _same(result: Any) -> Any:
-    return result
-
-
-def _matmul(input: Any, other: Any) -> Plan:
+def _matmul(input: Any, other: Any) -> Tensor:
     dense_first = isinstance(input, Tensor)
     sparse, dense = (other, input) if dense_first else (input, other)
-    arguments = sparse._values, dense, sparse._layout, sparse._transposed, dense_first
-    return Plan(broadcast.spmm, arguments, _same)
+    return broadcast.spmm(sparse._values, dense, sparse._layout, sparse._transposed, dense_first)
 
 
-def _product_of_rank(name: str, rank: int) -> Callable[..., Plan]:
-    def product(input: Any, mat2: Any) -> Plan:
+def _product_of_rank(name: str, rank: int) -> Callable[..., Tensor]:
+    def product(input: Any, mat2: Any) -> Tensor:
         if input.ndim != rank or mat2.ndim != rank or input.shape[:-2] != mat2.shape[:-2]:
             raise ValueError(
                 f"{name} takes operands of {rank} dimensions and does not broadcast, "
@@ -67,20 +50,17 @@ def _product_of_rank(name: str, rank: int) -> Callable[..., Plan]:
     return product
 
 
-def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Plan:
+def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
     if weight.ndim not in (1, 2):
         raise ValueError(f"weight must be one matrix, got shape {tuple(weight.shape)}")
     if bias is not None:
         checks.tensor("bias", bias)
-    product = _matmul(input, weight.mT if weight.ndim == 2 else weight)
-    if bias is None:
-        return product
-    # The dtypes differ under autocast.
-    return Plan(product.function, product.arguments, lambda out: out + bias.to(out.dtype))
+    out = _matmul(input, weight.mT if weight.ndim == 2 else weight)
+    return out if bias is None else out + bias.to(out.dtype)  # the dtypes differ under autocast
 
 
 def _matrix_axis(name: str, sparse: Any, dim: Any) -> int:
-    """-2 for the rows, or -1 for the columns."""
+    """Returns -2 if `dim` names the rows, or -1 if it names the columns."""
     axis = checks.integer(name, dim, -sparse.ndim, sparse.ndim - 1) % sparse.ndim - sparse.ndim
     if axis < -2:
         raise ValueError(f"{name} must be one of a sparse tensor's last two dimensions, got {dim}")
@@ -89,26 +69,21 @@ def _matrix_axis(name: str, sparse: Any, dim: Any) -> int:
 
 def _softmax(
     input: Any, dim: Any = None, dtype: torch.dtype | None = None, _stacklevel: int = 0
-) -> Plan:
+) -> Any:
     sparse = input if dtype is None else input.to(dtype)
-    if _matrix_axis("dim", input, dim) == -1:
-        return Plan(sparse.softmax, (), _same)
-    return Plan(sparse.mT.softmax, (), lambda out: out.mT)
+    return sparse.softmax() if _matrix_axis("dim", input, dim) == -1 else sparse.mT.softmax().mT
 
 
-def _transpose(input: Any, dim0: Any, dim1: Any) -> Plan:
+def _transpose(input: Any, dim0: Any, dim1: Any) -> Any:
     same = _matrix_axis("dim0", input, dim0) == _matrix_axis("dim1", input, dim1)
-    return Plan(_same, (input if same else input.mT,), _same)
+    return input if same else input.mT
 
 
-_mm, _bmm = _product_of_rank("mm", 2), _product_of_rank("bmm", 3)
-_HANDLERS: dict[Any, Callable[..., Plan]] = {
+_HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.matmul, torch.linalg.matmul, Tensor.matmul], _matmul),
-    **dict.fromkeys([torch.mm, Tensor.mm], _mm),
-    **dict.fromkeys([torch.bmm, Tensor.bmm], _bmm),
-    torch.softmax: _softmax,
-    torch.special.softmax: _softmax,
-    functional.softmax: _softmax,
+    **dict.fromkeys([torch.mm, Tensor.mm], _product_of_rank("mm", 2)),
+    **dict.fromkeys([torch.bmm, Tensor.bmm], _product_of_rank("bmm", 3)),
+    **dict.fromkeys([torch.softmax, torch.special.softmax, functional.softmax], _softmax),
     functional.linear: _linear,
     torch.transpose: _transpose,
 }

@@ -1,4 +1,4 @@
-"""`keep_kernels`, and the calls that it puts in an export. `stored_operators` runs them."""
+"""`keep_kernels`, and the calls of `ops_v1` that it puts in an exported program."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ..attention.offsets import Positions
 from ..attention.pattern_args import PatternText
 from . import mask_args
 
-_operators = torch.ops.popsparse_py
+_ops = torch.ops.popsparse_py
 # What `attention_v1` takes, or finds from its other arguments. Dropout is not among them.
 _STORED_OPTIONS = {
     *("scale", "scale_tensor", "softcap", "relative_bias", "distance", "distances", "bias"),
@@ -31,7 +31,7 @@ _STORED_OPTIONS = {
 
 
 class _Request(threading.local):
-    is_made = False
+    enabled = False
 
 
 _request = _Request()
@@ -39,24 +39,38 @@ _request = _Request()
 
 @contextlib.contextmanager
 def keep_kernels() -> Iterator[None]:
-    """Make `torch.export`, on this thread, keep this package's kernels in its program.
+    """Makes `torch.export`, on this thread, keep this package's kernels in its program.
 
-    Such a program runs at their speed, and loads only after `import popsparse_py`.
+    The program calls versioned custom ops, so it runs as fast as the eager model, and loads only
+    after `import popsparse_py`. Without this context an export holds only torch's own ops.
+
+    Returns:
+        A context manager. It changes nothing but exports.
+
+    Raises:
+        RuntimeError: torch is older than 2.7.
+
+    Examples:
+        >>> layer = ps.nn.BlockSparseLinear.from_dense(torch.nn.Linear(8, 8), 4, 0.5)
+        >>> with ps.keep_kernels():
+        ...     program = torch.export.export(layer, (torch.randn(2, 8),))
+        >>> "popsparse_py.matmul_v1" in str(program.graph)
+        True
     """
     if not versions.HAS_EXPORT:
         raise RuntimeError(tracing.NO_EXPORT)
-    previous, _request.is_made = _request.is_made, True
+    previous, _request.enabled = _request.enabled, True
     try:
         yield
     finally:
-        _request.is_made = previous
+        _request.enabled = previous
 
 
 def is_on() -> bool:
-    """Whether this call is to be stored as an operator. Transforms follow only torch's own ops."""
+    """Whether to emit a custom op for this call. Transforms can follow only torch's own ops."""
     return (
         not tracing.is_compiling()  # a strict export asks again in its next stage
-        and _request.is_made
+        and _request.enabled
         and tracing.is_exporting()
         and tracing.is_recorded()
         and not tracing.under_transform()
@@ -66,24 +80,24 @@ def is_on() -> bool:
 def spmm(
     values: Tensor, dense: Tensor, layout: Layout, transpose: bool, dense_first: bool
 ) -> Tensor:
-    words, outer = mask_args.write_layout(layout), layout.shape[transpose != dense_first]
-    return _operators.matmul_v1.default(values, dense, words, outer, transpose, dense_first)
+    stored, outer = mask_args.write_layout(layout), layout.shape[transpose != dense_first]
+    return _ops.matmul_v1.default(values, dense, stored, outer, transpose, dense_first)
 
 
 def sddmm(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
-    words = mask_args.write_layout(layout)
-    return _operators.sampled_v1.default(a, b, words, layout.num_blocks, *layout.block)
+    stored = mask_args.write_layout(layout)
+    return _ops.sampled_v1.default(a, b, stored, layout.num_blocks, *layout.block)
 
 
 def softmax(values: Tensor, layout: Layout) -> Tensor:
-    return _operators.softmax_v1.default(values, mask_args.write_layout(layout))
+    return _ops.softmax_v1.default(values, mask_args.write_layout(layout))
 
 
 def quantized_linear(
     weight: Tensor, scale: Tensor, bias: Tensor | None, input: Tensor, layout: Layout
 ) -> Tensor:
-    words = mask_args.write_layout(layout)
-    return _operators.quantized_linear_v1.default(input, weight, scale, bias, words)
+    stored = mask_args.write_layout(layout)
+    return _ops.quantized_linear_v1.default(input, weight, scale, bias, stored)
 
 
 def covers(
@@ -91,13 +105,13 @@ def covers(
     options: AttentionOptions,
     rule: TopKConfig | None,
 ) -> bool:
-    """Whether to store this attention, or this choice, as one operator."""
+    """Whether to emit this attention, or this block selection, as one custom op."""
     if not is_on():
         return False
     for name, value, default in zip(options._fields, options, AttentionOptions()):
         if name not in _STORED_OPTIONS and (isinstance(value, Tensor) or value != default):
             return False
-    # A rule finds the documents in a pattern, which the layout of a function no longer shows.
+    # TopK reads document boundaries from the pattern, but a function is stored as a layout.
     return rule is None or isinstance(mask, Layout) or _specs(mask) is not None
 
 
@@ -113,11 +127,11 @@ def attention(
     if not isinstance(mask, Layout) and _specs(mask) is None:  # a program cannot hold a function
         mask = layout_cache.lower(mask, q, k, starts, "cpu", options.block_indices is not None)
         starts = Positions(0, 0) if options.relative_bias is None else starts
-    out, *lse = _operators.attention_v1.default(
+    out, *lse = _ops.attention_v1.default(
         q,
         k,
         v,
-        *_what_is_seen(mask, starts, options),
+        *_mask_arguments(mask, starts, options),
         "" if rule is None else _write_rule(rule),
         options.block_indices,
         options.q_block_size,
@@ -141,21 +155,21 @@ def choose(
     options: AttentionOptions,
     rule: TopKConfig,
 ) -> Tensor:
-    seen = _what_is_seen(mask, starts, options)
-    return _operators.choose_v1.default(q.detach(), k.detach(), *seen, _write_rule(rule))
+    masks = _mask_arguments(mask, starts, options)
+    return _ops.choose_v1.default(q.detach(), k.detach(), *masks, _write_rule(rule))
 
 
 def _specs(patterns: Sequence[Pattern] | PatternText) -> list[Spec] | None:
-    """None if one of them calls a function."""
+    """Returns the patterns' specs, or None if one of the patterns calls a function."""
     if isinstance(patterns, PatternText):
         return None if patterns.functions else pattern_args.read(patterns)
     return None if any(x._functions for x in patterns) else [x._spec for x in patterns]
 
 
-def _what_is_seen(
+def _mask_arguments(
     mask: Layout | Sequence[Pattern] | PatternText, starts: Positions, options: AttentionOptions
 ) -> list[Any]:
-    """The arguments that attention and choosing share."""
+    """Returns the arguments that `attention_v1` and `choose_v1` share."""
     if isinstance(mask, Layout):
         stored: Any = mask_args.write_layout(mask), ""
     else:
@@ -166,8 +180,8 @@ def _what_is_seen(
 
 
 def _write_rule(rule: TopKConfig) -> str:
-    """JSON: the keywords of `TopK`."""
-    keywords = {
+    """Returns the keystored of `TopK`, as JSON."""
+    keystored = {
         "keys": rule.blocks * rule.width,
         "block": (rule.height, rule.width),
         "local": rule.local,
@@ -175,4 +189,4 @@ def _write_rule(rule: TopKConfig) -> str:
         "score": "bound" if rule.bounds else "mean",
         "shared": rule.shared,
     }
-    return json.dumps(keywords, default=int)
+    return json.dumps(keystored, default=int)

@@ -1,4 +1,4 @@
-"""Layouts and patterns as a saved program holds them. Reading one checks all of it, once."""
+"""Writes layouts and patterns as arguments of the `*_v1` ops, and reads and validates them."""
 
 from __future__ import annotations
 
@@ -20,28 +20,26 @@ from ..._layout.lowering import Spec
 from ...layout import Layout
 from ...patterns import Pattern
 
-_INT8_MARK = -1  # comes before the words in an int8 layer's buffer, in version 1 of its format
+_INT8_TAG = -1  # precedes the serialized layout in an int8 layer's buffer
 _JOINS = {"&": operator.and_, "|": operator.or_}
 _MAKERS = set(patterns.__all__) - {"Pattern", "from_function"}
 
-# By the address of the words, for as long as their memory lives.
+# Keyed by the address of the serialized layout, for as long as its storage lives.
 _layouts: dict[int, tuple[bytes, Layout]] = {}
 
 
 def write_layout(layout: Layout) -> Tensor:
-    """A layer's own buffer, or a constant that all uses of the layout share."""
+    """Returns a layer's own buffer, or a constant that all uses of the layout share."""
     return layout._index.derived(_constant, _constant) if layout._buffer is None else layout._buffer
 
 
 def _constant(index: BlockIndex) -> Tensor:
-    with (
-        tracing.disable_tracing_modes()
-    ):  # a tensor that the exporter sees being made is copied at each run
+    with tracing.disable_tracing_modes():  # or the program would copy the tensor at each run
         return torch.from_numpy(serialization.encode(index))
 
 
 def read_layout(tensor: Tensor) -> Layout:
-    """The words are compared at every call, since loading a state writes them in place."""
+    """Decodes once, but compares at every call, since `load_state_dict` writes in place."""
     if tensor.dtype is not torch.int32 or tensor.dim() != 1:
         raise ValueError(
             "the layout is corrupt: it must be a one-dimensional int32 tensor, "
@@ -52,10 +50,8 @@ def read_layout(tensor: Tensor) -> Layout:
     if known is not None and len(known[0]) == memory.nbytes and known[0].startswith(memory):
         return known[1]
     found = memory.tobytes()
-    words = np.frombuffer(found, np.int32)
-    layout = Layout(
-        serialization.decode(words[1:] if len(words) and words[0] == _INT8_MARK else words)
-    )
+    array = np.frombuffer(found, np.int32)
+    layout = Layout(serialization.decode(array[1:] if _INT8_TAG in array[:1] else array))
     if known is None:
         weakref.finalize(tensor.untyped_storage(), _layouts.pop, address, None)
     _layouts[address] = found, layout
@@ -63,17 +59,17 @@ def read_layout(tensor: Tensor) -> Layout:
 
 
 def write_patterns(specs: Sequence[Spec]) -> str:
-    """JSON: for each pattern, a list of its name and then its arguments or its parts."""
+    """Returns JSON: for each pattern, a list of its name and then its arguments or its parts."""
 
     def listed(spec: Spec) -> list[Any]:
         return [spec.name, *spec.arguments, *map(listed, spec.parts)]
 
-    return json.dumps(list(map(listed, specs)), default=int)  # which fixes a symbolic number
+    return json.dumps(list(map(listed, specs)), default=int)  # `int` specializes a SymInt
 
 
 @functools.lru_cache(256)
 def read_patterns(text: str) -> Pattern | tuple[Pattern, ...]:
-    """One for all heads, or one for each."""
+    """Returns one pattern for all heads, or a tuple with one for each."""
     try:
         found = tuple(_pattern(*listed) for listed in json.loads(text))
     except (RecursionError, TypeError, ValueError) as error:
@@ -82,12 +78,12 @@ def read_patterns(text: str) -> Pattern | tuple[Pattern, ...]:
 
 
 def _pattern(name: str, *rest: Any) -> Pattern:
-    """Through the public functions, for their checks."""
+    """Rebuilds a pattern through the public functions, which check its arguments."""
     if name == "~":
         (part,) = rest
         return ~_pattern(*part)
     if name in _JOINS:
         return functools.reduce(_JOINS[name], [_pattern(*part) for part in rest])
     if name not in _MAKERS:
-        raise ValueError(f"none is called {name!r}, unless in a later release")
+        raise ValueError(f"unknown pattern {name!r}, which may need a later release")
     return getattr(patterns, name)(*rest)

@@ -2,7 +2,7 @@
 
 Their schemas and meanings never change. A new need gets a last argument with a default, or the next
 version beside this one. Each argument may come from a damaged file, so all are checked, and each
-result has the sizes that its fake promises, on which a compiled program relies.
+result has the sizes that its fake kernel promises, on which a compiled program relies.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from ..softmax import softmax
 from .mask_args import read_layout, read_patterns
 
 # A layout, or else patterns. Offsets in tensors take the place of the numbers.
-_WHAT_IS_SEEN = (
+_MASK_ARGUMENTS = (
     "Tensor? layout, str patterns, SymInt q_offset, SymInt k_offset, Tensor? q_offsets, "
     "Tensor? k_offsets, Tensor? key_mask, Tensor? q_segments, Tensor? k_segments"
 )
@@ -44,9 +44,9 @@ def _empty_product(
     _empty_product,
 )
 def _matmul_v1(
-    values: Tensor, dense: Tensor, words: Tensor, outer: int, transpose: bool, dense_first: bool
+    values: Tensor, dense: Tensor, stored: Tensor, outer: int, transpose: bool, dense_first: bool
 ) -> Tensor:
-    layout = read_layout(words)
+    layout = read_layout(stored)
     values, dense = _factors(values, dense)
     batch, groups, rows, cols = dense.shape
     inner = cols if dense_first else rows
@@ -60,12 +60,12 @@ def _matmul_v1(
     "sampled_v1(Tensor a, Tensor b, Tensor layout, int blocks, int height, int width) -> Tensor",
     lambda a, b, layout, *sizes: a.new_empty((a.shape[0], *sizes)),
 )
-def _sampled_v1(a: Tensor, b: Tensor, words: Tensor, *sizes: int) -> Tensor:
-    layout = read_layout(words)
+def _sampled_v1(a: Tensor, b: Tensor, stored: Tensor, *sizes: int) -> Tensor:
+    layout = read_layout(stored)
     a, b = _factors(a, b)
-    (batch, _, _, depth), (rows, cols) = a.shape, layout.shape
-    _require_fit("a", a.shape, (batch, layout.groups, rows, depth))
-    _require_fit("b", b.shape, (batch, layout.groups, depth, cols))
+    (batch, _, _, inner), (rows, cols) = a.shape, layout.shape
+    _require_fit("a", a.shape, (batch, layout.groups, rows, inner))
+    _require_fit("b", b.shape, (batch, layout.groups, inner, cols))
     _require_fit("the values", sizes, (layout.num_blocks, *layout.block))
     return matmul.sddmm(a, b, layout).contiguous()
 
@@ -74,8 +74,8 @@ def _sampled_v1(a: Tensor, b: Tensor, words: Tensor, *sizes: int) -> Tensor:
     "softmax_v1(Tensor values, Tensor layout) -> Tensor",
     lambda values, layout: values.new_empty(values.shape),
 )
-def _softmax_v1(values: Tensor, words: Tensor) -> Tensor:
-    layout = read_layout(words)
+def _softmax_v1(values: Tensor, stored: Tensor) -> Tensor:
+    layout = read_layout(stored)
     checks.floating("values", values)
     _require_fit("the values", values.shape[1:], (layout.num_blocks, *layout.block))
     return softmax(values, layout).contiguous()
@@ -87,9 +87,9 @@ def _softmax_v1(values: Tensor, words: Tensor) -> Tensor:
     lambda input, weight, scale, bias, layout: input.new_empty((*input.shape[:-1], *scale.shape)),
 )
 def _quantized_linear_v1(
-    input: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, words: Tensor
+    input: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, stored: Tensor
 ) -> Tensor:
-    layout = read_layout(words)
+    layout = read_layout(stored)
     _require_fit("the scales", (1, *scale.shape), (layout.groups, layout.shape[0]))
     return int8_linear.quantized_linear(weight, scale, bias, input, layout)
 
@@ -101,22 +101,22 @@ def _empty_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor
 
 
 @stored_custom_op(
-    f"attention_v1(Tensor q, Tensor k, Tensor v, {_WHAT_IS_SEEN}, str rule, Tensor? indices, "
+    f"attention_v1(Tensor q, Tensor k, Tensor v, {_MASK_ARGUMENTS}, str rule, Tensor? indices, "
     "int height, int width, float scale, Tensor? scale_tensor, float softcap, "
     "Tensor? relative_bias, Tensor? bias, Tensor? sinks, bool return_lse) -> Tensor[]",
     _empty_attention,
 )
 def _attention_v1(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
-    """`out`, and `lse` if it is asked for. An empty `rule` and a `softcap` of 0 mean none."""
-    *seen, rule, indices, height, width = rest[:-7]
+    """Returns `[out]` or `[out, lse]`. An empty `rule` and a `softcap` of 0 mean none."""
+    *masks, rule, indices, height, width = rest[:-7]
     scale, scale_tensor, softcap, relative_bias, bias, sinks, return_lse = rest[-7:]
-    listed = None if indices is None else Selection(indices, (height, width))
+    selection = None if indices is None else Selection(indices, (height, width))
     results = attention(
         q,
         k,
         v,
-        **_keywords(*seen),
-        select=_read_rule(rule) if rule else listed,
+        **_keystored(*masks),
+        select=_read_rule(rule) if rule else selection,
         scale=scale if scale_tensor is None else scale_tensor,
         softcap=softcap or None,
         relative_bias=relative_bias,
@@ -131,19 +131,19 @@ def _empty_indices(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
     rule = _read_rule(rest[-1])
     height, width = rule.block
     heads, rows = (k if rule.shared else q).shape[1], (q.shape[2] + height - 1) // height
-    listed = torch.sym_min(rule.keys // width, (k.shape[2] + width - 1) // width)
-    return q.new_empty((q.shape[0], heads, rows, listed), dtype=torch.int64)
+    count = torch.sym_min(rule.keys // width, (k.shape[2] + width - 1) // width)
+    return q.new_empty((q.shape[0], heads, rows, count), dtype=torch.int64)
 
 
 @stored_custom_op(
-    f"choose_v1(Tensor q, Tensor k, {_WHAT_IS_SEEN}, str rule) -> Tensor", _empty_indices
+    f"choose_v1(Tensor q, Tensor k, {_MASK_ARGUMENTS}, str rule) -> Tensor", _empty_indices
 )
 def _choose_v1(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
-    *seen, rule = rest
-    return _read_rule(rule).choose(q, k, **_keywords(*seen)).indices.contiguous()
+    *masks, rule = rest
+    return _read_rule(rule).choose(q, k, **_keystored(*masks)).indices.contiguous()
 
 
-def _keywords(
+def _keystored(
     layout: Tensor | None,
     patterns: str,
     q_offset: int,
