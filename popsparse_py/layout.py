@@ -69,11 +69,11 @@ class Layout:
     grouped: bool
     num_blocks: int
     _index: BlockIndex
-    _handle: Tensor  # stands for the index in a compiled graph
+    _handle: Tensor  # represents the index in a torch.compile graph
     _check: Any = None  # on the copy that a layer multiplies by: raises once that is out of date
     # In an export, on the copy that a layer multiplies by: the layer's buffer, as it is traced.
     _buffer: Tensor | None = None
-    _token: int  # the same in an export; negative for the transpose of what it resolves to
+    _token: int  # represents it in an export; negative for the transpose
 
     def __init__(self, index: BlockIndex) -> None:
         if isinstance(index, BlockIndex):
@@ -101,14 +101,14 @@ class Layout:
 
     @staticmethod
     def _of_token(token: int) -> Layout:
-        """The token is that of an index, or of a function that gives a layout."""
+        """Resolves the token of an index, or of a function that returns a layout."""
         target = handles.resolve(abs(token))
         layout = target() if callable(target) else Layout(target)
         return layout.T if token < 0 else layout
 
     @staticmethod
     def _in_graph(handle: Tensor | None, like: Layout | None = None, **members: Any) -> Layout:
-        """For the compiler: a layout whose index exists only once the graph has run."""
+        """For Dynamo: returns a layout whose index exists only once the graph has run."""
         layout = Layout(_NO_INDEX)
         if like is not None:
             for name in ("shape", "block", "groups", "grouped", "num_blocks"):

@@ -11,7 +11,7 @@ from tabulate import tabulate
 from .._layout.arithmetic import Pair
 from .._layout.index import Geometry
 from .._utils import files, optional
-from ..interop._coo import Entries
+from ..interop._coo import Blocks, unblock
 from ..io import _reading
 from ..layout import Layout
 from .arguments import positive
@@ -40,16 +40,16 @@ def _block(text: str) -> Pair:
     return positive(height), positive(width if separator else height)
 
 
-def _count_blocks(entries: Entries, block: Pair) -> int:
-    keys = np.sort(entries.rows // block[0] * entries.shape[1] + entries.cols // block[1])
+def _count_blocks(entries: Blocks, block: Pair) -> int:
+    keys = np.sort(entries.rows // block[0] * entries.geometry.shape[1] + entries.cols // block[1])
     return int(np.count_nonzero(np.diff(keys, prepend=-1)))
 
 
-def _fill_in_table(entries: Entries, kept: int, chosen: Pair) -> str:
+def _fill_in_table(entries: Blocks, kept: int, chosen: Pair) -> str:
     rows = []
     for height, width in sorted({*_COMMON_BLOCKS, chosen}):
         stored = _count_blocks(entries, (height, width))
-        grid = Geometry(entries.shape, (height, width)).grid
+        grid = Geometry(entries.geometry.shape, (height, width)).grid
         share = _percent(stored, grid[0] * grid[1])
         fill_in = f"{stored * height * width / kept:,.2f}x" if kept else "-"
         rows.append([f"{height}x{width}", f"{stored:,}", share, fill_in])
@@ -75,14 +75,15 @@ def run(arguments: argparse.Namespace) -> None:
     png, block = arguments.png, arguments.block
     if png and os.path.realpath(png) == os.path.realpath(arguments.file):
         raise ValueError(f"--png must not name the matrix file itself, got {png!r}")
-    with _reading(arguments.file, block) as entries:
-        layout = Layout.from_indices(entries.rows, entries.cols, entries.shape, block)
+    with _reading(arguments.file, block) as (rows, cols, _, source):
+        entries = Blocks(*unblock(rows, cols, source.block), None, Geometry(source.shape, (1, 1)))
+        layout = Layout.from_indices(entries.rows, entries.cols, entries.geometry.shape, block)
     if png:
         _save_picture(layout, png)
-    (rows, cols), kept = entries.shape, _count_blocks(entries, (1, 1))
-    print(f"shape    {rows} x {cols}")
+    (height, width), kept = entries.geometry.shape, _count_blocks(entries, (1, 1))
+    print(f"shape    {height} x {width}")
     print(f"entries  {kept:,}")
-    print(f"density  {_percent(kept, rows * cols)}")
+    print(f"density  {_percent(kept, height * width)}")
     print(f"\n{layout.draw()}\n█ full, ░ partial, · empty\n")
     print(_fill_in_table(entries, kept, block))
     print("\nFill-in is the values stored for each entry: choose a large block where it is near 1.")

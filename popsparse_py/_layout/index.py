@@ -98,11 +98,8 @@ class BlockIndex:
         rows, cols = self.shape
         return rows if transpose == dense_first else cols
 
-    def stacked_rows(self) -> np.ndarray:
-        """int64 [blocks]: each block's row, counting through all groups."""
-        return self._stacked_rows(np.int64)
-
-    def _stacked_rows(self, dtype: type) -> np.ndarray:
+    def stacked_rows(self, dtype: type = np.int64) -> np.ndarray:
+        """[blocks]: each block's row, counting through all groups."""
         rows: np.ndarray = np.arange(len(self.row_offsets) - 1, dtype=dtype)
         return np.repeat(rows, np.diff(self.row_offsets))
 
@@ -145,7 +142,7 @@ class BlockIndex:
         return self.derived("digest", BlockIndex._hash)
 
     def _in_column_order(self) -> Transposition:
-        rows, stacked_cols = self._stacked_rows(np.int32), self.cols
+        rows, stacked_cols = self.stacked_rows(np.int32), self.cols
         if self.groups > 1:
             group, rows = np.divmod(rows, max(self.grid[0], 1))
             stacked_cols = group * self.grid[1] + self.cols

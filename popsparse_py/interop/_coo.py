@@ -12,26 +12,7 @@ from .._layout import arithmetic, bitmask, from_coo, limits
 from .._layout.index import BlockIndex, Geometry
 from .._utils import checks, dtypes
 from ..layout import Layout
-from ..tensor import BlockSparseTensor
-from ..tensor import _workable as workable
-
-
-class Entries(NamedTuple):
-    """One matrix, with int64 coordinates inside its shape, in any order and perhaps repeated."""
-
-    shape: checks.Pair
-    rows: np.ndarray  # [entries]
-    cols: np.ndarray  # [entries]
-    values: Tensor | None  # [entries]; None for a bare pattern
-
-    def to_tensor(self, block: checks.Pair) -> BlockSparseTensor:
-        """Repeats are summed. A bare pattern gives ones."""
-        values = (
-            torch.ones(len(self.rows), dtype=torch.bool) if self.values is None else self.values
-        )
-        elements = Blocks(self.rows, self.cols, values[:, None, None], Geometry(self.shape, (1, 1)))
-        tensor = assemble(elements, block)
-        return tensor.to(torch.get_default_dtype()) if self.values is None else tensor
+from ..tensor import BlockSparseTensor, _workable
 
 
 def check_tensor(tensor: object) -> None:
@@ -60,11 +41,11 @@ class CooIndices(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """Whole blocks from another format, in any order and perhaps repeated."""
+    """Whole blocks from another format, often 1x1, in any order and perhaps repeated."""
 
     rows: np.ndarray  # int64 [n]: checked block rows, counting through all groups
     cols: np.ndarray  # int64 [n]: checked block columns
-    values: Tensor  # [..., n, height, width]
+    values: Tensor | None  # [..., n, height, width]; None for a pattern of ones
     geometry: Geometry
 
 
@@ -126,6 +107,9 @@ def check_blocks_fit(
 def assemble(blocks: Blocks, block: checks.Pair) -> BlockSparseTensor:
     """The same matrices, stored in blocks of `block`. Repeats are summed."""
     rows, cols, values, source = blocks
+    if values is None:  # as bool, so that a repeat stays 1
+        ones = blocks._replace(values=torch.ones(len(rows), *source.block, dtype=torch.bool))
+        return assemble(ones, block).to(torch.get_default_dtype())
     check_blocks_fit(rows, cols, source, block)
     geometry = source._replace(block=block)
     if block == source.block:  # whole blocks move, like the elements of a coarser matrix
@@ -145,7 +129,7 @@ def assemble(blocks: Blocks, block: checks.Pair) -> BlockSparseTensor:
     def add(terms: Tensor) -> Tensor:
         return terms.new_zeros(*batch, count, part_size).scatter_add_(-2, places, terms)
 
-    stored = add(workable(parts)).to(values.dtype)
+    stored = add(_workable(parts)).to(values.dtype)
     if dtypes.is_narrow(values.dtype) and index.kept_counts().sum() < len(targets) * part_size:
         stored = dtypes.exact_sums(stored, add, parts)
     return BlockSparseTensor(stored.view(*batch, index.num_blocks, *block), Layout(index))

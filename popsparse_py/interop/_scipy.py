@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .._compat.tracing import dynamo_disable
 from .._layout import csr, limits
@@ -41,9 +40,7 @@ def from_scipy(matrix: Any, block: checks.Block = 1) -> BlockSparseTensor:
     if not optional.require("scipy.sparse", "io").issparse(matrix):
         raise TypeError(f"matrix must be a scipy sparse matrix, got {type(matrix).__name__}")
     block = checks.block(block)
-    if matrix.format == "bsr":
-        return _coo.assemble(_bsr_blocks(matrix, block), block)
-    return entries_of(matrix, block).to_tensor(block)
+    return _coo.assemble(blocks_of(matrix, block), block)
 
 
 @dynamo_disable
@@ -77,26 +74,32 @@ def to_scipy(tensor: BlockSparseTensor, format: str = "csr") -> Any:
     return sparse.coo_array((values.reshape(-1)[slots], (rows, cols)), index.shape).asformat(format)
 
 
-def entries_of(matrix: Any, block: checks.Pair) -> _coo.Entries:
-    """Checks the indices, since scipy does not, and its conversions would write out of bounds."""
+def blocks_of(matrix: Any, block: checks.Pair) -> _coo.Blocks:
+    """Checks the indices, since scipy does not, and the limits for storing them in `block`."""
     if len(matrix.shape) != 2:
         raise ValueError(f"matrix must have 2 dimensions, got shape {matrix.shape}")
     shape = checks.pair("shape", matrix.shape, 0)
     Geometry(shape, block).check()
-    if matrix.format == "bsr":
-        rows, cols, values, geometry = _bsr_blocks(matrix, block)
-        return _coo.Entries(shape, *_coo.unblock(rows, cols, geometry.block), values.flatten())
-    if matrix.format == "csr":
-        rows, cols = _expand(matrix, *shape)
+    source = Geometry(shape, checks.block(matrix.blocksize if matrix.format == "bsr" else 1))
+    _coo.check_whole_blocks(source)
+    if matrix.format in ("csr", "bsr"):
+        rows, cols = _expand(matrix, *source.grid)
     elif matrix.format == "csc":
         cols, rows = _expand(matrix, *shape[::-1])
     else:
         matrix = matrix.tocoo()
         rows = checks.index_array("rows", matrix.row, shape[0])
         cols = checks.index_array("cols", matrix.col, shape[1])
-        if not len(rows) == len(cols) == len(matrix.data):
-            raise ValueError("the rows, columns and data of a COO matrix must have one length")
-    return _coo.Entries(shape, rows, cols, _torch_values(matrix.data))
+    data = matrix.data
+    if not len(rows) == len(cols) == len(data):
+        raise ValueError(f"indices and data must have one length, got {len(cols)} and {len(data)}")
+    _coo.check_blocks_fit(rows, cols, source, block)
+    limits.check_entries(data.size)
+    if data.dtype.kind not in "biufc" or data.dtype.char in "gG":
+        raise TypeError(f"the values must be numbers of a type that torch has, got {data.dtype}")
+    data = without_wide_unsigned(data)
+    values = torch.from_numpy(data.astype(data.dtype.newbyteorder("="), order="C"))
+    return _coo.Blocks(rows, cols, values.view(len(rows), *source.block), source)
 
 
 def without_wide_unsigned(data: np.ndarray) -> np.ndarray:
@@ -108,29 +111,7 @@ def without_wide_unsigned(data: np.ndarray) -> np.ndarray:
     return data.astype(np.int64)
 
 
-def _torch_values(data: np.ndarray) -> Tensor:
-    limits.check_entries(data.size)
-    if data.dtype.kind not in "biufc" or data.dtype.char in "gG":
-        raise TypeError(f"the values must be numbers of a type that torch has, got {data.dtype}")
-    data = without_wide_unsigned(data)
-    return torch.from_numpy(data.astype(data.dtype.newbyteorder("="), order="C"))
-
-
 def _expand(matrix: Any, lines: int, length: int) -> tuple[np.ndarray, np.ndarray]:
     """int64 `[entries]` each: every entry's index along the compressed axis, and the other."""
     within = checks.index_array("indices", matrix.indices, length)
-    if len(within) != len(matrix.data):
-        raise ValueError(
-            f"indices and data must have one length, got {len(within)} and {len(matrix.data)}"
-        )
     return csr.expand("indptr", matrix.indptr, lines, len(within)), within
-
-
-def _bsr_blocks(matrix: Any, block: checks.Pair) -> _coo.Blocks:
-    """Also checks the limits for storing the matrix in blocks of `block`."""
-    geometry = Geometry(checks.pair("shape", matrix.shape, 0), checks.block(matrix.blocksize))
-    geometry._replace(block=block).check()
-    _coo.check_whole_blocks(geometry)
-    rows, cols = _expand(matrix, *geometry.grid)
-    _coo.check_blocks_fit(rows, cols, geometry, block)
-    return _coo.Blocks(rows, cols, _torch_values(matrix.data), geometry)

@@ -17,7 +17,7 @@ from .._compat.tracing import dynamo_disable, raw_coo_indices
 from .._layout import csr
 from .._layout.index import Geometry
 from .._utils import checks, dtypes
-from ..tensor import BlockSparseTensor
+from ..tensor import BlockSparseTensor, _workable
 from . import _coo
 
 _LAYOUTS = {
@@ -97,7 +97,7 @@ def to_torch(tensor: BlockSparseTensor, format: str | torch.layout = "coo") -> T
         index = tensor.layout._index
         _coo.check_whole_blocks(index.geometry)
         offsets, (_, rows, cols) = index.row_offsets, index.coordinates()
-        values = fill_masked(_coo.workable(tensor.values), index).reshape(-1, *index.block)
+        values = fill_masked(_workable(tensor.values), index).reshape(-1, *index.block)
         values = values.to(tensor.dtype, copy=True, memory_format=torch.contiguous_format)
     if format == "block_coo":
         return _coalesced(
@@ -125,8 +125,7 @@ def _read_coo(tensor: Tensor, source: Geometry) -> _coo.Blocks:
     if tensor.dense_dim():
         return _coo.Blocks(rows, cols, values, source)
     matrices: Any = np.ravel_multi_index(leading, tensor.shape[:-2]) if leading and len(rows) else 0
-    listed = _coo.Blocks(rows, cols, values[:, None, None], source)
-    return _split_batch(listed, matrices, tensor.shape[:-2])
+    return _split_batch(matrices, rows, cols, values[:, None, None], source, tensor.shape[:-2])
 
 
 def _read_compressed(tensor: Tensor, source: Geometry) -> _coo.Blocks:
@@ -149,8 +148,7 @@ def _read_compressed(tensor: Tensor, source: Geometry) -> _coo.Blocks:
         line[matrix] = csr.expand("the offsets of tensor", own, lines, entries)
     rows, cols = (line.ravel(), within) if by_rows else (within, line.ravel())
     matrices = np.repeat(np.arange(count), entries) if count > 1 else 0
-    listed = _coo.Blocks(rows, cols, values.flatten(0, -3), source)
-    return _split_batch(listed, matrices, tensor.shape[:-2])
+    return _split_batch(matrices, rows, cols, values.flatten(0, -3), source, tensor.shape[:-2])
 
 
 def _geometry(tensor: Tensor) -> Geometry:
@@ -173,13 +171,14 @@ def _geometry(tensor: Tensor) -> Geometry:
     return geometry
 
 
-def _split_batch(listed: _coo.Blocks, matrices: Any, leading: tuple[int, ...]) -> _coo.Blocks:
+def _split_batch(
+    matrices: Any, rows: Any, cols: Any, values: Tensor, geometry: Geometry, leading: torch.Size
+) -> _coo.Blocks:
     """The blocks of all matrices as those of one layout, with a batch of values.
 
     `matrices` is `[n]`, or 0 if there is one: each block's index in the flattened `leading`
-    dimensions, in rising order. Its row in `listed` is that within its own matrix.
+    dimensions, in rising order. `rows` count within each matrix.
     """
-    rows, cols, values, geometry = listed
     batch = leading[:-1] if geometry.grouped else leading
     sample, group = divmod(matrices, geometry.groups)
     rows = rows + group * geometry.grid[0] if geometry.grouped else rows
@@ -218,7 +217,7 @@ def _write_coo(tensor: BlockSparseTensor) -> Tensor:
 
 
 def _coalesced(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    terms = _coo.workable(values)
+    terms = _workable(values)
     tensor = torch.sparse_coo_tensor(indices, terms, shape, check_invariants=False)
     return tensor.coalesce().to(values.dtype)
 

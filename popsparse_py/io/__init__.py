@@ -62,7 +62,7 @@ def load(
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, got {dtype!r}")
     with _reading(path, block) as entries:
-        tensor = entries.to_tensor(block)
+        tensor = _coo.assemble(entries, block)
         return BlockSparseTensor(dtypes.cast(tensor.values, dtype or tensor.dtype), tensor.layout)
 
 
@@ -90,7 +90,7 @@ def save(path: str | os.PathLike[str], tensor: BlockSparseTensor) -> None:
 
 
 @contextlib.contextmanager
-def _reading(path: str | os.PathLike[str], block: checks.Pair) -> Iterator[_coo.Entries]:
+def _reading(path: str | os.PathLike[str], block: checks.Pair) -> Iterator[_coo.Blocks]:
     """Yields a file's entries. Adds the file's name to errors, including those of the caller."""
     name, format, opener = _parse_path(path)
     try:

@@ -50,7 +50,7 @@ class _Header(NamedTuple):
     lines: int
 
 
-def read(file: BinaryIO, block: checks.Pair) -> _coo.Entries:
+def read(file: BinaryIO, block: checks.Pair) -> _coo.Blocks:
     mmread, text = optional.require("scipy.io", "io").mmread, _text.decode(file)
     header = _read_header(enumerate(text, 1))
     Geometry(header.shape, block).check()
@@ -65,7 +65,7 @@ def read(file: BinaryIO, block: checks.Pair) -> _coo.Entries:
             )
         if not np.isfinite(matrix.data).all():
             _check_range(copy.getvalue())
-    entries = _scipy.entries_of(matrix, block)
+    entries = _scipy.blocks_of(matrix, block)
     if header.format == "coordinate" and header.symmetry != "general":
         _check_one_triangle(entries.rows[: header.entries], entries.cols[: header.entries], header)
     return entries._replace(values=None) if header.field == "pattern" else entries

@@ -15,7 +15,7 @@ from ..interop import _coo, _scipy
 from ..tensor import BlockSparseTensor
 
 
-def read(file: BinaryIO, block: checks.Pair) -> _coo.Entries:
+def read(file: BinaryIO, block: checks.Pair) -> _coo.Blocks:
     sparse = optional.require("scipy.sparse", "io")
     if not zipfile.is_zipfile(file):
         raise ValueError("it is truncated, or is not a zip archive")
@@ -23,7 +23,7 @@ def read(file: BinaryIO, block: checks.Pair) -> _coo.Entries:
         with zipfile.ZipFile(file) as archive:
             _check_header(archive, block)
         file.seek(0)
-        return _scipy.entries_of(sparse.load_npz(file), block)
+        return _scipy.blocks_of(sparse.load_npz(file), block)
     except Exception as error:  # damage surfaces in zipfile, NumPy and scipy as almost any type
         raise ValueError(str(error) or type(error).__name__) from error
 

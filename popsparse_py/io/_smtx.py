@@ -14,7 +14,7 @@ from ..tensor import BlockSparseTensor
 from . import _text
 
 
-def read(file: BinaryIO, block: checks.Pair) -> _coo.Entries:
+def read(file: BinaryIO, block: checks.Pair) -> _coo.Blocks:
     lines = enumerate(_text.decode(file), 1)
     rows, cols, entries = _text.sizes(*_text.next_line(lines), ["rows", "columns", "entries"])
     Geometry((rows, cols), block).check()
@@ -26,7 +26,7 @@ def read(file: BinaryIO, block: checks.Pair) -> _coo.Entries:
         raise _text.unexpected(number, line, "empty, after the three lines of the format")
     row_of_entry = csr.expand("the row offsets", offsets, rows, entries)
     columns = checks.index_array("the columns", columns, cols)
-    return _coo.Entries((rows, cols), row_of_entry, columns, None)
+    return _coo.Blocks(row_of_entry, columns, None, Geometry((rows, cols), (1, 1)))
 
 
 def writer(tensor: BlockSparseTensor) -> Callable[[BinaryIO], None]:
@@ -54,8 +54,10 @@ def writer(tensor: BlockSparseTensor) -> Callable[[BinaryIO], None]:
 def _read_list(lines: _text.Lines, what: str, count: int) -> np.ndarray:
     """int64 `[count]`, from the next line."""
     number, line = _text.next_line(lines)
+    words = line.replace(",", " ").split()
     try:
-        numbers = np.fromiter(map(int, map(_text.as_integer, line.replace(",", " ").split())), "i8")
+        is_plain = "".join(words).isdecimal()
+        numbers = np.fromiter(map(int, words if is_plain else map(_text.as_integer, words)), "i8")
     except (ValueError, OverflowError) as error:
         raise ValueError(f"line {number} should hold the {what} as integers: {error}") from None
     if len(numbers) != count:

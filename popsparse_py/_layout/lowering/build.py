@@ -42,8 +42,7 @@ def lower(specs: Sequence[Spec], geometry: Geometry, offsets: Sequence[Offset]) 
         if sum(len(blocks.rows) for _, blocks in samples) > most_tiles:
             _check_distinct_tiles(samples, geometry)
     for number, search in enumerate(searches):
-        for found in search.blocks():
-            found.add_to(builder, found.blocks.samples * len(specs) + number)
+        for _ in search.fill(builder, number, len(specs)):
             if may_exceed_tiles and builder.pool_bytes > _SUSPICIOUS_POOL_BYTES:
                 undecided = ((x, blocks) for x in searches for _, blocks in x.walk())
                 _check_distinct_tiles(undecided, geometry)

@@ -39,6 +39,9 @@ class Squares(NamedTuple):
         samples = self.samples if isinstance(self.samples, int) else self.samples[which]
         return Squares(samples, self.rows[which], self.cols[which], self.span)
 
+    def place(self, group: int, groups: int) -> tuple[int | np.ndarray, np.ndarray, np.ndarray]:
+        return self.samples * groups + group, self.rows, self.cols
+
     def chunks(self, size: int) -> Iterator[Squares]:
         return map(self.take, arithmetic.slices(len(self.rows), size))
 
@@ -49,23 +52,6 @@ class Sample(NamedTuple):
     full: int
     undecided: int
     blocks: Squares
-
-
-class _Found(NamedTuple):
-    """Single blocks, and what they keep."""
-
-    blocks: Squares
-    tiles: np.ndarray | None = None  # packed; None if the blocks are full
-    tile_ids: np.ndarray | None = None  # [blocks]: rows of `tiles`; None if each has its own
-
-    def add_to(self, builder: IndexBuilder, groups: int | np.ndarray) -> None:
-        rows, cols = self.blocks.rows, self.blocks.cols
-        if self.tiles is None:
-            builder.add_full(groups, rows, cols)
-        elif self.tile_ids is None:
-            builder.add_tiles(groups, rows, cols, self.tiles)
-        else:
-            builder.add_pooled(groups, rows, cols, self.tile_ids, self.tiles)
 
 
 class Search:
@@ -85,17 +71,28 @@ class Search:
         self.offsets = np.array(offsets, np.int64).T  # [2, batch]: of rows, then of columns
         self.tiles_at_once = max(1, _ELEMENTS_AT_ONCE // geometry.block_elements)
 
-    def blocks(self) -> Iterator[_Found]:
-        """Yields every block that the bounds do not rule out, in chunks."""
-        step = self.tiles_at_once
+    def fill(self, builder: IndexBuilder, group: int, groups: int) -> Iterator[None]:
+        """Adds the kept blocks to one of each batch element's `groups`. Yields after each chunk."""
+        step, block = self.tiles_at_once, self.geometry.block
         for full, undecided in self.walk():
             if len(full.rows):
-                yield _Found(self._blocks_of(full))
-            if len(undecided.rows) > step and self.spec.is_diagonal():
-                yield from self._by_diagonals(undecided, step)
+                builder.add_full(*self._blocks_of(full).place(group, groups))
+            if len(undecided.rows) <= step or not self.spec.is_diagonal():
+                for blocks in undecided.chunks(step):
+                    tiles = self.predicate.tiles(self.boxes(blocks), block)
+                    builder.add_tiles(*blocks.place(group, groups), tiles)
+                    yield
                 continue
-            for blocks in undecided.chunks(step):
-                yield _Found(blocks, self.predicate.tiles(self.boxes(blocks), self.geometry.block))
+            # The tile depends on `i - j` alone, so evaluate one for each diagonal.
+            boxes = self.boxes(undecided)
+            diagonals, which = np.unique(boxes.top - boxes.left, return_inverse=True)
+            for part in arithmetic.slices(len(diagonals), step):
+                top, left = diagonals[part], np.zeros_like(diagonals[part])
+                whole = Boxes(top, top + block[0] - 1, left, left + block[1] - 1)
+                chosen = (which >= part.start) & (which < part.stop)
+                place, ids = undecided.take(chosen).place(group, groups), which[chosen] - part.start
+                builder.add_pooled(*place, ids, self.predicate.tiles(whole, block))
+                yield
 
     def hash_contents(self, blocks: Squares) -> list[int] | None:
         """Hashes each whole block's tile by searching within it, unless bounds decide too little.
@@ -150,17 +147,6 @@ class Search:
                 pending.extend(self._quarters(undecided).chunks(_SQUARES_AT_ONCE))
                 undecided = undecided.take(slice(0))
             yield squares.take(every), undecided
-
-    def _by_diagonals(self, blocks: Squares, step: int) -> Iterator[_Found]:
-        """For a predicate of `i - j` alone: evaluates a tile per diagonal, `step` at a time."""
-        boxes, (height, width) = self.boxes(blocks), self.geometry.block
-        diagonals, which = np.unique(boxes.top - boxes.left, return_inverse=True)
-        for part in arithmetic.slices(len(diagonals), step):
-            top, left = diagonals[part], np.zeros_like(diagonals[part])
-            whole = Boxes(top, top + height - 1, left, left + width - 1)
-            chosen = (which >= part.start) & (which < part.stop)
-            tiles = self.predicate.tiles(whole, (height, width))
-            yield _Found(blocks.take(chosen), tiles, which[chosen] - part.start)
 
     def sample(self, size: int = 2**10) -> Sample:
         """Descends into at most `size` random squares of each level, and scales up the counts."""
