@@ -30,12 +30,12 @@ struct InstructionSet {
       general->sampled(layout, problem, threads);
   }
   void attentionForward(const Layout &layout, const Attention &problem, int threads) const {
-    if (!bfloat16 || !bfloat16->attentionForward(layout, problem, threads))
-      general->attentionForward(layout, problem, threads);
+    attend(general->attentionForward, bfloat16 ? bfloat16->attentionForward : nullptr, layout,
+           problem, threads);
   }
   void attentionBackward(const Layout &layout, const Attention &problem, int threads) const {
-    if (!bfloat16 || !bfloat16->attentionBackward(layout, problem, threads))
-      general->attentionBackward(layout, problem, threads);
+    attend(general->attentionBackward, bfloat16 ? bfloat16->attentionBackward : nullptr, layout,
+           problem, threads);
   }
   void softmax(const Layout &layout, const Softmax &problem, int threads) const {
     general->softmax(layout, problem, threads);
@@ -49,6 +49,19 @@ struct InstructionSet {
     const bool suitsNarrow = problem.input.size[2] <= 4 && width >= 4 && !(width & (width - 1)) &&
                              weights % 16 == 0 && weights % 64 != 0;
     (narrowInt8 && suitsNarrow ? narrowInt8 : int8)->linear(layout, problem, threads);
+  }
+
+private:
+  static void attend(decltype(Kernels::attentionForward) kernel,
+                     decltype(BFloat16Kernels::attentionForward) bfloat16Kernel,
+                     const Layout &layout, Attention problem, int threads) {
+    bool needsSecondPass = false;
+    problem.needsSecondPass = &needsSecondPass;
+    if (!bfloat16Kernel || !bfloat16Kernel(layout, problem, threads))
+      kernel(layout, problem, threads);
+    problem.isSecondPass = true;
+    if (needsSecondPass)
+      kernel(layout, problem, threads);
   }
 };
 

@@ -135,7 +135,7 @@ public:
                              py::handle upstreamLse, const py::object &wanted) const {
     AttentionInputs in(read_, names_, layout, q, k, v, options);
     const Operand out = read_("out", results.attr("out")), grad = read_("the gradient", upstream);
-    const Operand statistics = read_("statistics", results.attr("statistics"));
+    const Operand statistics = read_("softmax_stats", results.attr("softmax_stats"));
     const Operand gradLse = read_.optional("the gradient of lse", upstreamLse);
     Attention &problem = in.problem;
     problem.gradLse = gradLse.require(in.wide, in.perQuery(1));
@@ -184,7 +184,7 @@ public:
     return py::make_tuple(values.source, counts.source);
   }
 
-  /// int64 [B, H or Hkv, rows, blocks]. `rule` is Python's `Rule`.
+  /// int64 [B, H or Hkv, rows, blocks]. `rule` is Python's `TopKConfig`.
   py::object choose(const OwnedLayout &layout, py::handle q, py::handle k, py::handle options,
                     py::handle summaries, py::handle summaryCounts, py::handle rule) const {
     AttentionInputs in(read_, names_, layout, q, k, k, options);

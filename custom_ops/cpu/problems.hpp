@@ -78,6 +78,8 @@ struct Attention {
   Index listHeight = 1, listWidth = 1;
   double scale = 1, softcap = 0, dropout = 0;
   std::uint64_t seed = 0;
+  // `InstructionSet` sets these; see kernels/attention/second_pass.hpp.
+  bool *needsSecondPass = nullptr, isSecondPass = false;
 
   // For the backward pass.
   Tensor gradOut, gradQ, gradK, gradV;

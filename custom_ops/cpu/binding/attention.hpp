@@ -14,8 +14,8 @@ struct OptionNames {
                    seed = interned("seed"), softcap = interned("softcap"),
                    relativeBias = interned("relative_bias"), distance = interned("distance"),
                    distances = interned("distances"), sinks = interned("sinks"),
-                   returnsLse = interned("returns_lse"), indices = interned("indices"),
-                   listHeight = interned("list_height"), listWidth = interned("list_width");
+                   returnsLse = interned("returns_lse"), indices = interned("block_indices"),
+                   listHeight = interned("q_block_size"), listWidth = interned("kv_block_size");
 };
 
 /// The inputs that the forward and backward passes share.

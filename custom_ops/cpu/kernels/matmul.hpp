@@ -4,6 +4,7 @@
 #include "matmul_panels.hpp"
 #include "matmul_rectangles.hpp"
 #include "matmul_thin.hpp"
+#include "spmm_second_pass.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -75,9 +76,7 @@ template <class W> void matmul(const Layout &layout, const Matmul &problem, int 
     const SparseRows whole(layout, group, problem.byColumns);
     const Matrix dense = matrixOf(problem.dense, batch, group),
                  out = matrixOf(problem.out, batch, group);
-    if (suitsRectangles(whole, columns))
-      return multiplyByRectangles<T>(whole, values, batch, dense, columns, out, team);
-    withoutEmptyColumns(whole, columns, [&](const SparseRows &sparse) {
+    const auto multiply = [&](const SparseRows &sparse) {
       const FloatOperands<W> operands = {sparse, values, batch, dense, out};
       if (columns <= thinColumns<T>(sparse.height)) {
         const ThinProduct<T> product(sparse, values, batch, dense, columns, out);
@@ -88,7 +87,13 @@ template <class W> void matmul(const Layout &layout, const Matmul &problem, int 
       } else {
         multiplyByPanels<BlockTile>(sparse, operands, columns, team);
       }
-    });
+    };
+    if (suitsRectangles(whole, columns))
+      multiplyByRectangles<T>(whole, values, batch, dense, columns, out, team);
+    else
+      withoutEmptyColumns(whole, columns, multiply);
+    if (layout.numTiles > 0)
+      repairNonFiniteBands<T>(whole, values, batch, dense, columns, out, team);
   });
 }
 

@@ -114,6 +114,29 @@ void unpack(const T *from, Index stride, Index rows, Index cols, const Matrix &t
   });
 }
 
+template <class T, class From> POPSPARSE_INLINE T loadOne(const From *from) {
+  T x;
+  copyOne(from, &x);
+  return x;
+}
+
+template <class T> bool allFinite(const Matrix &matrix, Index rows, Index cols) {
+  if (matrix.colStride == 1 && matrix.rowStride == cols)
+    cols *= rows, rows = 1;
+  IntVec<T> found = {}; // x - x is 0 if x is finite, and NaN otherwise
+  bool isFinite = true;
+  withElements<T>(matrix, [&](const auto *row) {
+    for (Index r = 0; r < rows; ++r, row += matrix.rowStride) {
+      Index n = 0;
+      for (; matrix.colStride == 1 && n + kLanes<T> <= cols; n += kLanes<T>)
+        found |= bitCast<IntVec<T>>(load(row + n) - load(row + n));
+      for (; n < cols; ++n)
+        isFinite &= __builtin_isfinite(loadOne<T>(row + n * matrix.colStride)) != 0;
+    }
+  });
+  return isFinite && !laneMask<T>(found != 0);
+}
+
 /// `count` bits, at most 64, from bit `first` of a packed tile.
 inline std::uint64_t readBits(const std::uint8_t *tile, Index first, Index count) {
   const std::uint8_t *bytes = tile + first / 8;

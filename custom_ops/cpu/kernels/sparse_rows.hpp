@@ -135,6 +135,12 @@ public:
     return id == kFullTile ? nullptr : layout_.tiles + id * tileBytes_;
   }
 
+  /// Whether the mask keeps this element of a block.
+  bool keeps(Index block, Index row, Index col) const {
+    const std::uint8_t *bits = tile(block);
+    return !bits || readBits(bits, byColumns_ ? col * height + row : row * width + col, 1);
+  }
+
   /// Lays a band's blocks side by side in `to`, with `fill` in the masked slots.
   template <class T>
   void gather(const Tensor &values, Index batch, const Band &band, T fill, T *to,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "block_backward.hpp"
+#include "forward.hpp"
 #include "panel_backward.hpp"
 #include "query_backward.hpp"
 #include "walk.hpp"
@@ -128,18 +129,19 @@ private:
   }
 
   void walk(const Head &head, Index part, Index parts, const HeadSums<T> &sums) const {
+    const FiniteCheck<T> check = {head, together_};
     const Schedule schedule = scheduleOf(layout_, problem_);
     if (schedule == Schedule::Panels)
-      return walkPanels(layout_, head, part, parts, PanelBackward<W>(head, sums));
+      return walkPanels(layout_, head, part, parts, check, PanelBackward<W>(head, sums));
     if (schedule == Schedule::KeyBlocks)
-      return walkTiles(layout_, head, part, parts,
+      return walkTiles(layout_, head, part, parts, check,
                        [&](Index rows) { return BlockBackward<W>(layout_, head, rows, sums); });
     if constexpr (kIsPlain<W>) { // no other word is given these
       if (schedule == Schedule::FewQueries)
-        walkPanels(layout_, head, part, parts,
+        walkPanels(layout_, head, part, parts, check,
                    QueryBackward<W>(head, together_, layout_.rows, sums));
       else
-        walkQueries(layout_, head, part, parts, QueryBackward<W>(head, together_, 1, sums));
+        walkQueries(layout_, head, part, parts, check, QueryBackward<W>(head, together_, 1, sums));
     }
   }
 
@@ -179,7 +181,15 @@ private:
   const Buffer<double> relative_;
 };
 
-/// The gradients of the keys, the values and the two biases must be contiguous.
+/// Scratch as a tensor with the first three of `size`, and then `width`.
+template <class T> Tensor contiguous(T *data, const Index *size, Index width) {
+  return {data,
+          kDType<T>,
+          {size[0], size[1], size[2], width},
+          {size[1] * size[2] * width, size[2] * width, width, 1}};
+}
+
+/// All the gradients must be contiguous.
 template <class W>
 void attentionBackward(const Layout &layout, const Attention &problem, int threads) {
   if (const Tensor &bias = problem.gradBias; bias.data) {
@@ -188,7 +198,20 @@ void attentionBackward(const Layout &layout, const Attention &problem, int threa
     if (size[0] < keySize[0] || size[1] < keySize[1]) // then several units add to each element
       threads = 1;
   }
-  BackwardSchedule<W>(layout, problem, attentionThreads(layout, problem, threads)).run();
+  Attention own = problem;
+  using T = SumOf<W>;
+  const Index *size = problem.out.size,
+              rows = problem.isSecondPass ? size[0] * size[1] * size[2] : 0;
+  const Buffer<T> stats(2 * rows), unused(rows * size[3]);
+  if constexpr (kIsPlain<W>) {
+    if (problem.isSecondPass) { // whose scores round differently, and so need their own statistics
+      own.statistics = contiguous<T>(stats, size, 2);
+      Attention forward = own;
+      forward.out = contiguous<T>(unused, size, size[3]);
+      attentionForward<W>(layout, forward, threads);
+    }
+  }
+  BackwardSchedule<W>(layout, own, attentionThreads(layout, own, threads)).run();
 }
 
 } // namespace

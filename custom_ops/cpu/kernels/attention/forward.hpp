@@ -37,17 +37,19 @@ void attentionForward(const Layout &layout, const Attention &problem, int thread
     const Range own = piece(task / parts % splits, step, together);
     const Index first = task / parts / splits * together + own.begin, part = task % parts;
     const Head head(problem, first / heads, first % heads);
+    const FiniteCheck<SumOf<W>> check = {head, own.size()};
     const Schedule schedule = scheduleOf(layout, problem);
     if (schedule == Schedule::Panels)
-      return walkPanels(layout, head, part, parts, PanelForward<W>(head));
+      return walkPanels(layout, head, part, parts, check, PanelForward<W>(head));
     if (schedule == Schedule::KeyBlocks)
-      return walkTiles(layout, head, part, parts,
+      return walkTiles(layout, head, part, parts, check,
                        [&](Index rows) { return BlockForward<W>(layout, head, rows); });
     if constexpr (kIsPlain<W>) { // no other word is given these
       if (schedule == Schedule::FewQueries)
-        walkPanels(layout, head, part, parts, QueryForward<W>(head, own.size(), layout.rows));
+        walkPanels(layout, head, part, parts, check,
+                   QueryForward<W>(head, own.size(), layout.rows));
       else
-        walkQueries(layout, head, part, parts, QueryForward<W>(head, own.size(), 1));
+        walkQueries(layout, head, part, parts, check, QueryForward<W>(head, own.size(), 1));
     }
   });
 }

@@ -5,6 +5,7 @@
 #include "../prefetch.hpp"
 #include "lists.hpp"
 #include "panels.hpp"
+#include "scoring.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -69,6 +70,10 @@ public:
       collectBlocks(queries);
     if (problem_.keyMask.data || problem_.kSegments.data)
       applySampleMasks(queries);
+    if (problem_.isSecondPass && problem_.q.dtype == DType::Float64)
+      applyBiasMasks<double>(queries.begin);
+    else if (problem_.isSecondPass)
+      applyBiasMasks<float>(queries.begin);
   }
 
   /// The position after the last key.
@@ -207,6 +212,21 @@ private:
           inSegment |= QueryBits(head_.querySegment(queries.begin + lane) == segment) << lane;
       }
       append(count, key, head_.isHidden(key) ? 0 : seenBy_[n] & inSegment);
+    }
+    count_ = count;
+  }
+
+  /// Drops the keys that a bias of -inf masks for the list's only query.
+  template <class T> __attribute__((noinline)) void applyBiasMasks(Index query) {
+    const RelativeBias<T> table(head_);
+    Index count = 0;
+    for (Index n = 0; n < count_; ++n) {
+      const Index key = keys_[n];
+      bool isMasked = problem_.relativeBias.data && table[table.slot(key, query)] == -kInfinity<T>;
+      if (problem_.bias.data)
+        withElements<T>(head_.rows(problem_.bias, query).at(0, key),
+                        [&](const auto *bias) { isMasked |= loadOne<T>(bias) == -kInfinity<T>; });
+      append(count, key, !isMasked);
     }
     count_ = count;
   }

@@ -3,6 +3,7 @@
 
 #include "query_scores.hpp"
 #include "row_gradients.hpp"
+#include "second_pass.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -25,6 +26,12 @@ public:
     scores_.keys.prefetch(key), scores_.values.prefetch(key);
     prefetchRow(sums_.keys + key * first_.depth, first_.depth);
     prefetchRow(sums_.values + key * first_.valueDepth, first_.valueDepth);
+  }
+
+  /// Whether the query takes part in it. If not, its gradients are zero.
+  bool startSecondPass(Index query) const {
+    clearGradients<T>(first_, query);
+    return hasGradient<T>(first_, query);
   }
 
   void run(Range queries, const KeyList &list) {

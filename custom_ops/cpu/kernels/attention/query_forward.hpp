@@ -24,6 +24,13 @@ public:
 
   void expect(Index key) const { scores_.keys.prefetch(key), scores_.values.prefetch(key); }
 
+  /// Whether the query needs it. Before a backward pass, every query does.
+  bool startSecondPass(Index query) const {
+    const Attention &problem = first_.problem;
+    return problem.gradOut.data ||
+           !allFinite<T>(first_.rows(problem.out, query), 1, first_.valueDepth);
+  }
+
   void run(Range queries, const KeyList &list) {
     forEachRow(queries, [&](Index row, const Head &head, Index query) {
       pack(head.rows(head.problem.q, query), 1, head.depth, q_ + row * depth_, depth_, depth_);

@@ -4,6 +4,7 @@
 
 #include "inverted_lists.hpp"
 #include "keys.hpp"
+#include "second_pass.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -16,6 +17,8 @@ enum class Schedule {
 };
 
 inline Schedule scheduleOf(const Layout &layout, const Attention &problem) {
+  if (problem.isSecondPass)
+    return Schedule::Scattered;
   if (!problem.indices.data) {
     if (layout.rows <= kFewQueries)
       return Schedule::FewQueries;
@@ -39,7 +42,7 @@ inline Index headsTogether(const Layout &layout, const Attention &problem) {
   const Index keyHeads = problem.k.size[1];
   const bool differ = layout.groups > layout.samples || problem.indices.size[1] > keyHeads;
   const bool goesByQuery = schedule == Schedule::FewQueries || schedule == Schedule::Scattered;
-  return goesByQuery && !differ ? problem.q.size[1] / keyHeads : 1;
+  return goesByQuery && !differ && !problem.isSecondPass ? problem.q.size[1] / keyHeads : 1;
 }
 
 inline int attentionThreads(const Layout &layout, const Attention &problem, int threads) {
@@ -53,22 +56,26 @@ inline int attentionThreads(const Layout &layout, const Attention &problem, int 
   return threadsFor(elements * size[0] * size[1] * (2 * size[3] + 16), threads);
 }
 
-/// Calls `pass.run(queries, keys)` for each panel in one of `parts` shares of a head's work.
-template <class Pass>
-void walkPanels(const Layout &layout, const Head &head, Index part, Index parts, Pass &&pass) {
+/// Calls `pass.run(queries, keys)` for each panel in one of `parts` shares of a head's work,
+/// and then `check(queries)`, while the results are in the cache.
+template <class Check, class Pass>
+void walkPanels(const Layout &layout, const Head &head, Index part, Index parts, const Check &check,
+                Pass &&pass) {
   const QueryPanels panels(layout, head);
   const Range share = panels.share(part, parts);
   KeyList list(layout, head, panels, share, kPanelQueries);
   for (Index panel = share.begin; panel < share.end; ++panel) {
     list.collect(panels.queries(panel));
     pass.run(panels.queries(panel), list);
+    check(panels.queries(panel));
   }
 }
 
 /// The same for each query of a scattered layout. Its keys come from memory, and only the layout
 /// can tell which are next, so `pass.expect(key)` hears of the next query's first few.
-template <class Pass>
-void walkQueries(const Layout &layout, const Head &head, Index part, Index parts, Pass &&pass) {
+template <class Check, class Pass>
+void walkQueries(const Layout &layout, const Head &head, Index part, Index parts,
+                 const Check &check, Pass &&pass) {
   constexpr Index mostExpected = 32, cachedElements = 1 << 16;
   const bool looksAhead =
       !head.problem.indices.data && layout.cols * (head.depth + head.valueDepth) > cachedElements;
@@ -77,6 +84,8 @@ void walkQueries(const Layout &layout, const Head &head, Index part, Index parts
   KeyList list(layout, head, panels, share, 1);
   const Index end = lesser(share.end * kPanelQueries, layout.rows);
   for (Index query = share.begin * kPanelQueries; query < end; ++query) {
+    if (head.problem.isSecondPass && !pass.startSecondPass(query))
+      continue;
     list.collect({query, query + 1});
     if (query + 1 < end && looksAhead) {
       const Range next = panels.blocks((query + 1) / layout.blockHeight);
@@ -84,12 +93,15 @@ void walkQueries(const Layout &layout, const Head &head, Index part, Index parts
         pass.expect(layout.blockCols[block] * layout.blockWidth);
     }
     pass.run({query, query + 1}, list);
+    if ((query + 1) % kPanelQueries == 0 || query + 1 == end)
+      check(panels.queries(query / kPanelQueries));
   }
 }
 
 /// Calls `pass.run(lists)` for each tile of queries in the share. `make(rows)` gives the pass.
-template <class Make>
-void walkTiles(const Layout &layout, const Head &head, Index part, Index parts, const Make &make) {
+template <class Check, class Make>
+void walkTiles(const Layout &layout, const Head &head, Index part, Index parts, const Check &check,
+               const Make &make) {
   const Range share = QueryPanels(layout, head).share(part, parts);
   const Index first = share.begin * kPanelQueries;
   const Index count = lesser(share.end * kPanelQueries, layout.rows) - first;
@@ -101,6 +113,7 @@ void walkTiles(const Layout &layout, const Head &head, Index part, Index parts, 
   for (Index done = 0; done < count; done += step) {
     lists.invert({first + done, first + lesser(done + step, count)});
     pass.run(lists);
+    check(lists.queries);
   }
 }
 
