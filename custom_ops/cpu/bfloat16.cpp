@@ -1,27 +1,28 @@
 // The kernels on bfloat16's dot-product instruction, compiled as kernels.cpp is for the instruction
-// sets that have one. Work that memory bounds, or that makes no pairs, is left to kernels.cpp.
+// sets that have one. Work that is memory-bound, or whose sums cannot be taken in pairs, is left to
+// kernels.cpp.
 #include "kernels/attention/backward.hpp"
 #include "kernels/attention/forward.hpp"
-#include "kernels/matmul.hpp"
-#include "kernels/sampled.hpp"
+#include "kernels/matmul/sddmm.hpp"
+#include "kernels/matmul/spmm.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
 
-bool suitsPairs(const Layout &layout, const Matmul &problem) {
+bool suitsPairs(const Layout &layout, const Spmm &problem) {
   const Index summed = problem.byColumns ? layout.blockHeight : layout.blockWidth;
   return summed % 2 == 0;
 }
 
-bool suitsPairs(const Layout &, const Sampled &problem) {
+bool suitsPairs(const Layout &, const Sddmm &problem) {
   return problem.a.size[3] >= 2 * kLanes<Pair>;
 }
 
-/// Both passes get the same answer, as they must.
+/// Forward and backward get the same answer, so they round alike.
 bool suitsPairs(const Layout &layout, const Attention &problem) {
   const Schedule schedule = scheduleOf(layout, problem);
-  return schedule == Schedule::Panels ||
-         (schedule == Schedule::KeyBlocks && problem.listWidth >= kLanes<Pair>);
+  return schedule == Schedule::QueryTiled ||
+         (schedule == Schedule::KeyBlockMajor && problem.kvBlockSize >= kLanes<Pair>);
 }
 
 template <class Problem, void (*kernel)(const Layout &, const Problem &, int)>
@@ -35,8 +36,8 @@ bool ifSuited(const Layout &layout, const Problem &problem, int threads) {
 } // namespace
 
 const BFloat16Kernels bfloat16::POPSPARSE_ISA = {
-    ifSuited<Matmul, matmul<Pair>>,
-    ifSuited<Sampled, sampled<Pair>>,
+    ifSuited<Spmm, spmm<Pair>>,
+    ifSuited<Sddmm, sddmm<Pair>>,
     ifSuited<Attention, attentionForward<Pair>>,
     ifSuited<Attention, attentionBackward<Pair>>,
 };

@@ -21,13 +21,13 @@ struct InstructionSet {
   const BFloat16Kernels *bfloat16 = nullptr;
   const Int8Kernels *narrowInt8 = nullptr; ///< With 16 weights to a vector.
 
-  void matmul(const Layout &layout, const Matmul &problem, int threads) const {
-    if (!bfloat16 || !bfloat16->matmul(layout, problem, threads))
-      general->matmul(layout, problem, threads);
+  void spmm(const Layout &layout, const Spmm &problem, int threads) const {
+    if (!bfloat16 || !bfloat16->spmm(layout, problem, threads))
+      general->spmm(layout, problem, threads);
   }
-  void sampled(const Layout &layout, const Sampled &problem, int threads) const {
-    if (!bfloat16 || !bfloat16->sampled(layout, problem, threads))
-      general->sampled(layout, problem, threads);
+  void sddmm(const Layout &layout, const Sddmm &problem, int threads) const {
+    if (!bfloat16 || !bfloat16->sddmm(layout, problem, threads))
+      general->sddmm(layout, problem, threads);
   }
   void attentionForward(const Layout &layout, const Attention &problem, int threads) const {
     attend(general->attentionForward, bfloat16 ? bfloat16->attentionForward : nullptr, layout,

@@ -3,11 +3,11 @@
 // the linker could give one instruction set another's copy of a function.
 #include "kernels/attention/backward.hpp"
 #include "kernels/attention/forward.hpp"
-#include "kernels/choice/choose.hpp"
-#include "kernels/matmul.hpp"
-#include "kernels/peak.hpp"
-#include "kernels/sampled.hpp"
+#include "kernels/matmul/sddmm.hpp"
+#include "kernels/matmul/spmm.hpp"
+#include "kernels/simd/peak.hpp"
 #include "kernels/softmax.hpp"
+#include "kernels/topk/select.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -21,8 +21,8 @@ void byPrecision(const Layout &layout, const Problem &problem, int threads) {
 } // namespace
 
 const Kernels POPSPARSE_ISA = {
-    byPrecision<Matmul, matmul<float>, matmul<double>>,
-    byPrecision<Sampled, sampled<float>, sampled<double>>,
+    byPrecision<Spmm, spmm<float>, spmm<double>>,
+    byPrecision<Sddmm, sddmm<float>, sddmm<double>>,
     byPrecision<Softmax, softmax<float>, softmax<double>>,
     byPrecision<Attention, attentionForward<float>, attentionForward<double>>,
     byPrecision<Attention, attentionBackward<float>, attentionBackward<double>>,

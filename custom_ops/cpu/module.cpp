@@ -50,8 +50,8 @@ class Runner {
 public:
   explicit Runner(const std::string &instructionSet) : kernels_(named(instructionSet)) {}
 
-  py::object matmul(const OwnedLayout &layout, py::handle sparse, py::handle other, bool byColumns,
-                    bool denseFirst) const {
+  py::object spmm(const OwnedLayout &layout, py::handle sparse, py::handle other, bool byColumns,
+                  bool denseFirst) const {
     OwnedLayout::require(!byColumns || layout.colOffsets, "it lacks its columns");
     const Operand values = read_("values", sparse), dense = read_("the dense operand", other);
     const DType dtype = values.floatType();
@@ -63,9 +63,9 @@ public:
     sizes[summed] = byColumns ? layout.cols : layout.rows;
     const Operand out = read_.result(dense, dtype, sizes, std::max(dense.rank, 2));
     if (!isEmpty(out))
-      run(&InstructionSet::matmul, layout,
-          denseFirst ? Matmul{values, transposed(dense), transposed(out), byColumns}
-                     : Matmul{values, dense, out, byColumns});
+      run(&InstructionSet::spmm, layout,
+          denseFirst ? Spmm{values, transposed(dense), transposed(out), byColumns}
+                     : Spmm{values, dense, out, byColumns});
     return out.source;
   }
 
@@ -92,19 +92,20 @@ public:
     return out.source;
   }
 
-  py::object sampled(const OwnedLayout &layout, py::handle left, py::handle right) const {
+  py::object sddmm(const OwnedLayout &layout, py::handle left, py::handle right) const {
     const Operand a = read_("a", left), b = read_("b", right);
     const DType dtype = a.floatType();
     a.require(dtype, {kAnySize, layout.groups, layout.rows, kAnySize});
     b.require(dtype, {a.size[0], layout.groups, a.size[3], layout.cols});
     const Operand out = read_.result(a, dtype, valueSizes(layout, a.size[0]), a.rank == 4 ? 4 : 3);
     if (!isEmpty(out))
-      run(&InstructionSet::sampled, layout, Sampled{a, b, out});
+      run(&InstructionSet::sddmm, layout, Sddmm{a, b, out});
     return out.source;
   }
 
-  py::object softmax(const OwnedLayout &layout, py::handle sparse, py::handle upstream) const {
-    const Operand values = read_("values", sparse), grad = read_.optional("the gradient", upstream);
+  py::object softmax(const OwnedLayout &layout, py::handle sparse, py::handle gradOutput) const {
+    const Operand values = read_("values", sparse),
+                  grad = read_.optional("the gradient", gradOutput);
     const Sizes sizes = valueSizes(layout, values.size[0]);
     values.require(values.floatType(), sizes);
     grad.require(values.dtype, sizes);
@@ -114,34 +115,34 @@ public:
     return out.source;
   }
 
-  /// `out`, `statistics` and `lse`, as `Attention` describes them.
+  /// `out`, `softmaxStats` and `lse`, as `Attention` describes them.
   py::tuple attention(const OwnedLayout &layout, py::handle q, py::handle k, py::handle v,
                       py::handle options) const {
     AttentionInputs in(read_, names_, layout, q, k, v, options);
     const Operand out = read_.result(in.q, in.dtype, in.perQuery(in.v.size[3]));
-    const Operand statistics = read_.result(in.q, in.wide, in.perQuery(2));
+    const Operand softmaxStats = read_.result(in.q, in.wide, in.perQuery(2));
     const Operand lse = options.attr(names_.returnsLse).cast<bool>()
                             ? read_.result(in.q, in.wide, in.perQuery(1))
                             : Operand{};
-    in.problem.out = out, in.problem.statistics = statistics, in.problem.lse = lse;
-    if (!isEmpty(statistics))
+    in.problem.out = out, in.problem.softmaxStats = softmaxStats, in.problem.lse = lse;
+    if (!isEmpty(softmaxStats))
       run(&InstructionSet::attentionForward, layout, in.problem);
-    return py::make_tuple(out.source, statistics.source, lse.source ? lse.source : py::none());
+    return py::make_tuple(out.source, softmaxStats.source, lse.source ? lse.source : py::none());
   }
 
   /// The gradients by name, as `Attention` describes them: of q, k and v, and of `wanted` options.
   py::dict attentionBackward(const OwnedLayout &layout, py::handle q, py::handle k, py::handle v,
-                             py::handle options, py::handle results, py::handle upstream,
-                             py::handle upstreamLse, const py::object &wanted) const {
+                             py::handle options, py::handle results, py::handle gradOutput,
+                             py::handle gradOfLse, const py::object &wanted) const {
     AttentionInputs in(read_, names_, layout, q, k, v, options);
-    const Operand out = read_("out", results.attr("out")), grad = read_("the gradient", upstream);
-    const Operand statistics = read_("softmax_stats", results.attr("softmax_stats"));
-    const Operand gradLse = read_.optional("the gradient of lse", upstreamLse);
+    const Operand out = read_("out", results.attr("out")), grad = read_("the gradient", gradOutput);
+    const Operand softmaxStats = read_("softmax_stats", results.attr("softmax_stats"));
+    const Operand gradLse = read_.optional("the gradient of lse", gradOfLse);
     Attention &problem = in.problem;
     problem.gradLse = gradLse.require(in.wide, in.perQuery(1));
     problem.out = out.require(in.dtype, in.perQuery(in.v.size[3]));
     problem.gradOut = grad.require(in.dtype, sizesOf(out));
-    problem.statistics = statistics.require(in.wide, in.perQuery(2));
+    problem.softmaxStats = softmaxStats.require(in.wide, in.perQuery(2));
     py::dict grads;
     const auto gradient = [&](const char *name, DType dtype, const Sizes &sizes) -> Tensor {
       const Operand result = read_.result(in.q, dtype, sizes);
@@ -247,9 +248,9 @@ PYBIND11_MODULE(_native, module) {
       .def("for_attention", &OwnedLayout::forAttention);
   py::class_<Runner>(module, "Kernels", py::module_local())
       .def(py::init<std::string>())
-      .def("matmul", &Runner::matmul)
+      .def("matmul", &Runner::spmm)
       .def("quantized_linear", &Runner::quantizedLinear)
-      .def("sampled", &Runner::sampled)
+      .def("sampled", &Runner::sddmm)
       .def("softmax", &Runner::softmax)
       .def("attention", &Runner::attention)
       .def("attention_backward", &Runner::attentionBackward)

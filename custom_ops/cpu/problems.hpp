@@ -23,7 +23,7 @@ struct Tensor {
 
 /// A layout, with the derived tables that only some kernels need.
 struct Layout : LayoutView {
-  /// Attention's samples with groups of their own, those of the first coming first; or 1 for all.
+  /// In attention, the batch size if each batch element has groups of its own, and else 1.
   Index samples = 1;
   /// Whether neighbouring queries share so few keys that attention is quicker query by query.
   bool scattered = false;
@@ -33,7 +33,7 @@ struct Layout : LayoutView {
 };
 
 /// out = S @ dense, or with `byColumns` the transpose of S @ dense.
-struct Matmul {
+struct Spmm {
   Tensor values, dense, out;
   bool byColumns = false;
 };
@@ -41,14 +41,14 @@ struct Matmul {
 /// The most stored inputs of one output, whose products then fit in an int32.
 constexpr Index kMostQuantizedInputs = 1 << 17;
 
-/// out = input @ (scale * weight).T + bias, with each row of the input quantised. `weight` is
+/// out = input @ (scale * weight).T + bias, with each row of the input quantized. `weight` is
 /// contiguous int8, and whole blocks count. `scale` is float32, and `bias` is optional.
 struct QuantizedLinear {
   Tensor weight, scale, bias, input, out;
 };
 
 /// out = a @ b at the kept elements.
-struct Sampled {
+struct Sddmm {
   Tensor a, b, out;
 };
 
@@ -58,24 +58,24 @@ struct Softmax {
 };
 
 /// B is the batch, H the query heads, Lq the queries and Lk the keys. An optional tensor that is
-/// absent has no data. Wide ones are in the type in which the kernels compute.
+/// absent has no data. "Acc" means the accumulation dtype.
 struct Attention {
   Tensor q, k, v, out; ///< `k` and `v` may have a batch of 1.
-  Tensor statistics; ///< Wide [B, H, Lq, 2]: each row's largest score, and 1 / its sum of weights.
-  Tensor lse;        ///< Optional, wide [B, H, Lq, 1].
+  Tensor softmaxStats; ///< Acc [B, H, Lq, 2]: each row's largest score, and 1 / its sum of weights.
+  Tensor lse;          ///< Optional, acc [B, H, Lq, 1].
 
   Tensor keyMask, qSegments, kSegments; ///< Optional, [1, 1, B, length].
   Tensor bias;                          ///< Optional; it broadcasts to [B, H, Lq, Lk].
-  Tensor relativeBias;                  ///< Optional, wide [1, 1, H or 1, an odd number].
-  Tensor sinks;                         ///< Optional, wide [1, 1, 1, H].
-  /// How far the first key's position is past the first query's: this number, plus each sample's
-  /// own in the optional int64 [1, 1, 1, B].
+  Tensor relativeBias;                  ///< Optional, acc [1, 1, H or 1, an odd number].
+  Tensor sinks;                         ///< Optional, acc [1, 1, 1, H].
+  /// How far the first key's position is past the first query's: this number, plus each batch
+  /// element's own in the optional int64 [1, 1, 1, B].
   Index distance = 0;
   Tensor distances;
-  /// Optional, int64 or int32 [B or 1, G, rows, K]: the blocks of `listWidth` keys that each row of
-  /// `listHeight` queries may see. G is 1, H or the heads of `k`. Any numbers are safe.
+  /// Optional, int64 or int32 [B or 1, G, rows, K]: the blocks of `kvBlockSize` keys that each row
+  /// of `qBlockSize` queries may see. G is 1, H or the heads of `k`. Any numbers are safe.
   Tensor indices;
-  Index listHeight = 1, listWidth = 1;
+  Index qBlockSize = 1, kvBlockSize = 1;
   double scale = 1, softcap = 0, dropout = 0;
   std::uint64_t seed = 0;
   // `InstructionSet` sets these; see kernels/attention/second_pass.hpp.
@@ -89,10 +89,10 @@ struct Attention {
   Tensor gradBias;             ///< Optional, float64 in the shape of `bias`.
 };
 
-/// What stands for each whole block of `width` keys when blocks are chosen. Hidden keys are left
+/// The pooled keys of each whole block of `width` keys, for block selection. Masked keys are left
 /// out.
 struct Summaries {
-  /// Wide [B or 1, Hkv, blocks, n]: the mean, or with `bounds` the maxima and then the minima.
+  /// Acc [B or 1, Hkv, blocks, n]: the mean, or with `bounds` the maxima and then the minima.
   Tensor values;
   Tensor counts; ///< int64 [1, 1, B or 1, blocks]: how many keys went into each.
   Index width = 1;
@@ -115,8 +115,8 @@ struct Summarise {
 };
 
 struct Kernels {
-  void (*matmul)(const Layout &, const Matmul &, int threads);
-  void (*sampled)(const Layout &, const Sampled &, int threads);
+  void (*spmm)(const Layout &, const Spmm &, int threads);
+  void (*sddmm)(const Layout &, const Sddmm &, int threads);
   void (*softmax)(const Layout &, const Softmax &, int threads);
   void (*attentionForward)(const Layout &, const Attention &, int threads);
   void (*attentionBackward)(const Layout &, const Attention &, int threads);
@@ -132,8 +132,8 @@ struct Int8Kernels {
 
 /// Each returns false if it leaves the problem to `Kernels`.
 struct BFloat16Kernels {
-  bool (*matmul)(const Layout &, const Matmul &, int threads);
-  bool (*sampled)(const Layout &, const Sampled &, int threads);
+  bool (*spmm)(const Layout &, const Spmm &, int threads);
+  bool (*sddmm)(const Layout &, const Sddmm &, int threads);
   bool (*attentionForward)(const Layout &, const Attention &, int threads);
   bool (*attentionBackward)(const Layout &, const Attention &, int threads);
 };

@@ -168,19 +168,20 @@ void checkOne(const InstructionSet &kernels, DType dtype, double tolerance) {
   const Array q(dtype, m, d), k(dtype, n, d), v(dtype, n, d), out(dtype, m, d);
   const Array values(dtype, mask.numBlocks(), mask.blockHeight, mask.blockWidth);
   const Array results(dtype, mask.numBlocks(), mask.blockHeight, mask.blockWidth);
-  kernels.matmul(mask, {values, v, out, false}, 2);
-  expect("product", m, d, std::cref(out), product(m, n, d, sparse(values), std::cref(v)));
+  kernels.spmm(mask, {values, v, out, false}, 2);
+  expect("SpMM", m, d, std::cref(out), product(m, n, d, sparse(values), std::cref(v)));
   const Formula scores = product(m, d, n, std::cref(q), flip(std::cref(k)));
-  kernels.sampled(mask, {q, k.transposed(), results}, 2);
-  expect("sampled product", m, n, sparse(results),
+  kernels.sddmm(mask, {q, k.transposed(), results}, 2);
+  expect("SDDMM", m, n, sparse(results),
          [&](Index i, Index j) { return mask.slot(i, j) < 0 ? 0 : scores(i, j); });
   kernels.softmax(mask, {values, {}, results}, 2);
   expect("softmax", m, n, sparse(results), softmax(sparse(values), 1));
 
-  const Array statistics(dtype == DType::Float64 ? dtype : DType::Float32, m, 2);
+  const Array softmaxStats(dtype == DType::Float64 ? dtype : DType::Float32, m, 2);
   const Array gradOut(dtype, m, d), gradQ(dtype, m, d), gradK(dtype, n, d), gradV(dtype, n, d);
   Attention problem;
-  problem.q = q, problem.k = k, problem.v = v, problem.out = out, problem.statistics = statistics;
+  problem.q = q, problem.k = k, problem.v = v, problem.out = out,
+  problem.softmaxStats = softmaxStats;
   problem.gradOut = gradOut, problem.gradQ = gradQ, problem.gradK = gradK, problem.gradV = gradV;
   problem.scale = 0.5;
   kernels.attentionForward(mask, problem, 2);

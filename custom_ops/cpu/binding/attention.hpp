@@ -15,7 +15,7 @@ struct OptionNames {
                    relativeBias = interned("relative_bias"), distance = interned("distance"),
                    distances = interned("distances"), sinks = interned("sinks"),
                    returnsLse = interned("returns_lse"), indices = interned("block_indices"),
-                   listHeight = interned("q_block_size"), listWidth = interned("kv_block_size");
+                   qBlockSize = interned("q_block_size"), kvBlockSize = interned("kv_block_size");
 };
 
 /// The inputs that the forward and backward passes share.
@@ -56,8 +56,8 @@ struct AttentionInputs {
     problem.distance = options.attr(names.distance).cast<Index>();
     problem.sinks = sinks.require(wide, {1, 1, 1, heads});
     if (indices.source)
-      readLists(options.attr(names.listHeight).cast<Index>(),
-                options.attr(names.listWidth).cast<Index>());
+      readLists(options.attr(names.qBlockSize).cast<Index>(),
+                options.attr(names.kvBlockSize).cast<Index>());
     problem.softcap = options.attr(names.softcap).cast<double>();
     problem.scale = options.attr(names.scale).cast<double>();
     problem.dropout = options.attr(names.dropout).cast<double>();
@@ -74,7 +74,7 @@ struct AttentionInputs {
   Index setBlock(Index height, Index width) {
     if (std::min(height, width) < 1 || std::max(height, width) > INT32_MAX)
       throw py::value_error("the block of select is impossible");
-    problem.listHeight = height, problem.listWidth = width;
+    problem.qBlockSize = height, problem.kvBlockSize = width;
     return (rows + height - 1) / height;
   }
 
@@ -91,7 +91,7 @@ private:
     problem.indices = indices.require(
         indices.dtype == DType::Int32 ? DType::Int32 : DType::Int64,
         {indices.size[0] == 1 ? 1 : batch, groups, setBlock(height, width), kAnySize});
-    if (indices.size[3] == 0) // which would read as no selection at all
+    if (indices.size[3] == 0) // or it would look like no selection at all
       throw py::value_error("the indices of select must have at least one column");
   }
 };

@@ -1,5 +1,5 @@
 // Reads torch's tensors through their Python methods, so that one build serves every torch version.
-// It trusts no caller: a tensor, or its storage, can be resized after Python has checked it.
+// Every call is checked: a tensor, or its storage, can be resized after Python has checked it.
 #pragma once
 
 #include "../problems.hpp"
@@ -23,7 +23,7 @@ constexpr Index bytesOf(DType dtype) {
   return bytes[int(dtype)];
 }
 
-/// The type in which the kernels compute on this one.
+/// The accumulation dtype for inputs of this dtype.
 constexpr DType accumulatorOf(DType dtype) {
   return dtype == DType::Float64 ? dtype : DType::Float32;
 }

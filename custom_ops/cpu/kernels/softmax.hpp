@@ -1,8 +1,8 @@
 // Softmax over the kept elements of each row, and its gradient.
 #pragma once
 
-#include "register_tile.hpp"
-#include "sparse_rows.hpp"
+#include "common/sparse_rows.hpp"
+#include "simd/register_tile.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -40,7 +40,7 @@ template <class T> T exponentiateRow(T *row, Index length, T peak) {
 template <class T> T reciprocalOrZero(T sum) { return sum == 0 ? 0 : 1 / sum; }
 
 template <class T> void softmaxRow(T *row, Index length) {
-  // Starting from the lowest finite value spares an empty row the NaN of inf - inf.
+  // Starting from the lowest finite value avoids inf - inf in an empty row.
   const T scale =
       reciprocalOrZero(exponentiateRow(row, length, rowMaximum(row, length, kLowest<T>)));
   for (Index n = 0; n < length; n += kLanes<T>)

@@ -1,12 +1,12 @@
-// The gradients of fused attention. The weights are computed again from the saved row statistics.
+// The gradients of fused attention. The weights are recomputed from the saved row statistics.
 // This file shares the work among threads, and adds up their sums in a fixed order.
 #pragma once
 
-#include "block_backward.hpp"
 #include "forward.hpp"
-#include "panel_backward.hpp"
-#include "query_backward.hpp"
-#include "walk.hpp"
+#include "key_block_major/backward.hpp"
+#include "per_query/backward.hpp"
+#include "query_tiled/backward.hpp"
+#include "schedule.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -76,7 +76,7 @@ private:
       accumulate(n / parts_, n % parts_, sumsOf(n / parts_, n % parts_));
     });
     const Index pieces = ceilDiv(layout_.cols, kKeysPerTask);
-    const Index depth = problem_.k.size[3], valueDepth = problem_.v.size[3];
+    const Index dim = problem_.k.size[3], valueDim = problem_.v.size[3];
     parallelFor(units_ * pieces, threads_, [&](Index task) {
       const Index unit = task / pieces;
       const Range keys = piece(task % pieces, kKeysPerTask, layout_.cols);
@@ -85,8 +85,8 @@ private:
       };
       const HeadSums<T> total = sumsOf(unit, 0);
       for (Index part = 1; part < parts_; ++part) {
-        add(sumsOf(unit, part).keys, total.keys, depth);
-        add(sumsOf(unit, part).values, total.values, valueDepth);
+        add(sumsOf(unit, part).keys, total.keys, dim);
+        add(sumsOf(unit, part).values, total.values, valueDim);
       }
       convert(unit, total, keys);
     });
@@ -131,25 +131,27 @@ private:
   void walk(const Head &head, Index part, Index parts, const HeadSums<T> &sums) const {
     const FiniteCheck<T> check = {head, together_};
     const Schedule schedule = scheduleOf(layout_, problem_);
-    if (schedule == Schedule::Panels)
-      return walkPanels(layout_, head, part, parts, check, PanelBackward<W>(head, sums));
-    if (schedule == Schedule::KeyBlocks)
-      return walkTiles(layout_, head, part, parts, check,
-                       [&](Index rows) { return BlockBackward<W>(layout_, head, rows, sums); });
-    if constexpr (kIsPlain<W>) { // no other word is given these
-      if (schedule == Schedule::FewQueries)
+    if (schedule == Schedule::QueryTiled)
+      return walkPanels(layout_, head, part, parts, check, QueryTiledBackward<W>(head, sums));
+    if (schedule == Schedule::KeyBlockMajor)
+      return walkTiles(layout_, head, part, parts, check, [&](Index rows) {
+        return KeyBlockMajorBackward<W>(layout_, head, rows, sums);
+      });
+    if constexpr (kIsPlain<W>) { // packed operands never get these schedules
+      if (schedule == Schedule::Decode)
         walkPanels(layout_, head, part, parts, check,
-                   QueryBackward<W>(head, together_, layout_.rows, sums));
+                   PerQueryBackward<W>(head, together_, layout_.rows, sums));
       else
-        walkQueries(layout_, head, part, parts, check, QueryBackward<W>(head, together_, 1, sums));
+        walkQueries(layout_, head, part, parts, check,
+                    PerQueryBackward<W>(head, together_, 1, sums));
     }
   }
 
   /// Writes these keys' sums in the dtype of the results, unless they were made there.
   void convert(Index unit, const HeadSums<T> &sums, Range keys) const {
     const auto write = [&](const T *from, const Tensor &grad) {
-      const Index depth = grad.size[3];
-      unpack(from + keys.begin * depth, depth, keys.size(), depth,
+      const Index dim = grad.size[3];
+      unpack(from + keys.begin * dim, dim, keys.size(), dim,
              matrixOf(grad, unit / keyHeads_, unit % keyHeads_).at(keys.begin, 0));
     };
     if (!inPlace_) {
@@ -205,7 +207,7 @@ void attentionBackward(const Layout &layout, const Attention &problem, int threa
   const Buffer<T> stats(2 * rows), unused(rows * size[3]);
   if constexpr (kIsPlain<W>) {
     if (problem.isSecondPass) { // whose scores round differently, and so need their own statistics
-      own.statistics = contiguous<T>(stats, size, 2);
+      own.softmaxStats = contiguous<T>(stats, size, 2);
       Attention forward = own;
       forward.out = contiguous<T>(unused, size, size[3]);
       attentionForward<W>(layout, forward, threads);

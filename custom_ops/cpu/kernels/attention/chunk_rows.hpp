@@ -1,22 +1,21 @@
 // The keys or the values of a chunk, read where they lie if they can be, and otherwise packed.
 #pragma once
 
-#include "../prefetch.hpp"
-#include "keys.hpp"
+#include "../simd/prefetch.hpp"
+#include "key_list.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
 
 template <class T> class ChunkRows {
 public:
-  /// Rows are read `paddedDepth` long, with zeros after `depth`. Those that are `listed`
+  /// Rows are read `paddedDim` long, with zeros after `dim`. Those that are `listed`
   /// are reached one by one, so they need not be packed for lying apart.
-  ChunkRows(const Matrix &source, Index depth, Index paddedDepth, Index mostKeys,
-            bool listed = false)
-      : source_(source), depth_(depth), paddedDepth_(paddedDepth), listed_(listed),
-        readable_(source.dtype == kDType<T> && source.colStride == 1 && depth == paddedDepth &&
-                  (listed || source.rowStride <= greater(depth, kFarthestRows / sizeof(T)))),
-        packed_(mostKeys * paddedStride<T>(paddedDepth)) {}
+  ChunkRows(const Matrix &source, Index dim, Index paddedDim, Index mostKeys, bool listed = false)
+      : source_(source), dim_(dim), paddedDim_(paddedDim), listed_(listed),
+        readable_(source.dtype == kDType<T> && source.colStride == 1 && dim == paddedDim &&
+                  (listed || source.rowStride <= greater(dim, kFarthestRows / sizeof(T)))),
+        packed_(mostKeys * paddedStride<T>(paddedDim)) {}
 
   void start(const KeyChunk &chunk) {
     chunk_ = chunk;
@@ -25,16 +24,15 @@ public:
       chunk.forEachRun({0, chunk.count}, [&](Range) { ++runs; });
     inPlace_ = readable_ && (runs - 1) * kShortestRun < chunk.count;
     if (!inPlace_)
-      chunk.packRows<T>(source_, depth_, packed_, stride(), paddedDepth_);
+      chunk.packRows<T>(source_, dim_, packed_, stride(), paddedDim_);
   }
 
   void prefetch(Index key) const {
-    withElements<T>(source_.at(key, 0), [&](const auto *row) {
-      prefetchRow(row, source_.colStride == 1 ? depth_ : 0);
-    });
+    withElements<T>(source_.at(key, 0),
+                    [&](const auto *row) { prefetchRow(row, source_.colStride == 1 ? dim_ : 0); });
   }
 
-  Index stride() const { return inPlace_ ? source_.rowStride : paddedStride<T>(paddedDepth_); }
+  Index stride() const { return inPlace_ ? source_.rowStride : paddedStride<T>(paddedDim_); }
 
   /// The row of the chunk's n-th key.
   const T *operator()(Index n) const {
@@ -56,7 +54,7 @@ private:
   static constexpr Index kShortestRun = 32;   // on average; shorter ones leave tiles part empty
 
   const Matrix source_;
-  const Index depth_, paddedDepth_;
+  const Index dim_, paddedDim_;
   const bool listed_, readable_;
   const Buffer<T> packed_;
   KeyChunk chunk_ = {};

@@ -2,10 +2,10 @@
 // work among threads.
 #pragma once
 
-#include "block_forward.hpp"
-#include "panel_forward.hpp"
-#include "query_forward.hpp"
-#include "walk.hpp"
+#include "key_block_major/forward.hpp"
+#include "per_query/forward.hpp"
+#include "query_tiled/forward.hpp"
+#include "schedule.hpp"
 
 #include <numeric>
 
@@ -18,7 +18,7 @@ inline Index forwardParts(const Layout &layout, const Attention &problem, Index 
   const Index panels = ceilDiv(layout.rows, kPanelQueries);
   // Neighbouring panels share most of their keys, so a part has several if there are enough.
   Index most = clamped(panels / 8, lesser(4 * threads, panels), panels);
-  if (scheduleOf(layout, problem) == Schedule::KeyBlocks)
+  if (scheduleOf(layout, problem) == Schedule::KeyBlockMajor)
     most = clamped(layout.rows / tileQueries(Head(problem, 0, 0)),
                    lesser(threads / std::gcd(Index(threads), teams), panels), panels);
   return threads == 1 ? 1 : lesser(ceilDiv(32 * threads, teams), most);
@@ -39,17 +39,17 @@ void attentionForward(const Layout &layout, const Attention &problem, int thread
     const Head head(problem, first / heads, first % heads);
     const FiniteCheck<SumOf<W>> check = {head, own.size()};
     const Schedule schedule = scheduleOf(layout, problem);
-    if (schedule == Schedule::Panels)
-      return walkPanels(layout, head, part, parts, check, PanelForward<W>(head));
-    if (schedule == Schedule::KeyBlocks)
+    if (schedule == Schedule::QueryTiled)
+      return walkPanels(layout, head, part, parts, check, QueryTiledForward<W>(head));
+    if (schedule == Schedule::KeyBlockMajor)
       return walkTiles(layout, head, part, parts, check,
-                       [&](Index rows) { return BlockForward<W>(layout, head, rows); });
-    if constexpr (kIsPlain<W>) { // no other word is given these
-      if (schedule == Schedule::FewQueries)
+                       [&](Index rows) { return KeyBlockMajorForward<W>(layout, head, rows); });
+    if constexpr (kIsPlain<W>) { // packed operands never get these schedules
+      if (schedule == Schedule::Decode)
         walkPanels(layout, head, part, parts, check,
-                   QueryForward<W>(head, own.size(), layout.rows));
+                   PerQueryForward<W>(head, own.size(), layout.rows));
       else
-        walkQueries(layout, head, part, parts, check, QueryForward<W>(head, own.size(), 1));
+        walkQueries(layout, head, part, parts, check, PerQueryForward<W>(head, own.size(), 1));
     }
   });
 }

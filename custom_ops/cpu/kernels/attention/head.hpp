@@ -1,7 +1,7 @@
 // The operands of one attention head, and its dropout.
 #pragma once
 
-#include "../matrix.hpp"
+#include "../common/matrix.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -13,11 +13,11 @@ template <class T> POPSPARSE_INLINE T element(const Tensor &tensor, Index offset
 struct Head {
   Head(const Attention &problem, Index batch, Index head)
       : problem(problem), batch(batch), head(head),
-        keyHead(head / (problem.q.size[1] / problem.k.size[1])), depth(problem.q.size[3]),
-        valueDepth(problem.v.size[3]) {}
+        keyHead(head / (problem.q.size[1] / problem.k.size[1])), dim(problem.q.size[3]),
+        valueDim(problem.v.size[3]) {}
 
   const Attention &problem;
-  Index batch, head, keyHead, depth, valueDepth;
+  Index batch, head, keyHead, dim, valueDim;
 
   /// The n-th head after this one, which must share its keys.
   Head sibling(Index n) const {
@@ -33,7 +33,7 @@ struct Head {
   Matrix keys() const { return matrixOf(problem.k, batch, keyHead); }
   Matrix values() const { return matrixOf(problem.v, batch, keyHead); }
 
-  bool isHidden(Index key) const {
+  bool isMasked(Index key) const {
     return problem.keyMask.data && !ofToken<std::uint8_t>(problem.keyMask, key);
   }
   /// Without segments, every token is in segment 0.

@@ -14,8 +14,8 @@ public:
   /// turns its weighted sum of values into its output.
   T finish(Index query, T peak, T sum) const {
     const T inverseSum = sum == 0 ? 0 : 1 / sum;
-    at(problem_.statistics, query, 0) = peak;
-    at(problem_.statistics, query, 1) = inverseSum;
+    at(problem_.softmaxStats, query, 0) = peak;
+    at(problem_.softmaxStats, query, 1) = inverseSum;
     if (problem_.lse.data)
       at(problem_.lse, query) = T(peak + __builtin_log(sum));
     return inverseSum * shareOfKeys(peak, inverseSum);
@@ -37,8 +37,8 @@ public:
   /// `meanGrad` is the weighted mean of the weights' gradients, which equals out . gradOut.
   /// This also writes the query's part of the sink's gradient.
   Terms<T> startBackward(Index query, T meanGrad) const {
-    const T peak = at(problem_.statistics, query, 0);
-    const T inverseSum = at(problem_.statistics, query, 1);
+    const T peak = at(problem_.softmaxStats, query, 0);
+    const T inverseSum = at(problem_.softmaxStats, query, 1);
     const T share = shareOfKeys(peak, inverseSum);
     if (problem_.gradSinks.data)
       at(problem_.gradSinks, query) = (share - 1) * meanGrad;

@@ -34,16 +34,16 @@ template <class T> bool hasGradient(const Head &head, Index query) {
   bool found = problem.gradLse.data && totals.at(problem.gradLse, query) != 0;
   const Matrix gradOut = head.rows(problem.gradOut, query);
   withElements<T>(gradOut, [&](const auto *row) {
-    for (Index d = 0; d < head.valueDepth && !found; ++d)
+    for (Index d = 0; d < head.valueDim && !found; ++d)
       found = loadOne<T>(row + d * gradOut.colStride) != 0;
   });
-  return found && totals.at(problem.statistics, query, 1) != 0;
+  return found && totals.at(problem.softmaxStats, query, 1) != 0;
 }
 
 /// Zeroes the gradients that belong to one query.
 template <class T> void clearGradients(const Head &head, Index query) {
   const Attention &problem = head.problem;
-  withElements<T>(head.rows(problem.gradQ, query), [&](auto *row) { zero(row, head.depth); });
+  withElements<T>(head.rows(problem.gradQ, query), [&](auto *row) { zero(row, head.dim); });
   for (const Tensor *grad : {&problem.gradScale, &problem.gradSinks})
     if (grad->data)
       RowTotals<T>(head).at(*grad, query) = 0;

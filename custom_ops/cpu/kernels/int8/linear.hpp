@@ -1,12 +1,12 @@
-// A linear layer with int8 weights, which quantises each row of its input.
+// A linear layer with int8 weights, which quantizes each row of its input.
 #pragma once
 
-#include "thin.hpp"
+#include "gemv.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
 
-/// The `Operands` of matmul_panels.hpp. Its columns are the rows of the input.
+/// The `Operands` of matmul/spmm_packed.hpp. Its columns are the rows of the input.
 class Int8Operands {
 public:
   using Word = IntWord;

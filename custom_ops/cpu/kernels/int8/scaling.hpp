@@ -1,13 +1,13 @@
 // From a row of floats to integers, and from the integer sums back to floats.
 #pragma once
 
-#include "../matmul_panels.hpp"
-#include "words.hpp"
+#include "../matmul/spmm_packed.hpp"
+#include "dot_traits.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
 
-/// Quantises rows of the input, so that each block column starts at a word.
+/// Quantizes rows of the input, so that each block column starts at a word.
 class RowQuantizer {
 public:
   RowQuantizer(const SparseRows &sparse, const Tensor &input)

@@ -1,0 +1,137 @@
+// The forward pass, query by query. The heads of a GQA group read their keys together.
+#pragma once
+
+#include "../../simd/prefetch.hpp"
+#include "../../softmax.hpp"
+#include "../row_totals.hpp"
+#include "scores.hpp"
+
+namespace popsparse_py::cpu {
+namespace {
+
+/// A row is one query of one head.
+template <class T> class PerQueryForward {
+public:
+  /// For `heads` heads from `first` on, which share their keys and their group of the layout, and
+  /// for `queries` queries at a time.
+  PerQueryForward(const Head &first, Index heads, Index queries)
+      : first_(first), heads_(heads), rows_(heads * queries), scores_(first, rows_),
+        dim_(scores_.dim), valueDim_(scores_.valueDim), q_(rows_ * dim_),
+        weights_(rows_ * kQueryKeys), out_(rows_ * valueDim_), recent_(rows_ * valueDim_),
+        peaks_(rows_), sums_(rows_) {
+    zero<T>(recent_, rows_ * valueDim_);
+  }
+
+  void expect(Index key) const { scores_.keys.prefetch(key), scores_.values.prefetch(key); }
+
+  /// Whether the query needs it. Before a backward pass, every query does.
+  bool startSecondPass(Index query) const {
+    const Attention &problem = first_.problem;
+    return problem.gradOut.data ||
+           !allFinite<T>(first_.rows(problem.out, query), 1, first_.valueDim);
+  }
+
+  void run(Range queries, const KeyList &list) {
+    forEachRow(queries, [&](Index row, const Head &head, Index query) {
+      pack(head.rows(head.problem.q, query), 1, head.dim, q_ + row * dim_, dim_, dim_);
+      // Starting from the lowest finite value avoids inf - inf in an empty row.
+      peaks_[row] = kLowest<T>, sums_[row] = 0;
+    });
+    zero<T>(out_, rows_ * valueDim_);
+    Index chunks = 0;
+    list.forEachChunk(kQueryKeys, [&](const KeyChunk &chunk) {
+      add(chunk, queries);
+      if (++chunks % kChunksPerFlush == 0)
+        flush();
+    });
+    flush();
+    forEachRow(queries, [&](Index row, const Head &head, Index query) {
+      scaleRow(out_, row, RowTotals<T>(head).finish(query, peaks_[row], T(sums_[row])));
+      unpack(out_ + row * valueDim_, valueDim_, 1, head.valueDim,
+             head.rows(head.problem.out, query));
+    });
+  }
+
+private:
+  static constexpr Index kChunksPerFlush = 32;
+
+  template <class F> POPSPARSE_INLINE void forEachRow(Range queries, const F &f) const {
+    forEachQueryOfHeads(first_, heads_, queries, f);
+  }
+
+  void scaleRow(T *matrix, Index row, T factor) const {
+    for (Index d = row * valueDim_; d < (row + 1) * valueDim_; d += kLanes<T>)
+      store(matrix + d, load(matrix + d) * factor);
+  }
+
+  /// Adding every chunk straight to a long KV cache's total would round away too much.
+  void flush() const {
+    for (Index d = 0; d < rows_ * valueDim_; d += kLanes<T>) {
+      store(out_ + d, load(out_ + d) + load(recent_ + d));
+      store(recent_ + d, Vec<T>{});
+    }
+  }
+
+  void add(const KeyChunk &chunk, Range queries) {
+    scores_.startChunk(chunk);
+    Index linesPerRow = 0;
+    if (chunk.following > 0) { // a long KV cache comes from memory
+      chunk.lookAhead<T>(first_, prefetcher_);
+      linesPerRow = ceilDiv(prefetcher_.left(), rows_);
+    }
+    std::uint64_t seen = 0;
+    forEachRow(queries, [&](Index row, const Head &head, Index query) {
+      if (head.head == first_.head)
+        seen = keysSeen(chunk, query - queries.begin);
+      prefetcher_.step(linesPerRow);
+      T *const weights = weights_ + row * kQueryKeys;
+      scores_.compute(chunk, head, query, q_ + row * dim_, seen, weights);
+      weigh(row, weights, roundUp(chunk.count, kLanes<T>));
+      scores_.scoring.drop(chunk, head, query, weights);
+    });
+    addValues(chunk);
+  }
+
+  /// One step of the online softmax: the scores become weights relative to the row's peak.
+  void weigh(Index row, T *scores, Index length) const {
+    const T peak = rowMaximum(scores, length, peaks_[row]);
+    if (peak != peaks_[row] && sums_[row] != 0) {
+      const T decay = exponential<T>(splat(peaks_[row] - peak))[0];
+      scaleRow(out_, row, decay);
+      scaleRow(recent_, row, decay);
+      sums_[row] *= decay;
+    }
+    peaks_[row] = peak;
+    sums_[row] += exponentiateRow(scores, length, peak);
+  }
+
+  void addValues(const KeyChunk &chunk) const {
+    if (rows_ == 1)
+      return addListedRows<T>(weights_, 1, scores_.valueRows, chunk.count, valueDim_, recent_);
+    const Scalars<T> weights = {weights_, kQueryKeys, 1};
+    if (scores_.isListed) {
+      for (Index d = 0; d < valueDim_; d += DenseTile::kWidth<T>)
+        multiplyRows<DenseTile>(rows_, weights, ListedRows<T>{scores_.valueRows, d}, chunk.count,
+                                recent_ + d, valueDim_, true);
+      return;
+    }
+    const ChunkRows<T> &values = scores_.values;
+    values.forEachRun({0, chunk.count}, [&](Range run) {
+      for (Index d = 0; d < valueDim_; d += DenseTile::kWidth<T>)
+        multiplyRows<DenseTile>(rows_, Scalars<T>{weights_ + run.begin, kQueryKeys, 1},
+                                StridedRows<T>{values(run.begin) + d, values.stride()}, run.size(),
+                                recent_ + d, valueDim_, true);
+    });
+  }
+
+  const Head &first_;
+  const Index heads_, rows_;
+  PerQueryScores<T> scores_;
+  const Index dim_, valueDim_;
+  const Buffer<T> q_, weights_, out_, recent_, peaks_;
+  const Buffer<double> sums_;
+  Prefetcher prefetcher_;
+};
+
+} // namespace
+} // namespace popsparse_py::cpu
