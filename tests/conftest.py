@@ -61,3 +61,19 @@ def target(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def set_chunk_elements(monkeypatch):
+    """Sets the size limits of `portable`, so that small problems are cut up as large ones are."""
+    limits = {
+        "attention": "chunking._CHUNK_ELEMENTS",
+        "products": "matmul_softmax._CHUNK_ELEMENTS",
+        "topk": "topk._ELEMENTS_AT_ONCE",
+    }
+
+    def set_limits(**elements):
+        for name, count in elements.items():
+            monkeypatch.setattr(f"popsparse_py._backends.portable.{limits[name]}", count)
+
+    return set_limits

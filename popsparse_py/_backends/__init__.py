@@ -1,4 +1,4 @@
-"""The kernels of each back end, and the choice among them. None knows of autograd or layouts."""
+"""The backends, and the choice among them. They take a `BlockIndex`, never a `Layout`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,27 @@ _choice.name = None
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's operations on the named back end: portable, cpu, ipu or cuda."""
+    """A context manager that runs this thread's operations on one backend.
+
+    By default, CPU tensors use `cpu`, a PopTorch trace uses `ipu`, and all else uses `portable`.
+    Under `torch.func`, forward-mode AD and tracers other than `torch.compile`, `portable` takes
+    the place of `cpu` and `cuda`. A backward pass uses the backend of its forward pass, but
+    activation checkpointing repeats the forward pass, so then call `backward` inside the block.
+
+    Args:
+        name: `"cpu"` for the C++ kernels; `"portable"` for plain torch ops, on any device and
+            differentiable to any order; `"cuda"` for the Triton kernels; or `"ipu"` for the
+            Poplar custom ops. For `cpu`, the environment variable `POPSPARSE_ISA` picks one of
+            the instruction sets that `popsparse info` lists.
+
+    Raises:
+        ValueError: If there is no backend of that name.
+
+    Examples:
+        >>> with ps.use_backend("portable"):
+        ...     ps.backend_for(torch.ones(1))
+        'portable'
+    """
     if name not in NAMES:
         raise ValueError(f"name must be one of {', '.join(NAMES)}, got {name!r}")
     previous, _choice.name = getattr(_choice, "name", None), name
@@ -39,7 +59,18 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def backend_for(tensor: torch.Tensor) -> str:
-    """The name of the back end that an operation on this tensor would use here."""
+    """Tells which backend an operation on a tensor would use at this point.
+
+    Args:
+        tensor: An operand. Only its device matters.
+
+    Returns:
+        `"cpu"`, `"portable"`, `"cuda"` or `"ipu"`; see `use_backend`.
+
+    Examples:
+        >>> ps.backend_for(torch.ones(1)), ps.backend_for(torch.ones(1, device="meta"))
+        ('cpu', 'portable')
+    """
     checks.tensor("tensor", tensor)
     return name_for(tensor)
 

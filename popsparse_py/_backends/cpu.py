@@ -21,9 +21,8 @@ from .interface import (
     acc_dtype,
 )
 
-_STRIP = (
-    16  # queries for which the panel kernel computes a key's scores, if any one of them sees it
-)
+# The query-tiled kernel scores a key for this many queries if any of them attends to it.
+_STRIP = 16
 _SAMPLED_STRIPS = 64
 
 
@@ -35,7 +34,7 @@ def _by_columns(index: BlockIndex) -> _native.Layout:
     return index.derived(_by_rows, _by_rows).with_columns(*index.transposition)
 
 
-def _for_sampling(index: BlockIndex) -> _native.Layout:
+def _for_sddmm(index: BlockIndex) -> _native.Layout:
     """Tall blocks get their columns too, so that the kernel can take the transposed product."""
     height, width = map(min, index.block, index.shape)
     return _by_columns(index) if height >= 32 and height > width else _by_rows(index)
@@ -46,7 +45,7 @@ def _for_attention(index: BlockIndex) -> _native.Layout:
 
 
 def _is_scattered(index: BlockIndex) -> bool:
-    """Whether going query by query is quicker, as in a graph, where neighbours share few keys."""
+    """Whether the per-query schedule is faster, as in a graph, whose rows share few keys."""
     (height, width), lines = index.block, len(index.row_offsets) - 1
     if height >= 4 or index.shape[0] <= 1:
         return False
@@ -105,7 +104,7 @@ class CpuKernels:
         return self._native.quantized_linear(layout, weight.contiguous(), scale, bias, input)
 
     def sddmm(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
-        return self._native.sampled(index.derived(_for_sampling, _for_sampling), a, b)
+        return self._native.sampled(index.derived(_for_sddmm, _for_sddmm), a, b)
 
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
         return self._native.softmax(index.derived(_by_rows, _by_rows), values, None)
@@ -116,7 +115,7 @@ class CpuKernels:
     def supports_fused_attention(
         self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> bool:
-        # The kernels sum a shared bias's gradient on one thread, so the steps are quicker at that.
+        # The kernels sum a shared bias's gradient on one thread, so unfused attention is faster.
         return not options.bias_requires_grad or options.block_indices is not None
 
     def attention(
@@ -136,15 +135,15 @@ class CpuKernels:
         index: BlockIndex,
         options: AttentionOptions,
         results: AttentionOutput,
-        upstream: AttentionGradOutput,
+        grad_output: AttentionGradOutput,
         wanted: Collection[str],
     ) -> dict[str, Tensor]:
         layout = index.derived(_for_attention, _for_attention)
         given_bias: Any = options.bias
         options = _in_native_types(options, q)
-        grad_lse = None if upstream.lse is None else upstream.lse.unsqueeze(3)
+        grad_lse = None if grad_output.lse is None else grad_output.lse.unsqueeze(3)
         grads = self._native.attention_backward(
-            layout, q, k, v, options, results, upstream.out, grad_lse, wanted
+            layout, q, k, v, options, results, grad_output.out, grad_lse, wanted
         )
         if "scale_tensor" in grads:
             grads["scale_tensor"] = grads["scale_tensor"].sum()

@@ -1,4 +1,4 @@
-"""Copies tables to a device, with no wait for a GPU, and safely beside CUDA graphs."""
+"""Host-to-device copies that need no host sync, and are safe under CUDA graph capture."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from torch import Tensor
 
 from .._compat import tracing
 
-# A graph holds only addresses, and torch does not tell when it dies. So what it reads stays.
-_read_by_graphs: set[Resident] = set()
+# A CUDA graph holds raw addresses, and torch does not report its end, so its tables are kept.
+_read_by_graphs: set[CachedTable] = set()
 
 
-def serves(like: Tensor) -> bool:
-    """Whether it is on a device, and not traced: a tracer's own copies die with its trace."""
+def is_eager_on_device(like: Tensor) -> bool:
+    """Whether `like` is on an accelerator and untraced. A trace's copies must not be cached."""
     return not (
         like.is_cpu
         or tracing.is_compiling()
@@ -41,14 +41,14 @@ def copy(host: Tensor, device: torch.device) -> Tensor:
 
 
 def moved(tensor: Tensor, like: Tensor) -> Tensor:
-    """A caller's tensor, which needs no gradient, beside `like`."""
-    if tensor.is_cpu and serves(like) and not tracing.under_transform():
+    """A caller's tensor, which must not require grad, on the device of `like`."""
+    if tensor.is_cpu and is_eager_on_device(like) and not tracing.under_transform():
         return copy(tensor, like.device)
     return tensor.to(like.device)
 
 
-class Resident:
-    """A copy that a cache keeps for later calls."""
+class CachedTable:
+    """A device copy that later calls reuse, on any stream."""
 
     def __init__(self, host: Tensor, device: torch.device) -> None:
         self._tensor, self._device = copy(host, device), device

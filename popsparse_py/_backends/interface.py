@@ -1,4 +1,4 @@
-"""What a back end provides. Operands arrive checked, in one dtype and on one device.
+"""What a backend provides. Operands arrive checked, in one dtype and on one device.
 
 `values` is `[batch, blocks, height, width]` and a dense operand `[batch, groups, rows, columns]`,
 with the same batch. Strides are arbitrary, zero included, and any size may be zero. Slots of
@@ -20,30 +20,30 @@ INT8_LONGEST_SUM = 2**17  # int32 holds the sum of so many of their products
 
 
 class AttentionOptions(NamedTuple):
-    """All that attention needs beside `q`, `k`, `v` and the layout, checked.
+    """The checked arguments of attention, other than `q`, `k`, `v` and the layout.
 
     `B` is the batch, `H` the query heads, `Lq` the queries and `Lk` the keys. The fields are also
-    arguments of the compiler's operators, so each is a tensor or a number.
+    arguments of custom ops, so each is a tensor or a number.
     """
 
-    # These turn products into scores, in this order. Wide tensors are in `acc_dtype(q.dtype)`.
+    # These turn products into scores, in this order. "acc" means `acc_dtype(q.dtype)`.
     scale: float = 1.0
-    scale_tensor: Tensor | None = None  # wide and 0-d; it takes the place of `scale`
+    scale_tensor: Tensor | None = None  # acc, 0-d; it takes the place of `scale`
     softcap: float = 0.0  # 0 for none
-    relative_bias: Tensor | None = None  # wide [H or 1, 2R + 1]
-    relative_bias_requires_grad: bool = False  # whether it needs a gradient
-    distance: int = 0  # for it: the first key's position minus the first query's
+    relative_bias: Tensor | None = None  # acc [H or 1, 2R + 1]
+    relative_bias_requires_grad: bool = False
+    distance: int = 0  # for `relative_bias`: the first key's position minus the first query's
     distances: Tensor | None = None  # int64 [B], which add to `distance`
     bias: Tensor | None = None  # any float dtype, [B or 1, H or 1, Lq or 1, Lk or 1]
-    bias_requires_grad: bool = False  # whether `bias` needs a gradient
-    key_mask: Tensor | None = None  # bool [B, Lk]; keys and values that it hides may hold NaN
+    bias_requires_grad: bool = False
+    key_mask: Tensor | None = None  # bool [B, Lk]; False masks
     q_segments: Tensor | None = None  # integer [B, Lq]; given together with k_segments
     k_segments: Tensor | None = None  # integer [B, Lk], of the same dtype
     block_indices: Tensor | None = None  # int32 or int64 [B or 1, 1 or Hkv or H, rows, K > 0]
     q_block_size: int = 1  # the queries that share a row of `block_indices`
-    kv_block_size: int = 1  # the keys of each block that they name
+    kv_block_size: int = 1  # the keys in each selected block
     # These act on the weights.
-    sinks: Tensor | None = None  # wide [H]
+    sinks: Tensor | None = None  # acc [H]
     dropout_p: float = 0.0
     seed: Tensor | None = None  # int64 [1], with dropout, unless PopART draws the mask
     returns_lse: bool = False
@@ -63,11 +63,11 @@ class AttentionOptions(NamedTuple):
 
 
 class AttentionOutput(NamedTuple):
-    """The results of attention."""
+    """What attention's forward pass gives."""
 
     out: Tensor  # [B, H, Lq, Dv]
-    softmax_stats: Tensor | None  # wide [B, H, Lq, 2], for a fused backward pass
-    lse: Tensor | None  # wide [B, H, Lq], with `returns_lse`
+    softmax_stats: Tensor | None  # acc [B, H, Lq, 2], for a fused backward pass
+    lse: Tensor | None  # acc [B, H, Lq], with `returns_lse`
 
     @property
     def statistics(self) -> Tensor | None:
@@ -76,7 +76,7 @@ class AttentionOutput(NamedTuple):
 
 
 class AttentionGradOutput(NamedTuple):
-    """The gradients of those results."""
+    """The gradients of `out` and `lse`."""
 
     out: Tensor
     lse: Tensor | None
@@ -111,17 +111,17 @@ class TopKConfig(NamedTuple):
 
 
 class BlockSummaries(NamedTuple):
-    """Of the whole blocks of some keys, without the hidden keys.
+    """The pooled keys of each whole block, without the masked keys.
 
-    Choosing summarises a block anew if its count is not what the key mask leaves of it.
+    Block selection pools a block again if its count differs from what the key mask leaves of it.
     """
 
-    values: Tensor  # wide [B or 1, Hkv, blocks, D]; for bounds 2D, the maxima and then the minima
+    values: Tensor  # acc [B or 1, Hkv, blocks, D]; for bounds 2D, the maxima and then the minima
     counts: Tensor  # int64 [B or 1, blocks]: how many keys went into each
 
 
 class Backend(Protocol):
-    """The three operations from which attention can be composed."""
+    """SpMM, SDDMM and softmax, of which unfused attention is composed."""
 
     def spmm(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
@@ -163,12 +163,12 @@ class NativeBackend(Backend, Protocol):
     def supports_fused_attention(
         self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> bool:
-        """Whether the two methods below cover this call. If not, it is composed of the steps."""
+        """Whether the two methods below cover this call. If not, it runs unfused."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> AttentionOutput:
-        """`index` has one group or one for each query head, and that many for each of its samples.
+        """`index` has one group or one for each query head, for each of `index.samples`.
 
         `k` and `v` have the batch of `q`, or a batch of 1.
         """
@@ -181,7 +181,7 @@ class NativeBackend(Backend, Protocol):
         index: BlockIndex,
         options: AttentionOptions,
         results: AttentionOutput,
-        upstream: AttentionGradOutput,
+        grad_output: AttentionGradOutput,
         wanted: Collection[str],
     ) -> dict[str, Tensor]:
         """The gradients of `q`, `k`, `v` and the options, by name: at least those `wanted`."""

@@ -69,7 +69,7 @@ def index_named(handle: Tensor) -> BlockIndex:
 
 def upstream(grad: Tensor, backend: str) -> tuple[Tensor, str]:
     """Returns `grad_output` in a form that kernels can read, and the backend that can take it."""
-    if tracing.needs_torch_ops():  # the forward pass would then have run on `portable`
+    if backend != "portable" and tracing.needs_torch_ops():
         raise RuntimeError(
             "this backward pass runs under a transform or a tracer, but its forward pass did not: "
             'run that with use_backend("portable")'

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _backends
+from .._backends.portable import non_finite
 from .._compat import autograd, handles, tracing
 from .._compat.custom_op import custom_op
 from ..layout import Layout
@@ -30,8 +31,11 @@ def spmm(
     if dispatch.custom_ops_unavailable():
         return dispatch.call_outside_dynamo(spmm, values, dense, layout, transpose, dense_first)
     backend = backend or _backends.name_for(dense)
-    if backend == "portable" and keep_kernels.is_on():
-        return keep_kernels.spmm(values, dense, layout, transpose, dense_first)
+    if backend == "portable":
+        if keep_kernels.is_on():
+            return keep_kernels.spmm(values, dense, layout, transpose, dense_first)
+        if _needs_masked_backward(layout, values, dense):
+            return _SpMM.apply(values, dense, layout, transpose, dense_first, backend)
     run = dispatch.runner(_SpMM, backend, values, dense)
     return run(values, dense, layout, transpose, dense_first, backend)
 
@@ -41,9 +45,19 @@ def sddmm(a: Tensor, b: Tensor, layout: Layout, backend: str | None = None) -> T
     if dispatch.custom_ops_unavailable():
         return dispatch.call_outside_dynamo(sddmm, a, b, layout)
     backend = backend or _backends.name_for(a)
-    if backend == "portable" and keep_kernels.is_on():
-        return keep_kernels.sddmm(a, b, layout)
+    if backend == "portable":
+        if keep_kernels.is_on():
+            return keep_kernels.sddmm(a, b, layout)
+        if _needs_masked_backward(layout, a, b):
+            return _SDDMM.apply(a, b, layout, backend)
     return dispatch.runner(_SDDMM, backend, a, b)(a, b, layout, backend)
+
+
+def _needs_masked_backward(layout: Layout, *factors: Tensor) -> bool:
+    """Plain autograd would multiply whole blocks, and let a NaN through their masked slots."""
+    if tracing.is_compiling() or not dispatch.needs_grad(*factors):
+        return False
+    return len(layout._index.tiles) > 0 and all(map(non_finite.can_branch, factors))
 
 
 class _SpMM(torch.autograd.Function):

@@ -52,9 +52,9 @@ class Products(nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def _few_blocks_at_once(monkeypatch):
+def _few_blocks_at_once(monkeypatch, set_chunk_elements):
     """So that a small batch takes one pass over the blocks, and a batch of 50 several."""
-    monkeypatch.setattr(matmul_softmax, "_GATHERED_AT_ONCE", 2**9)
+    set_chunk_elements(products=2**9)
     monkeypatch.setattr(matmul_softmax, "_ASSUMED_VECTORS", 1)  # one pass makes a small graph
 
 

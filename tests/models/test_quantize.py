@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import popsparse_py as ps
-from popsparse_py._backends.portable import matmul_softmax
 from popsparse_py._compat import versions
 
 Int8 = ps.nn.QuantizedBlockSparseLinear
@@ -64,8 +63,8 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("block", [1, 4, 16, (3, 5), (32, 4), (1, 64)])
-def test_the_result_is_the_formula_to_the_bit(backend, block, dtype, monkeypatch):
-    monkeypatch.setattr(matmul_softmax, "_GATHERED_AT_ONCE", 2**13)
+def test_the_result_is_the_formula_to_the_bit(backend, block, dtype, set_chunk_elements):
+    set_chunk_elements(products=2**13)
     layer = int8_layer(block, (37, 70), bias=block != 4).to(dtype)
     x = (torch.randn(70, 9) * torch.logspace(-3, 2, 9)).to(dtype).mT
     x[1], x[2, 5] = 0, 1e4

@@ -12,16 +12,16 @@ from support.watching import Watch
 
 GIB, LONG = 2**30, 131072
 CAUSAL, WINDOW = P.causal(), P.sliding_window(512)
-# Before it, `torch.func` keeps the pieces, and a rule's check may not take meta tensors.
+# Before it, `torch.func` keeps the chunks, and a rule's check may not take meta tensors.
 needs_2_4 = pytest.mark.skipif(versions.TORCH_VERSION < (2, 4), reason="needs torch 2.4 or later")
 
 
-def meta(*shape, dtype=torch.bfloat16, learns=False):
-    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=learns)
+def meta(*shape, dtype=torch.bfloat16, requires_grad=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=requires_grad)
 
 
 def test_the_benchmark_s_attention_stays_under_6_gib_with_its_operands():
-    *operands, upstream = (meta(4, 16, 16384, 128, learns=n < 3) for n in range(4))
+    *operands, upstream = (meta(4, 16, 16384, 128, requires_grad=n < 3) for n in range(4))
     with Watch(*operands, upstream) as watch:
         out = ps.attention(*operands, WINDOW)
         assert watch.peak < 3 * GIB
@@ -30,7 +30,7 @@ def test_the_benchmark_s_attention_stays_under_6_gib_with_its_operands():
 
 
 @needs_2_4
-def test_func_grad_keeps_no_piece():
+def test_func_grad_keeps_no_chunk():
     def total(x):
         return ps.attention(x, x, x, WINDOW).sum()
 
@@ -45,7 +45,7 @@ def test_func_grad_keeps_no_piece():
 
 @pytest.mark.parametrize("block, queries", [((1, 16), 64), ((64, 64), 2048)])
 def test_4096_selected_keys_train_in_bounded_memory(block, queries):
-    q, k = meta(1, 8, queries, 128, learns=True), meta(1, 2, LONG, 128, learns=True)
+    q, k = meta(1, 8, queries, 128, requires_grad=True), meta(1, 2, LONG, 128, requires_grad=True)
     lists = meta(1, 8, queries // block[0], 4096 // block[1], dtype=torch.int64)
     with Watch(q, k, lists) as watch:
         select = ps.Selection(lists, block)
@@ -54,9 +54,9 @@ def test_4096_selected_keys_train_in_bounded_memory(block, queries):
     assert watch.peak < min(2 * GIB, watch.written / 4) and not watch.waits
 
 
-def step(length, mask, samples=4, key_samples=4, masked=False, learns=False, offset=0):
+def step(length, mask, samples=4, key_samples=4, masked=False, requires_grad=False, offset=0):
     """On a slice of a longer cache."""
-    cache = meta(key_samples, 2, length + 5, 128, learns=learns)
+    cache = meta(key_samples, 2, length + 5, 128, requires_grad=requires_grad)
     q, k = meta(samples, 8, 1, 128), cache[:, :, :length]
     key_mask = meta(samples, length, dtype=torch.bool) if masked else None
     with Watch(q, cache, key_mask, cache=cache) as watch:
@@ -66,7 +66,7 @@ def step(length, mask, samples=4, key_samples=4, masked=False, learns=False, off
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"masked": True}, {"learns": True}, {"offset": 1000 * torch.arange(4)}]
+    "options", [{}, {"masked": True}, {"requires_grad": True}, {"offset": 1000 * torch.arange(4)}]
 )
 def test_a_step_under_a_window_touches_no_more_of_a_longer_cache(options):
     short, long = (step(length, WINDOW, **options) for length in (4096, LONG))

@@ -34,7 +34,7 @@ class _Upload:
             joined[start : start + len(array)] = array
             start += size
         with tracing.disable_tracing_modes():
-            self._whole = device_tables.Resident(torch.from_numpy(joined), device)
+            self._whole = device_tables.CachedTable(torch.from_numpy(joined), device)
             self._fields = fields._replace(**dict(zip(arrays, self._whole.read().split(sizes))))
 
     def read(self) -> Any:

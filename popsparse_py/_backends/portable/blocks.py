@@ -17,7 +17,7 @@ ROWS, COLUMNS = 0, 1  # the axes of a shape, a block or a grid
 
 
 def is_export_or_ipu_trace() -> bool:
-    """Whether the ops are traced for another runtime, which has fewer, and plans its own memory."""
+    """Whether the graph is for another runtime, which has fewer ops and plans its own memory."""
     return tracing.running_on_ipu() or tracing.is_exporting()
 
 
@@ -27,15 +27,15 @@ def _on_host(array: np.ndarray) -> Tensor:
 
 
 def constant(array: np.ndarray, like: Tensor) -> Tensor:
-    """A contiguous array as a tensor beside `like`."""
-    if device_tables.serves(like):
+    """A contiguous array as a tensor on the device of `like`."""
+    if device_tables.is_eager_on_device(like):
         return device_tables.copy(_on_host(array), like.device)
     # PopTorch refuses the odd strides that NumPy gives to a dimension of size 1.
     return torch.from_numpy(array).to(like.device, memory_format=torch.contiguous_format)
 
 
 def arange(start: int, stop: int, like: Tensor) -> Tensor:
-    """int64, beside `like`. It needs no copy from the host, except as a constant for PopTorch."""
+    """int64, made on the device of `like`, except for PopTorch, which needs a constant."""
     if tracing.running_on_ipu():
         return constant(np.arange(start, stop), like)
     return torch.arange(start, stop, device=like.device)
@@ -44,13 +44,13 @@ def arange(start: int, stop: int, like: Tensor) -> Tensor:
 def table(
     index: BlockIndex, key: Hashable, make: Callable[[BlockIndex], np.ndarray], like: Tensor
 ) -> Tensor:
-    """A constant of the index as a tensor beside `like`, copied to each device once."""
+    """`make(index)` on the device of `like`. It is computed once, and copied once per device."""
     array = index.derived(key, lambda index: np.ascontiguousarray(make(index)))
-    if not device_tables.serves(like):
+    if not device_tables.is_eager_on_device(like):
         return constant(array, like)
     device = like.device
     return index.derived(
-        (key, device), lambda _: device_tables.Resident(_on_host(array), device)
+        (key, device), lambda _: device_tables.CachedTable(_on_host(array), device)
     ).read()
 
 
@@ -69,12 +69,12 @@ def fill_masked(values: Tensor, index: BlockIndex, fill: float = 0) -> Tensor:
     if not len(index.tiles):
         return values
 
-    def hidden(index: BlockIndex) -> np.ndarray:
+    def masked(index: BlockIndex) -> np.ndarray:
         return ~bitmask.unpack(
             np.concatenate([bitmask.full(index.block), index.tiles]), index.block
         )
 
-    pool = table(index, "hidden tiles", hidden, values)
+    pool = table(index, "masked block slots", masked, values)
     ids = table(index, "tile rows", lambda index: index.tile_ids + np.int64(1), values)
     return values.masked_fill(pool.index_select(0, ids), fill)
 

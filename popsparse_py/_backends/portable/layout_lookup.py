@@ -1,9 +1,11 @@
 """Reads a layout on the device of the tensors, from tables that are copied there once.
 
-A *line* is a block row, counting through all groups. A *tile* is an entry of `hidden_tiles`.
+A *line* is a block row, counting through all groups. A *tile* is an entry of `masked_tiles`.
 """
 
 from __future__ import annotations
+
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from ..._compat.tracing import searchsorted
 from ..._layout import bitmask
 from ..._layout.index import BlockIndex
+from ..interface import AttentionOptions
 from . import blocks
 
 ABSENT = 0  # the tile of a block that is not stored
@@ -21,19 +24,21 @@ def keeps_all(index: BlockIndex) -> bool:
     return index.num_blocks == index.geometry.grid_blocks and not len(index.tiles)
 
 
-def lines(index: BlockIndex, samples: range, heads: range, rows: Tensor) -> Tensor:
-    """`[samples or 1, heads or 1, *rows.shape]`, for these block rows."""
+def lines(index: BlockIndex, batch: range, heads: range, rows: Tensor) -> Tensor:
+    """`[batch or 1, heads or 1, *rows.shape]`, for these block rows."""
     head_groups, result, rest = index.groups // index.samples, rows[None, None], (1,) * rows.dim()
     if head_groups > 1:
         own = blocks.arange(heads.start, heads.stop, rows).view(1, -1, *rest)
         result = result.add(own, alpha=index.grid[0])
     if index.samples > 1:
-        own = blocks.arange(samples.start, samples.stop, rows).view(-1, 1, *rest)
+        own = blocks.arange(batch.start, batch.stop, rows).view(-1, 1, *rest)
         result = result.add(own, alpha=head_groups * index.grid[0])
     return result
 
 
-def lists(index: BlockIndex, lines: Tensor, count: int, is_padded: bool) -> tuple[Tensor, Tensor]:
+def stored_blocks(
+    index: BlockIndex, lines: Tensor, count: int, is_padded: bool
+) -> tuple[Tensor, Tensor]:
     """`[..., count]` each: the lines' block columns, and their tiles.
 
     A shorter line repeats its last column, as `ABSENT`. An empty one names any column.
@@ -46,17 +51,63 @@ def lists(index: BlockIndex, lines: Tensor, count: int, is_padded: bool) -> tupl
 
 
 def tiles_at(index: BlockIndex, lines: Tensor, columns: Tensor) -> Tensor:
-    """Of any blocks, stored or not. The arguments broadcast."""
-    places = blocks.table(index, _places, _places, lines)
+    """The tile of any block, stored or not. The arguments broadcast."""
+    positions = blocks.table(index, _positions, _positions, lines)
     wanted = columns.add(lines, alpha=index.grid[1]).contiguous()
-    stored = searchsorted(places, wanted)
+    stored = searchsorted(positions, wanted)
     tiles = blocks.table(index, _entries, _entries, lines)[:, 1]
-    return tiles[stored].masked_fill(places[stored] != wanted, ABSENT)
+    return tiles[stored].masked_fill(positions[stored] != wanted, ABSENT)
 
 
-def hidden_tiles(index: BlockIndex, like: Tensor) -> Tensor:
+def masked_tiles(index: BlockIndex, like: Tensor) -> Tensor:
     """Bool `[tiles, height, width]`: True where masked."""
-    return blocks.table(index, _hidden_tiles, _hidden_tiles, like)
+    return blocks.table(index, _masked_tiles, _masked_tiles, like)
+
+
+def kept(index: BlockIndex, queries: slice, like: Tensor) -> Tensor:
+    """Bool `[B or 1, H or 1, queries, Lk]`: what the layout keeps of these rows."""
+    if blocks.is_export_or_ipu_trace():  # which has no `searchsorted`
+        return _kept_as_constant(index, queries, like)
+    count, (height, width) = queries.stop - queries.start, index.block
+    if keeps_all(index):
+        return like.new_ones((1, 1, count, index.shape[1]), dtype=torch.bool)
+    rows = blocks.arange(queries.start, queries.stop, like)[:, None]
+    groups = range(index.samples), range(index.groups // index.samples)
+    own_lines = lines(index, *groups, rows // height)
+    tiles = tiles_at(index, own_lines, blocks.arange(0, index.grid[1], like))
+    positions = (rows % height).add(tiles, alpha=height)
+    masked = masked_tiles(index, like).view(-1, width).index_select(0, positions.flatten())
+    return ~masked.view(*positions.shape[:3], -1)[..., : index.shape[1]]
+
+
+def _kept_as_constant(index: BlockIndex, queries: slice, like: Tensor) -> Tensor:
+    (height, width), (rows, cols) = index.block, index.grid
+    first, end = queries.start // height, -(-queries.stop // height)
+    result = np.zeros((index.groups, end - first, height, cols, width), bool)
+    for group, own in enumerate(result):
+        offsets = index.row_offsets[group * rows + first : group * rows + end + 1]
+        stored = slice(offsets[0], offsets[-1])
+        own[np.repeat(np.arange(end - first), np.diff(offsets)), :, index.cols[stored]] = (
+            index.kept(stored)
+        )
+    matrices = result.reshape(index.samples, -1, (end - first) * height, cols * width)
+    top = queries.start - first * height
+    own = matrices[:, :, top : top + queries.stop - queries.start, : index.shape[1]]
+    return blocks.constant(np.ascontiguousarray(own), like)
+
+
+def in_segment(options: AttentionOptions, queries: slice) -> Tensor:
+    """Bool `[B, 1, queries, Lk]`. There must be segments."""
+    of_queries, of_keys = cast(Tensor, options.q_segments), cast(Tensor, options.k_segments)
+    return of_queries[:, None, queries, None] == of_keys[:, None, None, :]
+
+
+def visible(index: BlockIndex, options: AttentionOptions, queries: slice, like: Tensor) -> Tensor:
+    """As `kept`, with the key mask and the segments."""
+    result = kept(index, queries, like)
+    if options.key_mask is not None:
+        result = result & options.key_mask[:, None, None, :]
+    return result if options.k_segments is None else result & in_segment(options, queries)
 
 
 def _spans(index: BlockIndex) -> np.ndarray:
@@ -71,11 +122,11 @@ def _entries(index: BlockIndex) -> np.ndarray:
     return entries
 
 
-def _places(index: BlockIndex) -> np.ndarray:
-    """Of the stored blocks in the whole grid, and then its end. They rise."""
+def _positions(index: BlockIndex) -> np.ndarray:
+    """The flat position of each stored block in the grid, in rising order, then the grid's size."""
     return np.append(index.stacked_rows() * index.grid[1] + index.cols, index.geometry.grid_blocks)
 
 
-def _hidden_tiles(index: BlockIndex) -> np.ndarray:
+def _masked_tiles(index: BlockIndex) -> np.ndarray:
     full = bitmask.full(index.block)
     return ~bitmask.unpack(np.concatenate([np.zeros_like(full), full, index.tiles]), index.block)

@@ -13,7 +13,7 @@ from ..._compat import autocast, tracing
 from ..._layout import arithmetic
 from ..._layout.index import BlockIndex
 from ..interface import AttentionOptions, BlockSummaries, TopKConfig, acc_dtype
-from . import blocks, tokens
+from . import blocks, layout_lookup
 
 _ELEMENTS_AT_ONCE = 2**25
 _TRACED_AT_ONCE = 2**24  # in a trace, where every key of a query counts and a row is never split
@@ -62,7 +62,7 @@ def choose(
 
     def totals(own: slice) -> list[Tensor]:
         """`[B, groups, rows, blocks]`: the scores, and how many queries see and force each."""
-        visible = tokens.visible(index, options, own, q)
+        visible = layout_lookup.visible(index, options, own, q)
         seen, forced = (
             _any_by_block(x, config.width)
             for x in (visible, _forced(visible, own, options, config))
@@ -116,7 +116,7 @@ def _check_budget_on_host(
     host = torch.from_numpy(np.empty(0))
     step = config.height * chunk_size(index.groups * keys * config.height)
     for own in slices(0, queries, step):
-        forced = _forced(tokens.kept(index, own, host), own, options, config)
+        forced = _forced(layout_lookup.kept(index, own, host), own, options, config)
         forced = _any_by_block(forced, config.width).float()
         forced = sum_by_row(forced, forced.shape[1], config.height) > 0
         if (forced.sum(-1) > config.blocks).any():
@@ -182,7 +182,7 @@ class Scorer:
             return products(q, self.pooled)
         counted = visible
         if not self._config.by_kept_keys:
-            counted = tokens.in_segment(self._options, own)
+            counted = layout_lookup.in_segment(self._options, own)
             counted = counted if self.key_mask is None else counted & self.key_mask[:, None, None]
         counted = by_block(counted, width)
         if not bounds:

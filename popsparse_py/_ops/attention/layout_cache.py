@@ -1,4 +1,4 @@
-"""The layouts to which attention lowers its patterns, of which the latest are remembered."""
+"""Lowers attention's patterns to layouts, and keeps the latest in an LRU cache."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def lower(
     backend: str,
     selects: bool,
 ) -> Layout:
-    """For attention from `q` to `k`: one group for each pattern, at each sample's position."""
+    """The layout for `q` and `k`: a group for each pattern, at each batch element's offsets."""
     if isinstance(patterns, PatternText):
         specs, calls_function = pattern_args.read(patterns), len(patterns.functions) > 0
     elif tracing.is_compiling():
@@ -86,11 +86,11 @@ def lower(
 
 
 def _is_one_whole_row(specs: Sequence[Spec], shape: Pair, offsets: Sequence[Offset]) -> bool:
-    """As in most decoding steps, where lowering would take as long as the selected keys do."""
+    """Whether one query attends to all keys. Lowering that would cost as much as a top-k step."""
     if shape[0] != 1 or not 0 < shape[1] <= limits.MAX_BLOCK_ELEMENTS:
         return False
-    sees_last_key = all(row >= col + shape[1] - 1 for row, col in offsets)
-    return all(spec.name == "full" or (spec.name == "causal" and sees_last_key) for spec in specs)
+    keeps_last_key = all(row >= col + shape[1] - 1 for row, col in offsets)
+    return all(spec.name == "full" or (spec.name == "causal" and keeps_last_key) for spec in specs)
 
 
 @functools.lru_cache(4)
@@ -124,7 +124,7 @@ def _lower_operator(
     backend: str,
     selects: bool,
 ) -> Tensor:
-    """An operator of its own, so that backward gets the very layout that forward had."""
+    """A custom op of its own, so that the backward pass gets the forward pass's layout."""
     text = PatternText(form, numbers, functions)
     positions = Positions(
         q_offset if q_offsets is None else q_offsets, k_offset if k_offsets is None else k_offsets

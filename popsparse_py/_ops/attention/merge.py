@@ -1,4 +1,4 @@
-"""`merge_attention`: one result from those over disjoint sets of keys."""
+"""`merge_attention`: combines partial results by their log-sum-exp."""
 
 from __future__ import annotations
 
@@ -15,13 +15,29 @@ from ..._utils import checks
 
 
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The `(out, lse)` of attention over the union of disjoint sets of keys.
+    """Combines attention over disjoint sets of keys into attention over their union.
 
-    A row that is empty in every part gives zeros and `-inf`, and zero gradients.
+    Where a part's row is empty, its output is ignored, even if NaN. A row that is empty in every
+    part gives zeros, `-inf` and zero gradients.
 
     Args:
-        outs: each part's `[..., Dv]`, from `attention(..., return_lse=True)` without `sinks`.
-        lses: each part's `[...]`, which is `-inf` for an empty row.
+        outs: Each part's output, `[..., Dv]`, from `attention(..., return_lse=True)` without
+            `sinks`. The parts may also come stacked in one tensor.
+        lses: Each part's log-sum-exp, `[...]`, which is `-inf` for an empty row.
+
+    Returns:
+        The pair `(out, lse)`, which can be merged again.
+
+    Examples:
+        >>> q, v = torch.zeros(1, 1, 1, 8), torch.tensor([1.0, 2.0, 6.0]).view(1, 1, 3, 1)
+        >>> k = torch.zeros(1, 1, 3, 8)
+        >>> parts = [
+        ...     ps.attention(q, k[:, :, keys], v[:, :, keys], P.full(), return_lse=True)
+        ...     for keys in (slice(0, 2), slice(2, 3))
+        ... ]
+        >>> out, lse = ps.merge_attention(*zip(*parts))
+        >>> round(out.item(), 4), round(lse.exp().item(), 4)
+        (3.0, 3.0)
     """
     outs, lses = _parts("outs", outs), _parts("lses", lses)
     if len(outs) != len(lses):
@@ -35,16 +51,16 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
     if running_on_ipu():
         require_elements(outs[0].shape)
 
-    wide, empty = acc_dtype(torch.promote_types(outs[0].dtype, lses[0].dtype)), -float("inf")
-    lses = [lse.to(wide).unsqueeze(-1) for lse in lses]
+    dtype, empty = acc_dtype(torch.promote_types(outs[0].dtype, lses[0].dtype)), -float("inf")
+    lses = [lse.to(dtype).unsqueeze(-1) for lse in lses]
     peak = functools.reduce(torch.maximum, [lse.detach() for lse in lses])
     is_empty = peak == empty
     peak = peak.masked_fill(is_empty, 0)
     masses = [(lse - peak).exp() for lse in lses]
     total = functools.reduce(torch.add, masses).masked_fill(is_empty, 1)
-    # Other kernels leave NaN in an empty row.
+    # Other libraries' kernels leave NaN in an empty row.
     shares = [
-        out.masked_fill(lse == empty, 0).to(wide) * (mass / total)
+        out.masked_fill(lse == empty, 0).to(dtype) * (mass / total)
         for out, lse, mass in zip(outs, lses, masses)
     ]
     merged = functools.reduce(torch.add, shares).to(outs[0].dtype)

@@ -16,25 +16,25 @@ from ...patterns import Pattern
 
 
 class Positions(NamedTuple):
-    """Of the first query and the first key: each one number, or int64 `[B]` for each sample.
+    """The positions of the first query and the first key: each a number, or int64 `[B]`.
 
-    A tensor that came from the host stays there, where lowering can read it without a wait.
+    A tensor that came from the host stays there, where lowering can read it without a host sync.
     """
 
     queries: int | Tensor
     keys: int | Tensor
 
     def offsets(self) -> tuple[Positions, ...]:
-        """In numbers: one for each sample, or one for all."""
+        """As Python numbers: a pair for each batch element, or one pair for all."""
         queries, keys = self
         if type(queries) is int and type(keys) is int:
             return (self,)
-        rows, cols = _listed("q_offset", queries), _listed("k_offset", keys)
+        rows, cols = _as_numbers("q_offset", queries), _as_numbers("k_offset", keys)
         count = max(len(rows), len(cols))
         return tuple(map(Positions, rows * (count // len(rows)), cols * (count // len(cols))))
 
     def distance(self, q: Tensor) -> int | Tensor:
-        """The first key's position minus the first query's. A tensor lies beside `q`."""
+        """The first key's position minus the first query's. A tensor is on `q`'s device."""
         queries, keys = [device_tables.moved(x, q) if isinstance(x, Tensor) else x for x in self]
         return keys - queries
 
@@ -52,7 +52,11 @@ def check(
     are_needed: bool,
     are_allowed: bool,
 ) -> Positions:
-    """`are_needed` even under `full()`, and `are_allowed` even beside a layout."""
+    """Checks both offsets.
+
+    `are_needed`: something reads them even under `full()`. `are_allowed`: they may be given with
+    a layout, which has no use for them itself.
+    """
     if q_offset is None and type(k_offset) is int and k_offset == 0 and queries == keys:
         return _FROM_ZERO
     must_read = not are_allowed if isinstance(mask, Layout) else _has_positions(mask)
@@ -62,8 +66,8 @@ def check(
         if isinstance(of_queries, Tensor) or isinstance(of_keys, Tensor) or of_queries or of_keys:
             raise ValueError(
                 f"a layout takes no offsets, got q_offset={q_offset} and k_offset={k_offset}: "
-                "give them to Layout.from_pattern, or pass the pattern itself. Beside a layout "
-                "they serve only relative_bias and select"
+                "give them to Layout.from_pattern, or pass the pattern itself. With a layout, "
+                "they apply only to relative_bias and select"
             )
     elif q_offset is None and queries != keys and (are_needed or _has_positions(mask)):
         aligned = f"k_offset + {keys - queries}"
@@ -80,7 +84,7 @@ def _has_positions(mask: Layout | Sequence[Pattern]) -> bool:
 
 
 def _position(name: str, value: Any, q: Tensor, must_read: bool) -> int | Tensor:
-    """Unless the host `must_read` it, a tensor stays on its device, and nothing waits."""
+    """A tensor stays on its device, with no host sync, unless lowering `must_read` it."""
     if type(value) is int or not isinstance(value, Tensor):
         return checks.integer(name, value, -MAX_POSITION, MAX_POSITION)
     checks.tensor(name, value)
@@ -89,7 +93,8 @@ def _position(name: str, value: Any, q: Tensor, must_read: bool) -> int | Tensor
         raise TypeError(f"{name} must be an integer or a tensor of integers, got {value.dtype}")
     if value.numel() != 1 and value.shape != q.shape[:1]:
         raise ValueError(
-            f"{name} must have shape ({q.shape[0]},), one for each sample, got {tuple(value.shape)}"
+            f"{name} must have shape ({q.shape[0]},), one for each batch element, "
+            f"got {tuple(value.shape)}"
         )
     if value.is_meta and not q.is_meta:
         raise ValueError(f"{name} must hold values, as q does, but it is on 'meta'")
@@ -97,13 +102,13 @@ def _position(name: str, value: Any, q: Tensor, must_read: bool) -> int | Tensor
     if tracing.running_on_ipu() and not (is_readable and value.numel() == 1):
         raise ValueError(
             f"{name} must be a number under PopTorch, whose programs have fixed layouts, "
-            "got a tensor: give each sample's position as a key_mask or a bias"
+            "got a tensor: express the positions as a key_mask or a bias"
         )
     if is_readable and not (must_read or value.is_cpu or q.is_cpu):
         fault = f"{name} must lie between {-MAX_POSITION} and {MAX_POSITION}"
         tracing.require((value.long() >= -MAX_POSITION) & (value.long() <= MAX_POSITION), fault)
     elif is_readable:
-        numbers = _listed(name, value)
+        numbers = _as_numbers(name, value)
         if len(numbers) == 1:
             return numbers[0]
     device = value.device if is_readable and value.is_cpu else q.device
@@ -115,8 +120,8 @@ def _is_readable(tensor: Tensor) -> bool:
     return values is not None and values.dim() == tensor.dim()
 
 
-def _listed(name: str, position: int | Tensor) -> list[int]:
-    """One number for each sample, or a single one if they are all the same."""
+def _as_numbers(name: str, position: int | Tensor) -> list[int]:
+    """One number for each batch element, or a single one if they are all the same."""
     if not isinstance(position, Tensor):
         return [position]
     if not _is_readable(position):

@@ -1,4 +1,4 @@
-"""Patterns as an operator's arguments: their form as text, and their numbers beside it.
+"""Patterns as a custom op's arguments: their form as text, and their numbers beside it.
 
 The numbers stay out of the text so that they may be symbolic, as in `prefix_lm(length // 2)`.
 """
@@ -17,7 +17,7 @@ _NUMBER, _FUNCTION = "#", "?"
 
 
 class PatternText(NamedTuple):
-    form: str  # the specs as nested brackets, with a mark in place of each number and function
+    form: str  # the specs as nested brackets, with a symbol in place of each number and function
     numbers: list[int]
     functions: Sequence[Tensor | int]  # handles or, in an export, tokens
 

@@ -1,11 +1,12 @@
-"""Attention composed of the sampled product, softmax and the product, on any back end.
+"""Attention without a fused kernel: as SDDMM, softmax and SpMM on any backend, or by gathering.
 
-`listed` takes the place of those steps on `portable` and for a selection, unless the call is
-traced for another runtime. There `gathered` serves a selection.
+Gathering (`portable/attention.py`) serves every selection, and all of `portable` unless the call
+is traced for another runtime.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,12 @@ from torch import SymInt, Tensor
 
 from ..._backends.interface import AttentionOptions, AttentionOutput, acc_dtype
 from ..._backends.ipu.ops import require_elements, zeros
-from ..._backends.portable import blocks
+from ..._backends.portable import attention as gathering
+from ..._backends.portable import blocks, layout_lookup, non_finite, score_mods
 from ..._backends.portable.matmul_softmax import logsumexp
 from ..._compat.tracing import running_on_ipu
 from ..._layout.index import BlockIndex
 from ...layout import Layout
-from .. import gathered, listed, scores
 from ..matmul import sddmm, spmm
 from ..softmax import softmax
 
@@ -26,68 +27,89 @@ from ..softmax import softmax
 def attention(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: AttentionOptions, backend: str
 ) -> AttentionOutput:
+    index, selects = layout._index, options.block_indices is not None
     if running_on_ipu():
         require_elements((*q.shape, v.shape[3]))
         if not layout.num_blocks:
             return _of_no_keys(q, k, v, options)
-    selects = options.block_indices is not None
     is_traced = blocks.is_export_or_ipu_trace() or isinstance(q.shape[0], SymInt)
-    if (selects or (backend == "portable" and not is_traced)) and layout.num_blocks and q.shape[0]:
-        return (gathered if is_traced else listed).attention(q, k, v, layout._index, options)
+    gathers = (selects or (backend == "portable" and not is_traced)) and layout.num_blocks
+    if not (gathers and q.shape[0]):
+        attend = functools.partial(_in_three_steps, layout, options, backend)
+    elif is_traced:
+        attend = functools.partial(gathering.traced, index, options)
+    elif q.shape[2] < k.shape[2] or non_finite.can_branch(q):  # it may read little of a KV cache
+        return score_mods.as_output(*gathering.chunked(index, options, True, q, k, v))
+    else:
+        attend = functools.partial(gathering.chunked, index, options, False)
+    masks = selects or score_mods.may_mask(options) or not layout_lookup.keeps_all(index)
+    if masks and backend != "ipu" and not running_on_ipu():  # PopTorch cannot test for NaN
+        return score_mods.as_output(*non_finite.isolate(attend, q, k, v))
+    return score_mods.as_output(*attend(q, k, v))
+
+
+def _in_three_steps(
+    layout: Layout, options: AttentionOptions, backend: str, q: Tensor, k: Tensor, v: Tensor
+) -> list[Tensor]:
     dtype = q.dtype if backend == "ipu" else acc_dtype(q.dtype)  # of the two products
-    folding = Folding(q, layout._index)
+    mapping = BatchHeadMapping(q, layout._index)
     if options.key_mask is not None:
-        hidden = ~options.key_mask[:, None, :, None]
-        k, v = (x.expand(folding.batch, -1, -1, -1).masked_fill(hidden, 0) for x in (k, v))
-    queries, keys, values = (folding.fold(x.to(dtype)) for x in (q, k, v))
+        masked = ~options.key_mask.unsqueeze(1).unsqueeze(3)
+        k, v = (x.expand(mapping.batch, -1, -1, -1).masked_fill(masked, 0) for x in (k, v))
+    queries, keys, values = (mapping.fold(x.to(dtype)) for x in (q, k, v))
     scale = options.scale if options.scale_tensor is None else options.scale_tensor.to(dtype)
     products = sddmm(queries * scale, keys.transpose(2, 3), layout, backend)
-    found = scores.from_products(folding.by_sample(products), folding, options)
-    found = found.reshape(products.shape)
-    weights = softmax(found, layout, backend).to(dtype)
+    scores = score_mods.apply(mapping.unflatten(products), mapping, options).reshape(products.shape)
+    weights = softmax(scores, layout, backend).to(dtype)
     if options.dropout_p:
-        weights = scores.drop(folding.by_sample(weights), folding, options).reshape(products.shape)
-    out = folding.unfold(spmm(weights, values, layout, False, False, backend))
+        weights = score_mods.dropout(mapping.unflatten(weights), mapping, options)
+        weights = weights.reshape(products.shape)
+    out = mapping.unfold(spmm(weights, values, layout, False, False, backend))
     if options.sinks is None and not options.returns_lse:
-        return AttentionOutput(out.to(q.dtype), None, None)
-    return scores.finish(out, folding.unfold(logsumexp(found, layout._index)), options, q.dtype)
+        return [out.to(q.dtype)]
+    lse = mapping.unfold(logsumexp(scores, layout._index))
+    return score_mods.finish(out, lse, options, q.dtype)
 
 
 def _of_no_keys(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> AttentionOutput:
     out = zeros((*q.shape[:3], v.shape[3]), [q, k, v])
-    lse = zeros(q.shape[:3], [q]).float() + scores.MASKED if options.returns_lse else None
+    lse = zeros(q.shape[:3], [q]).float() + score_mods.MASKED if options.returns_lse else None
     return AttentionOutput(out, None, lse)
 
 
-class Folding:
-    """Samples, and heads, are groups if each has a mask of its own, and else part of the batch."""
+class BatchHeadMapping:
+    """Maps attention's batch and heads to the batch and groups of SDDMM and SpMM.
+
+    Each of the two becomes groups if the layout differs along it, and else joins the batch. This is
+    also the `ScoreIndexer` of the three steps.
+    """
 
     def __init__(self, q: Tensor, index: BlockIndex) -> None:
         self.index = index
         self.batch, self.heads = q.shape[:2]
         self.sizes = (self.batch, self.heads, *index.shape)
-        self._sample_groups, self._head_groups = index.samples, index.groups // index.samples
-        # How many samples, and how many heads, share each group.
+        self._batch_groups, self._head_groups = index.samples, index.groups // index.samples
+        # How many batch elements, and how many heads, share each group.
         self._sharing = self.batch if index.samples == 1 else 1, self.heads // self._head_groups
 
     def fold(self, x: Tensor) -> Tensor:
-        """`[B or 1, H or Hkv, rows, n]` as the steps' `[batch, groups, rows, n]`."""
+        """`[B or 1, H or Hkv, rows, n]` as `[batch, groups, rows, n]`."""
         _, own_heads, rows, n = x.shape
-        x = x[:, :, None].expand(self.batch, own_heads, self.heads // own_heads, rows, n)
+        x = x.unsqueeze(2).expand(self.batch, own_heads, self.heads // own_heads, rows, n)
         return self._spread(x.reshape(self.batch, self.heads, rows, n)).flatten(0, 1)
 
     def unfold(self, x: Tensor) -> Tensor:
-        """The reverse, to `[B, H, rows, n]`."""
-        if self._sample_groups > 1 and self._head_groups == 1:
+        """The reverse of `fold`, to `[B, H, rows, n]`."""
+        if self._batch_groups > 1 and self._head_groups == 1:
             return x.transpose(0, 1).contiguous()
         return x.reshape(self.batch, self.heads, *x.shape[2:])
 
-    def by_sample(self, values: Tensor) -> Tensor:
-        """The steps' values as `[sharing samples, sharing heads, blocks, height, width]`."""
+    def unflatten(self, values: Tensor) -> Tensor:
+        """Block values as `[sharing batch, sharing heads, blocks, height, width]`."""
         return values.reshape(*self._sharing, *values.shape[1:])
 
     def at(self, x: Tensor) -> Tensor:
-        """`[B or 1, H or 1, Lq or 1, Lk or 1]` as values that broadcast with `by_sample`'s."""
+        """`[B or 1, H or 1, Lq or 1, Lk or 1]` as values that broadcast with `unflatten`'s."""
         spread = self._spread(x)
         gathered = blocks.gather(spread.flatten(0, 1), self.index)
         return gathered.reshape(*spread.shape[:2], *gathered.shape[1:])
@@ -98,8 +120,8 @@ class Folding:
         if options.distances is None:
             slots = blocks.constant(np.clip(distances, -reach, reach)[None] + reach, table)
         else:
-            of_samples = blocks.constant(distances, table) + options.distances[:, None, None]
-            slots = of_samples.clamp(-reach, reach) + reach
+            of_batch = blocks.constant(distances, table) + options.distances[:, None, None]
+            slots = of_batch.clamp(-reach, reach) + reach
         found = table.index_select(1, slots.flatten()).reshape(table.shape[0], *slots.shape)
         return self._along_diagonals(found.transpose(0, 1))
 
@@ -112,23 +134,23 @@ class Folding:
     def _along_diagonals(self, x: Tensor) -> Tensor:
         """As `at`, for `[B or 1, H or 1]` of matrices in the shape of `_distances()`."""
         spread = self._spread(x)
-        samples, heads, groups, count, _ = spread.shape
+        batch, heads, groups, count, _ = spread.shape
 
-        def places(index: BlockIndex) -> np.ndarray:
+        def positions(index: BlockIndex) -> np.ndarray:
             of_blocks = index.derived(_diagonals, _diagonals).of_blocks
             return index.coordinates()[0] % groups * count + of_blocks
 
-        chosen = blocks.table(self.index, ("diagonal places", groups), places, x)
-        stacked = spread.reshape(samples, heads, groups * count, *self.index.block)
+        chosen = blocks.table(self.index, ("diagonal positions", groups), positions, x)
+        stacked = spread.reshape(batch, heads, groups * count, *self.index.block)
         return stacked.index_select(2, chosen)
 
     def _spread(self, x: Tensor) -> Tensor:
-        """`[B or 1, H or 1, a, b]` as `[sharing samples or 1, sharing heads or 1, G, a, b]`.
+        """`[B or 1, H or 1, a, b]` as `[sharing batch or 1, sharing heads or 1, G, a, b]`.
 
         `G` divides the number of groups, and group `g` takes entry `g % G`.
         """
-        if self._sample_groups == 1:
-            return x[:, None] if self._head_groups > 1 else x[:, :, None]
+        if self._batch_groups == 1:
+            return x.unsqueeze(1 if self._head_groups > 1 else 2)
         if self._head_groups == 1:
             return x.transpose(0, 1)[None]
         heads = x.shape[1] if x.shape[0] == 1 else self.heads

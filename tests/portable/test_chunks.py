@@ -9,9 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py._backends.portable import topk
 from popsparse_py._compat import tracing, versions
-from popsparse_py._ops import cutting
 
 from support import dense, properties, targets
 from support.problems import Problem
@@ -19,7 +17,7 @@ from support.watching import Watch
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 
-# Its rows come in three pieces, of which one has the first and the last, ragged one.
+# Its rows come in three chunks, of which one has the first and the last, ragged one.
 MASK = torch.eye(7, dtype=torch.bool)
 MASK[0] = MASK[6] = MASK[3, 1:4] = True
 MASK[4] = False
@@ -29,18 +27,18 @@ KEPT = torch.arange(7)[None] != 2
 
 
 @pytest.fixture(autouse=True)
-def _in_small_pieces(monkeypatch):
-    monkeypatch.setattr(cutting, "_ELEMENTS_AT_ONCE", 400)
+def _in_small_chunks(set_chunk_elements):
+    set_chunk_elements(attention=400)
     with ps.use_backend("portable"):
         yield
 
 
 @pytest.mark.parametrize("check", properties.ALL[3:])
-def test_random_problems(check, monkeypatch):
+def test_random_problems(check, set_chunk_elements):
     for seed in range(10):
         print("seed", seed)
-        monkeypatch.setattr(cutting, "_ELEMENTS_AT_ONCE", 2 ** (15 + seed % 4))
-        monkeypatch.setattr(topk, "_ELEMENTS_AT_ONCE", 2 ** (7 + seed % 4))
+        set_chunk_elements(attention=2 ** (15 + seed % 4))
+        set_chunk_elements(topk=2 ** (7 + seed % 4))
         check(Problem(targets.load("portable"), seed))
 
 
@@ -105,7 +103,7 @@ def test_a_transform_equals_that_of_dense_attention(transform, selects):
 
 
 @pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(-x), lambda f, x: functionalize(f)])
-def test_a_tracer_follows_the_pieces(trace):
+def test_a_tracer_follows_the_chunks(trace):
     x = torch.randn(1, 2, 7, 2, dtype=torch.float64)
     found = trace(lambda x: ps.attention(x, x, x, LAYOUT), x)(x)
     dense.assert_close(found, dense.attention(x, x, x, MASK))
@@ -157,9 +155,9 @@ def test_dropout_keeps_the_mask_of_the_cpu_kernels_eager_or_compiled(selects):
         torch.testing.assert_close(result, results[0])
 
 
-@pytest.mark.parametrize("at_once", [2**12, 2**27])
-def test_a_key_s_many_gradients_are_summed_in_float32(at_once, monkeypatch):
-    monkeypatch.setattr(cutting, "_ELEMENTS_AT_ONCE", at_once)
+@pytest.mark.parametrize("elements", [2**12, 2**27])
+def test_a_key_s_many_gradients_are_summed_in_float32(elements, set_chunk_elements):
+    set_chunk_elements(attention=elements)
     q, v = torch.zeros(1, 1, 600, 1).bfloat16(), torch.ones(1, 1, 1, 1).bfloat16()
     layout = ps.Layout.from_pattern(P.full(), (600, 1), 1)
     assert gradient(lambda x: ps.attention(q, v, x, layout).sum(), v) == 600
@@ -173,8 +171,8 @@ def test_a_backward_pass_under_autocast_keeps_its_accuracy():
     assert (found - expected).abs().max() < 2**-7 * expected.abs().max()
 
 
-def test_a_shared_key_of_nan_reaches_only_the_samples_that_see_it(monkeypatch):
-    monkeypatch.setattr(cutting, "_ELEMENTS_AT_ONCE", 2**27)
+def test_a_shared_key_of_nan_reaches_only_the_batch_elements_that_attend_to_it(set_chunk_elements):
+    set_chunk_elements(attention=2**27)
     q, (k, v) = torch.randn(3, 2, 1, 4, requires_grad=True), torch.randn(2, 1, 1, 9, 4)
     k[:, :, 0], v[:, :, 1], v[:, :, 2] = torch.nan, torch.nan, torch.nan
     key_mask = torch.arange(9) >= torch.tensor([[2], [3], [5]])
@@ -188,20 +186,20 @@ def test_a_shared_key_of_nan_reaches_only_the_samples_that_see_it(monkeypatch):
 
 
 @pytest.mark.parametrize("uneven", ["rows", "heads"])
-def test_a_few_long_lists_do_not_pad_all_the_others(uneven, monkeypatch):
+def test_a_few_long_lists_do_not_pad_all_the_others(uneven, set_chunk_elements):
     def written(mask):
         with Watch() as watch:
             ps.attention(x, x, x, mask)
         return watch.written
 
-    monkeypatch.setattr(cutting, "_ELEMENTS_AT_ONCE", 2**27)
+    set_chunk_elements(attention=2**27)
     x, window = torch.empty(1, 16, 4096, 8, device="meta"), P.sliding_window(256)
     mask = window | P.global_tokens(1) if uneven == "rows" else [P.causal()] + [window] * 15
     assert written(mask) < 2 * written(window)
 
 
-def test_padding_brings_no_nan_into_a_short_or_an_empty_row(monkeypatch):
-    monkeypatch.setattr(cutting, "_ELEMENTS_AT_ONCE", 2**27)
+def test_padding_brings_no_nan_into_a_short_or_an_empty_row(set_chunk_elements):
+    set_chunk_elements(attention=2**27)
     layout = ps.Layout.from_block_mask([[1, 1, 1], [0, 0, 0], [0, 1, 0]], 2)
     q, k = torch.randn(1, 1, 6, 2, requires_grad=True), torch.full((1, 1, 6, 2), torch.nan)
     k[:, :, 2:4] = 1

@@ -1,0 +1,178 @@
+"""The `autograd.Function` of attention, and the custom ops that a compiled graph calls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _backends
+from ..._backends.interface import AttentionGradOutput, AttentionOptions, AttentionOutput, acc_dtype
+from ..._compat import autograd, tracing
+from ..._compat.custom_op import custom_op
+from ...layout import Layout
+from .. import dispatch
+from . import unfused
+
+# The arguments of `Attention`, which end with the options.
+_INPUTS = ("layout", "backend", "q", "k", "v", *AttentionOptions._fields)
+# The positions of the options that are tensors, and so must be saved through autograd.
+_TENSORS = tuple(n for n, x in enumerate(AttentionOptions()) if x is None)
+
+
+def returned(results: AttentionOutput) -> Tensor | tuple[Tensor, Tensor]:
+    return results.out if results.lse is None else (results.out, results.lse)
+
+
+def is_fused(backend: str, q: Tensor, v: Tensor, layout: Layout, options: AttentionOptions) -> bool:
+    return backend in _backends.NATIVE and _backends.load(backend).supports_fused_attention(
+        q, v, layout._index, options
+    )
+
+
+class Attention(torch.autograd.Function):
+    """Takes the options flattened, since autograd sees only tensors that are direct arguments."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, layout: Layout, backend: str, q: Tensor, k: Tensor, v: Tensor, *fields: Any
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        if tracing.is_compiling():
+            out, softmax_stats, *lse = _attention_operator(
+                layout._handle, backend, q, k, v, *fields
+            )
+            results = AttentionOutput(out, softmax_stats, lse[0] if lse else None)
+        else:
+            options = AttentionOptions(*fields)
+            results = _backends.load(backend).attention(q, k, v, layout._index, options)
+        if ctx is not None:
+            scalars = [x if n not in _TENSORS else None for n, x in enumerate(fields)]
+            ctx.call = layout, backend, scalars
+            ctx.save_for_backward(
+                q, k, v, results.out, results.softmax_stats, *[fields[n] for n in _TENSORS]
+            )
+        return returned(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        layout, backend, scalars = ctx.call
+        grad_out, backend = dispatch.upstream(grads[0], backend)
+        grad_lse, backend = dispatch.upstream(grads[1], backend) if grads[1:] else (None, backend)
+        q, k, v, out, softmax_stats, *tensors = ctx.saved_tensors
+        fields = list(scalars)
+        for n, tensor in zip(_TENSORS, tensors):
+            fields[n] = tensor
+        wanted = [name for name, needed in zip(_INPUTS, ctx.needs_input_grad) if needed]
+        arguments: Any = backend, wanted, q, k, v, out, softmax_stats, grad_out, grad_lse, *fields
+        if tracing.is_compiling():
+            found = _attention_backward_operator(layout._handle, *arguments)
+        elif torch.is_grad_enabled():
+            found = _NoSecondDerivative.apply(layout, *arguments)
+        else:
+            found = _gradients(layout, *arguments)
+        by_name = dict(zip(wanted, found))
+        return tuple([by_name.get(name) for name in _INPUTS])
+
+
+def _gradients(
+    layout: Layout,
+    backend: str,
+    wanted: list[str],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_stats: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    *fields: Any,
+) -> list[Tensor]:
+    """The gradient of each input that `wanted` names."""
+    options = AttentionOptions(*fields)
+    if is_fused(backend, q, v, layout, options):
+        results = AttentionOutput(out, softmax_stats, None)
+        grad_output = AttentionGradOutput(grad_out, grad_lse)
+        grads = _backends.load(backend).attention_backward(
+            q, k, v, layout._index, options, results, grad_output, wanted
+        )
+        return [grads[name] for name in wanted]
+    # Only tensors pass from a forward custom op to its backward one, so this recomputes.
+    with autograd.recording():
+        given = {"q": q, "k": k, "v": v, **options._asdict()}
+        inputs: dict[str, Any] = {
+            name: x.detach().requires_grad_(name in wanted) if isinstance(x, Tensor) else x
+            for name, x in given.items()
+        }
+        leaves = [inputs[name] for name in wanted]
+        q, k, v = (inputs.pop(name) for name in "qkv")
+        recomputed = unfused.attention(q, k, v, layout, AttentionOptions(**inputs), backend)
+        if grad_lse is None or recomputed.lse is None or not recomputed.lse.requires_grad:
+            return list(torch.autograd.grad(recomputed.out, leaves, grad_out))
+        return list(
+            torch.autograd.grad([recomputed.out, recomputed.lse], leaves, [grad_out, grad_lse])
+        )
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """Raises in a second derivative. Autograd can skip the node that `once_differentiable` adds."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(_gradients(*arguments))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise RuntimeError(
+            'fused attention has no second derivative: run it with use_backend("portable")'
+        )
+
+
+def _fake_attention(
+    layout: Tensor, backend: str, q: Tensor, k: Tensor, v: Tensor, *fields: Any
+) -> list[Tensor]:
+    rows, dtype = q.shape[:3], acc_dtype(q.dtype)
+    lse = [q.new_empty(rows, dtype=dtype)] if AttentionOptions(*fields).returns_lse else []
+    return [q.new_empty((*rows, v.shape[3])), q.new_empty((*rows, 2), dtype=dtype), *lse]
+
+
+@custom_op(_fake_attention, AttentionOptions)
+def _attention_operator(
+    layout: Tensor, backend: str, q: Tensor, k: Tensor, v: Tensor, *fields: Any
+) -> list[Tensor]:
+    """The fields of `AttentionOutput`, without `lse` if there is none."""
+    options, mask = AttentionOptions(*fields), Layout._of_handle(layout)
+    if is_fused(backend, q, v, mask, options):
+        results = _backends.load(backend).attention(q, k, v, mask._index, options)
+    else:
+        with torch.no_grad():
+            results = unfused.attention(q, k, v, mask, options, backend)
+        unused = q.new_zeros((*q.shape[:3], 2), dtype=acc_dtype(q.dtype))
+        results = results._replace(softmax_stats=unused)
+    return [x.contiguous() for x in results if x is not None]
+
+
+def _fake_backward(
+    layout: Tensor, backend: str, wanted: list[str], q: Tensor, k: Tensor, v: Tensor, *rest: Any
+) -> list[Tensor]:
+    options = AttentionOptions(*rest[-len(AttentionOptions._fields) :])
+    inputs = {"q": q, "k": k, "v": v, **options._asdict()}
+    return [inputs[name].new_empty(inputs[name].shape) for name in wanted]
+
+
+@custom_op(_fake_backward, AttentionOptions)
+def _attention_backward_operator(
+    layout: Tensor,
+    backend: str,
+    wanted: list[str],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_stats: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    *fields: Any,
+) -> list[Tensor]:
+    arguments: Any = backend, wanted, q, k, v, out, softmax_stats, grad_out, grad_lse, *fields
+    return [x.contiguous() for x in _gradients(Layout._of_handle(layout), *arguments)]
