@@ -24,10 +24,29 @@ _WORKABLE = {*checks.FLOAT_DTYPES, *checks.INTEGER_DTYPES, torch.bool, torch.com
 
 
 class BlockSparseTensor:
-    """A batch of matrices that are zero outside `layout`.
+    """A batch of matrices that are zero outside a layout.
 
-    `values` is `[..., num_blocks, height, width]`, of any dtype. Its slots outside the mask are
-    ignored on input, even if they hold NaN, and are zero in computed results.
+    | Operation | Meaning |
+    |---|---|
+    | `sparse @ dense`, `dense @ sparse` | SpMM. Leading dimensions broadcast. |
+    | `+`, `-` | With a tensor on an equal layout. `-sparse` negates. |
+    | `*`, `/` | With a scalar. |
+    | `torch.matmul`, `mm`, `bmm`, `transpose`, `softmax`, `F.linear` | As for a dense tensor. |
+
+    Other torch functions raise `TypeError`. With a grouped layout, dimension -3 of a dense operand
+    is the group, and the leading dimensions of `values` align with those before it. A tensor that
+    is built on a layer's `weight` raises once pruning or loading gives that another layout.
+
+    Args:
+        values: `[..., num_blocks, height, width]`, of any dtype. It is not copied. Slots outside
+            the mask are ignored on input, even if they hold NaN, and are zero in computed results.
+        layout: The kept elements.
+
+    Examples:
+        >>> layout = ps.Layout.from_block_mask([[1, 0], [0, 1]], block=2)
+        >>> sparse = ps.BlockSparseTensor(torch.ones(2, 2, 2), layout)
+        >>> sparse @ torch.arange(4.0)
+        tensor([1., 1., 5., 5.])
     """
 
     __array_ufunc__ = None  # so that `numpy_scalar * sparse` reaches __rmul__
@@ -45,7 +64,15 @@ class BlockSparseTensor:
 
     @classmethod
     def from_dense(cls, dense: Tensor, layout: Layout) -> BlockSparseTensor:
-        """The kept elements of `[..., M, N]`, or of `[..., G, M, N]` for a grouped layout."""
+        """Gathers the elements of a dense tensor that a layout keeps.
+
+        Args:
+            dense: `[..., M, N]`, or `[..., G, M, N]` for a grouped layout.
+            layout: The elements to keep.
+
+        Returns:
+            A sparse tensor, through which gradients reach `dense`.
+        """
         checks.tensor("dense", dense)
         _check_layout(layout)
         if dense.shape[-2:] != layout.shape:
@@ -63,7 +90,23 @@ class BlockSparseTensor:
     def from_coo(
         cls, rows: Any, cols: Any, values: Any, shape: Sequence[int], block: checks.Block = 1
     ) -> BlockSparseTensor:
-        """From element coordinates and `[..., entries]` values. Repeats are summed."""
+        """Builds a tensor from element coordinates. The values of repeated coordinates are summed.
+
+        Args:
+            rows: The row of each entry.
+            cols: The column of each entry.
+            values: `[..., entries]`.
+            shape: The matrix's `(M, N)`.
+            block: The size of a block, or its `(height, width)`.
+
+        Returns:
+            A sparse tensor whose layout keeps exactly these elements.
+
+        Examples:
+            >>> ps.BlockSparseTensor.from_coo([0, 1, 1], [1, 0, 0], [5, 1, 2], (2, 2)).to_dense()
+            tensor([[0, 5],
+                    [3, 0]])
+        """
         rows, cols, geometry = _checked_coordinates(rows, cols, shape, block)
         try:
             values = torch.as_tensor(values)
@@ -82,6 +125,7 @@ class BlockSparseTensor:
 
     @property
     def layout(self) -> Layout:
+        """The kept elements."""
         return self._layout.T if self._transposed else self._layout
 
     @property
@@ -103,18 +147,22 @@ class BlockSparseTensor:
 
     @property
     def ndim(self) -> int:
+        """The length of `shape`."""
         return len(self.shape)
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the values."""
         return self._values.dtype
 
     @property
     def device(self) -> torch.device:
+        """The device of the values."""
         return self._values.device
 
     @property
     def requires_grad(self) -> bool:
+        """Whether the values require grad."""
         return self._values.requires_grad
 
     @property
@@ -125,7 +173,7 @@ class BlockSparseTensor:
 
     @property
     def mT(self) -> BlockSparseTensor:
-        """The transposed matrices. No value moves."""
+        """The transposed matrices. No value moves until `values` is read."""
         result = self._with(self._values)
         result._transposed = not self._transposed
         return result
@@ -140,15 +188,17 @@ class BlockSparseTensor:
         return self
 
     def detach(self) -> BlockSparseTensor:
+        """As `torch.Tensor.detach`, on the values."""
         return self._with(self._values.detach())
 
     def to_dense(self) -> Tensor:
+        """Returns the matrices as a dense tensor of `shape`, zero outside the layout."""
         values = _workable(_stacked(self._checked_values()))
         dense = dense_conversion.to_dense(values, self._layout).to(self.dtype)
         return (dense.transpose(2, 3) if self._transposed else dense).reshape(self.shape)
 
     def softmax(self) -> BlockSparseTensor:
-        """Over the kept elements of each row. `-inf` counts as masked; an empty row is zero."""
+        """Softmax over the kept elements of each row. `-inf` is masked; an empty row is zero."""
         checks.floating("values", self._values)
         values, layout = self.values, self.layout
         result = softmax(_stacked(values), layout)
@@ -278,9 +328,21 @@ def _workable(values: Tensor) -> Tensor:
 
 
 def masked_matmul(a: Tensor, b: Tensor, layout: Layout) -> BlockSparseTensor:
-    """`a @ b`, computed only at the kept elements. Leading dimensions broadcast.
+    """Computes `a @ b` at the kept elements only (SDDMM).
 
-    For a grouped layout, dimension -3 of `a` and `b` is the group.
+    Args:
+        a: `[..., M, K]`. Leading dimensions broadcast with those of `b`.
+        b: `[..., K, N]`.
+        layout: The elements to compute. If it is grouped, dimension -3 of `a` and `b` is the group.
+
+    Returns:
+        The product, as a sparse tensor on `layout`.
+
+    Examples:
+        >>> layout = ps.Layout.from_pattern(P.causal(), (2, 2), block=2)
+        >>> ps.masked_matmul(torch.ones(2, 3), torch.ones(3, 2), layout).to_dense()
+        tensor([[3., 0.],
+                [3., 3.]])
     """
     _check_layout(layout)
     return BlockSparseTensor(broadcast.sddmm(a, b, layout), layout)

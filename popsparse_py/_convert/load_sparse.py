@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from .._compat import modules
 from ..layout import Layout
-from ..nn import _checkpoint, _int8
+from ..nn import _checkpoint, _copying, _int8
 from . import carry_over, find_modules, hf_checkpoint, replace
 
 # The entries of a layer's state that its replacement redefines. The others carry over.
@@ -125,7 +125,7 @@ def _empty(name: str, layer: Any, layout: Layout, is_int8: bool) -> nn.Module:
             f"layer {name!r} was saved as a block-sparse {'int8' if is_int8 else 'float'} layer, "
             f"but cannot become one, since {reason}: put a plain layer in its place first"
         )
-    like, shape = _checkpoint.current_weight(layer), (layout.num_blocks, *layout.block)
+    like, shape = _copying.current_weight(layer), (layout.num_blocks, *layout.block)
     if not is_int8:
         dtype = layer.dtype if replace.is_int8(layer) else like.dtype
         return replace.sparse_like(layer, like.new_empty(shape, dtype=dtype), layout)

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear, _checkpoint, _int8, _weights
+from ..nn import (
+    BlockSparseLinear,
+    QuantizedBlockSparseLinear,
+    _copying,
+    _int8,
+    _weights,
+)
 from . import find_modules, replace
 from .report import LayerReport, Report, bytes_of, model_bytes
 from .weight_readers import DtypeReads, weight_readers
@@ -59,7 +65,7 @@ def quantize(model: nn.Module, *, include: find_modules.Include = None) -> Repor
     for name, layer in included.items():
         reason = _reason_to_skip(name, layer, readers.get(layer))
         if reason is None:
-            weight, layout = _checkpoint.current_weight(layer), layer.layout
+            weight, layout = _copying.current_weight(layer), layer.layout
             key = weight if isinstance(weight, nn.Parameter) else layer, layout
             if key not in rounded:
                 steps, scale = _int8.quantized(f"layer {name!r}", weight, layout)

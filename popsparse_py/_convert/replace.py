@@ -22,9 +22,10 @@ from ..nn import (
     QuantizedBlockSparseConv1x1,
     QuantizedBlockSparseLinear,
     _checkpoint,
+    _copying,
     _module,
 )
-from ..nn import _conv1x1 as conv
+from ..nn import convolution as conv
 from . import carry_over, find_modules, hf_checkpoint
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -57,7 +58,7 @@ def candidates(model: nn.Module, convolutions: bool) -> dict[Any, list[str]]:
 
 def matrix_of(layer: nn.Module) -> Tensor:
     """The `[out, in]` weight of a dense layer."""
-    weight = _checkpoint.current_weight(layer)
+    weight = _copying.current_weight(layer)
     return weight.mT if find_modules.is_conv1d(layer) else weight.flatten(1)
 
 
@@ -202,14 +203,14 @@ def _build(
     if isinstance(layer, (*conv.KINDS, *_SPARSE_CONVOLUTIONS)):
         linear = functools.partial(convolution, **conv.geometry(layer))
     is_conv1d = layer._replaces_conv1d if is_sparse(layer) else find_modules.is_conv1d(layer)
-    bias = _checkpoint.lasting_bias(layer)
+    bias = _copying.lasting_bias(layer)
     sparse = _module.from_parameters(linear, layout, weight, bias, is_conv1d, dtype)
     return sparse.train(layer.training)
 
 
 def _dense(layer: Any, matrix: Tensor, contiguous: bool) -> nn.Module:
     """A dense layer with the weight `matrix`, `[out, in]`, and the bias of the sparse `layer`."""
-    requires_grad, bias = is_trainable(layer), _checkpoint.lasting_bias(layer)
+    requires_grad, bias = is_trainable(layer), _copying.lasting_bias(layer)
     if isinstance(layer, _SPARSE_CONVOLUTIONS):
         return conv.from_parameters(layer, nn.Parameter(matrix, requires_grad), bias)
     dense_class = nn.Linear

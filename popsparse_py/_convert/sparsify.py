@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from .._compat import hooks
 from .._utils import checks
 from ..layout import Layout
-from ..nn import _checkpoint, _weights
+from ..nn import _checkpoint, _copying, _weights
 from . import find_modules, replace
 from .report import LayerReport, Report, bytes_of, model_bytes, nbytes
 from .weight_readers import weight_readers
@@ -94,7 +94,7 @@ def sparsify(
         reason = _reason_to_skip(layer) or skipped.get(layer)
         if reason is None:
             matrix = replace.matrix_of(layer)
-            layout = _checkpoint.choose_layout(f"layer {name!r}", matrix, block, density, exact)
+            layout = _copying.choose_layout(f"layer {name!r}", matrix, block, density, exact)
             reason = _too_dense(matrix, layout) if density is None else None
         before = bytes_of(layer)
         if reason is not None:

@@ -7,6 +7,7 @@ serialized layout: `0.9 * 7 + 0.1 * 7` is just under 7, and is truncated to 6.
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from typing import Any, Callable
 
@@ -21,6 +22,8 @@ _SAMPLED_BLOCKS = 4
 _DRIFT = 2**-9  # relative error of a large word, over many steps at a slow decay
 _EXACT_BELOW = 2**16  # smaller words are only ever truncated towards zero
 
+_clock = itertools.count(1)  # orders copies and calls of `state_dict`
+
 
 class CopyWatch:
     """Links a copy of a layer to its original, until the copy is trained.
@@ -33,21 +36,33 @@ class CopyWatch:
         self.layout = layout
         self.weight: Callable[[], Any] = lambda: None
         self.sample: Tensor | None = None  # empty once the weight has been mixed
-        self.saves = 0  # calls of `state_dict`
-        self.original: Callable[[], CopyWatch | None] = lambda: None
+        self.last_save = self._linked_at = self._first_block = 0
+        self.originals: list[weakref.ref[CopyWatch]] = []  # nearest first, for a copy of a copy
         self.copies: weakref.WeakSet[Any] = weakref.WeakSet()  # the `LayoutState` of each
-        self._saves_of_original = self._first_block = 0
 
     def link(self, original: CopyWatch, state: Any) -> None:
         """Makes this watch, which is that of `state`, a copy of `original`."""
-        self.original, self._saves_of_original = weakref.ref(original), original.saves
-        original.copies.add(state)
+        chain = [x for x in (original, *original._living_originals()) if x is not self]
+        self.originals, self._linked_at = list(map(weakref.ref, chain)), next(_clock)
+        for each in chain:
+            each.copies.add(state)
+
+    def inherit(self, original: CopyWatch, state: Any) -> None:
+        """`link`, for a new deep copy, which is as far behind as its original."""
+        self.link(original, state)
+        self.sample, self._first_block = original.sample, original._first_block
 
     def unlink(self) -> None:
-        self.original, self.sample = lambda: None, None
+        """The layer has values of its own from now on."""
+        for copy in [state.copy_watch for state in self.linked_copies()]:
+            copy.originals = [x for x in copy.originals if x not in self.originals]
+        self.originals, self.sample = [], None
 
     def linked_copies(self) -> list[Any]:
-        return [state for state in self.copies if state.copy_watch.original() is self]
+        return [x for x in self.copies if self in x.copy_watch._living_originals()]
+
+    def note_save(self) -> None:
+        self.last_save = next(_clock)
 
     def change(self, layout: Layout) -> None:
         """The layer takes a new layout."""
@@ -70,9 +85,9 @@ class CopyWatch:
 
     def accept_write(self) -> None:
         """After a write that mixes nothing: a load or a move."""
-        original = self.original()
         if self.sample is not None:
-            self.guard(self.layout if original is None else original.layout)
+            others = (x.layout for x in self._living_originals() if x.layout != self.layout)
+            self.guard(next(others, self.layout))
 
     def was_written(self) -> bool:
         weight = None if self.sample is None else self.weight()
@@ -82,18 +97,20 @@ class CopyWatch:
 
     def accept_full_copy(self) -> bool:
         """Whether a write gave the copy its original's layout and values. If not, it stays bad."""
-        original = self.original()
-        same_layout = original is not None and original.layout == self.layout
-        is_equal = _equal(self.weight(), original.weight() if original and same_layout else None)
+        alike = [x for x in self._living_originals() if x.layout == self.layout]
+        is_equal = any(_equal(self.weight(), original.weight()) for original in alike)
         self.sample = None if is_equal else torch.empty(0)
         return is_equal
 
     def may_be_averaged(self, through_state_dict: bool) -> bool:
         """Whether there is an original with the same layout, which an average can have read."""
-        original = self.original()
-        if original is None or original.layout != self.layout:
-            return False
-        return original.saves > self._saves_of_original or not through_state_dict
+        return any(
+            x.layout == self.layout and (x.last_save > self._linked_at or not through_state_dict)
+            for x in self._living_originals()
+        )
+
+    def _living_originals(self) -> list[CopyWatch]:
+        return [x for x in (reference() for reference in self.originals) if x is not None]
 
     def _blocks_of(self, weight: Tensor) -> Tensor:
         return weight.detach()[self._first_block : self._first_block + _SAMPLED_BLOCKS]

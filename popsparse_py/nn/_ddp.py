@@ -8,26 +8,35 @@ here, on the wrapper, at no cost to a layer that runs alone.
 from __future__ import annotations
 
 import hashlib
+import weakref
 from typing import Any
 
 import torch
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._compat import modules
-from ._checkpoint import note_wrapper
 from ._module import LayoutModule
+
+_wrapper_of: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+
+
+def sum_over_ranks(layer: nn.Module, tensor: Tensor) -> None:
+    """All-reduces `tensor` in place, if DistributedDataParallel wraps `layer`."""
+    wrapper = _wrapper_of[layer]() if layer in _wrapper_of else None
+    if wrapper is not None:
+        distributed.all_reduce(tensor, group=wrapper.process_group)
 
 
 def install() -> None:
-    """A wrapper tells its module nothing, so this is the one way to see it being built."""
+    """The hook is global, since a module is not told that it is being wrapped."""
     nn.modules.module.register_module_module_registration_hook(_on_registration)
 
 
 def _on_registration(parent: nn.Module, name: str, model: nn.Module | None) -> None:
     if not isinstance(parent, DistributedDataParallel) or name != "module" or model is None:
         return
-    # A broadcast would part a layout from its weight, and make each forward pass a collective.
+    # A broadcast would separate a layout from its weight, and make each forward pass a collective.
     modules.exempt_from_broadcast(
         parent,
         [
@@ -45,11 +54,11 @@ def _on_registration(parent: nn.Module, name: str, model: nn.Module | None) -> N
         _require_agreement(layers, parent.process_group)
         parent.register_forward_pre_hook(_RequireSameLayouts(layers))
         for layer in layers.values():
-            note_wrapper(layer, parent)
+            _wrapper_of[layer] = weakref.ref(parent)
 
 
 def _require_agreement(layers: dict[str, LayoutModule], group: Any) -> None:
-    """Every rank raises, or none does."""
+    """Raises on every rank if any has another layout."""
     own = {
         path: hashlib.sha256(layer.layout.to_tensor().numpy().data).digest()
         for path, layer in layers.items()

@@ -94,22 +94,18 @@ def quantized(name: str, weight: Tensor, layout: Layout) -> tuple[Tensor, Tensor
     return steps.to(torch.int8).contiguous(), scale.flatten()[: layout.shape[0]].clone()
 
 
-def check_float_weight(state_dict: Mapping[str, Any], prefix: str) -> None:
-    """torch would cast the integers, which mean nothing without their scales."""
-    if getattr(state_dict.get(prefix + "weight"), "dtype", None) is torch.int8:
-        raise ValueError(
-            f"cannot load {prefix}weight: it is int8, but this layer holds floats: {_REMEDY}"
-        )
-
-
-def check_complete(state_dict: Mapping[str, Any], prefix: str) -> None:
-    """None of these has a meaning without the others, so they load together or not at all."""
+def check_kind(state_dict: Mapping[str, Any], prefix: str, is_int8: bool) -> None:
+    """Checks that a saved layer is of this kind, float or int8, even if its layout is missing."""
     keys = [prefix + name for name in ("weight", "scale", "layout")]
     missing = [key for key in keys if key not in state_dict]
-    if 0 < len(missing) < len(keys):
+    if is_int8 and 0 < len(missing) < len(keys):  # none has a meaning without the others
         raise ValueError(
             f"an int8 layer loads {', '.join(keys)} together, but {missing[0]} is missing. "
             + SHARDS_REMEDY
+        )
+    if not is_int8 and getattr(state_dict.get(keys[0]), "dtype", None) is torch.int8:
+        raise ValueError(
+            f"cannot load {prefix}weight: it is int8, but this layer holds floats: {_REMEDY}"
         )
 
 

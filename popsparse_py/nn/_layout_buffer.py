@@ -174,7 +174,7 @@ class LayoutState:
 
     def state_dict_entry(self, state_dict: Mapping[str, Any], key: str) -> Tensor:
         self.bind()
-        self.copy_watch.saves += 1
+        self.copy_watch.note_save()
         return _state_dict_alias.entry(self.memory, self.serialized, state_dict, key)
 
     def change(self, layout: Layout) -> None:
@@ -205,7 +205,7 @@ class LayoutState:
         twin = LayoutState(self.layout, self._is_int8)
         if type(self.buffer) is not Tensor:  # a PopTorch training model's, which torch cannot copy
             memo[id(self.buffer)] = twin.buffer
-        twin.copy_watch.link(self.copy_watch, twin)
+        twin.copy_watch.inherit(self.copy_watch, twin)
         return twin
 
     def _set_layout(self, layout: Layout) -> None:
@@ -404,9 +404,12 @@ def _check_in_backward(reference: weakref.ref[LayoutState], changes: int) -> Non
     if state._changes != changes:
         raise RuntimeError(CHANGED_MID_STEP)
     watch = state.copy_watch
-    is_copy = watch.original() is not None or watch.sample is not None
-    if is_copy and recomputation.running_node() and getattr(watch.weight(), "requires_grad", False):
-        watch.unlink()  # it trains, so it is no average
+    if watch.originals and recomputation.running_node() and _trains(watch.weight()):
+        watch.unlink()  # so it is no average
+
+
+def _trains(weight: Tensor | None) -> bool:
+    return weight is not None and weight.requires_grad
 
 
 def require_fit(layout: Layout, shape: tuple[int, int]) -> None:

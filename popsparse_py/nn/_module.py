@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, ContextManager, Iterable, Iterator, Mapping, TypeVar
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from .._ops import weight_memory
 from .._utils import checks
 from .._utils.interrupts import run_to_completion
 from ..layout import Layout, _check_layout
-from . import _checkpoint, _state_dict_alias, _tool_support
+from . import _checkpoint, _copying, _state_dict_alias, _tool_support
 from ._layout_buffer import CHANGED_MID_STEP, LayoutState, require_fit, stored_weight
 
 _Layer = TypeVar("_Layer", bound="LayoutModule")
@@ -72,6 +72,12 @@ class LayoutModule(modules.StatefulModule):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, block={layout.block}, density={layout.density:.3g}"
         )
+
+    def _dense_copy(self, matrix: nn.Parameter) -> Any:
+        """The end of `to_dense`: a layer like this one, with the weight `[out, in]`."""
+        linear = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
+        linear.weight = matrix
+        return _copying.finish_copy(self, linear)
 
     def named_modules(
         self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True
@@ -197,14 +203,8 @@ class LayoutModule(modules.StatefulModule):
         own, parts = self._layout_if_valid(), _checkpoint.parts_of_weight(self)
         saved_weight = saved.get(prefix + next(iter(parts), "weight"))
         saved_layout, source = saved.get(prefix + "layout"), weight_memory.find(saved_weight)
-        if source is not None:
-            source.catch_up()  # the saved layout may be the buffer of that weight's layer
         try:
             layout, values = _checkpoint.plan_load(load, parts, own, state.layout, self._is_int8)
-            if source is not None and saved_layout is None and source.layout != layout:
-                raise ValueError(
-                    f"{prefix}weight belongs to another layout: load {prefix}layout too"
-                )
         except ValueError as error:
             load.errors.append(str(error))
             return
@@ -263,16 +263,15 @@ def _layers_of(module: nn.Module) -> Iterator[LayoutModule]:
 
 
 def from_parameters(
-    kind: type[_Layer],
+    kind: Callable[..., _Layer],
     layout: Layout,
     weight: nn.Parameter,
     bias: nn.Parameter | None,
     replaces_conv1d: bool = False,
     dtype: torch.dtype | None = None,
 ) -> _Layer:
-    """A layer of class `kind` that holds these parameters, without copying them."""
-    build: Any = kind
-    layer = build(layout.shape[1], layout.shape[0], layout, bias=False, device="meta", dtype=dtype)
+    """A layer built by `kind` that holds these parameters, without copying them."""
+    layer = kind(layout.shape[1], layout.shape[0], layout, bias=False, device="meta", dtype=dtype)
     layer.weight, layer.bias, layer._replaces_conv1d = weight, bias, replaces_conv1d
     layer._place_layout(layout, weight.device)
     return layer

@@ -1,4 +1,4 @@
-"""`BlockSparseAttention`: multi-head attention with its projections."""
+"""Multi-head attention over a pattern, with its projections."""
 
 from __future__ import annotations
 
@@ -12,21 +12,37 @@ from .._utils import checks
 from ..layout import Layout
 from ..patterns import Pattern
 from ..selection import TopK
-from . import _checkpoint
+from . import _copying
 
 __all__ = ["BlockSparseAttention"]
 
 
 class BlockSparseAttention(nn.Module):
-    """Batch-first self and cross attention, over the elements that `pattern` keeps.
+    """Batch-first multi-head self and cross attention, restricted to a pattern.
 
     Args:
-        pattern: one pattern, or one for each head. A layout serves too, for its own lengths only.
-        num_kv_heads: fewer key and value heads, each shared by a group of query heads.
-        dropout: on the attention probabilities, in training.
-        bias: whether the four projections have one.
-        kdim, vdim: the features of `key` and `value`, if they are not `embed_dim`.
-        select: a rule that chooses, at each call, which of the pattern's keys a query sees.
+        embed_dim: The number of features of the queries and of the output.
+        num_heads: The number of query heads. It divides `embed_dim`.
+        pattern: One pattern, or a list with one for each head. A `Layout` serves too, for its own
+            lengths only. It is not part of the `state_dict`.
+        num_kv_heads: The number of key and value heads, for grouped-query attention (GQA). It
+            divides `num_heads`.
+        dropout: The dropout rate of the attention probabilities, in training mode.
+        bias: Whether the four projections have a bias.
+        kdim: The number of features of `key`, if not `embed_dim`.
+        vdim: The number of features of `value`, if not `embed_dim`.
+        device: The device of the parameters.
+        dtype: The floating-point type of the parameters.
+        select: A `TopK` that selects blocks among the pattern's keys at each call.
+
+    Attributes:
+        q_proj: An `nn.Linear`, which `ps.sparsify` can convert, as are `k_proj`, `v_proj` and
+            `out_proj`.
+
+    Examples:
+        >>> layer = ps.nn.BlockSparseAttention(64, 8, P.sliding_window(16), num_kv_heads=2)
+        >>> layer(torch.randn(2, 100, 64)).shape
+        torch.Size([2, 100, 64])
     """
 
     select: TopK | None = None  # for a layer that was pickled without one
@@ -74,13 +90,48 @@ class BlockSparseAttention(nn.Module):
         *,
         select: TopK | None = None,
     ) -> BlockSparseAttention:
-        """A copy of `module` that attends by `pattern`. It is batch-first, whatever `module` is."""
+        """Copies the parameters, dropout and mode of an `nn.MultiheadAttention`.
+
+        The copy is called differently: it returns no attention weights, and True in its `key_mask`
+        means keep, the opposite of `key_padding_mask`.
+
+        Args:
+            module: The layer to copy.
+            pattern: As in the constructor.
+            select: As in the constructor.
+
+        Returns:
+            A layer with its own parameters.
+
+        Raises:
+            ValueError: If `module` is not `batch_first`, or has `add_bias_kv`, `add_zero_attn` or
+                hooks.
+            TypeError: If `module` has a `forward` of its own.
+
+        Examples:
+            >>> stock = torch.nn.MultiheadAttention(64, 4, batch_first=True)
+            >>> layer = ps.nn.BlockSparseAttention.from_dense(stock, P.full())
+            >>> x = torch.randn(2, 24, 64)
+            >>> torch.allclose(layer(x), stock(x, x, x)[0], atol=1e-5)
+            True
+        """
         if not isinstance(module, nn.MultiheadAttention):
             raise TypeError(f"module must be an nn.MultiheadAttention, got {type(module).__name__}")
         if module.bias_k is not None or module.add_zero_attn:
             raise ValueError(
                 "module must be built without add_bias_kv and add_zero_attn: "
                 "their extra keys have no position in a pattern"
+            )
+        if not module.batch_first:
+            raise ValueError(
+                "module must be batch_first, as BlockSparseAttention is: set module.batch_first = "
+                "True, and pass inputs as [batch, length, features]"
+            )
+        _copying.require_stock_forward(module)
+        if any(_copying.hooks_to_copy(module).values()):
+            raise ValueError(
+                "module has hooks, but BlockSparseAttention has other arguments and results: "
+                "remove them, and register hooks on the copy"
             )
         layer = cls(
             module.embed_dim,
@@ -92,17 +143,14 @@ class BlockSparseAttention(nn.Module):
             device="meta",
             select=select,
         )
-        weights: Sequence[Tensor] = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
-        if module.in_proj_weight is not None:
-            weights = module.in_proj_weight.chunk(3)
-        biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
-        for projection, weight, bias in zip(
-            (layer.q_proj, layer.k_proj, layer.v_proj, layer.out_proj),
-            (*weights, module.out_proj.weight),
-            (*biases, module.out_proj.bias),
-        ):
-            projection.register_parameter("weight", _checkpoint.copy_of(weight))
-            projection.register_parameter("bias", _checkpoint.copy_of(bias))
+        _copying.refresh(module)
+        for n, projection in enumerate((layer.q_proj, layer.k_proj, layer.v_proj)):
+            projection.register_parameter("bias", _third_of(module, "in_proj_bias", n))
+            own = _copying.copy_of(module, f"{'qkv'[n]}_proj_weight")
+            weight = _third_of(module, "in_proj_weight", n) if own is None else own
+            projection.register_parameter("weight", weight)
+        for name in "weight", "bias":
+            layer.out_proj.register_parameter(name, _copying.copy_of(module.out_proj, name))
         return layer.train(module.training)
 
     def forward(
@@ -120,10 +168,27 @@ class BlockSparseAttention(nn.Module):
         relative_bias: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """`[B, Lq, embed_dim]`. `key` defaults to `query`, and `value` to `key`.
+        """Attends from `query` to `key` and `value`, each `[batch, length, features]`.
 
-        The other arguments are those of `attention`: in `key_mask`, True means keep. None is
-        keyword-only, since PopTorch passes them all by position.
+        No argument is keyword-only, since PopTorch passes them all by position.
+
+        Args:
+            query: The queries, with `embed_dim` features.
+            key: The keys. The default is `query`.
+            value: The values. The default is `key`.
+            key_mask: Bool `[batch, keys]`, in which True means keep.
+            segment_ids: As in `ps.attention`.
+            bias: As in `ps.attention`.
+            q_offset: The position of the first query. Needed if queries and keys differ in length,
+                except under `full()`.
+            k_offset: The position of the first key.
+            scale: As in `ps.attention`.
+            softcap: As in `ps.attention`.
+            relative_bias: As in `ps.attention`.
+            sinks: As in `ps.attention`.
+
+        Returns:
+            A tensor shaped like `query`.
         """
         key = query if key is None else key
         value = key if value is None else value
@@ -158,6 +223,14 @@ class BlockSparseAttention(nn.Module):
     def _split_heads(self, tokens: Tensor, heads: int) -> Tensor:
         batch, length, _ = tokens.shape
         return tokens.reshape(batch, length, heads, self.head_dim).transpose(1, 2)
+
+
+def _third_of(module: nn.Module, name: str, n: int) -> nn.Parameter | None:
+    """A copy of the queries', keys' or values' part of a fused parameter."""
+    fused = getattr(module, name)
+    if fused is None:
+        return None
+    return nn.Parameter(fused.detach().chunk(3)[n].clone(), _copying.trains(module, name))
 
 
 def _divisor(name: str, value: Any, whole_name: str, whole: int) -> int:

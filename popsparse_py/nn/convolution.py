@@ -11,18 +11,19 @@ from torch.nn import functional
 
 from .._utils import checks
 from ..layout import Layout
-from . import _checkpoint, _conv1x1, _weights
-from ._module import LayoutModule, from_parameters
-from .linear import BlockSparseLinear
+from . import _copying
+from ._module import LayoutModule
+from .linear import BlockSparseLinear, sparse_copy
 from .quantized import QuantizedBlockSparseLinear
 
 __all__ = ["BlockSparseConv1x1", "QuantizedBlockSparseConv1x1"]
 
+KINDS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _PADDING_MODES = "zeros", "reflect", "replicate", "circular"
 
 
 class _Conv1x1(LayoutModule):
-    """Goes before a linear layer among the bases, and adds a convolution's geometry to it."""
+    """A mixin that gives a linear layer the strides and padding of a convolution."""
 
     groups = 1
 
@@ -40,7 +41,8 @@ class _Conv1x1(LayoutModule):
         padding: int | Sequence[int] = 0,
         padding_mode: str = "zeros",
     ) -> None:
-        super().__init__(in_channels, out_channels, layout, bias, device, dtype)
+        linear: Any = super()
+        linear.__init__(in_channels, out_channels, layout, bias, device, dtype)
         dims = checks.integer("dims", dims, 1, 3)
         if padding_mode not in _PADDING_MODES:
             raise ValueError(f"padding_mode must be one of {_PADDING_MODES}, got {padding_mode!r}")
@@ -52,7 +54,7 @@ class _Conv1x1(LayoutModule):
         self.padding_mode = padding_mode
 
     def forward(self, input: Tensor) -> Tensor:
-        """`[batch, in_channels, ...]` to `[batch, out_channels, ...]`. The batch is optional."""
+        """Maps `[batch, in_channels, ...]`, or one sample, to `[batch, out_channels, ...]`."""
         checks.tensor("input", input)
         dims = len(self.stride)
         if input.dim() - dims not in (1, 2) or input.shape[-dims - 1] != self.in_channels:
@@ -73,10 +75,8 @@ class _Conv1x1(LayoutModule):
         out = super().forward(input.movedim(1, -1)).movedim(-1, 1)
         return out if stays_channels_last else out.contiguous()  # as torch's, for a later `view`
 
-    def to_dense(self) -> Any:
-        """The convolution of torch that has the same weights, with its own copy of them."""
-        linear = super().to_dense()  # type: ignore[misc]
-        return _conv1x1.from_parameters(self, linear.weight, linear.bias)
+    def _dense_copy(self, matrix: nn.Parameter) -> Any:
+        return _copying.finish_copy(self, from_parameters(self, matrix, None))
 
     def extra_repr(self) -> str:
         return (
@@ -86,9 +86,28 @@ class _Conv1x1(LayoutModule):
 
 
 class BlockSparseConv1x1(_Conv1x1, BlockSparseLinear):
-    """An `nn.Conv1d`, `Conv2d` or `Conv3d`, by `dims`, with a kernel of size 1 and one group.
+    """A block-sparse convolution with a kernel of size 1 and one group.
 
-    Its state is that of a `BlockSparseLinear` on `layout`, `(out_channels, in_channels)`.
+    It is a `BlockSparseLinear` over the channels, with the same attributes and state, so it is
+    pruned, saved and quantized in the same way. Its `to_dense()` gives a convolution. A
+    `channels_last` input gives a `channels_last` output, and saves two transposes.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        layout: One matrix of shape `(out_channels, in_channels)`.
+        bias: Whether to add a bias.
+        device: The device of the parameters.
+        dtype: The floating-point type of the parameters.
+        dims: 1, 2 or 3, for the counterpart of `nn.Conv1d`, `nn.Conv2d` or `nn.Conv3d`.
+        stride: One integer, or one for each dimension.
+        padding: One integer, or one for each dimension.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+
+    Examples:
+        >>> layout = ps.Layout.from_block_mask([[1, 0], [0, 1], [1, 1]], block=8)
+        >>> ps.nn.BlockSparseConv1x1(16, 24, layout, stride=2)(torch.randn(2, 16, 8, 8)).shape
+        torch.Size([2, 24, 4, 4])
     """
 
     @classmethod
@@ -99,24 +118,64 @@ class BlockSparseConv1x1(_Conv1x1, BlockSparseLinear):
         density: float | None = None,
         exact: bool = False,
     ) -> BlockSparseConv1x1:
-        """A copy of `convolution` that keeps some blocks, as in `BlockSparseLinear.from_dense`."""
-        if not _conv1x1.is_convertible(convolution):
+        """Copies a 1 x 1 convolution, with its mode and hooks, and keeps only some of its blocks.
+
+        Args:
+            convolution: An `nn.Conv1d`, `nn.Conv2d` or `nn.Conv3d` with one group.
+            block: The size of a block, or its `(height, width)`.
+            density: The share of blocks to keep, as in `BlockSparseLinear.from_dense`.
+            exact: Also masks the zeros inside kept blocks.
+
+        Returns:
+            A layer with its own parameters.
+        """
+        if not is_convertible(convolution):
             raise TypeError(f"convolution must be 1 x 1 and have one group, got {convolution!r}")
-        density = None if density is None else checks.share("density", density)
-        matrix = _checkpoint.current_weight(convolution).flatten(1)
-        layout = _checkpoint.choose_layout(
-            "convolution", matrix, checks.block(block), density, exact
-        )
-        weight = nn.Parameter(
-            _weights.stored(matrix, layout), _checkpoint.trains(convolution, "weight")
-        )
-        kind: Any = functools.partial(cls, **_conv1x1.geometry(convolution))
-        bias = _checkpoint.copy_of(convolution.bias)  # type: ignore[arg-type]
-        return from_parameters(kind, layout, weight, bias).train(convolution.training)
+        kind = functools.partial(cls, **geometry(convolution))
+        return sparse_copy(kind, "convolution", convolution, block, density, exact)
 
 
 class QuantizedBlockSparseConv1x1(_Conv1x1, QuantizedBlockSparseLinear):
-    """A `BlockSparseConv1x1` for inference. Each position's channels are rounded as one row."""
+    """A `BlockSparseConv1x1` with int8 weights, for inference. `ps.quantize` makes these.
+
+    It takes the arguments of `BlockSparseConv1x1`, and has the attributes of
+    `QuantizedBlockSparseLinear`. The channels at each position are quantized as one token.
+
+    Examples:
+        >>> layout = ps.Layout.from_block_mask([[1, 0], [0, 1]], block=8)
+        >>> model = torch.nn.Sequential(ps.nn.BlockSparseConv1x1(16, 16, layout))
+        >>> report = ps.quantize(model)
+        >>> model[0].weight.dtype, model(torch.randn(2, 16, 4, 4)).shape
+        (torch.int8, torch.Size([2, 16, 4, 4]))
+    """
+
+
+def is_1x1(layer: Any) -> bool:
+    """Whether `layer` is a dense convolution with a kernel of one element."""
+    return isinstance(layer, KINDS) and set(layer.kernel_size) == {1}
+
+
+def is_convertible(layer: Any) -> bool:
+    return is_1x1(layer) and layer.groups == 1
+
+
+def geometry(layer: Any) -> dict[str, Any]:
+    """The keywords that build a block-sparse convolution like `layer`, which may be dense."""
+    dims = len(layer.kernel_size)
+    padding = (0,) if isinstance(layer.padding, str) else layer.padding  # "same" is "valid" here
+    # torch lets a sequence of one number stand for all dimensions.
+    stride, padding = (x[0] if len(x) == 1 else x for x in (layer.stride, padding))
+    return {"dims": dims, "stride": stride, "padding": padding, "padding_mode": layer.padding_mode}
+
+
+def from_parameters(sparse: Any, matrix: nn.Parameter, bias: nn.Parameter | None) -> nn.Module:
+    """A dense convolution like `sparse`, whose weight is a view of `matrix`, `[out, in]`."""
+    options = geometry(sparse)
+    kind = KINDS[options.pop("dims") - 1]
+    dense = kind(sparse.in_channels, sparse.out_channels, 1, bias=False, device="meta", **options)
+    dense.weight = nn.Parameter(matrix.detach().view(dense.weight.shape), matrix.requires_grad)
+    dense.register_parameter("bias", bias)
+    return dense.train(sparse.training)
 
 
 def _for_each_dimension(name: str, value: Any, dims: int, least: int) -> tuple[int, ...]:
@@ -127,5 +186,5 @@ def _for_each_dimension(name: str, value: Any, dims: int, least: int) -> tuple[i
 
 
 def _is_channels_last(input: Tensor) -> bool:
-    """By the strides alone, since asking torch would tie an export to its example's batch."""
+    """Reads the strides, since `is_contiguous` would fix a dynamic batch size in an export."""
     return 0 < input.stride(1) < input.stride(-1)

@@ -1,4 +1,4 @@
-"""`BlockSparseLinear`."""
+"""A linear layer that stores only some blocks of its weight."""
 
 from __future__ import annotations
 
@@ -7,23 +7,48 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.parameter import is_lazy
 
 from .._compat.tracing import running_on_ipu
 from .._ops.broadcast import spmm
 from .._utils import checks
 from ..layout import Layout
 from ..tensor import BlockSparseTensor
-from . import _checkpoint, _weights
+from . import _copying, _weights
 from ._module import LayoutModule, from_parameters
 
 __all__ = ["BlockSparseLinear"]
 
 
 class BlockSparseLinear(LayoutModule):
-    """`x @ W.T + bias`, where `W`, `[out_features, in_features]`, is zero outside `layout`.
+    """A linear layer, `x @ W.T + bias`, whose matrix `W` is zero outside a layout.
 
-    `weight` is an ordinary parameter that holds the stored blocks: `[num_blocks, height, width]`.
-    The layout is a buffer, so it is part of every copy of the layer's state.
+    It works with `deepcopy`, pickle, `to()`, the `meta` device, autocast, activation checkpointing
+    and, from torch 2.4, `torch.compile(fullgraph=True)`. The layout is a buffer, so it is part of
+    every copy of the layer's state. Loading and pruning replace it.
+
+    Initializers such as `nn.init.xavier_uniform_` take the fan-in from the shape of `weight`, which
+    is not that of `W`. Use `reset_parameters()`, or initialize a dense layer and convert it.
+
+    Args:
+        in_features: The size of each input.
+        out_features: The size of each output.
+        layout: One matrix of shape `(out_features, in_features)`.
+        bias: Whether to add a bias.
+        device: The device of the parameters.
+        dtype: The floating-point type of the parameters.
+
+    Attributes:
+        weight: The stored blocks, `[num_blocks, height, width]`, as an ordinary parameter. Slots
+            outside the mask are ignored, and get no gradient.
+        bias: `[out_features]`, or `None`.
+        layout: The read-only `Layout`.
+
+    Examples:
+        >>> layout = ps.Layout.from_block_mask([[1, 0, 1], [0, 1, 0]], block=16)
+        >>> layer = ps.nn.BlockSparseLinear(48, 32, layout)
+        >>> layer.weight.shape, layer(torch.randn(5, 48)).shape
+        (torch.Size([3, 16, 16]), torch.Size([5, 32]))
     """
 
     def __init__(
@@ -47,7 +72,10 @@ class BlockSparseLinear(LayoutModule):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """As `nn.Linear`, with each output's fan-in being the number of inputs that it keeps."""
+        """Draws the parameters uniformly from ±1/√fan-in, as `nn.Linear` does.
+
+        An output's fan-in is the number of inputs that it keeps. With none, its bias is zero.
+        """
         if self.weight.is_meta:
             return
         layout = self.layout
@@ -63,9 +91,8 @@ class BlockSparseLinear(LayoutModule):
             self.bias.uniform_(-1, 1).mul_(bound.flatten()[: self.out_features].to(self.bias))
 
     def forward(self, input: Tensor) -> Tensor:
-        """`[..., in_features]` to `[..., out_features]`."""
-        # Spares two failed lookups and `__getattr__`, unless a mask or a parametrization is used.
-        own: Any = self._parameters
+        """Maps `[..., in_features]` to `[..., out_features]`."""
+        own: Any = self._parameters  # faster than attributes, which go through `__getattr__`
         is_plain = "weight" in own and "bias" in own
         weight, bias = (own["weight"], own["bias"]) if is_plain else (self.weight, self.bias)
         layout = self._state.current(self._buffers["layout"], True)
@@ -87,28 +114,45 @@ class BlockSparseLinear(LayoutModule):
         density: float | None = None,
         exact: bool = False,
     ) -> BlockSparseLinear:
-        """A copy of `linear` that keeps some of its blocks.
+        """Copies an `nn.Linear`, with its mode and hooks, and keeps only some of its blocks.
 
-        With no `density` those are the blocks that hold a non-zero; otherwise the
-        `ceil(density * blocks)` of largest Frobenius norm. With `exact`, zeros inside the kept
-        blocks are masked too, and so stay zero in training.
+        Args:
+            linear: The layer to copy. A mask or a parametrization is applied, and not copied.
+            block: The size of a block, or its `(height, width)`.
+            density: Keeps `ceil(density * blocks)` blocks: the best of each block row, and then
+                those of largest Frobenius norm. `None` keeps the blocks that hold a non-zero, so
+                the copy computes what `linear` does.
+            exact: Also masks the zeros inside kept blocks, so that they stay zero in training.
+
+        Returns:
+            A layer with its own parameters.
+
+        Raises:
+            TypeError: If `linear` has a `forward` of its own.
+
+        Examples:
+            >>> linear = torch.nn.Linear(64, 64)
+            >>> ps.nn.BlockSparseLinear.from_dense(linear, block=16, density=0.25).weight.shape
+            torch.Size([4, 16, 16])
         """
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
-        density = None if density is None else checks.share("density", density)
-        matrix = _checkpoint.current_weight(linear)
-        layout = _checkpoint.choose_layout("linear", matrix, checks.block(block), density, exact)
-        weight = nn.Parameter(_weights.stored(matrix, layout), _checkpoint.trains(linear, "weight"))
-        return from_parameters(cls, layout, weight, _checkpoint.copy_of(linear.bias)).train(
-            linear.training
-        )
+        return sparse_copy(cls, "linear", linear, block, density, exact)
 
     def to_dense(self) -> nn.Linear:
-        """An `nn.Linear` that computes the same, with its own copy of the parameters."""
-        linear = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
-        matrix = BlockSparseTensor(
-            _checkpoint.current_weight(self).detach(), self.layout
-        ).to_dense()
-        linear.weight = nn.Parameter(matrix, _checkpoint.trains(self, "weight"))
-        linear.register_parameter("bias", _checkpoint.copy_of(self.bias))
-        return linear.train(self.training)
+        """Returns an `nn.Linear` that computes the same, with the layer's mode and hooks."""
+        blocks = _copying.current_weight(self).detach()
+        matrix = BlockSparseTensor(blocks, self.layout).to_dense()
+        return self._dense_copy(nn.Parameter(matrix, _copying.trains(self, "weight")))
+
+
+def sparse_copy(
+    kind: Any, name: str, dense: nn.Module, block: checks.Block, density: float | None, exact: bool
+) -> Any:
+    """The body of `from_dense`. `kind` builds the layer, and `name` is that of the argument."""
+    density = None if density is None else checks.share("density", density)
+    matrix = _copying.current_weight(dense)
+    matrix = matrix if is_lazy(matrix) else matrix.flatten(1)
+    layout = _copying.choose_layout(name, matrix, checks.block(block), density, exact)
+    weight = nn.Parameter(_weights.stored(matrix, layout), _copying.trains(dense, "weight"))
+    return _copying.finish_copy(dense, from_parameters(kind, layout, weight, None))

@@ -1,4 +1,4 @@
-"""`QuantizedBlockSparseLinear`."""
+"""The int8 form of `BlockSparseLinear`."""
 
 from __future__ import annotations
 
@@ -12,22 +12,44 @@ from .._ops.int8_linear import quantized_linear, straight_through_linear
 from .._utils import checks
 from ..layout import Layout
 from ..tensor import BlockSparseTensor
-from . import _checkpoint, _int8
+from . import _int8
 from ._module import LayoutModule
 
 __all__ = ["QuantizedBlockSparseLinear"]
 
 
 class QuantizedBlockSparseLinear(LayoutModule):
-    """A `BlockSparseLinear` for inference, as `quantize` makes it. A new one is zero, to load into.
+    """A `BlockSparseLinear` with int8 weights, for inference. `ps.quantize` makes these.
 
-    `weight` is int8 `[num_blocks, height, width]`, and zero outside the mask. Row `i` of the matrix
-    is `scale[i]` times its integers. Each row of the input is rounded to int8 as it comes.
-    `dtype` is that of `bias` and of `to_dense()`; `scale` is always float32.
+    Weights have a scale for each output channel, and activations are quantized dynamically, per
+    token. Inputs and outputs are floats. The constructor gives a layer of zeros, to load into.
+
+    Args:
+        in_features: The size of each input.
+        out_features: The size of each output.
+        layout: One matrix of shape `(out_features, in_features)`.
+        bias: Whether to add a bias.
+        device: The device of the parameters.
+        dtype: The floating-point type of `bias` and of `to_dense()`.
+
+    Attributes:
+        weight: int8 `[num_blocks, height, width]`, in -127 to 127, and zero outside the mask.
+            `parameters()` lists it last, so `next(model.parameters()).dtype` is a float type.
+        scale: float32 `[out_features]`. Row `i` of the matrix is `scale[i]` times its integers.
+        bias: `[out_features]`, or `None`.
+        layout: The read-only `Layout`.
+        straight_through: If it is set and `scale` is frozen, the input and `bias` get the gradients
+            of `to_dense()`, so that earlier layers can train. `ps.hf.get_peft_model` sets it.
+
+    Examples:
+        >>> layout = ps.Layout.from_block_mask([[1, 0], [0, 1]], block=16)
+        >>> model = torch.nn.Sequential(ps.nn.BlockSparseLinear(32, 32, layout))
+        >>> report = ps.quantize(model)
+        >>> model[0].weight.dtype, model(torch.randn(32)).dtype
+        (torch.int8, torch.float32)
     """
 
     _is_int8 = True
-    # With a frozen `scale`, gives the input the gradient that it would have if it were not rounded.
     straight_through: bool = False
 
     def __init__(
@@ -45,7 +67,7 @@ class QuantizedBlockSparseLinear(LayoutModule):
         checks.floating("dtype", zeros)
         self._dtype = zeros.dtype
         self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
-        # It requires a gradient in the weight's stead, so that training fails and is not skipped.
+        # It requires grad in place of the weight, so that training raises and is not skipped.
         self.scale = nn.Parameter(torch.ones_like(zeros, dtype=torch.float32))
         # Last, since models cast their activations to `next(self.parameters()).dtype`.
         weight = zeros.new_zeros(layout.num_blocks, *layout.block, dtype=torch.int8)
@@ -54,11 +76,11 @@ class QuantizedBlockSparseLinear(LayoutModule):
 
     @property
     def dtype(self) -> torch.dtype:
-        """The float type for which the layer stands. It follows casts of the model."""
+        """The float type of `bias` and `to_dense()`. Casts leave `weight` and `scale` alone."""
         return self._dtype if self.bias is None else self.bias.dtype
 
     def forward(self, input: Tensor) -> Tensor:
-        """`[..., in_features]` to `[..., out_features]`, in the input's dtype."""
+        """Maps `[..., in_features]` to `[..., out_features]`, in the input's dtype."""
         own: Any = self._parameters  # faster than attributes, which go through `__getattr__`
         if "weight" in own and "scale" in own and "bias" in own:
             weight, scale, bias = own["weight"], own["scale"], own["bias"]
@@ -70,17 +92,14 @@ class QuantizedBlockSparseLinear(LayoutModule):
         return quantized_linear(weight, scale, bias, input, layout)
 
     def to_dense(self) -> nn.Linear:
-        """An `nn.Linear` with the same rounded weights, which does not round its input."""
-        linear = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
-        steps = BlockSparseTensor(self.weight, self.layout).to_dense()
-        matrix = (steps * self.scale.detach()[:, None]).to(self.dtype)
-        linear.weight = nn.Parameter(matrix, self.scale.requires_grad)
-        linear.register_parameter("bias", _checkpoint.copy_of(self.bias))
-        return linear.train(self.training)
+        """Returns an `nn.Linear` with the dequantized weights, and the layer's mode and hooks."""
+        integers = BlockSparseTensor(self.weight, self.layout).to_dense()
+        matrix = (integers * self.scale.detach()[:, None]).to(self.dtype)
+        return self._dense_copy(nn.Parameter(matrix, self.scale.requires_grad))
 
     @contextlib.contextmanager
     def _casting(self) -> Iterator[None]:
-        """Spares the weight and the scales. A buffer, lent for the cast, finds out its dtype."""
+        """Keeps the dtypes of `weight` and `scale`. A temporary buffer shows the target dtype."""
         exact = {name: getattr(self, name).data for name in ("weight", "scale")}
         buffers: Any = self._buffers
         buffers["_cast"] = exact["scale"].new_empty(0, dtype=self.dtype)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from .._utils import checks
 from ..layout import Layout
-from ..nn import BlockSparseLinear, _checkpoint, _weights
+from ..nn import BlockSparseLinear, _ddp, _weights
 from ._budgets import Layers, positions
 from ._optimizer_state import with_inner_optimizers
 
@@ -33,7 +33,7 @@ def evaluate(pruned: Layers, score: Score) -> dict[str, Tensor]:
                 f"{(layer.layout.num_blocks,)}, got shape {tuple(own.shape)}"
             )
         own = own.detach().to(layer.weight.device, _acc_dtype(own), copy=True)
-        _checkpoint.sum_over_ranks(layer, own)
+        _ddp.sum_over_ranks(layer, own)
         scores[name] = own.cpu().double()
         if scores[name].isnan().any():
             raise ValueError(f"{what} must not be NaN")

@@ -26,10 +26,30 @@ def prune(
     *,
     include: find_modules.Include = None,
 ) -> bool:
-    """Drop the weakest blocks of each `BlockSparseLinear`, until `density` of all blocks remain.
+    """Drops the weakest blocks of each `BlockSparseLinear`, in place, in one step.
 
-    A layer that is already sparser stays as it is. `optimizer` is None when nothing trains.
-    Returns whether any layout changed.
+    Blocks are ranked by Frobenius norm, and every block row keeps one where the budget allows. Each
+    weight stays the same parameter, and its gradient and optimizer state follow their blocks.
+    After an interrupt, each layer is wholly pruned or wholly unchanged.
+
+    Args:
+        model: A model with block-sparse layers, or one such layer.
+        optimizer: The optimizer that trains the model, or `None` if there is none.
+        density: The share of all its blocks that each layer keeps. A sparser layer is left alone.
+        include: Globs over whole layer names, or a function of `(name, module)`. The default is
+            every block-sparse layer.
+
+    Returns:
+        Whether any layout changed.
+
+    Raises:
+        ValueError: If a layer is int8, if its weight is tied or computed, or if `optimizer` does
+            not hold it.
+
+    Examples:
+        >>> layer = ps.nn.BlockSparseLinear.from_dense(torch.nn.Linear(64, 64), block=16)
+        >>> ps.pruning.prune(layer, None, 0.25), layer.layout.num_blocks
+        (True, 4)
     """
     density = checks.share("density", density)
     layers = find_layers(model, optimizer, include)
@@ -40,6 +60,7 @@ def prune(
 def find_layers(
     model: nn.Module, optimizer: Optimizer | None, include: find_modules.Include
 ) -> Layers:
+    """The included block-sparse layers by name. Raises if one cannot be pruned."""
     find_modules.check_model(model)
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
@@ -82,7 +103,7 @@ def _require_floats(name: str, layer: nn.Module) -> None:
 
 
 def keep_blocks(layers: Layers, optimizer: Optimizer | None, kept: Mapping[str, Tensor]) -> bool:
-    """`kept` is bool `[blocks]` for each layer that changes. Returns whether any does."""
+    """Applies `kept`, a bool `[blocks]` for each layer that changes. Returns whether any does."""
     for name, own in kept.items():
         _rearrange(layers[name], optimizer, own, torch.empty(0, dtype=torch.int64, device="cpu"))
     return bool(kept)
@@ -91,9 +112,9 @@ def keep_blocks(layers: Layers, optimizer: Optimizer | None, kept: Mapping[str, 
 def regrow(
     layer: BlockSparseLinear, optimizer: Optimizer | None, gradient: Tensor, fraction: float
 ) -> bool:
-    """Swap the weakest `fraction` of the blocks for the absent ones of largest `gradient`.
+    """Swaps the weakest `fraction` of the blocks for the absent ones of largest `gradient`.
 
-    That is the dense gradient, `[out, in]`. Returns whether the layout changed.
+    `gradient` is dense, `[out, in]`. Returns whether the layout changed.
     """
     kept, grown = _budgets.swap(layer, gradient, fraction)
     if len(grown):
@@ -104,16 +125,16 @@ def regrow(
 def check_state(layers: Layers, optimizer: Optimizer | None) -> None:
     """Refuses, before any layer changes, state that cannot follow its blocks."""
     for name, layer in layers.items():
-        _require_floats(name, layer)  # it may have been quantised since it was found
+        _require_floats(name, layer)  # it may have been quantized since it was found
         _optimizer_state.check(optimizer, layer.weight, name)
 
 
 def _rearrange(
     layer: BlockSparseLinear, optimizer: Optimizer | None, kept: Tensor, grown: Tensor
 ) -> None:
-    """Keep the blocks where `kept`, bool `[blocks]`, is True, and add the `grown` ones as zeros.
+    """Keeps the blocks where `kept`, bool `[blocks]`, is True, and adds the `grown` ones as zeros.
 
-    `grown` is int64 `[new blocks]`: places in the grid of blocks, counted row by row.
+    `grown` is int64 `[new blocks]`: row-major positions in the grid of blocks.
     """
     old, weight = layer.layout, layer.weight
     layout = _with_blocks(old, kept, grown)
@@ -140,10 +161,7 @@ def _rearrange(
 
 
 def _with_blocks(layout: Layout, kept: Tensor, grown: Tensor) -> Layout:
-    """The `kept` blocks with their tiles, and the `grown` ones.
-
-    Going through a dense mask would cost the whole matrix.
-    """
+    """The layout of the `kept` blocks, with their tiles, and the `grown` ones. Never dense."""
     index, chosen = layout._index, kept.numpy()
     builder = IndexBuilder(index.geometry)
     _, rows, cols = index.coordinates()

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from .._convert import find_modules
 from .._utils import checks
 from .._utils.interrupts import with_cleanup
-from ..nn import _checkpoint
+from ..nn import _ddp
 from . import _budgets, _importance, _prune
 from ._importance import GradientScores, Score
 
@@ -301,6 +301,6 @@ class RigL(_Schedule):
             gradient = (
                 probe.new_zeros(probe.shape) if probe.grad is None else probe.grad.contiguous()
             )
-            _checkpoint.sum_over_ranks(layer, gradient)
+            _ddp.sum_over_ranks(layer, gradient)
             changed |= _prune.regrow(layer, self._optimizer, gradient, fraction)
         return changed

@@ -242,3 +242,19 @@ def test_the_first_version_still_loads():
     loaded = ps.load_sparse(nn.Sequential(nn.Linear(7, 6)), state)[0]
     for layer in loaded, torch.load(SAVED / "module-int8.pt", weights_only=False):
         assert layer.layout == layout and torch.equal(layer(x), x @ matrix.T + i.T)
+
+
+@pytest.mark.parametrize("build", [floats, int8])
+@pytest.mark.parametrize("apart", ["0.weight", "0.layout"])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("block", [4, 8])
+def test_a_layer_that_is_split_across_shards_names_the_cure(build, apart, order, block):
+    """As `load_sharded_checkpoint` of transformers loads them: one at a time, in any order."""
+    source, model = build(4), build(block)
+    rest = copy.deepcopy(source.state_dict())
+    shards = [{apart: rest.pop(apart)}, rest][::order]
+    with pytest.raises(RuntimeError, match="merge the shards"):
+        for shard in shards:
+            model.load_state_dict(shard, strict=False)
+    model.load_state_dict({**shards[0], **shards[1]})
+    assert torch.equal(model(X), source(X))

@@ -243,6 +243,10 @@ def loaded_copy(layer):
     return twin
 
 
+def copy_of_a_copy(layer):
+    return copy.deepcopy(copy.deepcopy(layer))
+
+
 @torch.no_grad()
 def lerp(average, layer):
     for mean, new in zip(average.parameters(), layer.parameters()):
@@ -263,7 +267,7 @@ def lerp_floats_and_copy_integers(average, layer):
 
 
 @pytest.mark.parametrize("update", [lerp, lerp_data, rebind_data, lerp_floats_and_copy_integers])
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, loaded_copy])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, loaded_copy, copy_of_a_copy])
 def test_an_average_across_a_swap_is_refused_until_it_is_loaded(update, duplicate):
     layer = linear()
     average = duplicate(layer)
@@ -279,6 +283,27 @@ def test_an_average_across_a_swap_is_refused_until_it_is_loaded(update, duplicat
     average.load_state_dict(layer.state_dict())
     update(average, layer)
     torch.testing.assert_close(average(X), layer(X))
+
+
+def test_a_copy_of_an_outdated_average_is_refused_too():
+    layer = linear()
+    average = copy.deepcopy(layer)
+    swap(layer)
+    average = copy.deepcopy(average)
+    lerp(average, layer)
+    with pytest.raises(RuntimeError, match="after the last change of layout"):
+        average(X)
+
+
+def test_an_average_of_a_trained_copy_ignores_where_that_came_from():
+    base = linear()
+    layer = copy.deepcopy(base)
+    average = copy.deepcopy(layer)
+    step(layer, torch.optim.SGD(layer.parameters(), lr=0.1))
+    swap(base)
+    expected = (average(X) + layer(X)) / 2
+    lerp(average, layer)
+    torch.testing.assert_close(average(X), expected)
 
 
 def test_a_copy_that_is_no_average_may_change_after_its_original():
