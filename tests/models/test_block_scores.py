@@ -86,12 +86,14 @@ def test_a_budget_for_the_model_ranks_magnitudes_together():
     assert torch.equal(masks(model), best(sizes, 18))
 
 
-def test_blocks_of_several_sizes_share_a_budget_of_weights():
+@pytest.mark.parametrize("score", ["magnitude", lambda x: x.weight.square().sum((1, 2))])
+def test_blocks_of_several_sizes_share_a_budget_of_weights(score):
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
     ps.sparsify(model, 8, 1.0, "0")
     ps.sparsify(model, 2, 1.0, "1")
-    GradualPruner(model, None, 0.25, end=1, budget="model").step()
+    GradualPruner(model, None, 0.25, end=1, score=score, budget="model").step()
     assert 512 <= sum(layer.weight.numel() for layer in model) < 512 + 64
+    assert model[0].layout.num_blocks == 4  # per weight, the best small blocks beat any large one
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import types
 
 import pytest
 import torch
@@ -61,6 +62,14 @@ def test_logits_are_compared_by_kl_divergence_at_temperature_2(final_loss):
     q = (model(x)["logits"] / 2).softmax(-1)
     expected = 4 * (p * (p / q).log()).sum(-1).mean().item()
     assert expected > 0.1 and loss == pytest.approx(expected, abs=1e-3)
+
+
+def test_independent_labels_are_compared_by_relative_error(final_loss):
+    model, x = Classifier(), torch.randn(9, 16)
+    model.config = types.SimpleNamespace(problem_type="multi_label_classification")
+    target = model(x)["logits"]
+    loss = final_loss(model, x)
+    assert loss == pytest.approx(relative_error(model(x)["logits"], target), abs=1e-3)
 
 
 def pairs(blocks):

@@ -126,3 +126,14 @@ def test_an_encoder_and_a_decoder_have_their_own_padding():
     equal_lengths = distilled(Translator(), (IDS, RIGHT, IDS, target))
     batch = IDS * RIGHT, RIGHT, (IDS * target)[:, :4], target[:, :4]
     torch.testing.assert_close(distilled(Translator(), batch), equal_lengths, rtol=0, atol=1e-5)
+
+
+def test_an_expert_that_sees_only_padding_is_unused():
+    class Experts(nn.ModuleList):
+        def forward(self, x, mask):
+            return torch.where(mask[..., None], self[0](x), self[1](x))
+
+    model = Experts(nn.Linear(8, 8) for _ in range(2))
+    with pytest.warns(UserWarning, match="leaves 1 of 2 layers"):
+        distilled(model, (torch.randn(3, 5, 8), RIGHT))
+    assert [type(layer) is nn.Linear for layer in model] == [False, True]
