@@ -238,6 +238,6 @@ def test_a_layer_is_scored_by_the_steps_that_use_it():
     pruner = GradualPruner(model, None, 0.5, end=40, every=40, score="gradient", budget="model")
     for step in range(40):
         model.zero_grad(set_to_none=step % 2 == 0)
-        model[step in (3, 30)](x).sum().backward()
+        model[int(step in (3, 30))](x).sum().backward()
         pruner.step()
     assert model[0].layout == model[1].layout and model[0].layout.density == 0.5
