@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import re
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from ..patterns import Pattern
 from ..selection import TopK
-from . import _building
-from ._attention import forward, mask, registry
+from . import _saving
+from ._attention import registry
 from ._loaders import from_pretrained, get_peft_model
 from ._requirements import require_transformers
 
@@ -17,9 +15,6 @@ if TYPE_CHECKING:
     from ._cache import EvictingCache
 
 __all__ = ["EvictingCache", "from_pretrained", "get_peft_model", "register"]
-
-# transformers looks for these inside a name, and takes one with a slash for a kernel on the Hub.
-_RESERVED = re.compile(r"eager|sdpa|flash|flex_attention|[/|]")
 
 
 def register(
@@ -29,33 +24,36 @@ def register(
     select: TopK | Callable[[int], TopK | None] | None = None,
     dense_tail: int = 0,
 ) -> None:
-    """Make `attn_implementation=name` attend where both the model's mask and `pattern` allow.
+    """Makes `attn_implementation=name` attend where both the model's own mask and `pattern` allow.
 
-    Positions and blocks count from the first token of each sample or packed document. Cross
-    attention is left whole. Registering a name again changes every model that uses it.
+    Positions count the real tokens of each sequence or packed document. Cross attention is left
+    whole, and so are bidirectional layers under a causal pattern. `save_pretrained` stores these
+    settings unless they hold a function, and `from_pretrained` restores them.
 
     Args:
-        pattern: one pattern, or one for each query head; or a function of the layer's index that
-            returns either.
-        select: a rule that chooses among the pattern's keys; or a function of the layer's index
+        name: The value for `attn_implementation`. Registering it again changes every model that
+            uses it. It may not contain `eager`, `sdpa`, `flash`, `flex_attention`, `/` or `|`.
+        pattern: One pattern, or one for each query head. Or a function that returns either from
+            the layer's index: its `layer_idx`, or else its place in its list of layers.
+        select: A `TopK` that selects among the pattern's keys. Or a function of the layer's index
             that returns one, or None.
-        dense_tail: so many of each call's last queries see all that the model's own mask keeps.
-            With 1 or more, decoding is dense.
+        dense_tail: How many of the last real queries of each sequence or document attend to all
+            that the model's own mask keeps. With 1 or more, decoding is dense.
+
+    Examples:
+        >>> from transformers import AutoModelForCausalLM, LlamaConfig
+        >>> ps.hf.register("window", P.sliding_window(4))
+        >>> config = LlamaConfig(
+        ...     vocab_size=9, hidden_size=64, intermediate_size=8, num_hidden_layers=1
+        ... )
+        >>> model = AutoModelForCausalLM.from_config(config, attn_implementation="window")
+        >>> logits = model(torch.tensor([[1, 5, 6, 7, 8], [2, 5, 6, 7, 8]])).logits
+        >>> torch.allclose(logits[0, -1], logits[1, -1])  # the first token is out of the window
+        True
     """
-    if not isinstance(name, str):
-        raise TypeError(f"name must be a string, got {type(name).__name__}")
-    if not name or _RESERVED.search(name):
-        raise ValueError(
-            "name must not be empty or contain eager, sdpa, flash, flex_attention, / or |, "
-            f"which mean something to transformers, got {name!r}"
-        )
     settings = registry.Settings(name, pattern, select, dense_tail)
-    transformers = require_transformers()
-    attentions, masks = transformers.AttentionInterface, transformers.AttentionMaskInterface
-    registry.REGISTERED[name] = settings
-    attentions.register(name, functools.partial(forward.forward, settings))
-    masks.register(name, functools.partial(mask.create, name))
-    _building.watch_new_models()
+    require_transformers()
+    _saving.install(settings)
 
 
 def __getattr__(name: str) -> Any:

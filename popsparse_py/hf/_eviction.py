@@ -1,4 +1,4 @@
-"""Which cached keys later queries can see, and attention on a cache that has dropped some."""
+"""Which cached keys later queries can attend to, and attention on a cache that has dropped some."""
 
 from __future__ import annotations
 
@@ -7,133 +7,247 @@ from typing import Any, Callable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from .._layout import bitmask
+from .._layout.lowering.predicates import Boxes
+from .._layout.lowering.registry import Region, predicate_for
 from .._ops.attention.pattern_queries import columns_in_use
+from .._ops.topk import document_ids
 from ..layout import Layout
-from ._attention import pieces, warnings
-from ._attention.inputs import Call
+from ..patterns import Pattern
+from ._attention import run
+from ._attention.inputs import AttentionInputs, CachePositions, Window
 from ._attention.registry import DENSE, Sparsity
 
-LOAN = "popsparse_loan"  # the attribute under which an EvictingCache's keys carry their `Loan`
+HANDLE = "popsparse_eviction"  # the attribute under which keys carry their `EvictionHandle`
 
 
-def may_lack_keys(call: Call, sparsity: Sparsity) -> bool:
-    """Whether a sliding cache has dropped keys that the model's own mask does not hide."""
-    q_slot, k_slot, before = call.places.q_slot, call.places.k_slot, call.reach.before
+def may_lack_keys(inputs: AttentionInputs, sparsity: Sparsity) -> bool:
+    """Whether a sliding cache may have dropped keys that this call needs."""
+    (q_slot, k_slot, _, has_gaps, _), before = inputs.positions, inputs.window.before
     if k_slot == 0 or sparsity.is_dense():  # then the cache's window is what its user asked for
         return False
-    return before == -1 or isinstance(q_slot, Tensor) or q_slot - before < k_slot
+    if has_gaps or _scores_first_block(sparsity) or isinstance(q_slot, Tensor):
+        return True
+    return before == -1 or q_slot - before < k_slot
 
 
-def attend_checked(call: Call, sparsity: Sparsity) -> Tensor:
-    """`[B, Lq, H, Dv]`."""
-    if may_lack_keys(call, sparsity) and _sees_any(call, sparsity, np.arange(call.places.k_slot)):
+def attend_checked(inputs: AttentionInputs, sparsity: Sparsity) -> Tensor:
+    """`run.attend`, which raises if a sliding cache lacks keys."""
+    if may_lack_keys(inputs, sparsity):
+        slots = np.array([inputs.positions.k_slot, inputs.positions.q_slot])
+        for dropped, first_query in np.unique(_positions(inputs, sparsity, slots), axis=0).tolist():
+            _require_keys(inputs, sparsity, dropped, first_query)
+    return run.attend(inputs, sparsity)
+
+
+def _scores_first_block(sparsity: Sparsity) -> bool:
+    """With `first`, the earliest block that a query can attend to is kept whatever its score."""
+    return sparsity.select is not None and sparsity.select.first == 0
+
+
+def _require_keys(inputs: AttentionInputs, sparsity: Sparsity, dropped: int, first: int) -> None:
+    """For a sequence whose first `dropped` keys are gone, and whose queries start at `first`."""
+    queries, keys = (x.shape[2] for x in inputs.operands[:2])
+    patterns, select, before = _widest(inputs, sparsity), sparsity.select, inputs.window.before
+    oldest = 0 if before == -1 else max(first - before, 0)
+    is_lacking = _attends_to(patterns, first, queries, np.arange(oldest, dropped))
+    if select is not None and select.first == 0 and queries > sparsity.dense_tail:
+        width = select.block[1]  # a block's score depends on all its keys
+        if keys + width - 1 > select.keys // width * width:
+            rest = np.arange(dropped, dropped + -dropped % width)
+            is_lacking = is_lacking or bool(columns_in_use(patterns, first, rest).any())
+    if is_lacking:
         raise ValueError(
-            f"the cache has dropped its first {call.places.k_slot} keys, and the pattern sees some "
-            "of them: use ps.hf.EvictingCache(model), which keeps those"
+            f"the cache has dropped its first {dropped} keys, and the pattern or a TopK with "
+            "first=0 needs some of them: use ps.hf.EvictingCache(model), which keeps those"
         )
-    if _scores_cut_block(call, sparsity):
-        warnings.of_cut_block()
-    return pieces.attend(call, sparsity)
 
 
-def _scores_cut_block(call: Call, sparsity: Sparsity) -> bool:
-    """With `first`, the earliest block in sight is kept whatever its score."""
-    rule, k_slot = sparsity.select, call.places.k_slot
-    if rule is None or rule.first > 0 or k_slot == 0:
-        return False
-    (queries, keys), width = (x.shape[2] for x in call.operands[:2]), rule.block[1]
-    if queries <= sparsity.dense_tail or keys + width - 1 <= rule.keys // width * width:
-        return False
-    for start in _starts(call):
-        rest = np.arange(k_slot - start, -((start - k_slot) // width) * width)
-        if _in_use(call, sparsity, int(call.places.q_slot) - start, rest).any():
-            return True
-    return False
-
-
-class Loan:
-    """The keys of one layer of an EvictingCache, for one forward pass.
+class EvictionHandle:
+    """Lets attention read one layer of an `EvictingCache` and evict from it, for one forward pass.
 
     Args:
-        slots: int64 `[keys]`, rising: where each of them would lie in an ordinary cache.
+        slots: int64 `[keys]`, rising: where each held key would lie in an ordinary cache.
         length: of that ordinary cache.
-        may_roll_back: whether this pass's tokens may yet be taken back.
-        keep: tells the cache which of them to keep, as bool `[keys]`.
+        may_roll_back: whether this pass's tokens may yet be cropped.
+        keep: tells the cache which keys to keep, as bool `[keys]`.
+        served: for the hash of each setting, the slot and positions from which the cache holds all
+            that its queries need. It spares each step a look at the dropped keys.
     """
 
     def __init__(
-        self, slots: np.ndarray, length: int, may_roll_back: bool, keep: Callable[..., None]
+        self,
+        slots: np.ndarray,
+        length: int,
+        may_roll_back: bool,
+        keep: Callable[..., None],
+        served: dict[int, tuple[int, bytes]],
     ) -> None:
-        self._slots, self._length, self._may_roll_back = slots, length, may_roll_back
+        self._slots, self.length, self._may_roll_back = slots, length, may_roll_back
         self._keep, self._wanted = keep, np.zeros(len(slots), bool)
+        self._served = served
+        self._will_serve: dict[int, tuple[int, bytes]] = {}
+        self._is_complete = True  # whether it holds all that the latest setting will ever need
 
-    def spread(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """As an ordinary cache has them. The gaps are never written or read."""
-        if len(self._slots) == self._length:
-            return key, value
-        slots = torch.from_numpy(self._slots).to(key.device)
-        key, value = (
-            x.new_empty(*x.shape[:2], self._length, x.shape[3]).index_copy_(2, slots, x)
-            for x in (key, value)
-        )
-        return key, value
+    def attend(
+        self, inputs: AttentionInputs, key: Tensor, sparsity: Sparsity, memo: dict[Any, Any]
+    ) -> Tensor:
+        """`inputs` has masks of the ordinary cache's length, but only the held values."""
+        x, slots = inputs.operands._replace(key=key), self._slots
+        if len(slots) == self.length:
+            return run.attend(inputs._replace(operands=x), sparsity)
+        self._is_complete = self._is_served(inputs, sparsity) or self._check(inputs, sparsity)
+        index = torch.from_numpy(slots).to(key.device)
+        is_suffix = slots[0] + len(slots) == self.length
+        if not is_suffix and not (self._is_complete and self._suits_dense_mask(inputs, sparsity)):
+            return run.attend(self._spread(inputs, key, index), sparsity)
+        if x.key_mask is not None:
+            x = x._replace(key_mask=x.key_mask.index_select(1, index))
+        if x.bias is not None and x.bias.shape[3] > 1:
+            x = x._replace(bias=x.bias.index_select(3, index))
+        if is_suffix:  # as in a sliding cache
+            positions = inputs.positions._replace(k_slot=int(slots[0]))
+            if positions.has_gaps and x.key_mask is not None and not sparsity.is_dense():
+                dropped = torch.from_numpy(_positions(inputs, sparsity, slots[:1])[:, 0])
+                starts = positions.k_slot + x.key_mask.byte().argmax(1) - dropped.to(key.device)
+                positions = positions._replace(starts=starts)
+            return run.attend(inputs._replace(operands=x, positions=positions), sparsity)
 
-    def checked(self, call: Call, sparsity: Sparsity, memo: dict[Any, Any]) -> Call:
-        """A call on the keys from `spread`, with the gaps hidden."""
-        if len(self._slots) == self._length:
-            return call
-        x = call.operands
-        topic = "held", sparsity, self._slots.tobytes(), x.key.device
+        topic = "mask", sparsity, slots.tobytes(), key.device
         if topic not in memo:
-            held = np.zeros(self._length, bool)
-            held[self._slots] = True
-            if _sees_any(call, sparsity, np.flatnonzero(~held)):
+            memo[topic] = self._dense_mask(inputs, sparsity)
+        kept, real = memo[topic]
+        q_slot, documents = len(slots) - x.query.shape[2], inputs.positions.documents
+        starts = None if real is None else real.byte().argmax(1)
+        window = Window(after=0) if inputs.window.after == 0 else Window()
+        positions = CachePositions(q_slot, 0, starts, False, documents)
+        inputs = AttentionInputs(run.with_mask(x, kept), positions, window, inputs.scoring)
+        unmasked = DENSE._replace(select=sparsity.select)
+        return run.attend(inputs.with_padding(positions, real), unmasked)
+
+    def _is_served(self, inputs: AttentionInputs, sparsity: Sparsity) -> bool:
+        slot, positions = self._served.get(hash((sparsity, inputs.window)), (self.length, b""))
+        if slot > inputs.positions.q_slot:
+            return False
+        return _positions(inputs, sparsity, np.array([slot])).tobytes() == positions
+
+    def _check(self, inputs: AttentionInputs, sparsity: Sparsity) -> bool:
+        """Raises if this call needs a dropped key. Returns False if a later one may."""
+        q_slot, queries = inputs.positions.q_slot, inputs.operands.query.shape[2]
+        dropped = np.setdiff1d(np.arange(self.length), self._slots, assume_unique=True)
+        patterns = _widest(inputs, sparsity)
+        positions = _positions(inputs, sparsity, np.append(dropped, q_slot))
+        wanted = _wanted(inputs, sparsity, np.arange(self.length), q_slot)[:, dropped]
+        for row, lacking in zip(positions, wanted):
+            is_scored = sparsity.select is not None and lacking.any()
+            if is_scored or _attends_to(patterns, int(row[-1]), queries, row[:-1][lacking]):
                 raise ValueError(
                     "this EvictingCache has dropped keys that the model now needs, as after a "
                     "change of pattern or a crop: start a new one"
                 )
-            kept = torch.from_numpy(held).to(x.key.device).expand(len(x.key), -1)
-            memo[topic] = kept if x.key_mask is None else kept & x.key_mask
-        return call._replace(operands=x._replace(key_mask=memo[topic]))
+        return not wanted.any()
 
-    def evict(self, call: Call, sparsity: Sparsity, memo: dict[Any, Any]) -> None:
-        """Layers that share their keys each call it, and what any of them wants is kept."""
+    def _suits_dense_mask(self, inputs: AttentionInputs, sparsity: Sparsity) -> bool:
+        """Whether a mask over the held keys can say it all, in less memory than a whole cache."""
+        (_, heads, _, head_dim), queries = inputs.operands.key.shape, inputs.operands.query.shape[2]
+        if sparsity.dense_tail or not sparsity.has_pattern:
+            return False
+        if sparsity.select is not None:  # which pools each part of a block apart
+            specs = [pattern._spec for pattern in _widest(inputs, sparsity)]
+            if document_ids.borders(specs) != document_ids.Borders([], []):
+                return False
+        size = len(sparsity.patterns) * queries * len(self._slots)
+        return size <= self.length * heads * head_dim
+
+    def _spread(self, inputs: AttentionInputs, key: Tensor, index: Tensor) -> AttentionInputs:
+        """Lays the keys out as an ordinary cache does. No query attends to the zeros between."""
+        key, value = (
+            x.new_zeros(*x.shape[:2], self.length, x.shape[3]).index_copy_(2, index, x)
+            for x in (key, inputs.operands.value)
+        )
+        return inputs._replace(operands=inputs.operands._replace(key=key, value=value))
+
+    def _dense_mask(self, inputs: AttentionInputs, sparsity: Sparsity) -> tuple[Tensor, Any]:
+        """The patterns over the held keys, `[B or 1, H or 1, Lq, keys]`, and TopK's key mask."""
+        query, slots, patterns = inputs.operands.query, self._slots, _widest(inputs, sparsity)
+        queries, wanted = query.shape[2], _wanted(inputs, sparsity, slots, inputs.positions.q_slot)
+        kept = np.array(
+            [
+                _evaluate(patterns, row[-queries:], row) & own
+                for row, own in zip(_positions(inputs, sparsity, slots), wanted)
+            ]
+        )
+        real = None
+        if sparsity.select is not None:  # whole blocks, so each still starts at a block's border
+            real = torch.from_numpy(wanted).to(query.device).expand(len(query), -1)
+        return torch.from_numpy(kept).to(query.device), real
+
+    def evict(self, inputs: AttentionInputs, sparsity: Sparsity, memo: dict[Any, Any]) -> None:
+        """Layers that share their keys each call this, and what any of them needs is kept."""
+        slot = inputs.positions.q_slot if self._may_roll_back else self.length
         topic = "wanted", sparsity, self._slots.tobytes()
         if topic not in memo:
-            first = int(call.places.q_slot) if self._may_roll_back else self._length
-            width = 1 if sparsity.select is None else sparsity.select.block[1]
-            memo[topic] = np.zeros(len(self._slots), bool)
-            for start in _starts(call):
-                seen = _in_use(call, sparsity, first - start, self._slots - start)
-                blocks = (self._slots - start) // width  # a block's score depends on all its keys
-                memo[topic] |= np.isin(blocks, blocks[seen])
-        self._wanted |= memo[topic]
-        self._keep(self._wanted)
+            wanted = _wanted(inputs, sparsity, self._slots, slot).any(0)
+            if sparsity.dense_tail or not sparsity.has_pattern:  # only padding could lie between
+                wanted = np.maximum.accumulate(wanted)
+            memo[topic] = wanted, _positions(inputs, sparsity, np.array([slot])).tobytes()
+        wanted, positions = memo[topic]
+        if self._is_complete:
+            self._will_serve[hash((sparsity, inputs.window))] = slot, positions
+        self._wanted |= wanted
+        self._keep(self._wanted, self._will_serve)
 
 
-def _starts(call: Call) -> set[int]:
-    return {0} if call.places.starts is None else set(call.places.starts.tolist())
+def _positions(inputs: AttentionInputs, sparsity: Sparsity, slots: np.ndarray) -> np.ndarray:
+    """int64 `[B or 1, slots]`: the position of the next real token from each slot on."""
+    real, positions = inputs.operands.key_mask, inputs.positions
+    if real is None or sparsity.is_dense():  # a model's own window counts slots
+        starts = np.zeros(1, np.int64) if positions.starts is None else positions.starts.cpu()
+        return np.maximum(slots - np.asarray(starts)[:, None], 0)
+    counts = functional.pad(real.cumsum(1), (1, 0))[:, slots - positions.k_slot]
+    return (positions.first_key(real)[:, None] + counts).cpu().numpy()
 
 
-def _widest_patterns(call: Call, sparsity: Sparsity) -> list[Any]:
-    return call.reach.limit((DENSE if sparsity.dense_tail else sparsity).patterns)
+def _wanted(
+    inputs: AttentionInputs, sparsity: Sparsity, slots: np.ndarray, q_slot: int
+) -> np.ndarray:
+    """Bool `[B or 1, slots]`: the keys that a query from `q_slot` on may need."""
+    patterns, real = _widest(inputs, sparsity), inputs.operands.key_mask
+    width = 1 if sparsity.select is None else sparsity.select.block[1]
+    positions, found = _positions(inputs, sparsity, np.append(slots, q_slot)), {}
+    for row in {row.tobytes(): row for row in positions}.values():
+        wanted = columns_in_use(patterns, int(row[-1]), row[:-1])
+        if sparsity.select is not None:  # a block's score depends on all its keys
+            blocks = row // width
+            wanted = np.isin(blocks[:-1], blocks[:-1][wanted]) | (blocks[:-1] >= blocks[-1])
+        found[row.tobytes()] = wanted
+    wanted = np.array([found[row.tobytes()] for row in positions])
+    return wanted if real is None else wanted & real[:, slots].cpu().numpy()
 
 
-def _in_use(call: Call, sparsity: Sparsity, first_query: int, positions: np.ndarray) -> np.ndarray:
-    patterns = _widest_patterns(call, sparsity)
-    return (positions >= 0) & columns_in_use(patterns, max(first_query, 0), positions)
+def _widest(inputs: AttentionInputs, sparsity: Sparsity) -> list[Pattern]:
+    """The patterns of the queries that attend to most."""
+    return inputs.window.limit((DENSE if sparsity.dense_tail else sparsity).patterns)
 
 
-def _sees_any(call: Call, sparsity: Sparsity, slots: np.ndarray) -> bool:
-    """Whether a query of this call sees a key in one of these slots."""
-    for start in _starts(call):
-        first_query, positions = int(call.places.q_slot) - start, slots - start
-        doubted = positions[_in_use(call, sparsity, first_query, positions)]
-        if len(doubted):  # bounds tell nothing of a user's function, so look
-            shape = call.operands.query.shape[2], int(doubted[-1]) + 1
-            patterns = _widest_patterns(call, sparsity)
-            layout = Layout.from_pattern(patterns, shape, (shape[0], 1), row_offset=first_query)
-            if np.isin(layout.block_indices()[2].numpy(), doubted).any():
-                return True
-    return False
+def _evaluate(patterns: list[Pattern], rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+    """Bool `[patterns, rows, cols]` at rising positions, of which the rows lie close together."""
+    top, bottom = int(rows[0]), int(rows[-1])
+    region = Region(range(top, bottom + 1), range(cols[0], cols[-1] + 1))
+    boxes = Boxes(np.full_like(cols, top), np.full_like(cols, bottom), cols, cols)
+    block = bottom + 1 - top, 1
+    tiles = (predicate_for(pattern._spec, [region]).tiles(boxes, block) for pattern in patterns)
+    return np.array([bitmask.unpack(x, block)[:, rows - top, 0].T for x in tiles])
+
+
+def _attends_to(patterns: list[Pattern], first: int, queries: int, keys: np.ndarray) -> bool:
+    """Whether one of so many queries from position `first` attends to one of these positions."""
+    doubted = keys[columns_in_use(patterns, first, keys)]
+    if not len(doubted):
+        return False
+    # Bounds tell nothing of a user's function, so look.
+    shape = queries, int(doubted[-1]) + 1
+    layout = Layout.from_pattern(patterns, shape, (queries, 1), row_offset=first)
+    return bool(np.isin(layout.block_indices()[2].numpy(), doubted).any())

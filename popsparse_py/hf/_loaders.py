@@ -9,6 +9,7 @@ from torch import nn
 
 from .._convert import find_modules
 from .._utils import optional
+from . import _saving
 from ._requirements import require_transformers
 
 
@@ -51,7 +52,9 @@ def from_pretrained(
         raise TypeError(f"model_class must be a model's class or an Auto class, got {found}")
     from . import _from_pretrained
 
-    return _from_pretrained.from_pretrained(model_class, path, strict, kwargs)
+    return _from_pretrained.from_pretrained(
+        model_class, path, strict, _saving.restore(path, kwargs)
+    )
 
 
 def get_peft_model(model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:

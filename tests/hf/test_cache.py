@@ -12,12 +12,15 @@ from support.tiny_transformers import (
     DECODERS,
     IS_OLDEST,
     SINKS,
+    LargestTensor,
     assert_close,
     build,
     generate,
     padded,
     transformers,
 )
+
+WIDE_SINKS = P.sliding_window(15) | P.global_tokens(6)
 
 
 def held(cache):
@@ -135,13 +138,12 @@ def test_a_sliding_cache_serves_a_pattern_within_it(pattern):
     assert_close(generate(model, ids, past_key_values=sliding_cache()), generate(model, ids))
 
 
-def test_a_rule_that_scores_keys_which_a_sliding_cache_lacks_names_the_cure(recwarn):
+def test_a_topk_that_scores_keys_which_a_sliding_cache_lacks_names_the_cure():
     ids = torch.randint(1, 50, (3, 40))
     model, _ = build("mistral", P.full(), select=ps.TopK(12, (1, 4), 2, 0), sliding_window=22)
     actual = generate(model, ids, past_key_values=ps.hf.EvictingCache(model))
     assert_close(actual, generate(model, ids, use_cache=False))
-    assert not [x for x in recwarn if "first=0" in str(x.message)]
-    with pytest.warns(UserWarning, match="first=0.*EvictingCache"):
+    with pytest.raises(ValueError, match=r"first=0.*EvictingCache"):
         generate(model, ids)
 
 
@@ -158,8 +160,68 @@ def test_a_model_with_a_device_map_builds_no_mask_and_evicts():
     assert held(cache) == [2 + 2 + 2] * 2
 
 
-def test_listing_its_keys_warns_once_some_are_dropped():
+def test_it_cannot_be_copied_by_its_keys_once_some_are_dropped():
     model = build("llama", SINKS)[0]
     cache = compare(model, torch.randint(1, 50, (1, 30)))
-    with pytest.warns(UserWarning, match="only the keys that it holds"):
+    with pytest.raises(ValueError, match=r"without their positions.*deepcopy"):
         transformers.DynamicCache(cache)
+
+
+@pytest.mark.parametrize(
+    "pattern, select",
+    [(SINKS, None), (P.sliding_window(8), None), (WIDE_SINKS, ps.TopK(12, (1, 4), 2, 1))],
+)
+@torch.no_grad()
+def test_a_step_allocates_for_the_held_keys_only(pattern, select):
+    model, _ = build("llama", pattern, select=select, num_hidden_layers=1)
+    ids, cache = torch.randint(1, 50, (1, 4001)), ps.hf.EvictingCache(model)
+    model(ids[:, :-1], past_key_values=cache)
+    last = ids[:, -1:].clone()
+    with LargestTensor() as largest:
+        step = model(last, past_key_values=cache).logits
+    assert largest.numel < 2000
+    assert_close(step, model(ids).logits[:, -1:])
+
+
+@pytest.mark.parametrize(
+    "pattern, select",
+    [
+        ([SINKS, P.fixed(3), P.sliding_window(2), ~P.band(1, 0) & SINKS], None),
+        (WIDE_SINKS, ps.TopK(12, (1, 4), 2, 1)),
+        (P.block_diagonal(18) | P.global_tokens(5), ps.TopK(16, (1, 4), 2, 1)),
+        (P.fixed(7), ps.TopK(16, (1, 4), 1, 1)),
+    ],
+)
+def test_scattered_keys_serve_a_padded_batch(pattern, select):
+    batch = padded((0, 5), 45)
+    batch["attention_mask"][0, 30:37] = 0
+    model, _ = build("llama", pattern, select=select)
+    compare(model, batch["input_ids"], batch["attention_mask"], prefill_chunk_size=20)
+
+
+@pytest.mark.skipif(IS_OLDEST, reason="this Falcon-H1 has a cache class of its own")
+def test_it_evicts_from_a_layer_that_also_has_recurrent_states():
+    sizes = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8}
+    model, _ = build("falcon_h1", SINKS, num_key_value_heads=2, **sizes)
+    ids = torch.randint(1, 50, (1, 15)).repeat(1, 2)
+    assert held(compare(model, ids, num_beams=2)) == [4, 4]
+    assert max(held(compare(model, ids, prompt_lookup_num_tokens=3))) < 10
+
+
+@pytest.mark.parametrize("thinned", [0, 1])
+@torch.no_grad()
+def test_a_cache_thinned_in_one_layer_is_taken_as_by_sdpa(thinned):
+    ours, sdpa = build("llama", P.full())
+    sdpa.set_attn_implementation("sdpa")
+    ids = torch.randint(1, 50, (2, 13))
+
+    def step(model):
+        cache = sdpa(ids[:, :12]).past_key_values
+        layer = cache.layers[thinned]
+        layer.keys, layer.values = layer.keys[:, :, ::2], layer.values[:, :, ::2]
+        return model(ids[:, 12:], position_ids=torch.tensor([[12]]), past_key_values=cache).logits
+
+    assert_close(step(ours), step(sdpa))
+    ps.hf.register("tested", SINKS)
+    with pytest.raises(ValueError, match="positions are unknown"):
+        step(ours)

@@ -79,7 +79,7 @@ def test_cu_seq_lens_that_do_not_fit_raise(kind):
     batch = flattened(packed([[3, 4]])[1])
     with pytest.raises(ValueError, match="need an empty cache"):
         ours(**batch, past_key_values=ours(batch["input_ids"]).past_key_values)
-    with pytest.raises(ValueError, match=f"(?i)counts 14 tokens, but {kind}Attention has 7"):
+    with pytest.raises(ValueError, match="counts 14 tokens, but the layer has 7"):
         ours(**{**batch, "cu_seq_lens_q": batch["cu_seq_lens_q"] * 2})
 
 
@@ -128,28 +128,6 @@ def test_a_learnt_prefix_in_the_cache():
     assert_close(*results)
 
 
-def test_padding_between_real_tokens_warns_where_it_moves_a_pattern(recwarn):
-    batch = padded((0, 4))
-    build("llama", SINKS)[0](**batch)
-    batch["attention_mask"][:, :2] = 1
-    build("llama", P.full())[0](**batch)
-    assert not [x for x in recwarn if "between real tokens" in str(x.message)]
-    with pytest.warns(UserWarning, match="padding between real tokens"):
-        build("llama", SINKS)[0](**batch)
-
-
-def test_positions_that_restart_warn_where_they_keep_nothing_apart(recwarn):
-    ours, _ = build("llama", P.full())
-    (batch, documents), left_padded = packed([[3, 9]]), padded()
-    left_padded["position_ids"].masked_fill_(left_padded["attention_mask"] == 0, 1)
-    for given in ({**batch, "use_cache": False}, flattened(documents), left_padded):
-        ours(**given)
-    assert not [x for x in recwarn if "position_ids restart" in str(x.message)]
-    for given in ({"use_cache": True}, {"use_cache": False, "attention_mask": torch.ones(1, 12)}):
-        with pytest.warns(UserWarning, match="position_ids restart.*cu_seq_lens_q"):
-            ours(**batch, **given)
-
-
 def gemma_3(**options):
     config = transformers.Gemma3Config(
         text_config=configure("gemma3_text").to_dict(), vision_config=VISION, mm_tokens_per_image=4
@@ -182,21 +160,33 @@ def test_gemma_3_sees_a_whole_image(images):
     assert_close(actual, generate(ours, *given, token_type_ids=types))
 
 
-def test_a_causal_pattern_on_a_vision_tower_warns_and_the_cure_works():
+def test_a_causal_pattern_leaves_a_vision_tower_whole():
     config = transformers.LlavaConfig(
         text_config=configure("llama"), vision_config={"model_type": "clip_vision_model", **VISION}
     )
     ours, eager = build(config, SINKS, "AutoModelForImageTextToText")
-    image = torch.randn(1, 3, 4, 4)
-    with pytest.warns(UserWarning, match='is causal.*CLIPAttention.*{"text_config": "tested"}'):
-        ours.model.vision_tower(image)
-    cured = type(ours)._from_config(config, attn_implementation={"text_config": "tested"}).eval()
-    cured.load_state_dict(eager.state_dict())
+    image, ids = torch.randn(1, 3, 4, 4), torch.randint(1, 50, (1, 9))
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        assert_close(cured.model.vision_tower(image)[0], eager.model.vision_tower(image)[0])
-        ids = torch.randint(1, 50, (1, 9))
-        assert_close(cured(ids).logits, ours(ids).logits)
+        assert_close(ours.model.vision_tower(image)[0], eager.model.vision_tower(image)[0])
+        expected = eager(ids, attention_mask=additive(P.causal() & SINKS, 9))
+        assert_close(ours(ids).logits, expected.logits)
+
+
+def test_a_causal_pattern_reaches_only_the_decoder_of_a_pair():
+    ours, eager = build("bart", SINKS, "AutoModel")
+    ids, answer = torch.randint(1, 50, (2, 2, 9))
+    expected = eager(ids, None, answer, additive(P.causal() & SINKS, 9))
+    assert_close(ours(ids, None, answer)[0], expected[0])
+
+
+def test_an_encoder_takes_a_causal_pattern_only_beside_a_causal_mask():
+    ours, eager = build("bert", SINKS, "AutoModel")
+    ids = torch.randint(1, 50, (1, 9))
+    with pytest.raises(ValueError, match=r"is causal, but .* no causal layer: use a two-sided"):
+        ours(ids)
+    expected = eager(ids, additive(P.causal() & SINKS, 9))
+    assert_close(ours(ids, additive(P.causal(), 9))[0], expected[0])
 
 
 @pytest.mark.parametrize("compiled", ["nothing", "decoder", "layer"])
@@ -225,13 +215,16 @@ def test_a_layer_that_is_given_other_tokens_is_left_whole_under_any_name():
 
 
 @pytest.mark.parametrize("kind", ["deberta-v2", "bloom", "mpt", "xglm", "longformer", "fnet"])
-def test_a_model_with_its_own_attention_warns_and_equals_eager(kind):
-    with pytest.warns(UserWarning, match=r"'tested' \(band\(0, 0\)\) is ignored by"):
-        ours, eager = build(kind, P.band(0, 0), "AutoModel")
+def test_a_model_with_its_own_attention_takes_full_and_refuses_a_pattern(kind):
+    ours, eager = build(kind, P.full(), "AutoModel")
     ids = torch.randint(1, 50, (2, 6))
-    with warnings.catch_warnings():
+    assert_close(ours(ids)[0], eager(ids)[0])
+    message = r"no layer of \w+ can take the pattern 'tested' \(band\(0, 0\)\)"
+    with pytest.raises(ValueError, match=message), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        assert_close(ours(ids)[0], eager(ids)[0])
+        build(kind, P.band(0, 0), "AutoModel")[0](ids)
+    with pytest.raises(ValueError, match=message):  # the name was registered again
+        ours(ids)
 
 
 def test_t5_equals_eager():

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten
 
 from popsparse_py import patterns as P
 
@@ -12,6 +10,7 @@ from support.tiny_transformers import (
     IS_OLDEST,
     SINKS,
     SIZES,
+    LargestTensor,
     additive,
     assert_close,
     build,
@@ -166,14 +165,6 @@ def test_dropout_applies_in_training_only_and_survives_checkpointing():
     assert_close(gradient(), in_training)
 
 
-def test_a_saved_model_needs_the_name_again(tmp_path):
-    ours, eager = build("llama", SINKS)
-    ours.save_pretrained(tmp_path)
-    load, ids = type(ours).from_pretrained, torch.randint(1, 50, (1, 12))
-    assert_close(load(tmp_path)(ids).logits, eager(ids).logits)
-    assert_close(load(tmp_path, attn_implementation="tested")(ids).logits, ours(ids).logits)
-
-
 def test_autocast():
     ours, _ = build("llama", SINKS)
     batch = padded()
@@ -184,19 +175,11 @@ def test_autocast():
 
 
 def test_no_tensor_grows_with_the_square_of_the_length():
-    sizes = []
-
-    class Recording(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            out = func(*args, **(kwargs or {}))
-            sizes.extend(x.numel() for x in tree_flatten(out)[0] if isinstance(x, torch.Tensor))
-            return out
-
     ours, _ = build("mistral", SINKS)
     batch = padded((0, 100), 2048)
-    with Recording():
+    with LargestTensor() as largest:
         ours(**batch).logits.sum().backward()
-    assert max(sizes) == 2 * 2048 * SIZES["vocab_size"]
+    assert largest.numel == 2 * 2048 * SIZES["vocab_size"]
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])

@@ -146,7 +146,6 @@ def test_keys_that_a_decoder_appends_are_left_whole(class_name):
     assert_close(*map(torch.autograd.grad, losses, weights))
 
 
-@pytest.mark.filterwarnings("ignore:.*is causal, but reaches")
 @pytest.mark.parametrize("class_name", APPENDING)
 def test_decoding_beside_appended_keys_equals_a_whole_pass(class_name):
     ours, _ = tiny(class_name, SINKS)
@@ -189,8 +188,8 @@ def test_a_convolutional_tower_does_not_warn():
         tiny("DetrModel", P.band(1, 1))
 
 
-def test_a_model_with_a_fixed_list_of_attentions_names_the_cure():
-    with pytest.raises(ValueError, match=r"only with an attention of its own.*set_attn_impl"):
+def test_a_model_with_a_fixed_list_of_attentions_takes_the_name_once_built():
+    with pytest.raises(KeyError, match="tested"):
         tiny("GitModel", P.band(0, 0))
     model = sweep.build_class(transformers.GitModel, "eager").image_encoder
     image = torch.randn(1, 3, model.config.image_size, model.config.image_size)
@@ -214,13 +213,22 @@ def test_an_evicting_cache_shows_which_layers_slide():
         ("GlmMoeDsaForCausalLM", False),
     ],
 )
-def test_a_model_that_mixes_documents_itself_warns(class_name, mixes):
+def test_a_model_that_mixes_documents_itself_is_refused(class_name, mixes):
     if IS_OLDEST:
         pytest.skip("no model of this transformers chooses keys by document")
     ours, _ = tiny(class_name, P.full())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ours(**flattened(packed([[20]])[1]))
-        assert not [x for x in caught if "across packed" in str(x.message)]
-        ours(**flattened(packed([[9, 11]])[1]))
-    assert any("across packed documents" in str(x.message) for x in caught) == mixes
+    ours(**flattened(packed([[20]])[1]))
+    batch, documents = packed([[9, 11]])
+    for given in (batch, flattened(documents)):
+        if mixes or given is batch:  # GLM's indexer reads `cu_seq_lens_q` alone
+            with pytest.raises(ValueError, match="across packed documents"):
+                ours(**given)
+        else:
+            assert_close(ours(**given).logits[0], each_alone(ours, documents))
+
+
+def test_a_model_whose_cross_attention_alone_uses_the_interface_is_refused():
+    with pytest.warns(UserWarning, match="is ignored by InformerProbSparseAttention"):
+        ours, _ = tiny("InformerModel", P.band(1, 1))
+    with pytest.raises(ValueError, match="no layer of InformerModel can take"):
+        ours(**sweep.inputs_for(ours))

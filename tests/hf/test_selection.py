@@ -5,7 +5,7 @@ import torch
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
-from popsparse_py.hf._attention import batch as _batch
+from popsparse_py.hf._attention import run
 
 from support.tiny_transformers import (
     IS_OLDEST,
@@ -131,7 +131,7 @@ def test_a_left_padded_batch_takes_one_call(pattern, select, monkeypatch):
         batches.append(len(q))
         return ps.attention(q, *arguments, **options)
 
-    monkeypatch.setattr(_batch, "attention", counted)
+    monkeypatch.setattr(run, "attention", counted)
     batch = padded(range(32), 40)
     generate(build("llama", pattern, select=select)[0], batch["input_ids"], batch["attention_mask"])
     assert batches == [32] * 2 * 7
@@ -188,7 +188,7 @@ def test_a_model_that_chooses_its_keys_runs_on_its_lists(kind, monkeypatch):
         selections.append(options["select"])
         return ps.attention(*arguments, **options)
 
-    monkeypatch.setattr(_batch, "attention", noted)
+    monkeypatch.setattr(run, "attention", noted)
     ours, eager = chooser(kind, P.full())
     batch = padded((0, 4), 17)
     ids, mask = batch["input_ids"], batch["attention_mask"]
@@ -235,3 +235,25 @@ def test_a_checkpointed_layer_that_chooses_its_keys_knows_the_padding(kind):
     ours.train().gradient_checkpointing_enable()
     actual = ours(**batch).logits[batch["attention_mask"] == 1]
     assert_close(gradients(embedding, actual), expected)
+
+
+@pytest.mark.parametrize("kind", ["llama", "stablelm"])
+@pytest.mark.parametrize("pattern, select, tail", [(SINKS, None, 1), (P.full(), ROWS, 0)])
+def test_speculation_gives_greedy_search_s_logits(kind, pattern, select, tail):
+    model, assistant = build(kind, pattern, select=select, dense_tail=tail)
+    ids, never = torch.randint(1, 50, (1, 15)).repeat(1, 2), 50  # transformers 5.4 needs an end
+    expected, whole = generate(model, ids), model(ids).logits
+    assert_close(generate(model, ids, prompt_lookup_num_tokens=5, eos_token_id=never), expected)
+    assistant.generation_config.assistant_confidence_threshold = 0
+    assert_close(generate(model, ids, assistant_model=assistant), expected)
+    with torch.no_grad():  # other calls are not taken for speculation
+        assert_close(model.lm_head(model.model(ids)[0]), whole)
+        assert_close(model(ids, logits_to_keep=9).logits, whole[:, -9:])
+
+
+def test_speculation_in_an_encoder_decoder_model():
+    model, assistant = build("bart", SINKS, "AutoModelForSeq2SeqLM", dense_tail=1)
+    ids, options = torch.randint(1, 50, (1, 9)), {"forced_eos_token_id": None}
+    assistant.generation_config.assistant_confidence_threshold = 0
+    actual = generate(model, ids, assistant_model=assistant, **options)
+    assert_close(actual, generate(model, ids, **options))

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
@@ -137,3 +139,16 @@ def each_alone(model, sequences):
 
 def gradients(model, logits):
     return torch.autograd.grad(logits.logsumexp(-1).mean(), list(model.parameters()))
+
+
+class LargestTensor(TorchDispatchMode):
+    """Notes the most elements that the result of any op holds in memory."""
+
+    numel = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        for x in tree_flatten(out)[0]:
+            if isinstance(x, torch.Tensor):
+                self.numel = max(self.numel, x.untyped_storage().nbytes() // x.element_size())
+        return out

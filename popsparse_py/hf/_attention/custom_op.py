@@ -1,6 +1,6 @@
-"""Under `torch.compile`, one operator for a call whose course depends on its tensors' values.
+"""One custom op for a call that depends on its masks' values, under `torch.compile`.
 
-So a new packing or padding compiles nothing. The backward pass runs the forward one again.
+So a new packing or padding compiles nothing. The backward pass recomputes the forward one.
 """
 
 from __future__ import annotations
@@ -13,22 +13,23 @@ from torch import Tensor
 from ..._compat import autocast, autograd
 from ..._compat.custom_op import custom_op
 from .. import _eviction
-from .inputs import Call, Operands, Places, Reach, Scoring
-from .registry import REGISTERED
+from .inputs import AttentionInputs, CachePositions, Operands, Scoring, Window
+from .registry import DENSE, REGISTERED
 
+DENSE_LAYER = -1  # the number of a layer that the pattern leaves whole
 _OPERANDS = len(Operands._fields)
 
 
-def attend(call: Call, name: str, layer_number: int) -> Tensor:
-    x, (q_slot, k_slot, starts, documents), reach, scoring = call
+def attend(inputs: AttentionInputs, name: str, layer_number: int) -> Tensor:
+    x, (q_slot, k_slot, starts, has_gaps, documents), window, scoring = inputs
     if autocast.is_on_anywhere():
         query, key, value = autocast.cast(x.query, x.key, x.value)
         x = x._replace(query=query, key=key, value=value)
     q_slot = q_slot + torch.zeros((), dtype=torch.int64, device=x.query.device)
     seed = autograd.random_seed(x.query.device) if scoring.dropout_p else None
-    # The compiler refuses a function that is given one tensor twice.
+    # Dynamo refuses a function that is given one tensor twice.
     tensors = [None if t is None else t.view_as(t) for t in (*x, q_slot, starts, documents, seed)]
-    numbers = [layer_number, k_slot, scoring.index_width, *reach]
+    numbers = [layer_number, k_slot, int(has_gaps), scoring.index_width, scoring.drafts, *window]
     rest = name, numbers, float(scoring.scale), float(scoring.softcap), float(scoring.dropout_p)
     return _Attend.apply(rest, *tensors)
 
@@ -52,22 +53,23 @@ class _Attend(torch.autograd.Function):
 
 def _run(tensors: list[Any], name: str, numbers: list[int], *floats: float) -> Tensor:
     q_slot, starts, documents, seed = tensors[_OPERANDS:]
-    layer_number, k_slot, index_width, *reach = numbers
+    layer_number, k_slot, has_gaps, index_width, drafts, *window = numbers
     scale, softcap, dropout_p = floats
     if documents is not None and (documents == documents[:, :1]).all():
         documents = None
-    call = Call(
-        Operands(*tensors[:_OPERANDS]),
-        Places(int(q_slot), k_slot, starts if starts is None or starts.any() else None, documents),
-        Reach(*reach),
-        Scoring(scale, softcap, dropout_p, index_width),
-    )
-    device = call.operands.query.device
+    x = Operands(*tensors[:_OPERANDS])
+    positions = CachePositions(int(q_slot), k_slot, starts, False, documents)
+    scoring = Scoring(scale, softcap, dropout_p, index_width, drafts)
+    inputs = AttentionInputs(x, positions, Window(*window), scoring)
+    if has_gaps:  # as far as Dynamo could tell
+        inputs = inputs.with_padding(positions, x.key_mask)
+    sparsity = DENSE if layer_number == DENSE_LAYER else REGISTERED[name].of_layer(layer_number)
+    device = x.query.device
     devices = [device] * (device.type != "cpu")
     with torch.random.fork_rng(devices, seed is not None, device_type=device.type):
         if seed is not None:
             torch.manual_seed(int(seed))
-        return _eviction.attend_checked(call, REGISTERED[name].of_layer(layer_number)).contiguous()
+        return _eviction.attend_checked(inputs, sparsity).contiguous()
 
 
 def _empty_result(tensors: list[Any], *_: Any) -> Tensor:

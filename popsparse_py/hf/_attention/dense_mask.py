@@ -1,21 +1,27 @@
-"""Finds the tokens' places for a layer that got its mask as a tensor, or got none."""
+"""Finds padding and positions for a layer that got its mask as a 4-D tensor, or got none."""
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import _callers
-from .inputs import Places
+from ..._compat.tracing import is_exporting
+from ...layout import Layout
+from ...patterns import Pattern
+from .. import _introspection
+from .inputs import AttentionInputs, CachePositions, Operands, Window
+from .registry import Sparsity
 
-HIDES = -5000.0  # the mildest additive masks hold -10000
+MASKED = -5000.0  # the mildest additive masks hold -10000
+_BLOCK = 256  # TopK only looks a layout's blocks up, so the fewer the better
 
 
 def additive(mask: Tensor, query: Tensor, keys: int) -> Tensor:
-    """With four dimensions, as eager attention would broadcast it."""
+    """Returns floats with four dimensions, as eager attention would broadcast them."""
+    mask = mask.to(query.device)
     if mask.dtype == torch.bool:
         mask = query.new_zeros(()).where(mask, -torch.inf)
     elif not mask.is_floating_point():
@@ -24,6 +30,13 @@ def additive(mask: Tensor, query: Tensor, keys: int) -> Tensor:
             f"the scores, got {mask.dtype}"
         )
     return mask[(None,) * (4 - mask.dim())][..., :keys]
+
+
+def position_ids(given: Any, batch: int, length: int) -> Tensor | None:
+    """`[batch, length]`, or None if `given` is not one position for each of these tokens."""
+    if isinstance(given, Tensor) and given.dim() == 2 and given.shape[1] == length:
+        return given.expand(batch, length) if given.shape[0] in (1, batch) else None
+    return None
 
 
 def first_query_slot(query: Tensor, key: Tensor, extras: Mapping[str, Any]) -> int:
@@ -36,73 +49,86 @@ def first_query_slot(query: Tensor, key: Tensor, extras: Mapping[str, Any]) -> i
     if key[:, :, -1].any():
         return keys - queries
     filled = int(key.ne(0).any(3).flatten(0, 1).any(0).flip(0).cumsum(0).count_nonzero())
-    positions = positions_of(query, extras.get("position_ids"))
+    positions = position_ids(extras.get("position_ids"), len(query), queries)
     least = queries if positions is None else max(queries, int(positions.max()) + 1)
     return min(max(filled, least), keys) - queries
 
 
-class Kept:
-    """What an additive mask keeps."""
-
-    def __init__(self, mask: Tensor, query: Tensor, key: Tensor) -> None:
-        shape = len(query), query.shape[2], key.shape[2]
-        self._kept = (mask.detach().amax(1) > HIDES).expand(shape)
-        self._is_by_query = mask.shape[2] == query.shape[2]
-
-    def is_causal(self, q_slot: int) -> bool:
-        return self._is_by_query and not self._kept.triu(q_slot + 1).any()
-
-    def keys(self) -> Tensor:
-        return (self._kept if self._is_by_query else self._kept[:, :1]).any(1)
-
-    def parts(self, documents: Tensor) -> bool:
-        """Whether no query sees another document."""
-        return not (self._kept & (documents[:, :, None] != documents[:, None])).any()
-
-
-def places(query: Tensor, q_slot: int, kept: Kept, extras: Mapping[str, Any]) -> Places:
-    """Left padding is what no query sees. Documents are where positions restart, if kept apart."""
-    starts, documents = kept.keys().byte().argmax(1), None
-    positions = positions_of(query, extras.get("position_ids"))
+def with_positions_of_mask(
+    inputs: AttentionInputs, mask: Tensor, extras: Mapping[str, Any]
+) -> AttentionInputs:
+    """Padding is what no query attends to. Documents start at position 0, if masked apart."""
+    query, key = inputs.operands[:2]
+    (batch, _, queries, _), keys = query.shape, key.shape[2]
+    mask = additive(mask, query, keys).detach()
+    kept = (mask.amax(1) > MASKED).expand(batch, -1, keys)
+    seen, q_slot = kept.any(1), first_query_slot(query, key, extras)
+    starts, documents = seen.byte().argmax(1), None
+    # An unseen key between seen ones is padding only if the model's positions skip it too.
+    real = (seen.cumsum(1) > 0) & (seen.flip(1).cumsum(1) > 0).flip(1)
+    positions = position_ids(extras.get("position_ids"), batch, queries)
+    if positions is not None and q_slot + queries <= keys:
+        is_counted = seen.cumsum(1).narrow(1, q_slot, queries) == positions + 1
+        real = seen.where((is_counted | ~seen.narrow(1, q_slot, queries)).all(1, True), real)
+    if is_exporting():
+        return inputs.with_padding(CachePositions(q_slot, 0, starts), real)
     if positions is not None and q_slot > 0 and extras.get("sliding_window") is not None:
-        starts = _by_position(starts, positions, q_slot)
-    elif positions is not None and kept.keys().shape[1] == query.shape[2]:
-        numbers = (positions == 0).cumsum(1) * kept.keys()
-        numbers = numbers.cummax(1).values.maximum(numbers.gather(1, starts[:, None]))
-        if (numbers != numbers[:, :1]).any() and kept.parts(numbers):
-            documents = numbers
-    return Places(q_slot, 0, starts if starts.any() else None, documents)
+        starts = _starts_by_position(starts, positions, q_slot)
+    elif positions is not None and queries == keys:
+        ids = ((positions == 0).cumsum(1) * seen).cummax(1).values
+        ids = ids.maximum(ids.gather(1, starts[:, None]))
+        if (ids != ids[:, :1]).any() and not (kept & (ids[:, :, None] != ids[:, None])).any():
+            documents, real = ids, seen
+    inputs = inputs.with_padding(CachePositions(q_slot, 0, starts, False, documents), real)
+    is_causal = mask.shape[2] == queries and not kept.triu(q_slot + 1).any()
+    return inputs._replace(window=Window(after=0) if is_causal else Window())
 
 
-def real_keys(
-    query: Tensor, key: Tensor, q_slot: int, indices: Tensor, extras: Mapping[str, Any]
-) -> Tensor:
-    """Bool `[B, Lk]`, for a model that chooses its own keys and passes no padding on."""
-    batch, keys, length = len(query), key.shape[2], q_slot + query.shape[2]
-    for padding in _callers.arguments("attention_mask"):
+def real_keys(x: Operands, q_slot: int, extras: Mapping[str, Any]) -> Tensor:
+    """Bool `[B, Lk]`, for a model that selects its own keys and passes no padding on."""
+    assert x.indices is not None
+    (batch, _, queries, _), keys, device = x.query.shape, x.key.shape[2], x.key.device
+    length = q_slot + queries
+    for padding in _introspection.arguments("attention_mask"):
         # A layer gets running counts of the real tokens, and checkpointing reruns it alone.
         if padding.shape == (batch, length + 1):
             padding = padding.diff()
         if padding.shape == (batch, length) and ((padding == 0) | (padding == 1)).all():
-            return functional.pad(padding.to(key.device) != 0, (0, keys - length))
-    # It lists nothing for a query in the left padding.
-    is_real = (indices >= 0).any(3).any(1).expand(batch, -1)
+            return functional.pad(padding.to(device) != 0, (0, keys - length))
+    # The model selects nothing for a query in the left padding.
+    is_real = (x.indices >= 0).any(3).any(1).expand(batch, -1)
     starts, known = q_slot + (is_real.cumsum(1) == 0).sum(1), 0
-    for given in (extras.get("position_ids"), *_callers.arguments("position_ids")):
-        positions = positions_of(query, given)
+    for given in (extras.get("position_ids"), *_introspection.arguments("position_ids")):
+        positions = position_ids(given, batch, queries)
         if positions is not None and q_slot > 0:
-            known = _by_position(starts, positions, q_slot)  # type: ignore[assignment]
+            known = _starts_by_position(starts, positions, q_slot)  # type: ignore[assignment]
             break
-    return torch.arange(keys, device=key.device) >= starts.where(starts > q_slot, known)[:, None]
+    return torch.arange(keys, device=device) >= starts.where(starts > q_slot, known)[:, None]
 
 
-def _by_position(starts: Tensor, positions: Tensor, q_slot: int) -> Tensor:
-    """Where the first token is out of sight, the query's position tells how far back it lies."""
+def _starts_by_position(starts: Tensor, positions: Tensor, q_slot: int) -> Tensor:
+    """Where the first token is masked or dropped, the query's position tells how far back it is."""
     return starts.where(positions[:, 0] == 0, q_slot - positions[:, 0])
 
 
-def positions_of(query: Tensor, given: Any) -> Tensor | None:
-    shape = len(query), query.shape[2]
-    if isinstance(given, Tensor) and given.shape in (shape, (1, shape[1])):
-        return given.expand(shape)
-    return None
+def masks_through_bias(x: Operands, sparsity: Sparsity) -> bool:
+    """TopK ignores the bias, so keys that the bias masks must be taken out of its layout."""
+    if sparsity.select is None or x.bias is None or is_exporting():
+        return False
+    return bool((x.bias <= MASKED).any())
+
+
+def to_layout(
+    patterns: Sequence[Pattern], x: Operands, q_offset: int, k_offset: int
+) -> Layout | None:
+    """What both the patterns and the bias of one batch element keep. None if that adds nothing."""
+    assert x.bias is not None
+    shape = x.query.shape[2], x.key.shape[2]
+    layout = Layout.from_pattern(patterns, shape, _BLOCK, row_offset=q_offset, col_offset=k_offset)
+    kept = layout.to_dense_mask()
+    if x.key_mask is not None:
+        kept &= x.key_mask.cpu()
+    both = kept & (x.bias[0] > MASKED).cpu()
+    if torch.equal(both, kept.expand_as(both)):
+        return None
+    return Layout.from_dense_mask(both.squeeze(0), _BLOCK)

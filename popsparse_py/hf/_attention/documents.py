@@ -1,66 +1,123 @@
-"""Packed documents, as `cu_seq_lens_q` counts them through all the samples in turn."""
+"""Finds packed documents, as `[B, L]` ids, from `cu_seq_lens_q` or from positions that restart."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._compat.tracing import assume_constant_result, is_compiling
-from .. import _callers
-from . import dense_mask
-from .inputs import Call
+from ..._compat.custom_op import custom_op
+from ..._compat.tracing import (
+    assert_in_graph,
+    assume_constant_result,
+    is_compiling,
+    is_exporting,
+    require,
+)
+from .. import _introspection
+from .dense_mask import MASKED, position_ids
+
+_MIXED = (
+    "this model selects or compresses keys across packed documents, so each would depend on its "
+    "neighbours: pad the documents instead, or try marking them with cu_seq_lens_q"
+)
 
 
-def numbered(ends: Tensor, batch: int, length: int, device: torch.device) -> Tensor:
-    """`[batch, length]`."""
+def from_ends(ends: Tensor, batch: int, length: int, device: Any) -> Tensor:
+    """`ends` counts through all the rows in turn. Tokens after the last end form a document."""
+    if not torch.compiler.is_compiling() and ends[-1] > batch * length:
+        raise ValueError(
+            f"cu_seq_lens_q counts {int(ends[-1])} tokens, but the layer has {batch * length}"
+        )
     slots = torch.arange(batch * length, device=device)
     return torch.bucketize(slots, ends.to(slots), right=True).view(batch, length)
 
 
-def of_callers(tokens: int) -> Tensor | None:
-    """None for a part of the model whose tokens are neither those counted nor the whole input."""
-    ends = _callers.document_ends()
-    if ends is None or ends[-1] == tokens:
-        return ends
-    inputs = [*_callers.arguments("inputs_embeds")][-1:] + [*_callers.arguments("input_ids")][-1:]
-    return ends if inputs and inputs[-1].shape[:2].numel() == tokens else None
+def of_both_sides(ends: Any, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    """All zeros unless `ends` count these tokens: a model may pass its text's to every tower."""
+    ids, are_meant = [], True
+    for own, x in zip(ends, (query, key)):
+        batch, _, length, _ = x.shape
+        ids.append(from_ends(own.clamp(max=batch * length), batch, length, x.device))
+        are_meant = (own[-1] == batch * length) & are_meant
+    return ids[0] * are_meant, ids[1] * are_meant
 
 
-def are_out_of_reach() -> bool:
-    """Whether the compiled model was given some, which only a break in its graph can fetch."""
-    return is_compiling() and _are_given()
+def from_positions(given: Any, batch: int, length: int, real: Tensor | None) -> Tensor | None:
+    """A document starts at each real token that has its row's lowest position.
+
+    That is flash attention's rule. Positions that only skip or repeat start none.
+    """
+    positions = position_ids(given, batch, length)
+    if positions is None or length == 1:
+        return None
+    real = torch.ones_like(positions, dtype=torch.bool) if real is None else real
+    real = real.to(positions.device)
+    lowest = positions.where(real, positions.amax()).amin(1, keepdim=True)
+    restarts = (positions == lowest) & real & (real.cumsum(1) > 1)
+    return restarts.cumsum(1) if torch.compiler.is_compiling() or restarts.any() else None
+
+
+def of_callers(batch: int, length: int, real: Tensor | None, device: Any) -> Tensor | None:
+    """The documents that the model was given, which it may not pass on to its layers."""
+    if length == 1:
+        return None
+    if not is_compiling():
+        positions = next(_introspection.forward_locals(), {}).get("position_ids")
+        return _of_callers(positions, batch, length, real, device)
+    if is_exporting() or not are_given("cu_seq_lens_q", "position_ids"):
+        return None
+    return _callers_documents_operator(torch.zeros(batch, length, device=device), real)
+
+
+def _of_callers(positions: Any, batch: int, length: int, real: Any, device: Any) -> Tensor | None:
+    documents = of_callers_ends(batch, length, device)
+    return from_positions(positions, batch, length, real) if documents is None else documents
+
+
+def of_callers_ends(batch: int, length: int, device: Any) -> Tensor | None:
+    """None in a part of the model whose tokens are neither those counted nor the whole input."""
+    ends = _introspection.keyword("cu_seq_lens_q")
+    if ends is None:
+        return None
+    inputs = [*_introspection.arguments("input_ids")] or [
+        *_introspection.arguments("inputs_embeds")
+    ]
+    given = inputs[-1] if inputs else _introspection.keyword("input_ids")
+    is_whole_input = given is not None and given.shape[:2].numel() == batch * length
+    if is_whole_input or ends[-1] == batch * length:
+        return from_ends(ends, batch, length, device)
+    return None
 
 
 @assume_constant_result
-def _are_given() -> bool:
-    return _callers.document_ends() is not None
+def are_given(*names: str) -> bool:
+    return any(_introspection.keyword(name) is not None for name in names)
 
 
-def are_unmarked(call: Call, positions: Tensor | None) -> bool:
-    """Whether positions restart among a prompt's real tokens, and nothing keeps them apart."""
-    if positions is None or call.places.documents is not None or call.places.q_slot != 0:
-        return False
-    restarts, real = (positions[:, 1:] == 0) & (positions[:, :-1] > 0), call.operands.key_mask
-    if real is not None:
-        real = real[:, : positions.shape[1]].to(restarts.device)
-        restarts = restarts & real[:, 1:] & real[:, :-1]
-    return bool(restarts.any())
+@custom_op(lambda like, real: like.new_empty(like.shape, dtype=torch.int64))
+def _callers_documents_operator(like: Tensor, real: Tensor | None) -> Tensor:
+    """Runs with the compiled graph, when the caller's keywords are on the stack."""
+    (batch, length), positions = like.shape, _introspection.keyword("position_ids")
+    documents = _of_callers(positions, batch, length, real, like.device)
+    return like.long() if documents is None else documents.contiguous()
 
 
-def are_mixed(call: Call, appended: Call | None) -> bool:
-    """Whether the model chose or made keys without regard to the documents."""
-    numbers, indices = call.places.documents, call.operands.indices
-    if numbers is None:
-        return False
-    own = numbers[:, None, :, None]
-    if indices is not None:
-        firsts, width = indices.long() * call.scoring.index_width, call.scoring.index_width
-        samples = torch.arange(len(numbers), device=numbers.device)[:, None, None, None]
-        first, last = (
-            numbers[samples, x.clamp(0, numbers.shape[1] - 1)] for x in (firsts, firsts + width - 1)
-        )
-        return bool(((indices >= 0) & ((last < own) | (first > own))).any())
-    if appended is None or appended.operands.bias is None:
-        return False
-    kept = appended.operands.bias > dense_mask.HIDES
-    return bool((kept & (own < own.where(kept, -1).amax(2, keepdim=True))).any())
+def require_own_indices(ids: Tensor, indices: Tensor, width: int) -> None:
+    """Raises if the model selected a block of another document's keys for a query."""
+    own, batch = ids[:, None, :, None], torch.arange(len(ids), device=ids.device).view(-1, 1, 1, 1)
+    first, last = (
+        ids[batch, (indices.long() * width + n).clamp(0, ids.shape[1] - 1)] for n in (0, width - 1)
+    )
+    require((indices < 0) | ((first <= own) & (own <= last)), _MIXED)
+
+
+def require_own_keys(ids: Tensor, bias: Tensor) -> None:
+    """Raises if queries of two documents attend to one appended key, such as a compressed one."""
+    kept, own = bias > MASKED, ids.unsqueeze(1).unsqueeze(3)
+    is_own = ~kept | (own == own.where(kept, -1).amax(2, keepdim=True))
+    if torch.compiler.is_compiling():
+        assert_in_graph(is_own.all(), _MIXED)
+    else:
+        require(is_own, _MIXED)

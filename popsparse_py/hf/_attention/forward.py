@@ -1,23 +1,21 @@
-"""The attention function that transformers calls in each layer."""
+"""The function that `AttentionInterface` calls in each layer, which normalises its arguments."""
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._compat.tracing import dynamo_disable, is_compiling
+from ..._compat.tracing import dynamo_disable, is_compiling, is_exporting
 from ..._ops.attention.pattern_queries import looks_back
-from .. import _callers, _eviction, _survey
-from . import batch, custom_op, dense_mask, pieces, reading, warnings
-from . import documents as _documents
-from .inputs import Call, Reach
-from .lazy_tensor import LazyTensor
-from .mask import Joined, Mask
+from .. import _eviction, _introspection, _layer_roles, _speculation
+from . import custom_op, dense_mask, documents, run, warnings
+from .inputs import AttentionInputs, CachePositions, Operands, Scoring, Window
+from .mask import ConcatMask, LazyTensor, Mask
 from .registry import DENSE, Settings, Sparsity
 
-_BY_KEY = "position_bias", "indices", "block_indices"
+_REFUSED = {"head_mask": "a head mask", "output_attentions": "returning the attention weights"}
 
 
 def forward(
@@ -31,208 +29,324 @@ def forward(
     scaling: float | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    """`[B, Lq, H, Dv]`, and no weights."""
-    extras.update(dropout=dropout, scaling=scaling)
-    mask, kind, role = (
-        _usable(attention_mask, extras),
-        type(module).__name__,
-        _survey.role_of(module),
-    )
-    appended = None
-    if isinstance(mask, Joined):
-        sizes = [mask.first.shape[3], mask.rest.shape[3]]
-        (key, other_keys), (value, other_values) = key.split(sizes, 2), value.split(sizes, 2)
-        appended = _read_across(module, query, other_keys, other_values, mask.rest, extras)
-        mask = mask.first
-    causal = reading.is_causal(module, role, mask, extras)
-    if isinstance(mask, Mask) and _misfits_harmlessly(mask, key):
-        mask = None
-    may_be_cross = not (causal and isinstance(mask, Mask))
-    is_cross = may_be_cross and (role.is_cross or _was_given_other_tokens(module))
-    if not is_cross and not causal and not _shares_positions(query, key, mask):
-        warnings.of_other_keys(settings.name, kind)
-        is_cross = True
-    if is_cross:
-        call = _read_across(module, query, key, value, mask, extras)
-        return batch.attend(call, DENSE).contiguous(), None
+    """Returns `[B, Lq, H, Dv]`, and None for the attention weights."""
+    role, mask = _layer_roles.role_of(module), attention_mask
+    handle = getattr(key, _eviction.HANDLE, None)
+    inputs = _without_mask(module, query, key, value, dropout, scaling, extras)
+    x, appended = inputs.operands, None
+    if isinstance(mask, LazyTensor) and mask.is_edited:
+        mask = mask.as_tensor()
+    elif isinstance(mask, ConcatMask) and (x.bias is not None or x.indices is not None):
+        mask = mask.as_tensor()  # those span the appended keys too
+    elif isinstance(mask, ConcatMask):
+        x, others = x.split("keys", [mask.first.shape[3], mask.rest.shape[3]])
+        appended = _as_cross_attention(inputs._replace(operands=others), mask.rest, extras)
+        inputs, mask = inputs._replace(operands=x), mask.first
 
-    number = _layer_number(settings, role, kind)
-    sparsity = settings.of_layer(number)
-    if not causal and any(map(looks_back, sparsity.patterns)):
-        warnings.of_bidirectional_layer(settings.name, kind)
-    extras["is_causal"] = causal
-    if extras.get("cu_seq_lens_q") is None:
-        extras["cu_seq_lens_q"] = _dropped_document_ends(module, query, mask, causal)
-    if hasattr(key, _eviction.LOAN):
-        return _attend_evicting(module, query, key, value, mask, sparsity, extras), None
-    call = _read(module, query, key, value, mask, sparsity, extras)
+    causal = _is_causal(module, role, mask, x, extras)
+    if not (causal and isinstance(mask, Mask)):
+        # Eager attention gets no mask that masks nothing, so a model may ask for one of any size.
+        is_misfit = isinstance(mask, Mask) and handle is None and mask.shape[3] != key.shape[2]
+        if is_misfit and mask.is_omitted_by_eager():  # type: ignore[union-attr]
+            mask = None
+        is_cross = role.is_cross or _was_given_other_tokens(module)
+        if not is_cross and not causal and not _shares_positions(x, mask):
+            warnings.of_other_keys(settings.name, type(module).__name__)
+            is_cross = True
+        if is_cross:
+            inputs = _as_cross_attention(inputs, mask, extras)
+            return run.attend_batch(inputs, DENSE).contiguous(), None
+
+    if settings.uniform is None and role.number is None:
+        raise ValueError(
+            f"{settings.name!r} has a setting for each layer, but this {type(module).__name__} "
+            "has no layer_idx, and is in no list of layers"
+        )
+    number = role.number or 0 if settings.uniform is None else 0
+    sparsity = settings.of_layer(number) if settings.uniform is None else settings.uniform
+    if causal and x.query.shape[2] > 1 and sparsity.depends_on_call():
+        drafts = _speculation.drafts.count
+        inputs = inputs._replace(scoring=inputs.scoring._replace(drafts=drafts))
+    if handle is not None:
+        out = _attend_evicting(module, inputs, mask, causal, sparsity, extras, handle)
+        return out.contiguous(), None
+    inputs = _as_self_attention(module, inputs, mask, causal, sparsity, extras)
+    is_bidirectional = not causal and inputs.window.after != 0
+    if is_bidirectional and isinstance(mask, Mask) and not mask.own.is_understood:
+        is_bidirectional = not _is_causal(module, role, mask.as_tensor(), x, extras)
+    if is_bidirectional and any(map(looks_back, sparsity.patterns)):
+        _layer_roles.require_decoder(module, settings.name)
+        sparsity, number = DENSE, custom_op.DENSE_LAYER  # the pattern is meant for that decoder
     if appended is not None and appended.operands.key.shape[2] > 0:
-        sinks, sunk = batch.as_sinks(appended)
-        call = call._replace(operands=call.operands._replace(sinks=sinks, sunk=sunk))
-    if not is_compiling():
-        if _documents.are_mixed(call, appended):
-            warnings.of_mixed_documents(kind)
-        out = _eviction.attend_checked(call, sparsity)
-    elif pieces.may_cut(call, sparsity) or _eviction.may_lack_keys(call, sparsity):
-        out = custom_op.attend(call, settings.name, number)
+        sinks, values = run.as_sinks(appended)
+        inputs = inputs._replace(operands=inputs.operands._replace(sinks=sinks, sink_values=values))
+        if inputs.positions.documents is not None and appended.operands.bias is not None:
+            documents.require_own_keys(inputs.positions.documents, appended.operands.bias)
+
+    if is_exporting():
+        out = run.attend_in_export(inputs, sparsity)
+    elif not is_compiling():
+        out = _eviction.attend_checked(inputs, sparsity)
+    elif run.is_traceable(inputs, sparsity) and not _eviction.may_lack_keys(inputs, sparsity):
+        out = run.attend_batch(inputs, sparsity)
     else:
-        out = batch.attend(call, sparsity)
+        out = custom_op.attend(inputs, settings.name, number)
     return out.contiguous(), None
-
-
-def _usable(mask: Any, extras: Mapping[str, Any]) -> Any:
-    """The tensor in place of a mask whose description does not serve."""
-    spans_all_keys = any(extras.get(x) is not None for x in _BY_KEY)
-    if isinstance(mask, LazyTensor) and (
-        mask.is_edited or (isinstance(mask, Joined) and spans_all_keys)
-    ):
-        return mask.as_tensor()
-    return mask
-
-
-def _misfits_harmlessly(mask: Mask, key: Tensor) -> bool:
-    """Eager attention gets no mask that hides nothing, so a model may ask for one of any size."""
-    fits = mask.shape[3] == key.shape[2] or hasattr(key, _eviction.LOAN)
-    return not fits and mask.is_omitted_by_eager()
-
-
-def _dropped_document_ends(layer: nn.Module, query: Tensor, mask: Any, causal: bool) -> Any:
-    """The `cu_seq_lens_q` that the model was given, and did not pass on."""
-    tokens = len(query) * query.shape[2]
-    if isinstance(mask, Mask):
-        if mask.lacks_document_ends:
-            return dynamo_disable(_documents.of_callers)(tokens)
-        return mask.document_ends if mask.shape[0] * mask.shape[2] == tokens else None
-    if not causal or (is_compiling() and not _documents.are_out_of_reach()):
-        return None
-    ends = dynamo_disable(_documents.of_callers)(tokens)
-    if ends is not None and layer.training:  # checkpointing would run it again without them
-        raise ValueError(
-            f"the model does not pass cu_seq_lens_q on to {type(layer).__name__}: for training, "
-            "keep the documents apart in the attention_mask, or give one of two dimensions"
-        )
-    return ends
-
-
-def _was_given_other_tokens(layer: nn.Module) -> bool:
-    """As BART's kind of layer is, whatever its owner calls it."""
-    given = {} if is_compiling() else _callers.arguments_of(layer)
-    others = given.get("key_value_states")
-    return others is not None and others is not given.get("hidden_states")
-
-
-def _shares_positions(query: Tensor, key: Tensor, mask: Any) -> bool:
-    """For a bidirectional layer: whether its keys are its queries, after those of any cache."""
-    cached = mask.places.q_slot - mask.places.k_slot if isinstance(mask, Mask) else 0
-    return isinstance(cached, Tensor) or cached + query.shape[2] == key.shape[2]
-
-
-def _layer_number(settings: Settings, role: _survey.Role, kind: str) -> int:
-    if role.number is None and settings.is_by_layer:
-        raise ValueError(
-            f"{settings.name!r} has a setting for each layer, but this {kind} has no layer_idx, "
-            "and is in no list of layers"
-        )
-    return role.number if role.number is not None and settings.is_by_layer else 0
-
-
-def _read(
-    layer: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Any,
-    sparsity: Sparsity,
-    extras: Mapping[str, Any],
-) -> Call:
-    kind, call = type(layer).__name__, reading.without_mask(layer, query, key, value, extras)
-    has_lists = call.operands.indices is not None
-    if has_lists and sparsity.select is not None:
-        raise ValueError(f"{kind} chooses its own keys, so select must be None for that layer")
-    if isinstance(mask, Mask):
-        call = reading.with_mask(call, mask, kind)
-    elif mask is None:
-        call = reading.with_no_mask(call, extras["is_causal"], extras)
-        call = reading.with_places_of_lists(call, extras) if has_lists else call
-    else:
-        call = reading.with_bias(call, mask)
-        if has_lists and not sparsity.is_dense():
-            call = reading.with_places_of_lists(call, extras)
-        elif not has_lists and not (sparsity.is_dense() and is_compiling()):
-            call = reading.with_places_of_bias(call, mask, extras)
-    ends = extras.get("cu_seq_lens_q")
-    call = call if ends is None else _with_documents(call, ends, mask is not None, kind)
-    # A mask that came as a tensor is the user's own word on which tokens belong together.
-    if (isinstance(mask, Mask) or has_lists) and extras["is_causal"] and not is_compiling():
-        _warn_of_layout(call, sparsity, extras)
-    return call
-
-
-def _warn_of_layout(call: Call, sparsity: Sparsity, extras: Mapping[str, Any]) -> None:
-    query, real = call.operands.query, call.operands.key_mask
-    if query.shape[2] == 1:  # decoding steps stay quick
-        return
-    if _documents.are_unmarked(call, dense_mask.positions_of(query, extras.get("position_ids"))):
-        warnings.of_unmarked_documents()
-    if real is not None and not sparsity.is_dense() and call.places.documents is None:
-        runs = real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(1)
-        if (runs > 1).any():
-            warnings.of_gaps()
-
-
-def _with_documents(call: Call, ends: Tensor, has_mask: bool, kind: str) -> Call:
-    x, tokens = call.operands, len(call.operands.query) * call.operands.query.shape[2]
-    documents = _numbered(ends, x.query)
-    if not has_mask and call.reach == Reach():  # a model may pass its text's on to its other towers
-        documents = documents * (ends[-1] == tokens)
-    elif not torch.compiler.is_compiling() and ends[-1] > tokens:
-        raise ValueError(f"cu_seq_lens_q counts {int(ends[-1])} tokens, but {kind} has {tokens}")
-    if x.key.shape[2] != x.query.shape[2]:
-        if call.places.q_slot != 0:
-            raise ValueError("packed documents, which cu_seq_lens_q marks, need an empty cache")
-        unused = x.key.shape[2] - x.query.shape[2]  # slots of a static cache
-        x = x.split("keys", [x.query.shape[2], unused])[0]
-    return call._replace(operands=x, places=call.places._replace(documents=documents))
-
-
-def _numbered(ends: Tensor, tokens: Tensor) -> Tensor:
-    return _documents.numbered(ends, len(tokens), tokens.shape[2], tokens.device)
 
 
 @dynamo_disable
 def _attend_evicting(
     layer: nn.Module,
+    inputs: AttentionInputs,
+    mask: Any,
+    causal: bool,
+    sparsity: Sparsity,
+    extras: dict[str, Any],
+    handle: _eviction.EvictionHandle,
+) -> Tensor:
+    x = inputs.operands
+    # The mask is made for an ordinary cache, so read it beside a stand-in of that length.
+    stand_in = x.key[:, :, -1:].expand(-1, -1, handle.length, -1)
+    inputs = inputs._replace(operands=x._replace(key=stand_in))
+    inputs = _as_self_attention(layer, inputs, mask, causal, sparsity, extras)
+    memo = mask.memo if isinstance(mask, Mask) else {}
+    out = handle.attend(inputs, x.key, sparsity, memo)
+    # Indices and position biases count slots, and a tensor does not show what later queries need.
+    if isinstance(mask, Mask) and causal and x.indices is None and x.bias is None:
+        handle.evict(inputs, sparsity, memo)
+    return out
+
+
+def _without_mask(
+    layer: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Any,
-    sparsity: Sparsity,
-    extras: Mapping[str, Any],
-) -> Tensor:
-    loan: _eviction.Loan = getattr(key, _eviction.LOAN)
-    call = _read(layer, query, *loan.spread(key, value), mask, sparsity, extras)
-    memo = mask.memo if isinstance(mask, Mask) else {}
-    out = pieces.attend(loan.checked(call, sparsity, memo), sparsity)
-    # The others count keys by their place in the cache, or do not show what later queries see.
-    may_evict = call.operands.indices is None and extras.get("position_bias") is None
-    if isinstance(mask, Mask) and mask.own.is_causal and may_evict:
-        loan.evict(call, sparsity, memo)
-    return out.contiguous()
+    dropout: float,
+    scale: Any,
+    extras: dict[str, Any],
+) -> AttentionInputs:
+    for name, what in _REFUSED.items():
+        if extras.get(name) is not None and extras[name] is not False:
+            raise ValueError(
+                f"block-sparse attention does not support {what}, but the model passed {name}: "
+                'use attn_implementation="eager"'
+            )
+    indices, width = extras.get("indices"), 1
+    if extras.get("block_indices") is not None:
+        indices = extras["block_indices"]
+        width = getattr(getattr(layer, "indexer", None), "block_size", 0)
+        if not width:
+            raise ValueError(
+                f"{type(layer).__name__} passes block_indices, but has no indexer.block_size "
+                "that says how many keys a block holds"
+            )
+    if indices is not None and indices.dim() == 3:
+        indices = indices.unsqueeze(1)
+    sinks = extras.get("sinks") if extras.get("s_aux") is None else extras["s_aux"]
+    if sinks is not None:
+        sinks = sinks[..., 0] if sinks.dim() == 4 else sinks.reshape(-1, 1)
+        sinks = sinks.expand(query.shape[:3])
+    bias = extras.get("position_bias")
+    if bias is not None:
+        bias = bias[(None,) * (4 - bias.dim())]
+    if scale is None:
+        scale = query.shape[3] ** -0.5
+    elif isinstance(scale, Tensor):
+        query, scale = query * scale, 1.0
+    operands = Operands(query, key, value, None, bias, sinks, None, indices)
+    scoring = Scoring(scale, extras.get("softcap") or 0.0, dropout, width, 0)
+    return AttentionInputs(operands, CachePositions(), Window(), scoring)
 
 
-def _read_across(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, extras: Any
-) -> Call:
-    call = reading.without_mask(layer, query, key, value, extras)
+def _is_causal(
+    layer: nn.Module, role: _layer_roles.Role, mask: Any, x: Operands, extras: dict[str, Any]
+) -> bool:
     if isinstance(mask, Mask):
-        call = reading.with_mask(call, mask, type(layer).__name__)
+        return mask.own.is_causal
+    if mask is None and not role.may_omit_mask and x.indices is None:
+        return False
+    if extras.get("is_causal") is not None:
+        return bool(extras["is_causal"])
+    if mask is not None and getattr(layer, "is_decoder", False):
+        return True
+    if hasattr(layer, "is_causal"):
+        return bool(layer.is_causal)
+    if not layer.__module__.startswith("transformers."):
+        return True  # as transformers' `sdpa` function assumes
+    return mask is not None and _layer_roles.makes_causal_masks(layer)
+
+
+def _was_given_other_tokens(layer: nn.Module) -> bool:
+    """Finds BART's kind of cross attention, whatever its attribute is called."""
+    given = {} if is_compiling() else next(_introspection.forward_locals(), {})
+    others = given.get("key_value_states") if given.get("self") is layer else None
+    return others is not None and others is not given.get("hidden_states")
+
+
+def _shares_positions(x: Operands, mask: Any) -> bool:
+    """For a bidirectional layer: whether its keys are its queries, after those of any cache."""
+    cached = mask.positions.q_slot - mask.positions.k_slot if isinstance(mask, Mask) else 0
+    return isinstance(cached, Tensor) or cached + x.query.shape[2] == x.key.shape[2]
+
+
+def _as_cross_attention(
+    inputs: AttentionInputs, mask: Any, extras: dict[str, Any]
+) -> AttentionInputs:
+    if isinstance(mask, Mask):
+        inputs = _with_lazy_mask(inputs, mask)
     elif mask is not None:
-        call = reading.with_bias(call, mask.as_tensor() if isinstance(mask, LazyTensor) else mask)
+        mask = mask.as_tensor() if isinstance(mask, LazyTensor) else mask
+        inputs = inputs._replace(operands=run.with_mask(inputs.operands, mask))
     ends = extras.get("cu_seq_lens_q"), extras.get("cu_seq_lens_k")
-    documents: Any = None
-    if ends[0] is not None and ends[1] is not None:
-        counts = [len(x) * x.shape[2] for x in (query, key)]
-        is_meant = (ends[0][-1] == counts[0]) & (ends[1][-1] == counts[1])
-        pairs = zip(ends, (query, key))
-        documents = tuple([_numbered(*pair) * is_meant for pair in pairs])
-    return call._replace(places=call.places._replace(documents=documents))
+    if ends[0] is None or ends[1] is None:
+        return inputs
+    ids = documents.of_both_sides(ends, inputs.operands.query, inputs.operands.key)
+    return inputs._replace(positions=inputs.positions._replace(documents=ids))
+
+
+def _as_self_attention(
+    layer: nn.Module,
+    inputs: AttentionInputs,
+    mask: Any,
+    causal: bool,
+    sparsity: Sparsity,
+    extras: dict[str, Any],
+) -> AttentionInputs:
+    x = inputs.operands
+    if x.indices is not None and sparsity.select is not None:
+        raise ValueError(
+            f"{type(layer).__name__} selects its own keys, so select must be None for that layer"
+        )
+    if not isinstance(mask, Mask):
+        if mask is None:
+            inputs = _with_no_mask(inputs, causal, extras)
+        else:
+            inputs = inputs._replace(operands=run.with_mask(x, mask))
+        if x.indices is not None and (mask is None or not sparsity.is_dense()):
+            inputs = _with_padding_of_indices(inputs, extras)
+        elif x.indices is None and mask is not None:
+            inputs = _with_padding_of_tensor(inputs, mask, sparsity, extras)
+    elif mask.shape[3] != x.key.shape[2] and _takes_any_cache(x, mask, sparsity):
+        positions = CachePositions(x.key.shape[2] - x.query.shape[2])
+        inputs = AttentionInputs(x, positions, Window(after=0), inputs.scoring)
+    else:
+        inputs = _with_lazy_mask(inputs, mask)
+    ids = _documents(layer, inputs, mask, causal, extras)
+    if ids is None:
+        return inputs
+    ids = ids.to(x.query.device).expand(x.query.shape[0], -1)
+    return inputs._replace(positions=inputs.positions._replace(documents=ids))
+
+
+def _takes_any_cache(x: Operands, mask: Mask, sparsity: Sparsity) -> bool:
+    """Whether the keys' positions do not matter, so that a layer's cache may have been thinned."""
+    queries = x.query.shape[2]
+    is_whole = not sparsity.has_pattern or queries <= sparsity.dense_tail
+    return is_whole and mask.shape[2] == queries <= x.key.shape[2] and mask.is_plain_causal()
+
+
+def _with_lazy_mask(inputs: AttentionInputs, mask: Mask) -> AttentionInputs:
+    x, (_, _, queries, keys), positions = inputs.operands, mask.shape, mask.positions
+    # One row of a bidirectional mask serves all queries, so some models make no more.
+    if keys != x.key.shape[2] or (queries != x.query.shape[2] and not mask.masks_only_padding()):
+        raise ValueError(
+            f"the layer has {x.query.shape[2]} queries and {x.key.shape[2]} keys, but its mask was "
+            f"made for {queries} and {keys}, so their positions are unknown. A cache that was "
+            "thinned by layer works only under full(), with or without a TopK, and with no padding"
+        )
+    batch, device = x.query.shape[0], x.query.device
+    if mask.key_mask is not None:
+        x = x._replace(key_mask=mask.key_mask.to(device).expand(batch, -1))
+    if positions.starts is not None:
+        positions = positions._replace(starts=positions.starts.to(device).expand(batch))
+    if not mask.own.is_understood:
+        x = run.with_mask(x, mask.as_tensor())
+    return AttentionInputs(x, positions, mask.own.window, inputs.scoring)
+
+
+def _with_no_mask(inputs: AttentionInputs, causal: bool, extras: dict[str, Any]) -> AttentionInputs:
+    """As in a vision or speech encoder, or in the only layer of its model that uses our name."""
+    if not causal:
+        return inputs
+    x, window, q_slot = inputs.operands, extras.get("sliding_window"), 0
+    if window is not None and x.key.shape[2] > window:
+        raise ValueError(
+            "block-sparse attention does not support a window without a mask, but the model "
+            'passed sliding_window: use attn_implementation="eager"'
+        )
+    if x.query.shape[2] < x.key.shape[2]:
+        q_slot = dynamo_disable(dense_mask.first_query_slot)(x.query, x.key, extras)
+    return AttentionInputs(x, CachePositions(q_slot), Window(after=0), inputs.scoring)
+
+
+def _with_padding_of_tensor(
+    inputs: AttentionInputs, mask: Tensor, sparsity: Sparsity, extras: dict[str, Any]
+) -> AttentionInputs:
+    if sparsity.is_dense() and torch.compiler.is_compiling():
+        return inputs
+    if is_exporting():
+        return dense_mask.with_positions_of_mask(inputs, mask, extras)
+    return _with_positions_of_tensor(inputs, mask, extras)
+
+
+@dynamo_disable
+def _with_positions_of_tensor(
+    inputs: AttentionInputs, mask: Tensor, extras: dict[str, Any]
+) -> AttentionInputs:
+    source = next(_introspection.arguments("attention_mask", Mask), None)
+    # If the layer made the tensor from our mask, only that shows gaps, or how far a cache has slid.
+    is_telling = source is not None and (source.positions.k_slot > 0 or source.positions.has_gaps)
+    if source is not None and is_telling and source.shape[2:] == mask.shape[2:]:
+        return inputs._replace(window=source.own.window).with_padding(
+            source.positions, source.key_mask
+        )
+    return dense_mask.with_positions_of_mask(inputs, mask, extras)
+
+
+@dynamo_disable
+def _with_padding_of_indices(inputs: AttentionInputs, extras: dict[str, Any]) -> AttentionInputs:
+    x = inputs.operands
+    q_slot = dense_mask.first_query_slot(x.query, x.key, extras)
+    # The layer's own argument, since gradient checkpointing reruns it without its callers.
+    source = next(_introspection.arguments("attention_mask", Mask), None)
+    if source is not None and source.key_mask is not None and source.shape[3] == x.key.shape[2]:
+        real = source.key_mask.to(x.key.device)
+    else:
+        real = dense_mask.real_keys(x, q_slot, extras)
+    return inputs.with_padding(CachePositions(q_slot, 0, real.byte().argmax(1)), real)
+
+
+def _documents(
+    layer: nn.Module, inputs: AttentionInputs, mask: Any, causal: bool, extras: dict[str, Any]
+) -> Tensor | None:
+    x, ends = inputs.operands, extras.get("cu_seq_lens_q")
+    batch, _, queries, _ = x.query.shape
+    if ends is not None and mask is None and not causal:
+        return documents.of_both_sides((ends, ends), x.query, x.query)[0]
+    if ends is not None:
+        return documents.from_ends(ends, batch, queries, x.query.device)
+    if isinstance(mask, Mask):
+        is_own = mask.shape[0] in (1, batch) and mask.shape[2] == queries
+        return mask.documents(extras.get("position_ids")) if is_own else None
+    ids = inputs.positions.documents
+    if not causal or queries == 1:
+        return ids
+    if not is_compiling() or documents.are_given("cu_seq_lens_q"):
+        dropped = dynamo_disable(documents.of_callers_ends)(batch, queries, x.query.device)
+        if dropped is not None and layer.training:  # checkpointing would rerun it without them
+            raise ValueError(
+                f"the model does not pass cu_seq_lens_q on to {type(layer).__name__}: for "
+                "training, keep the documents apart in the attention_mask, or give one of two "
+                "dimensions"
+            )
+        if dropped is not None:
+            return dropped
+    # A mask tensor is the user's own word on which tokens belong together.
+    if ids is not None or (mask is not None and x.indices is None):
+        return ids
+    real = None if x.key_mask is None else inputs.positions.real_queries(x.key_mask, queries)
+    given = extras.get("position_ids")
+    if given is None and x.indices is not None and not is_compiling():
+        given = next(_introspection.arguments("position_ids"), None)
+    return documents.from_positions(given, batch, queries, real)

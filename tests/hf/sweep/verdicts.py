@@ -38,6 +38,8 @@ def judge(model_type):
     except Exception as error:
         if isinstance(error, ValueError) and _is_ours(error):
             return Result("refused", str(error))
+        if isinstance(error, KeyError) and error.args == ("swept",):
+            return Result("refused", "transformers builds it only with attentions from a list")
         return Result("crashed", _describe(error))
 
 

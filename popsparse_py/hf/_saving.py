@@ -1,0 +1,181 @@
+"""Registers settings with transformers, and carries them through config.json and pickles.
+
+transformers reads `attn_implementation` from config.json, but never writes it. Nor does it tell
+anyone of `set_attn_implementation`. So each model's config gets an attribute of that name whose
+value is worked out when the config is serialized. docs/formats.md describes the result.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import hashlib
+import json
+import os
+from typing import Any
+
+from torch import nn
+
+from .._compat.tracing import is_compiling
+from . import _introspection, _layer_roles, _speculation
+from ._attention import forward, mask, registry
+from ._attention.registry import REGISTERED, Settings
+
+_KEY, _RECORD = "attn_implementation", "popsparse_py"
+_HUB_OPTIONS = "cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token"
+_WATCHED: set[str] = set()  # what the settings so far need of every model
+
+
+def install(settings: Settings, *, with_name: bool = True) -> None:
+    """Registers the settings under their name, and under the name that a saved folder holds."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    entries = [settings] if with_name else []
+    if settings.record is not None:
+        entries.append(copy.copy(settings))
+        entries[-1].name = _saved_name(settings)
+    for entry in entries:
+        REGISTERED[entry.name] = entry
+        AttentionInterface.register(entry.name, functools.partial(forward.forward, entry))
+        AttentionMaskInterface.register(entry.name, functools.partial(_create_mask, entry.name))
+    _watch_new_models()
+    if not _WATCHED or (settings.may_depend_on_call and "drafts" not in _WATCHED):
+        _WATCHED.update(["configs", "drafts"] if settings.may_depend_on_call else ["configs"])
+        _watch_live_models()
+
+
+def restore(path: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Any]:
+    """Registers what a folder holds. Returns the keywords for transformers' `from_pretrained`."""
+    from transformers import PreTrainedConfig
+
+    # To transformers, None would mean its default attention in place of the saved one.
+    options = {key: value for key, value in options.items() if key != _KEY or value is not None}
+    if isinstance(options.get(_KEY), str):
+        return options
+    source = options["config"] if isinstance(options.get("config"), (str, os.PathLike)) else path
+    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    try:
+        config, _ = PreTrainedConfig.get_config_dict(source, **hub)
+    except OSError:  # the loader reports it, unless it needs no config.json
+        return options
+    _restore_entry(config.get(_KEY))
+    return options
+
+
+def _restore_entry(entry: Any) -> None:
+    for key, value in entry.items() if isinstance(entry, dict) else ():
+        if key != _RECORD:
+            _restore_entry(value)
+            continue
+        try:
+            settings = Settings.from_json(value)
+            if _saved_name(settings) != entry[""]:
+                raise ValueError("it has been edited")
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"cannot restore the attention in config.json ({error}): call ps.hf.register, "
+                "and pass its name as attn_implementation"
+            ) from error
+        install(settings, with_name=False)
+
+
+def _saved_name(settings: Settings) -> str:
+    """A name for exactly these settings. transformers' error for an unknown name quotes it."""
+    if settings.record is None:
+        return (
+            f"{settings.name} (it holds a function, which is not saved: call "
+            "popsparse_py.hf.register, and pass attn_implementation yourself)"
+        )
+    digest = hashlib.sha256(json.dumps(settings.record, sort_keys=True).encode()).hexdigest()[:12]
+    return f"{settings.record['name']} {digest} (load it with popsparse_py.hf.from_pretrained)"
+
+
+def _entry(config: Any) -> dict[str, Any] | None:
+    """The value for config.json: a tree, since loading sets the sub-configs from the top one."""
+    entry: dict[str, Any] = {}
+    settings = registry.of_config(config)
+    if settings is not None:
+        entry = {"": _saved_name(settings), _RECORD: copy.deepcopy(settings.record)}
+    entry.update({key: _entry(part) for key, part in _sub_configs(config).items()})
+    return {key: value for key, value in entry.items() if value is not None} or None
+
+
+def _sub_configs(config: Any) -> dict[str, Any]:
+    parts = {key: getattr(config, key, None) for key in config.sub_configs}
+    return {key: part for key, part in parts.items() if hasattr(part, "sub_configs")}
+
+
+class _LiveEntry:
+    """Stands for `_entry(config)`, which takes its place when `to_dict` copies the attributes."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if id(self.config) in memo:  # the config itself is being copied
+            return _LiveEntry(memo[id(self.config)])
+        return _entry(self.config)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if _entry(self.config) is None:  # so the pickle opens without this package
+            return dict, ()
+        settings = registry.of_config(self.config)
+        record = None if settings is None else settings.record
+        return _unpickle_entry, (self.config, self.config._attn_implementation, record)
+
+    def __eq__(self, other: object) -> bool:  # configs compare their attributes
+        return isinstance(other, _LiveEntry)
+
+
+def _unpickle_entry(config: Any, name: str, record: Any) -> _LiveEntry:
+    if record is not None:
+        settings = Settings.from_json(record)
+        if name not in REGISTERED:
+            install(settings, with_name=name == settings.name)
+        elif REGISTERED[name].record != record:
+            raise ValueError(
+                f"this model was pickled with the pattern {settings.description}, but here that is "
+                f"{REGISTERED[name].description}: load the model before you register that name"
+            )
+    return _LiveEntry(config)
+
+
+def _track(config: Any) -> None:
+    old = vars(config).get(_KEY)
+    if isinstance(old, _LiveEntry) and old.config is config:
+        return
+    # A few configs have their own use for the attribute.
+    if isinstance(old, _LiveEntry) or not old or registry.of_config(config) is not None:
+        setattr(config, _KEY, _LiveEntry(config))
+    for part in _sub_configs(config).values():
+        _track(part)
+
+
+def _watch(model: Any) -> None:
+    _track(model.config)
+    if "drafts" in _WATCHED:
+        _speculation.watch(model)
+
+
+def _watch_live_models() -> None:
+    for model in _introspection.live_models():
+        _watch(model)
+
+
+@functools.lru_cache(None)
+def _watch_new_models() -> None:
+    nn.modules.module.register_module_module_registration_hook(_on_new_submodule)
+
+
+def _on_new_submodule(parent: Any, name: str, part: nn.Module | None) -> None:
+    if not is_compiling() and _layer_roles.is_model(parent):
+        _watch(parent)
+    _layer_roles.check_new_submodule(parent, name, part)
+
+
+def _create_mask(name: str, **request: Any) -> mask.Mask | None:
+    config = None if is_compiling() else request.get("config")
+    if config is not None and not isinstance(vars(config).get(_KEY), _LiveEntry):
+        _track(config)
+        _watch_live_models()  # it was unpickled, and may be a part of a larger model
+    return mask.create(name, request)
