@@ -127,6 +127,16 @@ def test_adapters_and_a_head_train_and_are_saved_loaded_and_disabled(int8, tmp_p
     assert structure.count("BlockSparseLinear") == repr(model.unload()).count("BlockSparseLinear")
 
 
+def test_the_trainable_copy_of_an_int8_layer_has_its_rounded_weights():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 12))
+    model[1].weight.data *= torch.arange(1, 13)[:, None]
+    ps.sparsify(model, 4, 0.75)
+    ps.quantize(model)
+    expected = model[1].to_dense().weight
+    ps.hf.get_peft_model(model, lora(["0"], modules_to_save=["1"]))
+    assert torch.equal(model[1].modules_to_save["default"].to_dense().weight, expected)
+
+
 def test_a_merge_in_place_is_refused_until_the_layers_are_dense():
     model = ps.hf.get_peft_model(sparse(), lora())
     expected = model(TOKENS).logits

@@ -122,6 +122,24 @@ def test_custom_members_modes_and_frozen_weights_carry_over(build, convert):
     assert not new.weight.requires_grad and not new.bias.requires_grad
 
 
+def test_densify_does_not_tie_layers_whose_scales_differ():
+    model = nn.Sequential(int8()[0])
+    model.append(copy.deepcopy(model[0]))
+    model[1].weight = model[0].weight
+    model[1].scale.data *= 2
+    ps.densify(model)
+    assert torch.equal(model[1].weight, 2 * model[0].weight)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_densify_keeps_an_int8_layer_s_dtype_among_float32_layers(bias):
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16, bias).bfloat16())
+    model.requires_grad_(not bias)
+    ps.sparsify(model, 4, 0.5, "1")
+    ps.quantize(model)
+    assert ps.densify(model)[1].weight.dtype is torch.bfloat16
+
+
 def test_a_round_trip_leaves_nothing_behind():
     model, fresh = ps.densify(int8()), dense()
     assert vars(model[0]).keys() == vars(fresh[0]).keys() and not vars(model[0].weight)

@@ -178,6 +178,13 @@ def test_without_a_density_only_layers_that_gain_are_converted(block, converted)
     torch.testing.assert_close(model(x), expected)
 
 
+@pytest.mark.parametrize("rows, converted", [(24, ["0"]), (28, [])])
+def test_three_quarters_is_the_most_that_converts_without_a_density(rows, converted):
+    model = nn.Sequential(nn.Linear(256, 32))
+    model[0].weight.data[rows:] = 0
+    assert ps.sparsify(model, (4, 256)).converted == converted
+
+
 def test_tied_weights_are_left_and_shared_layers_stay_shared():
     shared = nn.Linear(8, 8)
     model = nn.Sequential(nn.Embedding(8, 8), shared, shared, nn.Linear(8, 8), nn.Linear(8, 8))

@@ -70,7 +70,7 @@ def test_converted_models_evaluate_train_and_reload(kind, converted, tmp_path):
     structure = repr(model)
     assert len(ps.sparsify(model, 8, 0.5).converted) == converted
     masked = ps.densify(copy.deepcopy(model))
-    assert repr(masked) == structure
+    assert repr(masked) == structure and all(p.is_contiguous() for p in masked.parameters())
     with torch.no_grad():
         torch.testing.assert_close(run(model).logits, run(masked).logits)
 
