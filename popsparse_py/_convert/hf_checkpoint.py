@@ -58,7 +58,7 @@ def restore(
 
 
 def own_keys(
-    model: Any, keys: Iterable[str], key_mapping: Mapping[str, str] | None = None
+    model: Any, keys: Iterable[str], key_mapping: dict[str, str] | None = None
 ) -> dict[str, _Target]:
     """Finds the model's key for each saved key, as `from_pretrained` does.
 
@@ -71,7 +71,7 @@ def own_keys(
     rules = conversion_mapping.get_model_conversion_mapping(model, key_mapping)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    converter_of = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    converter_of: Any = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     known = _known_keys(model.state_dict())
     context = model.base_model_prefix, dict.fromkeys(known, True)
     found = {}

@@ -122,7 +122,7 @@ def placeholder_like(layer: Any) -> nn.Module:
     return _dense(layer, zero.expand(layer.layout.shape), contiguous=False)
 
 
-def replace(model: nn.Module, replacements: Mapping[Any, Any]) -> None:
+def replace(model: Any, replacements: Mapping[Any, Any]) -> None:
     """Swaps each layer for its replacement, which takes over its hooks and custom attributes.
 
     Every check comes first, so an error leaves the model unchanged.

@@ -80,8 +80,7 @@ def _add_prompt(model: Any, adapter_name: str, peft_config: Any, *args: Any, **k
 
 def _adopt_wrappers(model: nn.Module, undo: Callable[[], Any]) -> None:
     """Gives peft's new wrappers of sparse layers our classes. Refuses those that have none."""
-    wrapper: Any
-    foreign = {}
+    foreign: dict[str, Any] = {}
     for name, wrapper in model.named_modules():
         if isinstance(wrapper, BaseTunerLayer) and is_sparse(wrapper.get_base_layer()):
             wrapper.__class__ = _CLASSES.get(type(wrapper), type(wrapper))
@@ -114,7 +113,7 @@ def _check_config(config: Any) -> None:
 @contextlib.contextmanager
 def _placeholders(model: nn.Module, config: Any) -> Iterator[None]:
     """Hides the sparse layers behind dense placeholders while peft adds the adapter `config`."""
-    sparse = list(filter(is_sparse, model.modules()))
+    sparse: list[Any] = list(filter(is_sparse, model.modules()))
     if sparse and not config.is_prompt_learning:
         _check_config(config)
     replace.follow_upcast(model)
