@@ -77,7 +77,10 @@ def score_differently(rank):
     scores[[2 * rank, 1]] = torch.tensor([3.0, 2.0])
     wanted = model[3].weight[1:2].clone()
     wrapper = DistributedDataParallel(model)
-    ps.pruning.GradualPruner(wrapper, None, 0, end=1, include="*3", score=lambda _: scores).step()
+    one_block = 1e-6
+    ps.pruning.GradualPruner(
+        wrapper, None, one_block, end=1, include="*3", score=lambda _: scores
+    ).step()
     return model[3].weight.detach(), wanted.detach()
 
 
