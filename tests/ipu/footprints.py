@@ -1,6 +1,6 @@
 """What the stand-in's model of memory says of a training step, at the sizes of real models.
 
-Run as a module, it prints the figures of docs/ipu.md.
+Run as a module, it prints the IPU figures of docs/benchmarks.md.
 """
 
 from __future__ import annotations
