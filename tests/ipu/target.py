@@ -40,7 +40,11 @@ class _Probe(torch.nn.Module):
 
         inputs, constants = tree_unflatten([place(x) for x in self.leaves], self.structure)
         for n, shift in self.shifts.items():
-            inputs[int(n)] = inputs[int(n)] + shift
+            x, on_host = inputs[int(n)], self.leaves[int(n)]
+            inputs[int(n)] = x + shift
+            if x.dtype == torch.float16 and on_host.isinf().any():  # the sum is NaN there
+                infinite = on_host.isinf().to(x.device, memory_format=torch.contiguous_format)
+                inputs[int(n)] = torch.where(infinite, x, inputs[int(n)])
         out = self.fn(*inputs, **constants)
         if not self.shifts:
             return out

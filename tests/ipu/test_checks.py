@@ -56,6 +56,29 @@ def test_a_mask_that_is_data_needs_the_safe_budget(target, name):
     dense.assert_close(target.run(safe, [x], **options)[0], safe(x, **options))
 
 
+@pytest.mark.parametrize("in_two_steps", [False, True])
+def test_gaps_in_a_key_mask_that_exceed_the_budget_give_nan(target, in_two_steps):
+    def call(x, key_mask):
+        select = ps.TopK(16, (1, 4), 4, 4)
+        if in_two_steps:
+            select = select.choose(x, x, P.causal(), key_mask=key_mask)
+        return ps.attention(x, x, x, P.causal(), key_mask=key_mask, select=select)
+
+    x, key_mask = torch.randn(1, 1, 40, 4), torch.arange(40)[None] % 4 == 0
+    with pytest.raises(ValueError, match="first and local"):
+        call(x, key_mask)
+    assert target.run(call, [x], key_mask=key_mask)[0].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32])
+@pytest.mark.parametrize("select", [None, ps.TopK(16, (1, 4), 2, 0)])
+def test_an_additive_integer_key_mask_gives_nan(each_backend, dtype, select):
+    x, kept = torch.randn(2, 1, 20, 4), (torch.arange(20) < torch.tensor([[20], [13]])).to(dtype)
+    call = attend(P.causal(), select=select)
+    assert each_backend.run(call, [x], key_mask=(kept - 1) * 100)[0].isnan().all()
+    dense.assert_close(each_backend.run(call, [x], key_mask=kept)[0], call(x, key_mask=kept))
+
+
 def test_pooled_keys_of_another_cache_are_not_used(target):
     select, (q, k) = ps.TopK(16, (1, 4), 2, 0), torch.randn(2, 1, 1, 40, 4)
 

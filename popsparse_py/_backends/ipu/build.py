@@ -87,8 +87,7 @@ def _sources() -> list[Path]:
 
 
 def _source_hash() -> str:
-    root = include_dir().parent
-    contents = [(str(path), (root / path).read_bytes()) for path in _sources()]
+    contents = [(str(path), (include_dir().parent / path).read_bytes()) for path in _sources()]
     return hashlib.sha256(repr(contents).encode()).hexdigest()
 
 

@@ -111,12 +111,10 @@ def options(
         fields["relative_bias"] = _relative_bias(relative_bias, q, sizes)
         distance = positions.distance(q)
         fields["distances" if isinstance(distance, Tensor) else "distance"] = distance
-        fields["relative_bias_requires_grad"] = (
-            relative_bias.requires_grad and torch.is_grad_enabled()
-        )
+        fields["relative_bias_requires_grad"] = dispatch.needs_grad(relative_bias)
     if bias is not None:
         fields["bias"] = _bias(bias, q, sizes)
-        fields["bias_requires_grad"] = bias.requires_grad and torch.is_grad_enabled()
+        fields["bias_requires_grad"] = dispatch.needs_grad(bias)
     if key_mask is not None:
         fields["key_mask"] = bool_key_mask(key_mask, q, k)
     if segment_ids is not None:
@@ -201,9 +199,8 @@ def _small_floats(name: str, value: Any, q: Tensor) -> Tensor:
 def _scale_tensor(scale: Tensor, q: Tensor) -> Tensor:
     if scale.dim() != 0:
         raise ValueError(f"scale must be a number or a 0-d tensor, got shape {tuple(scale.shape)}")
-    return _small_floats(
-        "scale", scale.to(q.device) if scale.is_cpu else scale, q
-    )  # as torch allows
+    scale = scale.to(q.device) if scale.is_cpu else scale  # as torch allows
+    return _small_floats("scale", scale, q)
 
 
 def _softcap(softcap: Any) -> float:

@@ -104,11 +104,8 @@ def _extend(
         kept = _cat(_or_ones(old.kept, k, length), _or_ones(kept, k, k.shape[2]), 1)
     values, counts, rest = old.values, old.counts, torch.cat([old.rest, k], 2)
     if rest.shape[2] - _PADDING >= width or (kept is not None and len(kept) != len(counts)):
-        keys, mask = (
-            rest[:, :, _PADDING:],
-            None if kept is None else kept[:, length - length % width :],
-        )
-        new = _pool(keys, mask, width, bounds, backend)
+        keys, done = rest[:, :, _PADDING:], length // width * width
+        new = _pool(keys, None if kept is None else kept[:, done:], width, bounds, backend)
         values, counts = _cat(values, new.values, 2), _cat(counts, new.counts, 1)
         rest = _padded(keys[:, :, keys.shape[2] // width * width :], 2)
     if cache.shape[2] > length and not cache.is_inference():  # which has no version counter
@@ -126,16 +123,16 @@ def _require_current(
     """
     values, counts, rest, kept = pooled
     is_on_host, count = _is_on_host(k), values.shape[2] - _PADDING
-    if blocks.is_export_or_ipu_trace() or not k.numel() or not (kept is None or is_on_host):
+    if not is_on_host and (kept is not None or blocks.is_export_or_ipu_trace()):
         return  # selection then pools `k` itself
     done, extra = count * width, rest.shape[2] - _PADDING
     now, then = k.narrow(2, done, extra), rest.narrow(2, _PADDING, extra)
     if kept is not None:  # a masked slot may have been filled since
         now, then = (torch.where(kept[:, None, done:, None], x, 0) for x in (now, then))
     _require_equal(now, then, k.dtype != rest.dtype, is_on_host)
-    # On a long cache, enough equal keys at its end excuse a decoding step from the rest.
-    is_excused = kept is None and extra >= _ENOUGH_EQUAL and recent == [done + extra - 1]
-    if not count or (is_excused and done > _LONG):
+    # A decoding step on a long cache checks the blocks only if it could compare few keys above.
+    is_step = kept is None and recent == [done + extra - 1] and k.shape[2] <= done + extra + 1
+    if (is_step and extra >= _ENOUGH_EQUAL and done > _LONG) or not (count and k.numel()):
         return
     anchors = {min(max(position // width, 0), count - 1) for position in recent}
     step = -(-count // max(2, _CHECKED_KEYS // width))

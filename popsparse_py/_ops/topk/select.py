@@ -65,7 +65,7 @@ def _choose(
     pooled: PooledKeys | None,
 ) -> Tensor:
     backend = _backends.name_for(q)
-    if blocks.is_export_or_ipu_trace():  # such a program cannot always raise for stale ones
+    if pooled is not None and blocks.is_export_or_ipu_trace():  # which may not raise if stale
         pooled = None
     if backend == "portable" and pooled is None and keep_kernels.covers(mask, options, config):
         return keep_kernels.choose(q, k, mask, starts, options, config)
@@ -96,9 +96,7 @@ def indices(
     if borders is None:  # pool only the keys that the layout keeps, which are of one document
         borders, config = document_ids.Borders([], []), TopKConfig(*config[:-1], True)
     masks = options.key_mask, options.q_segments, options.k_segments
-    if tracing.running_on_ipu() and (
-        options.key_mask is not None or options.q_segments is not None
-    ):
+    if tracing.running_on_ipu() and any(x is not None for x in masks):
         _require_safe_budget(config, k.shape[2])
     q, k = (x.detach() if x.requires_grad else x for x in (q, k))
     if not tracing.is_compiling():
@@ -149,23 +147,16 @@ def _run(
         known = block_summaries.for_selection(pooled, k, options, config, backend)
     if backend == "cpu":
         return _backends.load("cpu").choose(q, k, index, options, config, known)
-    module = (
-        topk_contiguous if q.numel() and topk_contiguous.applies(index, options, config) else topk
-    )
-    return module.choose(q, k, index, options, config, known)
+    is_contiguous = q.numel() and topk_contiguous.applies(index, options, config)
+    return (topk_contiguous if is_contiguous else topk).choose(q, k, index, options, config, known)
 
 
 def _fake(layout: Tensor, backend: str, q: Tensor, k: Tensor, *rest: Any) -> Tensor:
     config = TopKConfig(*rest[-len(TopKConfig._fields) :])
     rows = (q.shape[2] + config.height - 1) // config.height
     count = (k.shape[2] + config.width - 1) // config.width
-    shape = (
-        q.shape[0],
-        (k if config.shared else q).shape[1],
-        rows,
-        torch.sym_min(config.blocks, count),
-    )
-    return q.new_empty(shape, dtype=torch.int64)
+    groups, budget = (k if config.shared else q).shape[1], torch.sym_min(config.blocks, count)
+    return q.new_empty((q.shape[0], groups, rows, budget), dtype=torch.int64)
 
 
 @custom_op(_fake, TopKConfig)

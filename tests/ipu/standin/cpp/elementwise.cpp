@@ -129,8 +129,10 @@ bool isFused(const Expr &root, const Tensors &inputs) {
 Shape commonShape(const Tensors &inputs) {
   Shape shape = inputs.at(0).shape();
   for (const Tensor &input : inputs) {
-    if (input.numElements() == 1)
+    if (input.numElements() == 1) {
+      shape = shape.empty() ? input.shape() : shape;
       continue;
+    }
     if (product(shape) == 1)
       shape = input.shape();
     require(input.shape().size() == shape.size(), "map of mismatched shapes");

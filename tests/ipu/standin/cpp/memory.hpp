@@ -1,4 +1,4 @@
-// A model of each tile's memory, and no measurement. docs/ipu.md lists what it assumes.
+// A model of each tile's memory, and no measurement. docs/development.md has its assumptions.
 #pragma once
 
 #include "poplar.hpp"
