@@ -48,19 +48,6 @@ class AttentionOptions(NamedTuple):
     seed: Tensor | None = None  # int64 [1], with dropout, unless PopART draws the mask
     returns_lse: bool = False
 
-    # The names under which the native module reads these fields.
-    @property
-    def indices(self) -> Tensor | None:
-        return self.block_indices
-
-    @property
-    def list_height(self) -> int:
-        return self.q_block_size
-
-    @property
-    def list_width(self) -> int:
-        return self.kv_block_size
-
 
 class AttentionOutput(NamedTuple):
     """What attention's forward pass gives."""
@@ -68,11 +55,6 @@ class AttentionOutput(NamedTuple):
     out: Tensor  # [B, H, Lq, Dv]
     softmax_stats: Tensor | None  # acc [B, H, Lq, 2], for a fused backward pass
     lse: Tensor | None  # acc [B, H, Lq], with `returns_lse`
-
-    @property
-    def statistics(self) -> Tensor | None:
-        """The name under which the native module reads that field."""
-        return self.softmax_stats
 
 
 class AttentionGradOutput(NamedTuple):

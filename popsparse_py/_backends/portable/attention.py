@@ -40,10 +40,11 @@ def chunked(
     constants = _tensors(options, _CONSTANT)
     plan = GatherPlan(operands, index, options)
     # `chunks` lives until the backward pass, for which only autograd may keep tensors.
-    scalars, constant_names = options._replace(**_NO_TENSORS), list(constants)
+    scalars = options._replace(**_NO_TENSORS) if constants or len(operands) > 3 else options
+    constant_names = list(constants)
 
     def chunks(*tensors: Any) -> Iterator[recompute.Chunk]:
-        own = scalars._replace(**dict(zip(constant_names, tensors)))
+        own = scalars._replace(**dict(zip(constant_names, tensors))) if tensors else scalars
         codes = None if own.seed is None else score_mods.dropout_codes(own.seed, plan.sizes)
         for spec in plan.chunks:
             gather = ChunkGather(plan, spec, own)
@@ -106,7 +107,7 @@ def _attend_chunk(
     unused = gather.unused_keys(options.key_mask, len(k)) if needs_grad else None
     if unused is not None:  # even finite garbage could overflow in the backward pass
         k, v = (torch.where(unused.unsqueeze(-1), 0.0, x) for x in (k, v))
-    if isolates and (needs_grad or non_finite.can_branch(q)):
+    if isolates and (needs_grad or gather.can_branch):
         return non_finite.isolate(attend, q, k, v)
     return attend(q, k, v, isolates and (gather.holds_masked_keys or score_mods.may_mask(options)))
 

@@ -78,7 +78,8 @@ class ChunkGather:
             self._of_layout() if indices is None else self._of_selection(indices)
         )
         self.holds_masked_keys = self._masked is not None
-        if indices is None and plan.block[0] == 1 and not non_finite.can_branch(self._zero):
+        self.can_branch = non_finite.can_branch(self._zero)
+        if indices is None and plan.block[0] == 1 and not self.can_branch:
             self._skip_masked_keys()
         self._kv_index = self._find_kv()
 

@@ -5,6 +5,8 @@
 
 #include "row_totals.hpp"
 
+#include <initializer_list>
+
 namespace popsparse_py::cpu {
 namespace {
 
