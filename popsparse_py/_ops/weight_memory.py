@@ -6,6 +6,7 @@ and `state_dict` entries. It lasts as long as a layer or a `BlockSparseTensor` u
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -19,7 +20,8 @@ from ..layout import Layout
 # Subclasses may be traced, or run code whenever an attribute is read.
 PLAIN_TYPES = Tensor, nn.Parameter
 
-_by_address: weakref.WeakValueDictionary[int, WeightMemory] = weakref.WeakValueDictionary()
+# Not a `WeakValueDictionary`, whose misses would slow each new `BlockSparseTensor`.
+_by_address: dict[int, weakref.ref[WeightMemory]] = {}
 
 
 class WeightMemory:
@@ -35,7 +37,7 @@ class WeightMemory:
         if weight is not None and not weight.is_meta and address_of(weight):
             self.address, self._view = weight.data_ptr(), (weight.shape, weight.stride())
             self._storage = StorageWeakRef(weight.untyped_storage())
-            _by_address[self.address] = self
+            _by_address[self.address] = weakref.ref(self, functools.partial(_forget, self.address))
 
     def holds(self, weight: Tensor) -> bool:
         """Compares the storage too, since a freed address is soon used again."""
@@ -63,6 +65,11 @@ class WeightMemory:
             )
 
 
+def _forget(address: int, reference: Any, table: dict[int, Any] = _by_address) -> None:
+    if table.get(address) is reference:  # `table` is bound early, for calls at shutdown
+        del table[address]
+
+
 def any_exists() -> bool:
     return bool(_by_address)
 
@@ -72,9 +79,10 @@ def find(tensor: Any) -> WeightMemory | None:
     if type(tensor) not in PLAIN_TYPES:
         return None
     try:
-        memory = _by_address.get(tensor.data_ptr())
+        reference = _by_address.get(tensor.data_ptr())
     except RuntimeError:  # it has no storage, as under `torch.func`
         return None
+    memory = reference and reference()
     return memory if memory is not None and memory.holds(tensor) else None
 
 

@@ -23,8 +23,8 @@ from torch import Tensor, nn
 
 from .._backends.ipu import executors
 from .._compat import handles, recomputation, tracing
-from .._compat.recomputation import next_sequence_number
-from .._compat.tracing import write_count
+from .._compat.recomputation import next_sequence_number, running_node
+from .._compat.tracing import is_compiling, write_count
 from .._layout import serialization
 from .._ops import weight_memory
 from .._ops.weight_memory import PLAIN_TYPES, WeightMemory
@@ -78,7 +78,7 @@ class LayoutState:
 
         A layout `for_product` fails in backward if the layer's has changed in the meantime.
         """
-        if tracing.is_compiling():
+        if is_compiling():
             return _layout_in_graph.for_compiler(self, buffer, for_product)
         # Inlined, since each Python call shows in the time of a tiny product.
         memory, serialized, weight = self.memory, self.serialized, self._parameters.get("weight")
@@ -90,7 +90,7 @@ class LayoutState:
             and weight.data_ptr() == memory.address
             and memory.successor is None
             and self._buffer_bytes == serialized
-            and write_count(buffer) == self._buffer_writes
+            and (self._buffer_bytes is not serialized or write_count(buffer) == self._buffer_writes)
             and buffer.data_ptr() == self._buffer_address
             and self.copy_watch.sample is None
         )
@@ -105,7 +105,7 @@ class LayoutState:
         if not for_product:
             return self.layout
         now = next_sequence_number()
-        if self._last_stale_product:
+        if self._last_stale_product and (now <= self._last_stale_product or running_node()):
             self._check_recomputation(now)
         self._last_product = now
         return self._checked_layout
@@ -221,7 +221,7 @@ class LayoutState:
 
     def _check_recomputation(self, now: int) -> None:
         """Reentrant checkpointing records no graph in forward, and runs the layer in backward."""
-        node, stale = recomputation.running_node(), self._last_stale_product
+        node, stale = running_node(), self._last_stale_product
         if node is not None and recomputation.sequence_number(node, self._last_product - 1) < stale:
             raise RuntimeError(CHANGED_MID_STEP)
         if now <= stale:  # this is another thread, and each counts for itself
@@ -348,7 +348,10 @@ class LayoutState:
         )
 
     def _new_buffer(self, device: torch.device) -> Tensor:
-        """On the CPU it lies in a bytearray, which is quick to compare and shows every write."""
+        """On the CPU it lies in a bytearray, which is quick to compare and shows every write.
+
+        On another device `_buffer_bytes` is `serialized`, and the version counter must do.
+        """
         memory = bytearray(self.serialized)
         self._buffer_bytes: Any = memory if device == _CPU else self.serialized
         with tracing.disable_tracing_modes():
@@ -404,7 +407,7 @@ def _check_in_backward(reference: weakref.ref[LayoutState], changes: int) -> Non
     if state._changes != changes:
         raise RuntimeError(CHANGED_MID_STEP)
     watch = state.copy_watch
-    if watch.originals and recomputation.running_node() and _trains(watch.weight()):
+    if watch.originals and running_node() and _trains(watch.weight()):
         watch.unlink()  # so it is no average
 
 

@@ -91,6 +91,21 @@ def test_a_tensor_follows_a_weight_that_keeps_its_layout():
     torch.testing.assert_close(sparse.to_dense(), layer.to_dense().weight)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="our operators need torch 2.4")
+def test_compiled_code_checks_a_kept_tensor_and_a_recomputed_layer():
+    layer, x = linear(), X.clone().requires_grad_()
+    sparse = ps.BlockSparseTensor(layer.weight, layer.layout)
+    product = torch.compile(lambda: X @ sparse.mT, fullgraph=True, backend="eager")
+    torch.testing.assert_close(product(), X @ sparse.to_dense().mT)
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    loss = checkpoint(compiled, x, use_reentrant=True).sum()
+    CHANGES["load"](layer)
+    with pytest.raises(RuntimeError, match="layout changed"):
+        loss.backward()
+    with pytest.raises(RuntimeError, match=OTHER_LAYOUT):
+        torch.compile(lambda: X @ sparse.mT, backend="eager")()
+
+
 def tied():
     pair = nn.Sequential(linear(), linear())
     pair[1].weight = pair[0].weight
