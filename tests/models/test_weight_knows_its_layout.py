@@ -174,7 +174,7 @@ def test_a_weight_is_refused_without_its_layout():
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("is_used_again", [False, True])
 def test_checkpointing_across_a_change_is_refused(change, reentrant, is_used_again):
-    if reentrant and torch.__version__ < "2.1" and (is_used_again or change is swap):
+    if reentrant and torch.__version__ < "2.1" and is_used_again:
         pytest.skip("torch 2.0 does not tell when a graph was recorded")
     layer, x = linear(), X.clone().requires_grad_()
     early = checkpoint(layer, x, use_reentrant=reentrant).sum()
