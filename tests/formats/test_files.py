@@ -112,6 +112,11 @@ def test_compression(tmp_path, load, suffix, module):
     assert module.decompress((tmp_path / f"a.smtx{suffix}").read_bytes()).decode() == SMTX
 
 
+def test_a_gzip_file_holds_no_name_or_time(tmp_path):
+    ps.io.save(tmp_path / "a.smtx.gz", tensor_of(ONES))
+    assert (tmp_path / "a.smtx.gz").read_bytes()[3:8] == bytes(5)  # the flags, and the time
+
+
 def test_smtx_with_every_number_as_a_float(load):
     text = "3.0, 4.0, 3.0\n0.0 1.0 1.0 3e0\n1.000e+00 0.000e+00 3.000e+00\n"
     assert load("a.smtx", text).to_dense().tolist() == ONES

@@ -86,6 +86,12 @@ def test_dtypes(given, expected):
     assert np.array_equal(interop.to_scipy(tensor).toarray(), np.eye(3))
 
 
+def test_conjugated_and_negated_views():
+    values, layout = torch.tensor([[[1 + 2j]]]).conj(), ps.Layout.from_dense_mask([[1]], 1)
+    for view, expected in [(values, 1 - 2j), (values.imag, -2)]:
+        assert interop.to_scipy(ps.BlockSparseTensor(view, layout)).toarray().item() == expected
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_types_become_float32(dtype):
     result = interop.to_scipy(ps.SparseCS(torch.eye(3).to(dtype)).to_block_sparse())

@@ -237,6 +237,14 @@ def test_no_estimate_refuses_tiles_that_just_fit(pattern, block, monkeypatch):
     assert square(pattern, 1024, block) == layout
 
 
+def test_a_tile_counts_once_however_it_is_described(monkeypatch):
+    always = P.from_function(lambda i, j: i >= 0)
+    patterns = [P.block_diagonal(32) & (always | ~P.documents([16 * n])) for n in range(5)]
+    monkeypatch.setattr(build, "_LARGE_TILE_BYTES", 0)
+    monkeypatch.setattr(limits, "MAX_TILE_BYTES", 512 * 512 // 8)
+    assert "num_blocks=5, tiles=1," in repr(square(patterns, 512, 512))
+
+
 def test_too_many_coordinates_in_order_are_refused_before_they_are_copied(monkeypatch):
     monkeypatch.setattr(limits, "MAX_BLOCKS", 2**16)
     monkeypatch.setattr(from_coo, "_ENTRIES_AT_ONCE", 2**12)
