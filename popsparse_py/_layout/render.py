@@ -13,7 +13,7 @@ from . import arithmetic
 from .arithmetic import Pair
 from .index import BlockIndex
 
-_SYMBOLS = "·░█"  # empty, partial and full
+_SYMBOLS = "·", "░", "█"  # empty, partial and full
 # Empty, five shades of partial, and full.
 _COLORS = ("#ffffff", "#fdd0a2", "#fdae6b", "#fd8d3c", "#f16913", "#d94801", "#08306b")
 _EMPTY, _FULL = 0, len(_COLORS) - 1

@@ -59,10 +59,9 @@ def read(file: BinaryIO, block: checks.Pair) -> _coo.Blocks:
         # An array with no rows makes scipy divide by zero, which ends the process.
         matrix = header.shape if header.format == "array" and not header.entries else mmread(copy)
         matrix = optional.require("scipy.sparse", "io").coo_array(matrix)
-        if header.symmetry == "skew-symmetric" and _wraps_if_negated(matrix.data):
-            raise ValueError(
-                f"it is skew-symmetric, but a value cannot be negated in {matrix.dtype}"
-            )
+        is_integer = header.field == "integer"
+        if header.symmetry == "skew-symmetric" and is_integer and -(2**63) in matrix.data:
+            raise ValueError("it is skew-symmetric, but -2**63 cannot be negated in int64")
         if not np.isfinite(matrix.data).all():
             _check_range(copy.getvalue())
     entries = _scipy.blocks_of(matrix, block)
@@ -93,6 +92,8 @@ def _read_header(lines: _text.Lines) -> _Header:
         wanted = "a banner like '%%MatrixMarket matrix coordinate real general'"
         raise _text.unexpected(number, line, wanted)
     format, field, symmetry = banner.groups()
+    if (field, symmetry) == ("unsigned-integer", "skew-symmetric"):
+        raise ValueError("it is skew-symmetric, but unsigned values cannot be negated")
     number, line = _text.next_line(lines)
     if format == "coordinate":
         rows, cols, entries = _text.sizes(number, line, ["rows", "columns", "entries"])
@@ -137,10 +138,6 @@ def _normalize(text: TextIO, header: _Header) -> io.BytesIO:
         raise ValueError(f"it ends after {found:,} of the {header.entries:,} entries of its header")
     copy.seek(0)
     return copy
-
-
-def _wraps_if_negated(data: np.ndarray) -> bool:
-    return data.dtype.kind == "u" or (data.dtype.kind == "i" and -(2**63) in data)
 
 
 def _check_range(normalized: bytes) -> None:

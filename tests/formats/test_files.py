@@ -275,7 +275,7 @@ DAMAGED = [
     (".mtx", MTX.replace("1.5", "inf").replace("-2e1", "-2e400"), "line 4 .* range of float64"),
     (".mtx", INTEGERS + f"1 1 2\n1 1 {2**62}\n1 1 {2**62}", "int64 cannot hold"),
     (".mtx", SKEW + f"2 2 1\n2 1 {-(2**63)}", "cannot be negated|range"),
-    (".mtx", SKEW.replace("integer", "unsigned-integer") + "2 2 1\n2 1 1", "negated|bounds"),
+    (".mtx", SKEW.replace("integer", "unsigned-integer") + "2 2 1\n2 1 1", "be negated"),
     (".mtx.gz", MTX, "Not a gzipped file"),
     (".mtx.gz", gzip.compress(MTX.encode())[:-12], "ended before"),
     (".smtx", "", "ends before the numbers of rows"),

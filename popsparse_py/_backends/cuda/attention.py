@@ -153,9 +153,9 @@ def attend(
         return AttentionOutput(out, softmax_stats, lse)
     splits = queries <= tuning.FEW_QUERIES
     config, source, programs = call.by_queries(splits)
-    start = attention_fwd.forward, config, call.device, programs, *map(matrices, (q, k, v))
+    start, qkv = (attention_fwd.forward, config, call.device, programs), map(matrices, (q, k, v))
     if not splits:
-        launch(*start, matrices(out), softmax_stats, lse, call.scoring, source)
+        launch(*start, *qkv, matrices(out), softmax_stats, lse, call.scoring, source)
         return AttentionOutput(out, softmax_stats, lse)
     # Even a single part is merged, so that a growing cache never needs another kernel.
     rows, parts, scoring = batch * heads * queries, source.parts, call.scoring
@@ -165,7 +165,7 @@ def attend(
         softmax_stats.new_empty(rows * parts * 2),
     )
     without_sinks = scoring if scoring.sinks is None else scoring._replace(sinks=None)
-    launch(*start, *of_parts, None, without_sinks, source)
+    launch(*start, *qkv, *of_parts, None, without_sinks, source)
     launch(
         attention_fwd.merge,
         tuning.merging(value_dim),

@@ -99,7 +99,7 @@ def _expected_blocks(spec: Spec, geometry: Geometry, offsets: Sequence[Offset]) 
     cells = random_choice.CellsOfBlock.of(part, geometry)
     always, *regions = _split_by_draw(spec, part)
     drawn, undrawn = (Search(region, geometry, offsets).sample().full for region in regions)
-    any_drawn, any_undrawn = (1 - x**cells.count for x in (1 - cells.chance, cells.chance))
+    any_drawn, any_undrawn = (1 - x**cells.total for x in (1 - cells.chance, cells.chance))
     return _sampled_blocks(always, geometry, offsets) + int(
         drawn * any_drawn + undrawn * any_undrawn
     )
@@ -132,7 +132,7 @@ def _check_random_tiles(specs: Sequence[Spec], geometry: Geometry, offset: Offse
             if sample.undecided > 2 * sample.full:  # the rest of the pattern masks some cells
                 shares = search.kept_shares(sample.blocks.take(slice(64)))
                 share, count = float(np.median(shares)), sample.undecided // 2
-            visible = cells._replace(count=int(cells.count * share))
+            visible = cells._replace(total=int(cells.total * share))
             blocks[visible] += count
             expected = 0.95 * visible.expected_distinct(blocks[visible])  # close calls are counted
             limits.check_tile_bytes(int(expected) * tile_bytes)

@@ -60,7 +60,7 @@ def _already_taken(tried: np.ndarray, first_highest: np.ndarray) -> np.ndarray:
 class CellsOfBlock(NamedTuple):
     """A model of the random blocks, or cells, in one block of a layout: independent coin flips."""
 
-    count: int
+    total: int
     most_drawn: int
     chance: float
 
@@ -73,7 +73,7 @@ class CellsOfBlock(NamedTuple):
 
     def expected_distinct(self, blocks: int) -> float:
         """The expected number of distinct tiles among so many blocks."""
-        n, p, total = self.count, self.chance, 0.0
+        n, p, tiles = self.total, self.chance, 0.0
         spread = 6 * math.sqrt(n * p * (1 - p)) + 8
         most = min(int(n * p + spread), self.most_drawn, n)
         likely = range(max(int(n * p - spread), 0), most + 1)
@@ -81,5 +81,5 @@ class CellsOfBlock(NamedTuple):
             log_tiles = math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
             log_chance = k * math.log(p) + (n - k) * math.log1p(-p)
             uses = max(blocks * math.exp(log_chance), 1e-12)  # of each such tile, on average
-            total += blocks * math.exp(log_tiles + log_chance) * -math.expm1(-uses) / uses
-        return total
+            tiles += blocks * math.exp(log_tiles + log_chance) * -math.expm1(-uses) / uses
+        return tiles
