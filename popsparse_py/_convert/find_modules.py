@@ -101,29 +101,23 @@ def ties(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def select(layers: Mapping[_Layer, list[str]], include: Include, kind: str) -> dict[str, _Layer]:
-    """The included layers, each under its first name."""
-    if include is None:
-        return {names[0]: layer for layer, names in layers.items()}
+    """The included layers, each under its first name. `kind` describes them in an error."""
     if callable(include):
         chosen = {layer for layer, names in layers.items() if any(include(n, layer) for n in names)}
     else:
-        chosen = {layer for glob in _globs(include) for layer in _matches(layers, glob, kind)}
+        is_list = isinstance(include, Iterable) and not isinstance(include, str)
+        globs: Any = include if is_list else [include]
+        matches = (layer for glob in globs for layer in _matches(layers, glob, kind))
+        chosen = set(layers if include is None else matches)
     return {names[0]: layer for layer, names in layers.items() if layer in chosen}
 
 
-def _globs(include: Any) -> list[str]:
-    several = isinstance(include, Iterable) and not isinstance(include, str)
-    globs = list(include) if several else [include]
-    for glob in globs:
-        if not isinstance(glob, str):
-            raise TypeError(
-                "include must be a glob, a list of globs or a function of (name, module), "
-                f"got {type(glob).__name__}"
-            )
-    return globs
-
-
-def _matches(layers: Mapping[_Layer, list[str]], glob: str, kind: str) -> list[_Layer]:
+def _matches(layers: Mapping[_Layer, list[str]], glob: Any, kind: str) -> list[_Layer]:
+    if not isinstance(glob, str):
+        raise TypeError(
+            "include must be a glob, a list of globs or a function of (name, module), "
+            f"got {type(glob).__name__}"
+        )
     found = [layer for layer, names in layers.items() if any(fnmatchcase(n, glob) for n in names)]
     if not found:
         examples = [names[0] for names in layers.values()][:6]

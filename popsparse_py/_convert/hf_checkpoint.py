@@ -6,18 +6,12 @@ It writes a model as first released: with other names, fused projections, or a t
 from __future__ import annotations
 
 import copy
-from typing import Any, Iterable, Mapping, NamedTuple
+from typing import Any, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from .find_modules import is_pretrained
-
-
-class _Target(NamedTuple):
-    name: str
-    pattern: str | None  # by which `converter` matched the saved key
-    converter: Any  # the rule that merges, splits or transposes the tensor, if there is one
 
 
 def choose_save_format(model: Any, sparse: list[str]) -> None:
@@ -39,7 +33,7 @@ def _survives_saving(model: Any, layers: list[str]) -> bool:
         from transformers.core_model_loading import revert_weight_conversion
 
         saved = revert_weight_conversion(model, {x: torch.empty(0, device="meta") for x in keys})
-        return {target.name for target in own_keys(model, saved).values()} == set(keys)
+        return {name for name, _, _ in own_keys(model, saved).values()} == set(keys)
     except Exception:  # each conversion fails in its own way, and transformers 4 has none
         return False
 
@@ -59,8 +53,12 @@ def restore(
 
 def own_keys(
     model: Any, keys: Iterable[str], key_mapping: dict[str, str] | None = None
-) -> dict[str, _Target]:
+) -> dict[str, tuple[str, str | None, Any]]:
     """Finds the model's key for each saved key, as `from_pretrained` does.
+
+    Returns:
+        By saved key: the model's key and, for a tensor that is to be merged, split or transposed,
+            the pattern that matched it and that pattern's converter.
 
     Raises:
         ValueError: If a sparse layer's tensors were merged or split when they were saved.
@@ -79,8 +77,8 @@ def own_keys(
         name, pattern = loading.rename_source_key(key, renamings, converters, *context)
         if name not in known:
             name, pattern = key, None
-        found[key] = _Target(name, pattern, converter_of.get(pattern))
-    names = {target.name for target in found.values()}
+        found[key] = name, pattern, converter_of.get(pattern)
+    names = {name for name, _, _ in found.values()}
     for key, (name, pattern, _) in found.items():
         if pattern is not None and name.rpartition(".")[0] + ".layout" in names:
             raise ValueError(

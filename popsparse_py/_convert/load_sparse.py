@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any, Mapping
 
 import torch
@@ -85,17 +84,12 @@ def with_tied_entries(state_dict: Mapping[str, Tensor], own: Mapping[str, Any]) 
         if id(value) in stored:
             source = stored[id(value)]
             saved.setdefault(key, saved[source])
-            if _sibling(key, "weight") == key and _int8.has_tag(saved.get(_sibling(key, "layout"))):
-                # Tied int8 weights have tied scales, which a float model's state cannot show.
-                with contextlib.suppress(KeyError):
-                    saved.setdefault(_sibling(key, "scale"), saved[_sibling(source, "scale")])
+            path, _, name = key.rpartition(".")
+            scale = source[: -len("weight")] + "scale"
+            # Tied int8 weights have tied scales, which a float model's state cannot show.
+            if name == "weight" and scale in saved and _int8.has_tag(saved.get(f"{path}.layout")):
+                saved.setdefault(f"{path}.scale", saved[scale])
     return saved
-
-
-def _sibling(key: str, name: str) -> str:
-    """The key of another tensor of the same module."""
-    path, dot, _ = key.rpartition(".")
-    return path + dot + name
 
 
 def saved_form(
@@ -163,16 +157,18 @@ def _resized(
     return {**resized, prefix + "layout": torch.from_numpy(words)}
 
 
+def describe_keys(faults: Mapping[str, Any]) -> str:
+    """Counts the keys that have each fault, and names the first few. Empty if there are none."""
+    found = [(fault, sorted(keys)) for fault, keys in faults.items() if keys]
+    return "; ".join(f"{len(keys)} keys {fault}, starting with {keys[:4]}" for fault, keys in found)
+
+
 def _check_entries(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
     missing = [key for key in expected if key not in saved]
     unexpected = [key for key in saved if key not in expected]
-    faults = [
-        f"{len(keys)} keys are {fault}, starting with {keys[:4]}"
-        for fault, keys in (("missing", missing), ("unexpected", unexpected))
-        if keys
-    ]
+    faults = describe_keys({"are missing": missing, "are unexpected": unexpected})
     if faults:
-        raise ValueError(f"state_dict must come from a model like this one: {'; '.join(faults)}")
+        raise ValueError(f"state_dict must come from a model like this one: {faults}")
     for key, value in expected.items():
         if is_lazy(value):  # it takes any shape
             value = torch.empty(getattr(saved[key], "shape", ()), dtype=value.dtype, device="cpu")

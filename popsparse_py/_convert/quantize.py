@@ -8,16 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..nn import (
-    BlockSparseLinear,
-    QuantizedBlockSparseLinear,
-    _copying,
-    _int8,
-    _weights,
-)
+from ..nn import _copying, _int8, _weights
 from . import find_modules, replace
 from .report import LayerReport, Report, bytes_of, model_bytes
-from .weight_readers import DtypeReads, weight_readers
+from .weight_readers import weight_readers
 
 _ALREADY_INT8 = "it is already int8"
 _IN_ADAPTER = "it is part of an adapter"
@@ -81,7 +75,7 @@ def quantize(model: nn.Module, *, include: find_modules.Include = None) -> Repor
     return report
 
 
-def dequantized(layer: QuantizedBlockSparseLinear) -> BlockSparseLinear:
+def dequantized(layer: Any) -> nn.Module:
     """The float replacement of an int8 layer, with the same layout and the rounded weights."""
     layout = layer.layout
     scales = _weights.split(layer.scale.detach()[:, None], (layout.block[0], 1))[:, 0]
@@ -97,18 +91,18 @@ def _dtype_readers(model: nn.Module) -> dict[nn.Module, str]:
     """
     dtypes = {module: _float_dtypes(module) for module in model.modules()}
     in_model = set().union(*dtypes.values())
-    readers = weight_readers(model, DtypeReads.UNGUARDED)
+    readers = weight_readers(model, "unguarded")
     if len(in_model) > 1:
         least_range = min(torch.finfo(dtype).max for dtype in in_model)
-        for layer, parent in weight_readers(model, DtypeReads.ALL).items():
+        for layer, parent in weight_readers(model, "all").items():
             own = (dtype for module in layer.modules() for dtype in dtypes[module])
             if any(torch.finfo(dtype).max > least_range for dtype in own):
                 readers[layer] = parent
     return readers
 
 
-def _float_dtypes(module: nn.Module) -> set[torch.dtype]:
-    if isinstance(module, QuantizedBlockSparseLinear):
+def _float_dtypes(module: Any) -> set[torch.dtype]:
+    if replace.is_int8(module):
         return {module.dtype}
     return {x.dtype for x in module.parameters(recurse=False) if x.is_floating_point()}
 
@@ -131,10 +125,7 @@ def _warn(report: Report) -> None:
         if layer.reason not in (None, _ALREADY_INT8, _IN_ADAPTER)
     ]
     if not report:
-        message = "found no block-sparse layer, and skips dense ones: call sparsify first"
+        warnings.warn("quantize found no block-sparse layer: call sparsify first", stacklevel=3)
     elif left:
-        named = "; ".join(left[:_MAX_NAMED])
-        message = f"left {len(left)} of {len(report)} layers in floats: {named}"
-    else:
-        return
-    warnings.warn(f"quantize {message}", stacklevel=3)
+        count = f"quantize left {len(left)} of {len(report)} layers in floats"
+        warnings.warn(f"{count}: {'; '.join(left[:_MAX_NAMED])}", stacklevel=3)

@@ -16,22 +16,14 @@ from torch.nn.utils.weight_norm import WeightNorm
 from .._compat import hooks, modules
 from .._utils import interrupts, optional
 from ..layout import Layout
-from ..nn import (
-    BlockSparseConv1x1,
-    BlockSparseLinear,
-    QuantizedBlockSparseConv1x1,
-    QuantizedBlockSparseLinear,
-    _checkpoint,
-    _copying,
-    _module,
-)
+from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear, _checkpoint, _copying, _module
 from ..nn import convolution as conv
 from . import carry_over, find_modules, hf_checkpoint
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _SPARSE = BlockSparseLinear, QuantizedBlockSparseLinear
-_SPARSE_CONVOLUTIONS = BlockSparseConv1x1, QuantizedBlockSparseConv1x1  # subclasses of _SPARSE
+_SPARSE_CONVOLUTIONS = conv.BlockSparseConv1x1, conv.QuantizedBlockSparseConv1x1
 
 
 def is_sparse(layer: nn.Module) -> bool:
@@ -95,14 +87,14 @@ def has_hooks(layer: nn.Module) -> bool:
 def sparse_like(layer: Any, blocks: Tensor, layout: Layout) -> BlockSparseLinear:
     """The float replacement of `layer`, with the weight `blocks`, `[blocks, height, width]`."""
     weight = nn.Parameter(blocks, is_trainable(layer))
-    return _build(layer, BlockSparseLinear, BlockSparseConv1x1, layout, weight)
+    return _build(layer, BlockSparseLinear, conv.BlockSparseConv1x1, layout, weight)
 
 
 def quantized_like(
     layer: nn.Module, weight: nn.Parameter, scale: nn.Parameter, layout: Layout, dtype: torch.dtype
 ) -> QuantizedBlockSparseLinear:
     """The int8 replacement of `layer`. `dtype` is the float dtype that it stands for."""
-    classes = QuantizedBlockSparseLinear, QuantizedBlockSparseConv1x1
+    classes = QuantizedBlockSparseLinear, conv.QuantizedBlockSparseConv1x1
     sparse = _build(layer, *classes, layout, weight, dtype)
     sparse.scale = scale
     return sparse

@@ -8,30 +8,27 @@ has dozens that change with each release, so a list would not do.
 from __future__ import annotations
 
 import ast
-import enum
 import functools
 import inspect
 from fnmatch import fnmatchcase
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator, Literal
 
 from torch import nn
 
 _Function = Callable[..., Any]
+_DtypeReads = Literal["none", "unguarded", "all"]
 
 _METADATA = ("dtype", "device", "is_cuda", "requires_grad")  # the same for blocks as for a matrix
 _INTEGER_TESTS = ("int8", "is_floating_point")  # a function with these handles an int8 weight
 
 
-class DtypeReads(enum.Enum):
-    """Which reads of `weight.dtype` count as well. Parents read it to cast their inputs."""
+def weight_readers(model: nn.Module, reads: _DtypeReads = "none") -> dict[nn.Module, str]:
+    """Maps each layer whose weight a parent reads to the name of that parent's class.
 
-    NONE = enum.auto()
-    UNGUARDED = enum.auto()  # those in a function with no test for integers
-    ALL = enum.auto()
-
-
-def weight_readers(model: nn.Module, reads: DtypeReads = DtypeReads.NONE) -> dict[nn.Module, str]:
-    """Maps each layer whose weight a parent reads to the name of that parent's class."""
+    Args:
+        reads: Which reads of `weight.dtype`, to cast an input, count as well. An "unguarded" one
+            is in a function with no test for integers.
+    """
     globs = _layers_read_by({type(module) for module in model.modules()}, reads)
     return {
         layer: type(parent).__name__
@@ -42,7 +39,7 @@ def weight_readers(model: nn.Module, reads: DtypeReads = DtypeReads.NONE) -> dic
     }
 
 
-def _layers_read_by(kinds: set[type], reads: DtypeReads) -> dict[type, set[str]]:
+def _layers_read_by(kinds: set[type], reads: _DtypeReads) -> dict[type, set[str]]:
     """For each class, globs for the submodules read by any method that a `forward` may reach."""
     globs: dict[type, set[str]] = {kind: set() for kind in kinds}
     pending, seen = ["forward"], {"forward"}
@@ -77,7 +74,7 @@ def _nodes(function: _Function) -> list[ast.AST]:
         return []
 
 
-def _layers_read_in(method: _Function, kind: type, reads: DtypeReads) -> Iterator[ast.AST]:
+def _layers_read_in(method: _Function, kind: type, reads: _DtypeReads) -> Iterator[ast.AST]:
     """The expressions whose weight is read, by `method` or by a helper that they are passed to."""
     yield from _weight_owners(method, reads)
     for call in _nodes(method):
@@ -96,13 +93,11 @@ def _callees(call: ast.Call, caller: _Function, kind: type) -> Iterable[_Functio
     return [function] if inspect.isfunction(function) else []
 
 
-def _weight_owners(function: _Function, reads: DtypeReads) -> Iterator[ast.AST]:
+def _weight_owners(function: _Function, reads: _DtypeReads) -> Iterator[ast.AST]:
     """Each `x` for which `function` uses `x.weight`."""
     nodes = _nodes(function)
-    dtype_counts = reads is DtypeReads.ALL or (
-        reads is DtypeReads.UNGUARDED
-        and not any(_is_attribute(node, _INTEGER_TESTS) for node in nodes)
-    )
+    is_guarded = any(_is_attribute(node, _INTEGER_TESTS) for node in nodes)
+    dtype_counts = reads == "all" or (reads == "unguarded" and not is_guarded)
     for user in nodes:
         if not _reads_only_metadata(user) or (dtype_counts and _is_attribute(user, ("dtype",))):
             for node in ast.iter_child_nodes(user):

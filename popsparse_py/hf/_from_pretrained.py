@@ -7,7 +7,7 @@ and ties every tensor as it always does, and those layers are replaced with spar
 
 from __future__ import annotations
 
-from typing import Any, Collection, Mapping
+from typing import Any, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -138,17 +138,15 @@ class _Quantizer(HfQuantizer):
             weights_only = options.get("weights_only", True)
             stored.update(modeling_utils.load_state_dict(file, weights_only=weights_only))
         own = model.state_dict(keep_vars=True)
-        # Set first, so that a refusal of the keys is not taken for a dense folder.
-        self._request.is_sparse = any(key.endswith(".layout") and key not in own for key in stored)
-        keys = hf_checkpoint.own_keys(model, stored, options.get("key_mapping"))
-        saved = {target.name: stored[key] for key, target in keys.items()}
-        layouts = {key for key in saved if key.endswith(".layout")} - own.keys()
-        self._request.is_sparse = bool(layouts)
+        layouts = {key for key in stored if key.endswith(".layout")} - own.keys()
         if not layouts:
             raise ValueError("no sparse layer was saved")
+        self._request.is_sparse = True
         for name in _FOR_DENSE:
             if options.get(name) is not None:
                 raise ValueError(f"{name} is for dense models, but {min(layouts)} was saved")
+        keys = hf_checkpoint.own_keys(model, stored, options.get("key_mapping"))
+        saved = {name: stored[key] for key, (name, _, _) in keys.items()}
         for target, source in model.all_tied_weights_keys.items():
             if source in saved:
                 saved.setdefault(target, saved[source])
@@ -185,24 +183,12 @@ def _sparse(layer: Any, layout: Layout, is_int8: bool, dtype: torch.dtype) -> nn
     return sparse
 
 
-def _require_match(
-    model: nn.Module,
-    missing: Collection[str] = (),
-    unexpected: Collection[str] = (),
-    resized: Collection[str] = (),
-) -> None:
-    faults = [
-        f"{len(keys)} tensors {fault}, starting with {sorted(keys)[:4]}"
-        for fault, keys in (
-            ("are missing", missing),
-            ("are unexpected", unexpected),
-            ("have another shape", resized),
-        )
-        if keys
-    ]
+def _require_match(model: Any, missing: Any = (), unexpected: Any = (), resized: Any = ()) -> None:
+    keys = {"are missing": missing, "are unexpected": unexpected, "have another shape": resized}
+    faults = load_sparse.describe_keys(keys)
     if not faults:
         return
-    message = f"{model.name_or_path} does not match {type(model).__name__}: {'; '.join(faults)}"
+    message = f"{model.name_or_path} does not match {type(model).__name__}: {faults}"
     if missing or unexpected:
         message += (
             ". To give a model another head, pass strict=False. If this class wrote the folder, "
