@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._backends.interface import acc_dtype
 from .._utils import checks
 from ..layout import Layout
 from ..nn import BlockSparseLinear, _ddp, _weights
@@ -32,7 +33,7 @@ def evaluate(pruned: Layers, score: Score) -> dict[str, Tensor]:
                 f"{what} must have one number for each stored block, as "
                 f"{(layer.layout.num_blocks,)}, got shape {tuple(own.shape)}"
             )
-        own = own.detach().to(layer.weight.device, _acc_dtype(own), copy=True)
+        own = own.detach().to(layer.weight.device, acc_dtype(own.dtype), copy=True)
         _ddp.sum_over_ranks(layer, own)
         scores[name] = own.cpu().double()
         if scores[name].isnan().any():
@@ -54,7 +55,8 @@ class GradientScores:
                     "unfreeze it, or leave it out with include"
                 )
         self._layers, self._optimizer = pruned, optimizer
-        self._means = {layer: _Mean.zero(layer) for layer in pruned.values()}
+        nothing = torch.empty(0, device="cpu")
+        self._means = {layer: _Mean(nothing.long(), nothing) for layer in pruned.values()}
         self._recorded = torch.tensor(0, device="cpu")  # a tensor, to avoid host syncs
         self._is_due = True
         self._register_hooks()
@@ -84,23 +86,20 @@ class GradientScores:
     def load_state_dict(self, state: Mapping[str, Any], needs_more: bool) -> None:
         """The model may be loaded before or after: means find their blocks by position."""
         means = {}
-        for (name, layer), places, values in zip(
-            self._layers.items(), state["places"], state["means"]
-        ):
+        saved = zip(self._layers.items(), state["places"], state["means"])
+        for (name, layer), places, values in saved:
             if places.dim() != 1 or places.shape != values.shape:
                 raise ValueError(f"state must have a position for each score of layer {name!r}")
             means[layer] = _Mean(places.to("cpu", copy=True), values.clone())
-        self._recorded = torch.tensor(
-            checks.integer("recorded", state["recorded"], 0), device="cpu"
-        )
+        recorded = checks.integer("recorded", state["recorded"], 0)
+        self._recorded = torch.tensor(recorded, device="cpu")
         self._means, self._is_due = means, needs_more
 
     def _register_hooks(self) -> None:
         record = weakref.WeakMethod(self._record)  # the optimizer must not keep this alive
 
         def hook(*_: Any) -> None:
-            alive = record()
-            if alive is not None:
+            if alive := record():
                 alive()
 
         for each in with_inner_optimizers(self._optimizer):
@@ -113,7 +112,9 @@ class GradientScores:
         if not self._is_due or all(layer.weight.grad is None for layer in self._means):
             return
         scores = {layer: _squared_saliency(layer.weight) for layer in self._means}
-        sums = [x.sum(dtype=_acc_dtype(x)) for x in (*scores.values(), *self._other_gradients())]
+        sums = [
+            x.sum(dtype=acc_dtype(x.dtype)) for x in (*scores.values(), *self._other_gradients())
+        ]
         is_finite = torch.stack([x.isfinite().to(sums[0].device) for x in sums]).all()
         # A step that does not use a layer counts as its average step, or it would rank too low.
         weight_so_far = 1 - _DECAY**self._recorded
@@ -141,11 +142,6 @@ class _Mean:
         self.places, self.values = places, values
         self._layout: Layout | None = None
 
-    @classmethod
-    def zero(cls, layer: BlockSparseLinear) -> _Mean:
-        places = positions(layer.layout)
-        return cls(places, torch.zeros_like(places, dtype=torch.float32))
-
     def on(self, layer: BlockSparseLinear) -> Tensor:
         """The values, moved to the blocks that the layer has now. A new block starts at zero."""
         if layer.layout is not self._layout:
@@ -153,15 +149,11 @@ class _Mean:
             values = old.new_zeros(len(places))
             values[torch.isin(places, self.places)] = old[torch.isin(self.places, places)]
             self.places, self.values, self._layout = places, values, layer.layout
-        self.values = self.values.to(layer.weight.device, _acc_dtype(layer.weight))
+        self.values = self.values.to(layer.weight.device, acc_dtype(layer.weight.dtype))
         return self.values
-
-
-def _acc_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def _squared_saliency(weight: Tensor) -> Tensor:
     if weight.grad is None:
-        return weight.new_zeros(len(weight), dtype=_acc_dtype(weight))
-    return _weights.norms(weight.to(_acc_dtype(weight)) * weight.grad).square()
+        return weight.new_zeros(len(weight), dtype=acc_dtype(weight.dtype))
+    return _weights.norms(weight.to(acc_dtype(weight.dtype)) * weight.grad).square()

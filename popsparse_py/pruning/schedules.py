@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import abc
 import math
 import warnings
 from typing import Any, Mapping
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._backends.interface import acc_dtype
 from .._convert import find_modules
 from .._utils import checks
 from .._utils.interrupts import with_cleanup
@@ -24,7 +23,7 @@ __all__ = ["GradualPruner", "RigL"]
 _MAX_OVERFLOWS = 32
 
 
-class _Schedule(abc.ABC):
+class _Schedule:
     def __init__(
         self,
         model: nn.Module,
@@ -41,10 +40,6 @@ class _Schedule(abc.ABC):
         _prune.check_state(self._layers, optimizer)
         self._optimizer = optimizer
         self._steps = 0
-
-    @abc.abstractmethod
-    def step(self) -> bool:
-        """Advances the schedule. Call it once after each `optimizer.step()`."""
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the schedule's state, as plain numbers and tensors."""
@@ -278,8 +273,7 @@ class RigL(_Schedule):
         for layer in self._layers.values():
             probe: Any = None
             if recording and layer.weight.requires_grad:
-                dtype = torch.promote_types(layer.weight.dtype, torch.float32)
-                zero = torch.zeros((), dtype=dtype, device=layer.weight.device)
+                zero = layer.weight.new_zeros((), dtype=acc_dtype(layer.weight.dtype))
                 probe = zero.expand(layer.layout.shape).requires_grad_()
                 probe.owner = id(self)
             layer._probe = probe
