@@ -165,7 +165,7 @@ class TopK:
             raise ValueError(
                 f"keys must be at least {forced * width}, since first={self.first} and "
                 f"local={self.local} can take {forced} blocks of {self.block}, got {self.keys}. "
-                f"{self._rule().advice()}"
+                f"{self._config().advice()}"
             )
 
     def choose(
@@ -211,7 +211,7 @@ class TopK:
                     f"summaries cover {summaries.length} keys, but k has {k.shape[2]}: {cure}"
                 )
         masks, parts = (key_mask, segment_ids), None if summaries is None else summaries._parts
-        indices = select.choose(q, k, mask, *masks, q_offset, k_offset, self._rule(), parts)
+        indices = select.choose(q, k, mask, *masks, q_offset, k_offset, self._config(), parts)
         return Selection(indices, self.block)
 
     def summarise(
@@ -255,7 +255,7 @@ class TopK:
         parts = summarise(k, kept, width, self.score == "bound", earlier)
         return Summaries(parts, width, self.score)
 
-    def _rule(self) -> TopKConfig:
+    def _config(self) -> TopKConfig:
         height, width = self.block
         blocks, bounds = self.keys // width, self.score == "bound"
         return TopKConfig(height, width, blocks, self.first, self.local, bounds, self.shared, False)

@@ -111,7 +111,8 @@ def attention(
     # Each call with dropout draws a seed. A rank skips the seeds of the others, so that generators
     # that start equal give independent masks, and stay equal.
     draws = keys.span_counts if options.dropout_p else ()
-    _skip_seeds(sum(draws[:rank]), device)
+    for _ in range(sum(draws[:rank])):
+        random_seed(device)
     is_whole = len(keys.spans) == 1
     parts = [
         local_attention(
@@ -129,7 +130,8 @@ def attention(
         )
         for n, span in enumerate(keys.spans)
     ]
-    _skip_seeds(sum(draws[rank + 1 :]), device)
+    for _ in range(sum(draws[rank + 1 :])):
+        random_seed(device)
     if is_whole:
         return parts[0]
     out, lse = merge_attention(*zip(*parts))
@@ -137,11 +139,6 @@ def attention(
         of_sinks = options.sinks[:, None].expand_as(lse)
         out, _ = merge_attention([out, torch.zeros_like(out)], [lse, of_sinks])
     return (out, lse) if return_lse else out
-
-
-def _skip_seeds(count: int, device: torch.device) -> None:
-    for _ in range(count):
-        random_seed(device)
 
 
 def _digest(x: Tensor | None) -> str | None:

@@ -127,6 +127,6 @@ def test_the_operators_keep_their_contract():
             [0, 5, 14],
             [],
             *unknown,
-            *ps.TopK(99, 4, 1, 1)._rule(),
+            *ps.TopK(99, 4, 1, 1)._config(),
         )
         torch.library.opcheck(ops.choose.default, arguments)

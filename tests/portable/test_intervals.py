@@ -82,7 +82,7 @@ def test_it_equals_the_general_path(monkeypatch):
 def test_one_gap_is_noticed(block, gap):
     kept = torch.ones(2, 7, 13, dtype=torch.bool)
     kept[1, 5, gap] = False
-    index, config = ps.Layout.from_dense_mask(kept, block)._index, ps.TopK(256)._rule()
+    index, config = ps.Layout.from_dense_mask(kept, block)._index, ps.TopK(256)._config()
     assert topk_contiguous.applies(index, AttentionOptions(), config) == kept.all()
 
 

@@ -43,7 +43,7 @@ def test_decoding_with_summaries_equals_a_full_pass(score, masked, passes_whole_
         done = end
 
 
-def test_a_step_reads_neither_the_old_keys_nor_changes_the_old_summaries():
+def test_a_step_neither_pools_the_old_keys_again_nor_changes_the_old_summaries():
     q, k = operands()
     expected = RULE.choose(q[:, :, -1:], k, CAUSAL, q_offset=89).indices
     earlier = RULE.summarise(k[:, :, :86])
@@ -206,6 +206,16 @@ def test_a_preallocated_cache_may_fill_its_masked_slots_but_not_take_keys_back()
 
 
 @each_score
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_stale_pooled_keys_are_refused_in_16_bits(score, dtype):
+    rule, k = ps.TopK(24, (1, 4), 2, 0, score), operands()[1].to(dtype)
+    key_mask = torch.rand(2, 90) < 0.9
+    pooled = rule.summarise(k, key_mask, rule.summarise(k[:, :, :51], key_mask[:, :51]))
+    with pytest.raises(ValueError, match="pooled keys are stale"):
+        rule.summarise(k.flip(0), key_mask, pooled)
+
+
+@each_score
 def test_rounding_and_infinities_do_not_make_pooled_keys_stale(score):
     rule, (q, k) = ps.TopK(24, (1, 4), 2, 0, score), operands()
     k[0, 0, 3, 0], k[0, 0, 85, 0], k[1, 1, 88, 2] = float("inf"), float("nan"), -float("inf")
@@ -302,7 +312,7 @@ def test_the_least_budget_is_what_a_long_sequence_forces(block, local, first):
         ps.TopK(least - 1, block, local, first)
 
 
-def test_a_rule_is_a_value():
+def test_a_selector_is_a_value():
     twin = ps.TopK(24, block=[1, 4], local=5, first=2)
     assert len({RULE, twin, pickle.loads(pickle.dumps(RULE)), copy.deepcopy(RULE)}) == 1
     assert ps.TopK(28, block=(1, 4), local=5, first=2) != RULE
@@ -316,7 +326,7 @@ def test_sizes_of_zero(sizes):
     assert out.shape == q.shape and not any(x.any() for x in torch.autograd.grad(out.sum(), (q, k)))
 
 
-def test_a_layer_takes_a_rule():
+def test_a_layer_takes_a_selector():
     layer = ps.nn.BlockSparseAttention(16, 2, CAUSAL, select=RULE)
     x = torch.randn(2, 60, 16)
     projections = layer.q_proj, layer.k_proj, layer.v_proj

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..._compat import autocast, tracing
-from ..._layout import arithmetic
 from ..._layout.index import BlockIndex
 from ..interface import AttentionOptions, BlockSummaries, TopKConfig, acc_dtype
 from . import blocks, layout_lookup
@@ -19,14 +18,16 @@ _ELEMENTS_AT_ONCE = 2**25
 _TRACED_AT_ONCE = 2**24  # in a trace, where every key of a query counts and a row is never split
 _INF = float("inf")
 
-# An IPU or an ONNX runtime cannot raise. There, this block index marks a row that is over budget.
+# A traced program may be unable to raise. There, this block index marks a row that is over budget.
 OVER_BUDGET = -123_456_789
 
 
 def summarise(k: Tensor, key_mask: Tensor | None, width: int, bounds: bool) -> BlockSummaries:
     """Pools the whole blocks of `k`."""
     end = k.shape[2] // width * width
-    kept = k.new_ones((len(k), end), dtype=torch.bool) if key_mask is None else key_mask[:, :end]
+    kept = (
+        k.new_ones((k.shape[0], end), dtype=torch.bool) if key_mask is None else key_mask[:, :end]
+    )
     values = _pool_blocks(k[:, :, :end], kept, width, bounds)
     return BlockSummaries(values, by_block(kept, width).long().sum(-1))
 
@@ -74,7 +75,8 @@ def choose(
         ]
 
     def best(own: slice) -> Tensor:
-        parts = map(totals, slices(own.start, own.stop, chunk))  # several, if one row is that tall
+        start, stop = own.start * config.height, min(own.stop * config.height, queries)
+        parts = map(totals, slices(start, stop, chunk))  # several, if one row is that tall
         scores, seen_by, forced_by = functools.reduce(
             lambda total, part: list(map(torch.add, total, part)), parts
         )
@@ -85,8 +87,8 @@ def choose(
             return indices.masked_fill(~fits & (blocks.arange(0, budget, q) == 0), OVER_BUDGET)
         return indices
 
-    parts = map(best, slices(0, queries, max(1, chunk // config.height) * config.height))
-    return torch.cat(list(parts), 2) if is_traced else _cat_rows(parts, rows)
+    parts = list(slices(0, rows, max(1, chunk // config.height)))
+    return torch.cat(list(map(best, parts)), 2) if is_traced else cat_rows(best, parts, rows)
 
 
 def over_budget(config: TopKConfig) -> str:
@@ -99,8 +101,8 @@ def over_budget(config: TopKConfig) -> str:
 
 def clipped(config: TopKConfig, index: BlockIndex) -> TopKConfig:
     """`config`, with a block that is no larger than the mask."""
-    queries, keys = index.shape
-    return config._replace(height=min(config.height, queries), width=min(config.width, keys))
+    height, width = map(min, (config.height, config.width), index.shape)
+    return config._replace(height=height, width=width)
 
 
 def chunk_size(elements: int) -> int:
@@ -123,17 +125,14 @@ def _check_budget_on_host(
             raise ValueError(fault)
 
 
-def _cat_rows(parts: Iterator[Tensor], rows: int) -> Tensor:
-    """As `torch.cat` along the rows, but without holding the indices twice."""
-    first = next(parts)
-    done = first.shape[2]
-    if done == rows:
+def cat_rows(best: Callable[[slice], Tensor], parts: list[slice], rows: int) -> Tensor:
+    """Concatenates `best(part)` for `parts` of the rows, without holding the indices twice."""
+    first = best(parts[0])
+    if len(parts) == 1:
         return first
     whole = first.new_empty(*first.shape[:2], rows, first.shape[3])
-    whole[:, :, :done] = first
     for part in parts:
-        whole[:, :, done : done + part.shape[2]] = part
-        done += part.shape[2]
+        whole[:, :, part] = first if part is parts[0] else best(part)
     return whole
 
 
@@ -243,7 +242,7 @@ def _in_chunks(function: Callable[..., Tensor], count: int, elements: int, dim: 
     def cut(part: slice, x: Tensor, dim: int, width: int = 1) -> Tensor:
         return x[(slice(None),) * dim + (slice(part.start * width, part.stop * width),)]
 
-    parts = arithmetic.slices(count, chunk_size(elements))
+    parts = slices(0, count, chunk_size(elements))
     return torch.cat([function(functools.partial(cut, part)) for part in parts], dim)
 
 

@@ -155,18 +155,10 @@ class _Selector:
 
     def choose(self, fault: str) -> Tensor:
         chunk, rows = topk.chunk_size(self._per_query), self._borders.shape[2]
-        step = max(1, chunk // self._height)
-        parts = [(own, self._reach(own)) for own in topk.slices(0, rows, step)]
+        parts = list(topk.slices(0, rows, max(1, chunk // self._height)))
         # The widest come first, so that a caching allocator can use their memory for the others.
-        parts.sort(key=lambda part: part[1].start - part[1].stop)
-        widest = self._best(*parts[0], chunk, fault)
-        if len(parts) == 1:
-            return widest
-        whole = widest.new_empty(*widest.shape[:2], rows, self._budget)
-        whole[:, :, parts[0][0]] = widest
-        for own, reach in parts[1:]:
-            whole[:, :, own] = self._best(own, reach, chunk, fault)
-        return whole
+        parts.sort(key=lambda own: self._reach(own).start - self._reach(own).stop)
+        return topk.cat_rows(lambda own: self._best(own, chunk, fault), parts, rows)
 
     def _reach(self, rows: slice) -> slice:
         """The blocks that these rows may attend to, and no fewer than the budget."""
@@ -174,8 +166,8 @@ class _Selector:
         start = min(int(borders.min()), count - self._budget)
         return slice(start, min(max(int(borders.max()) + 1, start + self._budget), count))
 
-    def _best(self, rows: slice, reach: slice, chunk: int, fault: str) -> Tensor:
-        end = min(rows.stop * self._height, self._q.shape[2])
+    def _best(self, rows: slice, chunk: int, fault: str) -> Tensor:
+        reach, end = self._reach(rows), min(rows.stop * self._height, self._q.shape[2])
         parts = topk.slices(rows.start * self._height, end, chunk)  # several, for a tall row
         scores, inside = functools.reduce(
             lambda total, part: (total[0] + part[0], total[1] | part[1]),

@@ -179,7 +179,7 @@ def _attend(
 def _topk_config(select: Any) -> TopKConfig | None:
     if not isinstance(select, (Selection, TopK)):
         raise TypeError(f"select must be a Selection or a TopK, got {type(select).__name__}")
-    return select._rule() if isinstance(select, TopK) else None
+    return select._config() if isinstance(select, TopK) else None
 
 
 def _with_block_indices(

@@ -15,8 +15,6 @@ from ..._layout.index import BlockIndex
 from ..._layout.lowering import Spec
 from ..attention.offsets import Positions
 
-_NAMES = ("documents", "block_diagonal")
-
 
 class Borders(NamedTuple):
     """A document starts at each of the `places`, and at each multiple of one of the `periods`."""
@@ -46,7 +44,7 @@ def borders(specs: Sequence[Spec]) -> Borders | None:
 
 
 def _has_documents(spec: Spec) -> bool:
-    return spec.name in _NAMES or any(map(_has_documents, spec.parts))
+    return spec.name in ("documents", "block_diagonal") or any(map(_has_documents, spec.parts))
 
 
 def as_segments(

@@ -100,7 +100,7 @@ def indices(
         _require_safe_budget(config, k.shape[2])
     q, k = (x.detach() if x.requires_grad else x for x in (q, k))
     if not tracing.is_compiling():
-        return _run(layout, backend, q, k, *masks, starts, borders, pooled, config)
+        return _run(layout, backend, q, k, masks, starts, borders, pooled, config)
     numbers = [0 if isinstance(x, Tensor) else x for x in starts]
     tensors = [x if isinstance(x, Tensor) else None for x in starts]
     fields = (None, None, None, None) if pooled is None else pooled
@@ -124,9 +124,7 @@ def _run(
     backend: str,
     q: Tensor,
     k: Tensor,
-    key_mask: Tensor | None,
-    q_segments: Tensor | None,
-    k_segments: Tensor | None,
+    masks: tuple[Tensor | None, Tensor | None, Tensor | None],
     starts: Positions,
     borders: document_ids.Borders,
     pooled: PooledKeys | None,
@@ -134,9 +132,9 @@ def _run(
 ) -> Tensor:
     distance, index = starts.distance(q), layout._index
     options = AttentionOptions(
-        key_mask=key_mask,
-        q_segments=q_segments,
-        k_segments=k_segments,
+        key_mask=masks[0],
+        q_segments=masks[1],
+        k_segments=masks[2],
         distance=0 if isinstance(distance, Tensor) else distance,
         distances=distance if isinstance(distance, Tensor) else None,
     )
@@ -186,5 +184,5 @@ def _choose_operator(
     parts: Any = values, counts, rest, kept
     pooled = None if values is None else PooledKeys(*parts)
     masks, borders = (key_mask, q_segments, k_segments), document_ids.Borders(places, periods)
-    arguments: Any = q, k, *masks, starts, borders, pooled, TopKConfig(*fields)
+    arguments: Any = q, k, masks, starts, borders, pooled, TopKConfig(*fields)
     return _run(Layout._of_handle(layout), backend, *arguments).contiguous()
