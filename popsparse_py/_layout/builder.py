@@ -65,7 +65,8 @@ class IndexBuilder:
             pool = np.concatenate([tiles, full])  # last, for the id -1
             pool &= full
             ids = self._intern(pool)[tile_ids]
-        edge = self._on_ragged_edge(rows, cols)
+        shape, block = self._geometry.shape, self._geometry.block
+        edge = ((rows == shape[0] // block[0]) | (cols == shape[1] // block[1])).nonzero()[0]
         for part in arithmetic.slices(len(edge), max(1, _BYTES_AT_ONCE // self._tile_bytes)):
             at = edge[part]
             ids[at] = self._intern(self._clip(rows[at], cols[at], pool[tile_ids[at]]))
@@ -87,11 +88,6 @@ class IndexBuilder:
         pool = bytearray().join([contents[tile] for tile in used])
         tiles = np.frombuffer(pool, np.uint8).reshape(len(used), self._tile_bytes)
         return BlockIndex(self._geometry, row_offsets, cols, ids, tiles)
-
-    def _on_ragged_edge(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
-        """Which of these blocks reach past the shape, as indices."""
-        shape, block = self._geometry.shape, self._geometry.block
-        return ((rows == shape[0] // block[0]) | (cols == shape[1] // block[1])).nonzero()[0]
 
     def _clip(self, rows: np.ndarray, cols: np.ndarray, tiles: np.ndarray) -> np.ndarray:
         """The tiles without any bit outside the shape."""

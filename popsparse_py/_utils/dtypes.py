@@ -7,6 +7,9 @@ from typing import Callable
 import torch
 from torch import Tensor
 
+# Sums in these neither wrap nor round more than in float32.
+WIDE = (torch.bool, torch.float32, torch.float64, torch.complex64, torch.complex128)
+
 
 def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
     """`values.to(dtype)`. It may round to a float or test for zero, and changes nothing else."""
@@ -35,18 +38,13 @@ def _refuse(values: Tensor, lost: Tensor, dtype: torch.dtype) -> None:
         )
 
 
-def is_narrow(dtype: torch.dtype) -> bool:
-    """Whether sums in this dtype can wrap, or round more than in float32."""
-    return not dtype.is_complex and dtype not in (torch.bool, torch.float32, torch.float64)
-
-
 def exact_sums(sums: Tensor, add: Callable[[Tensor], Tensor], terms: Tensor) -> Tensor:
     """Corrects `sums`, which is `add(terms)`, for the rounding and wrapping of a narrow dtype."""
     dtype = sums.dtype
-    if not is_narrow(dtype) or sums.is_meta:
+    if dtype in WIDE or sums.is_meta:
         return sums
-    if dtype.is_floating_point:
-        return cast(add(terms.float()), dtype)
+    if dtype.is_floating_point or dtype.is_complex:
+        return cast(add(terms.to(torch.complex64 if dtype.is_complex else torch.float32)), dtype)
     wide = add(terms.double())  # inexact for int64, but by far less than a wrap
     _refuse(wide, (wide - sums.double()).abs() > torch.iinfo(dtype).max / 2, dtype)
     return sums

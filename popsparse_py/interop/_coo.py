@@ -130,6 +130,6 @@ def assemble(blocks: Blocks, block: checks.Pair) -> BlockSparseTensor:
         return terms.new_zeros(*batch, count, part_size).scatter_add_(-2, places, terms)
 
     stored = add(_workable(parts)).to(values.dtype)
-    if dtypes.is_narrow(values.dtype) and index.kept_counts().sum() < len(targets) * part_size:
+    if values.dtype not in dtypes.WIDE and index.kept_counts().sum() < len(targets) * part_size:
         stored = dtypes.exact_sums(stored, add, parts)
     return BlockSparseTensor(stored.view(*batch, index.num_blocks, *block), Layout(index))

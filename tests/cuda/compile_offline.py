@@ -21,9 +21,8 @@ from triton.backends.compiler import GPUTarget
 import popsparse_py as ps
 from popsparse_py import patterns as P
 from popsparse_py._backends.cuda import attention as cuda_attention
-from popsparse_py._backends.cuda import launch, tuning
+from popsparse_py._backends.cuda import launch, matmul_softmax, tuning
 from popsparse_py._backends.cuda.kernels import kv_iteration, memory
-from popsparse_py._backends.cuda.matmul_softmax import TritonSteps
 from popsparse_py._backends.interface import AttentionGradOutput, AttentionOptions
 
 from support import machine_code
@@ -31,7 +30,6 @@ from support import machine_code
 # The bytes of shared memory that one thread block may have, by compute capability.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.half, "tf32": torch.float, "fp32": torch.float}
-STEPS = TritonSteps()
 
 
 def dump(binary, option):
@@ -145,14 +143,14 @@ def selection(empty, block, team, depth=128, queries=2048, everything=False):
 def steps(empty, block, pattern, columns=4096, every_way=False):
     index = ps.Layout.from_pattern(pattern, (1536, 1536), block)._index
     values, dense = empty(1, index.num_blocks, *index.block), empty(1, 1, 1536, columns)
-    STEPS.spmm(values, index, dense, False, False)
+    matmul_softmax.spmm(values, index, dense, False, False)
     if every_way:
-        STEPS.spmm(values, index, dense, True, False)
+        matmul_softmax.spmm(values, index, dense, True, False)
         for transpose in (False, True):
-            STEPS.spmm(values, index, empty(1, 1, columns, 1536), transpose, True)
-    STEPS.sddmm(dense, dense.mT, index)
-    STEPS.softmax(values, index)
-    STEPS.softmax_grad(values, values, index)
+            matmul_softmax.spmm(values, index, empty(1, 1, columns, 1536), transpose, True)
+    matmul_softmax.sddmm(dense, dense.mT, index)
+    matmul_softmax.softmax(values, index)
+    matmul_softmax.softmax_grad(values, values, index)
 
 
 # These must keep their configs' tiles, and be pipelined.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,8 +21,7 @@ from ..._layout.arithmetic import Pair
 from ..._layout.index import BlockIndex
 from ..interface import AttentionOptions
 from ..portable import Portable
-from . import attention, tuning
-from .matmul_softmax import TritonSteps
+from . import attention, matmul_softmax, tuning
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _OLDEST_CAPABILITY = (8, 0)
@@ -41,12 +42,12 @@ class CudaKernels:
     """Results are detached: `portable` may return a view, which autograd forbids changing."""
 
     def __init__(self) -> None:
-        self._triton, self._portable = TritonSteps(), Portable()
+        self._portable = Portable()
         self.attention = attention.attend
         self.attention_backward = attention.differentiate
 
-    def _for(self, operand: Tensor, index: BlockIndex) -> TritonSteps | Portable:
-        return self._triton if _covers(operand, index.block) else self._portable
+    def _for(self, operand: Tensor, index: BlockIndex) -> Any:
+        return matmul_softmax if _covers(operand, index.block) else self._portable
 
     def spmm(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._layout.index import BlockIndex
 from . import tables, tuning
 from .arguments import Matrices, Walk, matrices
-from .kernels import matmul_softmax
+from .kernels import matmul_softmax as kernels
 from .launch import launch
 
 
@@ -37,7 +37,7 @@ def _cleared(values: Tensor, index: BlockIndex) -> Tensor:
     distinct = values if values.stride(0) else values[:1]
     out = values.new_empty(distinct.shape)
     launch(
-        matmul_softmax.clear,
+        kernels.clear,
         tuning.elementwise(index.block),
         out.device,
         lambda tiling: out.numel() // (tiling.rows * tiling.step),
@@ -48,47 +48,47 @@ def _cleared(values: Tensor, index: BlockIndex) -> Tensor:
     return out.expand(values.shape)
 
 
-class TritonSteps:
-    """For blocks whose sides are multiples of 16."""
+def spmm(
+    values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
+) -> Tensor:
+    # `dense @ S` is the transpose of `S.mT @ dense.mT`, and a transpose is a matter of strides.
+    by_columns = transpose != dense_first
+    values, dense = _cleared(values, index), dense.mT if dense_first else dense
+    batch, groups, _, columns = dense.shape
+    shape = index.outer_size(transpose, dense_first), columns
+    out = dense.new_empty((batch, groups, *(shape[::-1] if dense_first else shape)))
+    block = index.block[::-1] if by_columns else index.block
+    config = tuning.spmm(block, tuning.precision_of(dense.dtype), columns)
+    _launch_on_lines(
+        kernels.spmm,
+        config,
+        batch * groups * -(-columns // config.tiling.depth),
+        tables.walk(index, dense.device, by_columns),
+        matrices(values.mT if by_columns else values),
+        matrices(dense),
+        matrices(out.mT if dense_first else out),
+    )
+    return out
 
-    def spmm(
-        self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
-    ) -> Tensor:
-        # `dense @ S` is the transpose of `S.mT @ dense.mT`, and a transpose is a matter of strides.
-        by_columns = transpose != dense_first
-        values, dense = _cleared(values, index), dense.mT if dense_first else dense
-        batch, groups, _, columns = dense.shape
-        shape = index.outer_size(transpose, dense_first), columns
-        out = dense.new_empty((batch, groups, *(shape[::-1] if dense_first else shape)))
-        block = index.block[::-1] if by_columns else index.block
-        config = tuning.spmm(block, tuning.precision_of(dense.dtype), columns)
-        _launch_on_lines(
-            matmul_softmax.spmm,
-            config,
-            batch * groups * -(-columns // config.tiling.depth),
-            tables.walk(index, dense.device, by_columns),
-            matrices(values.mT if by_columns else values),
-            matrices(dense),
-            matrices(out.mT if dense_first else out),
-        )
-        return out
 
-    def sddmm(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
-        out = a.new_empty((len(a), index.num_blocks, *index.block))
-        launch(
-            matmul_softmax.sddmm,
-            tuning.sddmm(index.block, tuning.precision_of(a.dtype), a.shape[3]),
-            out.device,
-            lambda tiling: out.numel() // (tiling.rows * tiling.step),
-            *map(matrices, (a, b, out)),
-            tables.stacked_rows(index, a.device),
-            index.num_blocks,
-            tables.walk(index, a.device),
-        )
-        return out
+def sddmm(a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
+    out = a.new_empty((len(a), index.num_blocks, *index.block))
+    launch(
+        kernels.sddmm,
+        tuning.sddmm(index.block, tuning.precision_of(a.dtype), a.shape[3]),
+        out.device,
+        lambda tiling: out.numel() // (tiling.rows * tiling.step),
+        *map(matrices, (a, b, out)),
+        tables.stacked_rows(index, a.device),
+        index.num_blocks,
+        tables.walk(index, a.device),
+    )
+    return out
 
-    def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
-        return _softmax(matmul_softmax.softmax, index, values)
 
-    def softmax_grad(self, probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:
-        return _softmax(matmul_softmax.softmax_grad, index, probabilities, grad)
+def softmax(values: Tensor, index: BlockIndex) -> Tensor:
+    return _softmax(kernels.softmax, index, values)
+
+
+def softmax_grad(probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:
+    return _softmax(kernels.softmax_grad, index, probabilities, grad)

@@ -28,6 +28,7 @@ class _Upload:
 
     def __init__(self, fields: Any, device: torch.device) -> None:
         arrays = {name: x for name, x in fields._asdict().items() if isinstance(x, np.ndarray)}
+        arrays = {n: x.ravel().view(np.int32) if n == "tiles" else x for n, x in arrays.items()}
         sizes = [len(array) + -len(array) % _ALIGNMENT for array in arrays.values()]
         joined, start = np.zeros(sum(sizes), np.int32), 0
         for size, array in zip(sizes, arrays.values()):
@@ -50,30 +51,21 @@ def _on_device(
     return index.derived(key, lambda _: _Upload(make(index, *settings), device)).read()
 
 
-def _words(tiles: np.ndarray) -> np.ndarray:
-    return tiles.ravel().view(np.int32)
-
-
-def _walk(offsets: np.ndarray, groups: int, *arrays: np.ndarray | None) -> Walk:
+def _walk(offsets: np.ndarray, groups: int, *arrays: Any) -> Walk:
     lengths = np.diff(offsets).reshape(groups, -1).sum(axis=0)
-    cols, stored, tile_ids, tiles = arrays
     schedule = np.argsort(-lengths, kind="stable")
-    return Walk(schedule, offsets, cols, stored, tile_ids, tiles, groups, len(lengths))
+    return Walk._make((schedule, offsets, *arrays, groups, len(lengths)))
 
 
-def _by_rows(index: BlockIndex) -> Walk:
-    offsets, cols, tile_ids, tiles = index.arrays
-    return _walk(offsets, index.groups, cols, None, tile_ids, _words(tiles))
-
-
-def _by_columns(index: BlockIndex) -> Walk:
+def _by_lines(index: BlockIndex, by_columns: bool) -> Walk:
+    if not by_columns:
+        return _walk(index.row_offsets, index.groups, index.cols, None, index.tile_ids, index.tiles)
     offsets, rows, order = index.transposition
-    tiles = _words(index.transposed_tiles)
-    return _walk(offsets, index.groups, rows, order, index.tile_ids[order], tiles)
+    return _walk(offsets, index.groups, rows, order, index.tile_ids[order], index.transposed_tiles)
 
 
 def walk(index: BlockIndex, device: torch.device, by_columns: bool = False) -> Walk:
-    return _on_device(index, device, _by_columns if by_columns else _by_rows)
+    return _on_device(index, device, _by_lines, by_columns)
 
 
 class _Rows(NamedTuple):
@@ -92,7 +84,7 @@ def stacked_rows(index: BlockIndex, device: torch.device) -> Tensor:
 def _lookup(index: BlockIndex) -> Lookup:
     tile_ids = np.full(index.geometry.grid_blocks, ABSENT, np.int32)
     tile_ids[index.stacked_rows() * index.grid[1] + index.cols] = index.tile_ids
-    return Lookup(tile_ids, _words(index.tiles), *index.grid, *index.block)
+    return Lookup(tile_ids, index.tiles, *index.grid, *index.block)
 
 
 def lookup(index: BlockIndex, device: torch.device) -> Lookup:
@@ -121,8 +113,7 @@ def _by_diagonals(index: BlockIndex, side: int) -> Walk:
     lines = groups * count + diagonals
     order = np.argsort(lines, kind="stable")
     offsets = arithmetic.offsets(lines, index.groups * count)
-    tiles = _words(index.tiles)
-    return _walk(offsets, index.groups, cols[order], rows[order], tile_ids[order], tiles)
+    return _walk(offsets, index.groups, cols[order], rows[order], tile_ids[order], index.tiles)
 
 
 def diagonals(index: BlockIndex, device: torch.device, side: int) -> Walk:

@@ -70,31 +70,20 @@ class Rectangle(Predicate):
         return ((i >= 0) & (i < self.rows)) & ((j >= 0) & (j < self.cols))
 
 
-class _Lines(Predicate):
-    """Whole rows or columns. `below(x)` counts the chosen ones before each position in `x`."""
+class Lines(Predicate):
+    """Whole rows (axis 0) or columns (axis 1). `below(x)` counts the kept ones before each `x`."""
 
-    def __init__(self, below: Callable[[np.ndarray], np.ndarray]) -> None:
-        self.below = below
+    def __init__(self, axis: int, below: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.axis, self.below = axis, below
 
-    def _judge_runs(self, first: np.ndarray, last: np.ndarray) -> Verdict:
-        chosen = self.below(last + 1) - self.below(first)
-        return Verdict(chosen > 0, chosen == last - first + 1)
-
-
-class Rows(_Lines):
     def judge(self, boxes: Boxes) -> Verdict:
-        return self._judge_runs(boxes.top, boxes.bottom)
+        first, last = boxes[2:] if self.axis else boxes[:2]
+        kept = self.below(last + 1) - self.below(first)
+        return Verdict(kept > 0, kept == last - first + 1)
 
     def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
-        return self.below(i + 1) > self.below(i)
-
-
-class Columns(_Lines):
-    def judge(self, boxes: Boxes) -> Verdict:
-        return self._judge_runs(boxes.left, boxes.right)
-
-    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
-        return self.below(j + 1) > self.below(j)
+        line = j if self.axis else i
+        return self.below(line + 1) > self.below(line)
 
 
 class Documents(Predicate):

@@ -11,7 +11,7 @@ from .. import arithmetic, limits
 from . import random_choice
 from .neighborhood import neighborhood
 from .predicates import And, Boxes, Not, Predicate, any_of
-from .primitives import Band, Cells, Coarse, Columns, Documents, Function, Rows, Strided
+from .primitives import Band, Cells, Coarse, Documents, Function, Lines, Strided
 from .spec import Spec
 
 _FAR = 4 * limits.MAX_POSITION  # past any `i - j`
@@ -64,14 +64,14 @@ def _global_lines(tokens: int | tuple[int, ...]) -> list[Predicate]:
         return np.maximum(np.minimum(x, tokens), 0)
 
     below = among_first if isinstance(tokens, int) else np.array(tokens, np.int64).searchsorted
-    return [Rows(below), Columns(below)]
+    return [Lines(0, below), Lines(1, below)]
 
 
 def _fixed(stride: int, summary: int) -> Predicate:
     def summaries_below(x: np.ndarray) -> np.ndarray:
         return x // stride * summary + np.maximum(x % stride - (stride - summary), 0)
 
-    seen = any_of([Coarse(Band(0, 0), stride), Columns(summaries_below)])
+    seen = any_of([Coarse(Band(0, 0), stride), Lines(1, summaries_below)])
     return And([_band(-1, 0), seen])
 
 
@@ -158,7 +158,7 @@ _PREDICATES: dict[str, Callable[..., Predicate]] = {
     "neighborhood_3d": lambda frames, height, width, kernel: neighborhood(
         (frames, height, width), kernel
     ),
-    "prefix_lm": lambda n: any_of([_band(-1, 0), Columns(lambda x: np.minimum(x, n))]),
+    "prefix_lm": lambda n: any_of([_band(-1, 0), Lines(1, lambda x: np.minimum(x, n))]),
     "sliding_window": lambda size: Band(0, size - 1),
     "strided": Strided,
 }
