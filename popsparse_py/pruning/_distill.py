@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 import warnings
+from operator import ge
 from typing import Any, Iterable, Iterator, Mapping
 
 import torch
@@ -121,9 +121,7 @@ def distill(
     stream = itertools.chain(read, stream)
     with_cleanup(lambda: _train(model, pruned, loss, stream, density, steps, lr, progress), restore)
     for name, layer in pruned.items():
-        report[name] = dataclasses.replace(
-            report[name], density=layer.layout.density, bytes_after=bytes_of(layer), reason=None
-        )
+        report[name] = LayerReport(layer.layout.density, report[name].bytes_before, bytes_of(layer))
     return report
 
 
@@ -228,12 +226,12 @@ def _layers_to_prune(
         # Heads and poolers are small, or tied to the embeddings, and their errors go uncorrected.
         spared = find_modules.heads(model)
         for part in filter(find_modules.is_pretrained, model.modules()):
-            stacked = _transformers_stacks(part)
-            spared.update(x for x in part.modules() if stacked and x not in stacked)
+            if stacked := _transformers_stacks(part):
+                spared |= set(part.modules()) - stacked
         layers = {
-            name: layer
-            for name, layer in layers.items()
-            if layer not in spared and (is_sparse(layer) or _fills_a_block(layer, block))
+            name: x
+            for name, x in layers.items()
+            if x not in spared and (is_sparse(x) or all(map(ge, matrix_of(x).shape, block)))
         }
         which = f"of at least {block[0]} x {block[1]}{' in its stack' if spared else ''}"
     if not layers:
@@ -243,13 +241,8 @@ def _layers_to_prune(
     return layers
 
 
-def _fills_a_block(layer: nn.Module, block: Pair) -> bool:
-    return all(size >= side for size, side in zip(matrix_of(layer).shape, block))
-
-
 def _transformers_stacks(model: nn.Module) -> set[nn.Module]:
     """Every module in a `ModuleList` of a transformers model."""
-    parts = {
-        x for part in model.modules() if find_modules.is_pretrained(part) for x in part.modules()
-    }
-    return {x for part in parts if isinstance(part, nn.ModuleList) for x in part.modules()}
+    owners = filter(find_modules.is_pretrained, model.modules())
+    stacks = {x for owner in owners for x in owner.modules() if isinstance(x, nn.ModuleList)}
+    return {x for stack in stacks for x in stack.modules()}

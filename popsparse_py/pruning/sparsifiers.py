@@ -37,12 +37,12 @@ class NearlyDiagonalSparsifier(BaseSparsifier):
         super().__init__(defaults={"nearliness": nearliness})
 
     def update_mask(  # type: ignore[override]
-        self, module: nn.Module, tensor_name: str, nearliness: int, **kwargs: Any
+        self, module: Any, tensor_name: str, nearliness: int, **kwargs: Any
     ) -> None:
         """Sets the mask of one tensor. `step()` calls this with each config entry."""
         patterns.nearly_diagonal(nearliness)  # raises if it is even, or not an integer
         if nearliness <= 0:
-            _mask(module, tensor_name).zero_()
+            module.parametrizations[tensor_name][0].mask.zero_()
             return
         mask, reach = _matrix_mask(module, tensor_name), nearliness // 2
         if reach >= min(mask.shape):
@@ -98,12 +98,8 @@ class BlockMagnitudeSparsifier(BaseSparsifier):
         mask.data = torch.empty_like(mask).copy_(kept)
 
 
-def _mask(module: Any, tensor_name: str) -> Tensor:
-    return module.parametrizations[tensor_name][0].mask
-
-
-def _matrix_mask(module: nn.Module, tensor_name: str) -> Tensor:
-    mask = _mask(module, tensor_name)
+def _matrix_mask(module: Any, tensor_name: str) -> Tensor:
+    mask = module.parametrizations[tensor_name][0].mask
     if mask.dim() != 2:
         raise ValueError(
             f"{tensor_name} of {type(module).__name__} must be a matrix, "
