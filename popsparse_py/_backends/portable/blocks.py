@@ -64,18 +64,22 @@ def lines(index: BlockIndex, axis: int, like: Tensor) -> Tensor:
     return table(index, ("lines", axis), make, like)
 
 
+def masked_tiles(index: BlockIndex, like: Tensor) -> Tensor:
+    """Bool `[2 + tiles, height, width]`, True where masked. An absent and a full block lead."""
+    return table(index, _masked_tiles, _masked_tiles, like)
+
+
+def _masked_tiles(index: BlockIndex) -> np.ndarray:
+    full = bitmask.full(index.block)
+    return ~bitmask.unpack(np.concatenate([np.zeros_like(full), full, index.tiles]), index.block)
+
+
 def fill_masked(values: Tensor, index: BlockIndex, fill: float = 0) -> Tensor:
     """`values`, `[..., blocks, height, width]`, with `fill` in the slots outside the mask."""
     if not len(index.tiles):
         return values
-
-    def masked(index: BlockIndex) -> np.ndarray:
-        return ~bitmask.unpack(
-            np.concatenate([bitmask.full(index.block), index.tiles]), index.block
-        )
-
-    pool = table(index, "masked block slots", masked, values)
-    ids = table(index, "tile rows", lambda index: index.tile_ids + np.int64(1), values)
+    pool = masked_tiles(index, values)
+    ids = table(index, "tile rows", lambda x: x.tile_ids + np.int64(1 - bitmask.FULL), values)
     return values.masked_fill(pool.index_select(0, ids), fill)
 
 

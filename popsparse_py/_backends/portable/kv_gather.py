@@ -158,7 +158,7 @@ class ChunkGather:
         if spec.is_padded and index.derived(_row_lengths, _row_lengths).least == 0:
             is_filler = tiles[..., :1] == layout_lookup.ABSENT
         if spec.is_padded or len(index.tiles):
-            found = layout_lookup.masked_tiles(index, tiles).index_select(0, tiles.reshape(-1))
+            found = blocks.masked_tiles(index, tiles).index_select(0, tiles.reshape(-1))
             masked = found.view(*tiles.shape, *index.block).transpose(3, 4).flatten(4)
         return keys, is_filler, masked
 
@@ -187,7 +187,7 @@ class ChunkGather:
         of_heads = self._by_head(keys)
         tiles = layout_lookup.tiles_at(index, lines, of_heads // width)
         slots = (of_heads % width).add(tiles, alpha=height * width) + queries % height * width
-        masked = layout_lookup.masked_tiles(index, keys).view(-1).index_select(0, slots.reshape(-1))
+        masked = blocks.masked_tiles(index, keys).view(-1).index_select(0, slots.reshape(-1))
         return keys, is_filler, masked.view(slots.shape) | self._by_head(is_filler)
 
     def _find_kv(self) -> GatherIndex:

@@ -1,6 +1,6 @@
 """Reads a layout on the device of the tensors, from tables that are copied there once.
 
-A *line* is a block row, counting through all groups. A *tile* is an entry of `masked_tiles`.
+A *line* is a block row, counted over all groups. A *tile* is an entry of `blocks.masked_tiles`.
 """
 
 from __future__ import annotations
@@ -59,11 +59,6 @@ def tiles_at(index: BlockIndex, lines: Tensor, columns: Tensor) -> Tensor:
     return tiles[stored].masked_fill(positions[stored] != wanted, ABSENT)
 
 
-def masked_tiles(index: BlockIndex, like: Tensor) -> Tensor:
-    """Bool `[tiles, height, width]`: True where masked."""
-    return blocks.table(index, _masked_tiles, _masked_tiles, like)
-
-
 def kept(index: BlockIndex, queries: slice, like: Tensor) -> Tensor:
     """Bool `[B or 1, H or 1, queries, Lk]`: what the layout keeps of these rows."""
     if blocks.is_export_or_ipu_trace():  # which has no `searchsorted`
@@ -76,7 +71,7 @@ def kept(index: BlockIndex, queries: slice, like: Tensor) -> Tensor:
     own_lines = lines(index, *groups, rows // height)
     tiles = tiles_at(index, own_lines, blocks.arange(0, index.grid[1], like))
     positions = (rows % height).add(tiles, alpha=height)
-    masked = masked_tiles(index, like).view(-1, width).index_select(0, positions.flatten())
+    masked = blocks.masked_tiles(index, like).view(-1, width).index_select(0, positions.flatten())
     return ~masked.view(*positions.shape[:3], -1)[..., : index.shape[1]]
 
 
@@ -125,8 +120,3 @@ def _entries(index: BlockIndex) -> np.ndarray:
 def _positions(index: BlockIndex) -> np.ndarray:
     """The flat position of each stored block in the grid, in rising order, then the grid's size."""
     return np.append(index.stacked_rows() * index.grid[1] + index.cols, index.geometry.grid_blocks)
-
-
-def _masked_tiles(index: BlockIndex) -> np.ndarray:
-    full = bitmask.full(index.block)
-    return ~bitmask.unpack(np.concatenate([np.zeros_like(full), full, index.tiles]), index.block)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,13 +31,11 @@ def _chunks(index: BlockIndex, vectors: int) -> list[slice]:
     return list(arithmetic.slices(max(1, index.num_blocks), step))
 
 
-class _Exponentials(NamedTuple):
-    weights: Tensor  # [batch, blocks, height, width]: exp(score - its row's maximum)
-    maxima: Tensor  # [batch, groups * block rows, height, 1]; finite, and with no gradient
-    sums: Tensor  # of each row's weights, shaped like `maxima`
+def _exponentials(values: Tensor, index: BlockIndex) -> tuple[Tensor, Tensor, Tensor]:
+    """`exp(value - its row's maximum)`, and each row's maximum and sum of those.
 
-
-def _exponentials(values: Tensor, index: BlockIndex) -> _Exponentials:
+    The last two are `[batch, groups * block rows, height, 1]`. The maxima have no gradient.
+    """
     scores = blocks.fill_masked(values.to(acc_dtype(values.dtype)), index, -float("inf"))
     rows = blocks.lines(index, ROWS, values)
     row_shape = (values.shape[0], index.groups * index.grid[ROWS], index.block[ROWS], 1)
@@ -48,7 +45,7 @@ def _exponentials(values: Tensor, index: BlockIndex) -> _Exponentials:
     maxima = lowest.scatter_reduce(1, rows.view(1, -1, 1, 1).expand(maxima.shape), maxima, "amax")
     weights = (scores - maxima.index_select(1, rows)).exp()
     sums = blocks.sum_into(scores.new_zeros(row_shape), rows, weights.sum(dim=3, keepdim=True))
-    return _Exponentials(weights, maxima, sums)
+    return weights, maxima, sums
 
 
 def logsumexp(values: Tensor, index: BlockIndex) -> Tensor:

@@ -25,7 +25,9 @@ def returned(results: AttentionOutput) -> Tensor | tuple[Tensor, Tensor]:
     return results.out if results.lse is None else (results.out, results.lse)
 
 
-def is_fused(backend: str, q: Tensor, v: Tensor, layout: Layout, options: AttentionOptions) -> bool:
+def _is_fused(
+    backend: str, q: Tensor, v: Tensor, layout: Layout, options: AttentionOptions
+) -> bool:
     return backend in _backends.NATIVE and _backends.load(backend).supports_fused_attention(
         q, v, layout._index, options
     )
@@ -39,19 +41,16 @@ class Attention(torch.autograd.Function):
         ctx: Any, layout: Layout, backend: str, q: Tensor, k: Tensor, v: Tensor, *fields: Any
     ) -> Tensor | tuple[Tensor, Tensor]:
         if tracing.is_compiling():
-            out, softmax_stats, *lse = _attention_operator(
-                layout._handle, backend, q, k, v, *fields
-            )
-            results = AttentionOutput(out, softmax_stats, lse[0] if lse else None)
+            out, stats, *lse = _attention_operator(layout._handle, backend, q, k, v, *fields)
+            results = AttentionOutput(out, stats, lse[0] if lse else None)
         else:
             options = AttentionOptions(*fields)
             results = _backends.load(backend).attention(q, k, v, layout._index, options)
         if ctx is not None:
             scalars = [x if n not in _TENSORS else None for n, x in enumerate(fields)]
             ctx.call = layout, backend, scalars
-            ctx.save_for_backward(
-                q, k, v, results.out, results.softmax_stats, *[fields[n] for n in _TENSORS]
-            )
+            tensors = [fields[n] for n in _TENSORS]
+            ctx.save_for_backward(q, k, v, results.out, results.softmax_stats, *tensors)
         return returned(results)
 
     @staticmethod
@@ -75,22 +74,11 @@ class Attention(torch.autograd.Function):
         return tuple([by_name.get(name) for name in _INPUTS])
 
 
-def _gradients(
-    layout: Layout,
-    backend: str,
-    wanted: list[str],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    softmax_stats: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    *fields: Any,
-) -> list[Tensor]:
-    """The gradient of each input that `wanted` names."""
+def _gradients(layout: Layout, backend: str, wanted: list[str], *arguments: Any) -> list[Tensor]:
+    """The gradient of each input that `wanted` names. The arguments are the backward op's."""
+    q, k, v, out, softmax_stats, grad_out, grad_lse, *fields = arguments
     options = AttentionOptions(*fields)
-    if is_fused(backend, q, v, layout, options):
+    if _is_fused(backend, q, v, layout, options):
         results = AttentionOutput(out, softmax_stats, None)
         grad_output = AttentionGradOutput(grad_out, grad_lse)
         grads = _backends.load(backend).attention_backward(
@@ -106,12 +94,10 @@ def _gradients(
         }
         leaves = [inputs[name] for name in wanted]
         q, k, v = (inputs.pop(name) for name in "qkv")
-        recomputed = unfused.attention(q, k, v, layout, AttentionOptions(**inputs), backend)
-        if grad_lse is None or recomputed.lse is None or not recomputed.lse.requires_grad:
-            return list(torch.autograd.grad(recomputed.out, leaves, grad_out))
-        return list(
-            torch.autograd.grad([recomputed.out, recomputed.lse], leaves, [grad_out, grad_lse])
-        )
+        out, _, lse = unfused.attention(q, k, v, layout, AttentionOptions(**inputs), backend)
+        if grad_lse is None or lse is None or not lse.requires_grad:
+            return list(torch.autograd.grad(out, leaves, grad_out))
+        return list(torch.autograd.grad([out, lse], leaves, [grad_out, grad_lse]))
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -142,7 +128,7 @@ def _attention_operator(
 ) -> list[Tensor]:
     """The fields of `AttentionOutput`, without `lse` if there is none."""
     options, mask = AttentionOptions(*fields), Layout._of_handle(layout)
-    if is_fused(backend, q, v, mask, options):
+    if _is_fused(backend, q, v, mask, options):
         results = _backends.load(backend).attention(q, k, v, mask._index, options)
     else:
         with torch.no_grad():

@@ -7,7 +7,6 @@ is traced for another runtime.
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 from torch import SymInt, Tensor
@@ -116,32 +115,24 @@ class BatchHeadMapping:
 
     def relative(self, table: Tensor, options: AttentionOptions) -> Tensor:
         """As `at`, for `relative_bias`. It is looked up once for each diagonal of blocks."""
-        reach, distances = table.shape[1] // 2, self._distances() + int(options.distance)
+        reach, (height, width) = table.shape[1] // 2, self.index.block
+        corners, diagonal_of_block = self.index.derived(_diagonals, _diagonals)
+        within = np.arange(width) - np.arange(height)[:, None]
+        distances = corners[:, None] + within.ravel() + int(options.distance)
         if options.distances is None:
             slots = blocks.constant(np.clip(distances, -reach, reach)[None] + reach, table)
         else:
             of_batch = blocks.constant(distances, table) + options.distances[:, None, None]
             slots = of_batch.clamp(-reach, reach) + reach
         found = table.index_select(1, slots.flatten()).reshape(table.shape[0], *slots.shape)
-        return self._along_diagonals(found.transpose(0, 1))
-
-    def _distances(self) -> np.ndarray:
-        """int64 `[diagonals, height * width]`: column minus row in a block of each diagonal."""
-        height, width = self.index.block
-        within = np.arange(width) - np.arange(height)[:, None]
-        return self.index.derived(_diagonals, _diagonals).corners[:, None] + within.ravel()
-
-    def _along_diagonals(self, x: Tensor) -> Tensor:
-        """As `at`, for `[B or 1, H or 1]` of matrices in the shape of `_distances()`."""
-        spread = self._spread(x)
+        spread = self._spread(found.transpose(0, 1))
         batch, heads, groups, count, _ = spread.shape
 
         def positions(index: BlockIndex) -> np.ndarray:
-            of_blocks = index.derived(_diagonals, _diagonals).of_blocks
-            return index.coordinates()[0] % groups * count + of_blocks
+            return index.coordinates()[0] % groups * count + diagonal_of_block
 
-        chosen = blocks.table(self.index, ("diagonal positions", groups), positions, x)
-        stacked = spread.reshape(batch, heads, groups * count, *self.index.block)
+        chosen = blocks.table(self.index, ("diagonal positions", groups), positions, table)
+        stacked = spread.reshape(batch, heads, groups * count, height, width)
         return stacked.index_select(2, chosen)
 
     def _spread(self, x: Tensor) -> Tensor:
@@ -157,13 +148,7 @@ class BatchHeadMapping:
         return x.expand(-1, heads, -1, -1).flatten(0, 1)[None, None]
 
 
-class _Diagonals(NamedTuple):
-    """Blocks lie on one diagonal if column minus row is the same at their first elements."""
-
-    corners: np.ndarray  # int64 [diagonals]: that difference
-    of_blocks: np.ndarray  # int64 [blocks]: each block's diagonal
-
-
-def _diagonals(index: BlockIndex) -> _Diagonals:
+def _diagonals(index: BlockIndex) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values of column minus row at the blocks' corners, and which each block has."""
     _, row, col = index.coordinates()
-    return _Diagonals(*np.unique(col * index.block[1] - row * index.block[0], return_inverse=True))
+    return np.unique(col * index.block[1] - row * index.block[0], return_inverse=True)
