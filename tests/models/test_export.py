@@ -67,7 +67,8 @@ def test_onnx_equals_eager_at_any_batch():
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
     model, free = Products().eval(), ({0: torch.export.Dim("b")},)
-    example = (torch.randn(1, 8),)  # the usual size, and the one most easily frozen
+    # 1 is the usual size, and the one most easily frozen. Older versions always freeze it.
+    example = (torch.randn(1 if versions.TORCH_VERSION >= (2, 10) else 2, 8),)
     program = torch.onnx.export(model, example, dynamic_shapes=free, dynamo=True, optimize=False)
     session = runtime.InferenceSession(program.model_proto.SerializeToString())
     for batch in BATCHES:
