@@ -83,3 +83,26 @@ def test_imports_run_one_way(position):
 def test_layouts_need_no_torch():
     used = {x for module in PATHS if part_of(module) == "_layout" for x in imports(module)}
     assert "numpy" in used and not [x for x in used if x.partition(".")[0] == "torch"]
+
+
+INTROSPECTING = {
+    "popsparse_py._backends.ipu.executors",
+    "popsparse_py._convert.weight_readers",
+    "popsparse_py.hf._introspection",
+    "popsparse_py.nn._tool_support",
+}
+
+
+def introspects(module):
+    """Whether the module reads stack frames, source or bytecode."""
+    readers = {"ast", "dis", "linecache", "traceback"}
+    names = {"_getframe", "currentframe", "getsource", "getsourcelines", "tb_frame"}
+    names |= {"f_back", "f_code", "f_globals", "f_locals", "co_code", "co_consts", "co_names"}
+    used = {part for name in imports(module) for part in name.split(".")}
+    attributes = {x.attr for x in ast.walk(TREES[module]) if isinstance(x, ast.Attribute)}
+    calls_stack = "inspect.stack" in PATHS[module].read_text("utf-8")
+    return bool(used & readers or (used | attributes) & names or calls_stack)
+
+
+def test_frames_source_and_bytecode_are_read_in_four_modules_only():
+    assert set(filter(introspects, PATHS)) == INTROSPECTING

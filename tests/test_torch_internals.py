@@ -114,7 +114,7 @@ def test_gradients_with_no_memory_of_their_own():
     torch.autograd.grad(y, x, torch.eye(3), retain_graph=True, is_grads_batched=True)
     torch.autograd.grad(y, x, torch.ones(3))
     assert seen == [True, False]
-    zeros = autograd.materialised(torch._efficientzerotensor(3))
+    zeros = autograd.materialized(torch._efficientzerotensor(3))
     assert zeros.data_ptr() and zeros.tolist() == [0, 0, 0]
 
 
@@ -141,20 +141,15 @@ def test_members_of_tensors():
     x = torch.ones(2)
     before = tracing.write_count(x)
     assert tracing.write_count(x.add_(1)) == before + 1
-    repeated = torch.sparse_coo_tensor([[1, 1]], [1.0, 2.0], (3,), check_invariants=True)
-    assert tracing.raw_coo_indices(repeated).tolist() == [[1, 1]]
 
 
 def test_members_of_modules():
     norm = nn.BatchNorm1d(2)
-    assert modules.buffers_of(norm)["running_var"] is norm.running_var
-    assert modules.parameter_of(norm, "bias") is norm.bias
     assert modules.children_of(nn.Sequential(norm, norm)) == [("0", norm), ("1", norm)]
     norm.register_forward_pre_hook(print)
     norm.register_forward_hook(min)
     norm.register_full_backward_pre_hook(max)
     norm.register_full_backward_hook(sum)
-    assert modules.pre_forward_hooks(norm) == [print]
     assert modules.hooks_of(norm) == [print, min, max, sum]
 
 
@@ -198,7 +193,7 @@ def test_what_distributed_data_parallel_ignores(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     parallel, model = nn.parallel.DistributedDataParallel, nn.Linear(2, 2)
     parallel._set_params_and_buffers_to_ignore_for_model(model, ["bias"])
-    assert modules.is_ignored_by_ddp(model.bias) and not modules.is_ignored_by_ddp(model.weight)
+    assert model.bias._ddp_ignored and not hasattr(model.weight, "_ddp_ignored")
     layer = ps.nn.BlockSparseLinear(4, 4, ps.Layout.from_block_mask([[1]], 4))
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:

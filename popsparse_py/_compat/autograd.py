@@ -13,7 +13,7 @@ from . import tracing
 _WORTH_BYPASSING = 2**22  # elements of an expanded tensor
 
 
-def materialised(grad: Tensor) -> Tensor:
+def materialized(grad: Tensor) -> Tensor:
     """Returns `grad_output` in plain memory. It may be sparse, or a lazy zero or negation."""
     if tracing.is_compiling():
         return grad

@@ -1,13 +1,13 @@
-"""Private members of `nn.Module`, of `DistributedDataParallel` and of a `state_dict`."""
+"""Private members of `nn.Module` and of a `state_dict`."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-from typing import Any, Callable, ContextManager, Iterable, Mapping, NamedTuple
+from typing import Any, Callable, ContextManager, Mapping, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .versions import TORCH_VERSION
 
@@ -15,30 +15,15 @@ from .versions import TORCH_VERSION
 COMPILED_CALL = "_compiled_call_impl"
 
 
-def buffers_of(module: nn.Module) -> dict[str, Any]:
-    """By name. Unlike `getattr`, this finds a buffer that a property of the same name hides."""
-    return module._buffers
-
-
-def parameter_of(module: nn.Module, name: str) -> Any:
-    """As `getattr`, which for a parameter fails once first. That counts in a tiny call."""
-    parameters = module._parameters
-    return parameters[name] if name in parameters else getattr(module, name)
-
-
 def children_of(module: nn.Module) -> list[tuple[str, Any]]:
     """Like `named_children`, but a shared child is listed under each of its names."""
     return list(module._modules.items())
 
 
-def pre_forward_hooks(module: nn.Module) -> list[Any]:
-    return list(module._forward_pre_hooks.values())
-
-
 def hooks_of(module: nn.Module) -> list[Any]:
     """Returns the module's forward and backward hooks, pre-hooks included."""
-    others = module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return [*pre_forward_hooks(module), *(hook for kind in others for hook in kind.values())]
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    return [hook for kind in kinds for hook in getattr(module, kind).values()]
 
 
 def copy_of_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,15 +36,6 @@ def copy_of_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
 def loading_swaps_tensors() -> bool:
     """Whether a parameter stays the same object even under `assign=True`."""
     return getattr(torch.__future__, "get_swap_module_params_on_conversion", bool)()
-
-
-def is_ignored_by_ddp(parameter: Tensor) -> bool:
-    return getattr(parameter, "_ddp_ignored", False)
-
-
-def exempt_from_broadcast(wrapper: Any, names: Iterable[str]) -> None:
-    """Makes a `DistributedDataParallel` that is being built ignore these buffers."""
-    wrapper.parameters_to_ignore.update(names)
 
 
 class Load(NamedTuple):

@@ -153,19 +153,11 @@ def may_branch_on(tensor: Tensor) -> bool:
 @contextlib.contextmanager
 def disable_tracing_modes() -> Iterator[None]:
     """For bookkeeping on real tensors, which no tracer or transform should see or wrap."""
-    with _disable_current_modes(), _without_transforms(), torch.inference_mode(False):
-        yield
-
-
-@contextlib.contextmanager
-def _without_transforms() -> Iterator[None]:
-    guard = torch._C._DisableFuncTorch()
-    if TORCH_VERSION >= (2, 1):
-        with guard:
+    guard = torch._C._DisableFuncTorch()  # in torch 2.0 it holds for as long as it lives
+    context = guard if TORCH_VERSION >= (2, 1) else contextlib.nullcontext()
+    try:
+        with context, _disable_current_modes(), torch.inference_mode(False):
             yield
-        return
-    try:  # the guard holds for as long as it lives
-        yield
     finally:
         del guard
 
@@ -205,22 +197,13 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, *([message] if TORCH_VERSION >= (2, 1) else []))
 
 
-def is_symbolic(tensor: Tensor) -> bool:
-    """Whether an export has made one of the dimensions dynamic."""
-    return any(isinstance(size, torch.SymInt) for size in tensor.shape)
-
-
 def contiguous_if_symbolic(tensor: Tensor) -> Tensor:
     """Returns a contiguous copy of a tensor that has a dynamic dimension, and others as they are.
 
     Reshaping a transposed tensor tests that size against 1, which specializes the export.
     """
-    return tensor.clone(memory_format=torch.contiguous_format) if is_symbolic(tensor) else tensor
-
-
-def raw_coo_indices(sparse: Tensor) -> Tensor:
-    """The indices as they were given: `indices()` needs them coalesced first."""
-    return sparse._indices()
+    is_symbolic = any(isinstance(size, torch.SymInt) for size in tensor.shape)
+    return tensor.clone(memory_format=torch.contiguous_format) if is_symbolic else tensor
 
 
 def searchsorted(rising: Tensor, values: Tensor) -> Tensor:

@@ -67,16 +67,16 @@ def index_named(handle: Tensor) -> BlockIndex:
     return target()._index if callable(target) else target
 
 
-def upstream(grad: Tensor, backend: str) -> tuple[Tensor, str]:
+def grad_output(grad: Tensor, backend: str) -> tuple[Tensor, str]:
     """Returns `grad_output` in a form that kernels can read, and the backend that can take it."""
     if backend != "portable" and tracing.needs_torch_ops():
         raise RuntimeError(
             "this backward pass runs under a transform or a tracer, but its forward pass did not: "
             'run that with use_backend("portable")'
         )
-    return (
-        (grad, "portable") if autograd.is_batched(grad) else (autograd.materialised(grad), backend)
-    )
+    if autograd.is_batched(grad):
+        return grad, "portable"
+    return autograd.materialized(grad), backend
 
 
 def custom_ops_unavailable() -> bool:

@@ -85,7 +85,7 @@ class _SpMM(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layout, transpose, dense_first, backend = ctx.call
-        grad, backend = dispatch.upstream(grad, backend)
+        grad, backend = dispatch.grad_output(grad, backend)
         values, dense = _saved_factors(ctx)
         if not tracing.is_compiling() and layout._check is not None:
             layout._check()
@@ -112,7 +112,7 @@ class _SDDMM(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layout, backend = ctx.call
-        grad, backend = dispatch.upstream(grad, backend)
+        grad, backend = dispatch.grad_output(grad, backend)
         a, b = ctx.saved_tensors
         grad_a = None if b is None else spmm(grad, b.mT, layout, False, False, backend)
         grad_b = None if a is None else spmm(grad, a.mT, layout, False, True, backend)

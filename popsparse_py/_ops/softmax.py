@@ -39,7 +39,7 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layout, backend = ctx.call
-        grad, backend = dispatch.upstream(grad, backend)
+        grad, backend = dispatch.grad_output(grad, backend)
         (probabilities,) = ctx.saved_tensors
         if tracing.is_compiling():
             return _softmax_grad_operator(probabilities, grad, layout._handle, backend), None, None

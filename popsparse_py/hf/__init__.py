@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
+from .._compat.moved import publish
 from ..patterns import Pattern
 from ..selection import TopK
 from . import _saving
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from ._cache import EvictingCache
 
 __all__ = ["EvictingCache", "from_pretrained", "get_peft_model", "register"]
+
+publish(__name__, from_pretrained, get_peft_model)
 
 
 def register(
@@ -65,6 +68,7 @@ def __getattr__(name: str) -> Any:
         return _cache_without_transformers
     from ._cache import EvictingCache
 
+    publish(__name__, EvictingCache)
     return EvictingCache
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._backends.portable.blocks import fill_masked
-from .._compat.tracing import dynamo_disable, raw_coo_indices
+from .._compat.tracing import dynamo_disable
 from .._layout import csr
 from .._layout.index import Geometry
 from .._utils import checks, dtypes
@@ -116,7 +116,7 @@ def to_torch(tensor: BlockSparseTensor, format: str | torch.layout = "coo") -> T
 
 def _read_coo(tensor: Tensor, source: Geometry) -> _coo.Blocks:
     # torch does not check indices, and coalescing could turn a stray one into a valid one.
-    for indices, size in zip(raw_coo_indices(tensor), tensor.shape):
+    for indices, size in zip(tensor._indices(), tensor.shape):  # as given, not coalesced
         checks.indices("the indices of tensor", indices, size)
     coalesced = tensor.coalesce()
     (*leading, rows, cols), values = coalesced.indices().cpu().numpy(), coalesced.values()

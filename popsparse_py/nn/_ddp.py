@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._compat import modules
 from ._module import LayoutModule
 
 _wrapper_of: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]] = weakref.WeakKeyDictionary()
@@ -37,18 +36,15 @@ def _on_registration(parent: nn.Module, name: str, model: nn.Module | None) -> N
     if not isinstance(parent, DistributedDataParallel) or name != "module" or model is None:
         return
     # A broadcast would separate a layout from its weight, and make each forward pass a collective.
-    modules.exempt_from_broadcast(
-        parent,
-        [
-            f"{path}.layout".lstrip(".")
-            for path, layer in model.named_modules(remove_duplicate=False)
-            if isinstance(layer, LayoutModule)
-        ],
+    parent.parameters_to_ignore.update(
+        f"{path}.layout".lstrip(".")
+        for path, layer in model.named_modules(remove_duplicate=False)
+        if isinstance(layer, LayoutModule)
     )
     layers = {
         path: layer
         for path, layer in model.named_modules()
-        if isinstance(layer, LayoutModule) and not modules.is_ignored_by_ddp(layer.weight)
+        if isinstance(layer, LayoutModule) and not getattr(layer.weight, "_ddp_ignored", False)
     }
     if layers:
         _require_agreement(layers, parent.process_group)

@@ -1,5 +1,6 @@
 """Pruning: self-distillation, schedules for block-sparse layers, and masks for dense ones."""
 
+from .._compat.moved import publish
 from ._distill import distill
 from ._prune import prune
 from .schedules import GradualPruner, RigL
@@ -13,3 +14,5 @@ __all__ = [
     "distill",
     "prune",
 ]
+
+publish(__name__, distill, prune)

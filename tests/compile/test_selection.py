@@ -85,7 +85,8 @@ def test_decoding_compiles_three_times_whatever_the_prompt(padded):
             q, k = x[:, :, t : t + 1].clone(), x[:, :, : t + 1].clone()
             out, summaries = fast(q, k, mask(t + 1), summaries, t)
             torch.testing.assert_close(out, whole[:, :, t : t + 1])
-    assert counter.frame_count <= 3
+    # Older versions guard on `sym_min`, so also on whether the cache is shorter than the budget.
+    assert counter.frame_count <= 3 + (versions.TORCH_VERSION < (2, 10))
 
 
 @needs_export

@@ -59,8 +59,10 @@ def test_no_stand_in_hides_a_module():
             assert hasattr(sys.modules[module], "__file__"), module
 
 
-@pytest.mark.parametrize("package", ["", "distributed", "ipu"])
+@pytest.mark.parametrize("package", ["", "csr", "patterns", *PACKAGES])
 def test_new_pickles_name_no_private_module(package):
+    if package == "hf":
+        pytest.importorskip("transformers")
     for each in public_objects(importlib.import_module(f"popsparse_py.{package}".rstrip("."))):
         assert b"._" not in pickle.dumps(each, 0), each
         assert pickle.loads(pickle.dumps(each)) is each

@@ -156,4 +156,4 @@ class _CheckGradOutput(torch.autograd.Function):
 
 
 def _strided(grad: Tensor) -> Tensor:
-    return grad if autograd.is_batched(grad) else autograd.materialised(grad)
+    return grad if autograd.is_batched(grad) else autograd.materialized(grad)

@@ -56,8 +56,10 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         layout, backend, scalars = ctx.call
-        grad_out, backend = dispatch.upstream(grads[0], backend)
-        grad_lse, backend = dispatch.upstream(grads[1], backend) if grads[1:] else (None, backend)
+        grad_out, backend = dispatch.grad_output(grads[0], backend)
+        grad_lse, backend = (
+            dispatch.grad_output(grads[1], backend) if grads[1:] else (None, backend)
+        )
         q, k, v, out, softmax_stats, *tensors = ctx.saved_tensors
         fields = list(scalars)
         for n, tensor in zip(_TENSORS, tensors):
