@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -106,6 +107,13 @@ def test_compiled_code_checks_a_kept_tensor_and_a_recomputed_layer():
         torch.compile(lambda: X @ sparse.mT, backend="eager")()
 
 
+def test_another_view_of_a_weight_may_have_its_own_layout():
+    layer, other = linear(), linear(1).layout
+    view = layer.weight.detach().mT
+    expected = ps.BlockSparseTensor(view.clone(), other).to_dense()
+    assert torch.equal(ps.BlockSparseTensor(view, other).to_dense(), expected)
+
+
 def tied():
     pair = nn.Sequential(linear(), linear())
     pair[1].weight = pair[0].weight
@@ -184,6 +192,16 @@ def test_checkpointing_across_a_change_is_refused(change, reentrant, is_used_aga
         early.backward()
     x.grad = None
     (checkpoint(layer, x, use_reentrant=reentrant).sum() if late is None else late).backward()
+    torch.testing.assert_close(x.grad, layer.to_dense().weight.sum(0).expand_as(x))
+
+
+def test_checkpointing_in_another_thread_is_not_taken_for_an_earlier_pass():
+    layer, x = linear(), X.clone().requires_grad_()
+    for _ in range(3):  # so that this thread has recorded more nodes than the new one will
+        layer(x)
+    CHANGES["load"](layer)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: checkpoint(layer, x, use_reentrant=True).sum().backward()).result()
     torch.testing.assert_close(x.grad, layer.to_dense().weight.sum(0).expand_as(x))
 
 
@@ -298,6 +316,20 @@ def test_an_average_across_a_swap_is_refused_until_it_is_loaded(update, duplicat
     average.load_state_dict(layer.state_dict())
     update(average, layer)
     torch.testing.assert_close(average(X), layer(X))
+
+
+def test_an_average_is_refused_if_only_its_last_block_is_mixed():
+    def on(columns):
+        layout = ps.Layout.from_block_mask(torch.eye(4)[columns], 4)
+        return ps.nn.BlockSparseLinear(16, 32, layout)
+
+    layer, state = on([0] * 8), saved(on([0] * 7 + [3]))
+    average = copy.deepcopy(layer)
+    state["weight"][:7] = layer.weight.detach()[:7]
+    layer.load_state_dict(state)
+    lerp(average, layer)
+    with pytest.raises(RuntimeError, match="after the last change of layout"):
+        average(X)
 
 
 def test_a_copy_of_an_outdated_average_is_refused_too():
