@@ -162,6 +162,15 @@ def test_merged_parts(backend):
     assert_clean_rows_match(run(*map(spoilt, clean), DOCUMENTS, merged), run(*clean, DOCUMENTS))
 
 
+def test_merging_ignores_nan_in_a_part_s_empty_row():
+    outs = torch.tensor([[[math.nan]], [[2.0]]], requires_grad=True)
+    lses = torch.tensor([[-math.inf], [0.5]], requires_grad=True)
+    out, lse = ps.merge_attention(outs, lses)
+    assert (out.item(), lse.item()) == (2, 0.5)
+    for grad in torch.autograd.grad(out.sum() + lse.sum(), (outs, lses)):
+        assert grad.flatten().tolist() == [0, 1]
+
+
 @pytest.mark.skipif(not versions.HAS_OPERATORS, reason="needs torch 2.4 or later")
 @pytest.mark.parametrize("how", ["cpu", "portable", "vmap", "export"])
 def test_compiled_transformed_and_exported(how):
