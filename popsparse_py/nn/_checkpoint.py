@@ -10,7 +10,6 @@ from torch.nn.parameter import is_lazy
 
 from .._compat import modules
 from .._layout.arithmetic import Pair
-from .._ops import weight_memory
 from ..layout import Layout
 from . import _int8, _layout_buffer
 
@@ -23,26 +22,28 @@ def parts_of_weight(layer: nn.Module) -> dict[str, Tensor]:
 
 
 def plan_load(
-    load: modules.Load, parts: Mapping[str, Tensor], own: Layout | None, last: Layout, is_int8: bool
+    load: modules.Load,
+    parts: Mapping[str, Tensor],
+    own: Layout | None,
+    last: Layout,
+    is_int8: bool,
+    source: Any,
 ) -> tuple[Layout, dict[str, Tensor] | None]:
     """Validates a load. Returns the layout after it and, if that is new, values for `parts`.
 
     `own` is None for a layer in error, which a load repairs. `last` is its last valid layout.
+    `source` is the `WeightMemory` of the saved weight, if a living layer has that.
     """
     saved, prefix, old = load.state_dict, load.prefix, own or last
-    source = weight_memory.find(saved.get(prefix + next(iter(parts), "weight")))
-    if source is not None:
-        source.catch_up()  # the saved layout may be the buffer of that weight's layer
     if prefix + "layout" not in saved:
         _int8.check_kind(saved, prefix, is_int8)
-        shape = (old.num_blocks, *old.block)
-        if _has_shape(saved.get(prefix + "weight")) and saved[prefix + "weight"].shape != shape:
+        weight: Any = saved.get(prefix + "weight")
+        is_resized = _has_shape(weight) and weight.shape != (old.num_blocks, *old.block)
+        if is_resized or (source is not None and source.layout != old):
             raise ValueError(
-                f"size mismatch for {prefix}weight: it belongs to another layout, but "
-                f"{prefix}layout is missing. {_int8.SHARDS_REMEDY}"
+                f"{prefix}weight belongs to another layout, but {prefix}layout is missing. "
+                + _int8.SHARDS_REMEDY
             )
-        if source is not None and source.layout != old:
-            raise ValueError(f"{prefix}weight belongs to another layout: load {prefix}layout too")
         load.missing_keys.append(prefix + "layout")
         return old, None
     layout = saved_layout(saved, prefix, old.shape, is_int8)
@@ -59,9 +60,6 @@ def plan_load(
 
 def saved_layout(state_dict: Mapping[str, Any], prefix: str, shape: Pair, is_int8: bool) -> Layout:
     """The layout of one saved layer. Raises `ValueError` unless it fits `shape`."""
-    source = weight_memory.find(state_dict.get(prefix + "weight"))
-    if source is not None:
-        source.catch_up()
     try:
         layout = Layout.from_tensor(_int8.without_tag(state_dict[prefix + "layout"], is_int8))
         _layout_buffer.require_fit(layout, shape)

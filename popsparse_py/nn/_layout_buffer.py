@@ -407,12 +407,8 @@ def _check_in_backward(reference: weakref.ref[LayoutState], changes: int) -> Non
     if state._changes != changes:
         raise RuntimeError(CHANGED_MID_STEP)
     watch = state.copy_watch
-    if watch.originals and running_node() and _trains(watch.weight()):
-        watch.unlink()  # so it is no average
-
-
-def _trains(weight: Tensor | None) -> bool:
-    return weight is not None and weight.requires_grad
+    if watch.originals and running_node() and getattr(watch.weight(), "requires_grad", False):
+        watch.unlink()  # it trains, so it is no average
 
 
 def require_fit(layout: Layout, shape: tuple[int, int]) -> None:

@@ -203,8 +203,12 @@ class LayoutModule(modules.StatefulModule):
         own, parts = self._layout_if_valid(), _checkpoint.parts_of_weight(self)
         saved_weight = saved.get(prefix + next(iter(parts), "weight"))
         saved_layout, source = saved.get(prefix + "layout"), weight_memory.find(saved_weight)
+        if source is not None:
+            source.catch_up()  # the saved layout may be the buffer of that weight's layer
         try:
-            layout, values = _checkpoint.plan_load(load, parts, own, state.layout, self._is_int8)
+            layout, values = _checkpoint.plan_load(
+                load, parts, own, state.layout, self._is_int8, source
+            )
         except ValueError as error:
             load.errors.append(str(error))
             return
