@@ -100,14 +100,29 @@ def test_a_rule_beside_documents_is_exported(strict):
 
 @needs_export
 @pytest.mark.parametrize("strict", [False, True])
-def test_a_layer_with_a_rule_is_exported(strict):
+def test_a_layer_with_a_selector_is_exported_with_a_dynamic_batch(strict):
     layer, (x, y) = (
         ps.nn.BlockSparseAttention(8, 2, P.causal(), select=RULE),
         torch.randn(2, 2, 30, 8),
     )
-    torch.testing.assert_close(
-        torch.export.export(layer, (x,), strict=strict).module()(y), layer(y)
-    )
+    batch, y = {0: torch.export.Dim("batch")}, y.repeat(2, 1, 1)[:3]
+    program = torch.export.export(layer, (x,), dynamic_shapes=[batch], strict=strict)
+    torch.testing.assert_close(program.module()(y), layer(y))
+
+
+def test_an_export_that_loses_its_assertions_gives_nan_for_an_additive_key_mask():
+    class Masked(torch.nn.Module):
+        def forward(self, x, key_mask):
+            return ps.attention(x, x, x, P.causal(), key_mask=key_mask)
+
+    x, kept = torch.randn(2, 1, 9, 4), (torch.arange(9) < torch.tensor([[9], [5]])).long()
+    module = torch.export.export(Masked(), (x, kept)).module()
+    for node in list(module.graph.nodes):  # as ONNX's exporter does
+        if "assert_async" in str(node.target):
+            module.graph.erase_node(node)
+    module.recompile()
+    torch.testing.assert_close(module(x, kept), Masked()(x, kept))
+    assert module(x, (kept - 1) * 10000).isnan().all()
 
 
 def test_the_operators_keep_their_contract():

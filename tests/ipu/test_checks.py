@@ -42,6 +42,18 @@ def test_a_budget_that_the_cpu_refuses_is_refused_while_tracing(target, pattern,
             run(x)
 
 
+def test_heads_count_against_one_budget_only_if_they_share_it(target):
+    x, patterns = torch.randn(1, 2, 40, 4), [P.causal(), P.sliding_window(9)]
+
+    def call(x, shared=False):
+        select = ps.TopK(8, (1, 4), 1, 1, shared=shared)
+        return ps.attention(x, x[:, :1], x[:, :1], patterns, select=select)
+
+    dense.assert_close(target.run(call, [x])[0], call(x))
+    with pytest.raises(ValueError, match="first and local"):
+        target.run(call, [x], shared=True)
+
+
 def test_the_least_budget_serves_a_mask_that_is_known_while_tracing(target):
     x, call = torch.randn(1, 1, 40, 4), attend(P.causal(), select=ps.TopK(12, (1, 4), 4, 4))
     dense.assert_close(target.run(call, [x])[0], call(x))

@@ -134,6 +134,14 @@ def test_a_pattern_of_documents_chooses_as_segments_do(score, rest, start, with_
             assert torch.equal(rule.choose(q, k, mask, **options).indices, expected)
 
 
+def test_segment_ids_of_queries_and_keys_may_differ_in_dtype():
+    (q, k), ids = operands(), (torch.arange(90) >= 45).long().expand(2, -1)
+    expected = RULE.choose(q, k, CAUSAL, segment_ids=(ids, 257 * ids)).indices
+    for narrow in (torch.uint8, torch.int32):
+        found = RULE.choose(q, k, CAUSAL, segment_ids=(ids.to(narrow), 257 * ids)).indices
+        assert torch.equal(found, expected) and (found[:, :, 45:] == -1).all()
+
+
 @pytest.mark.parametrize("how", ["nested", "by head"])
 def test_documents_that_are_no_segments_still_do_not_sway_each_other(how):
     rule, (q, k), mask = ps.TopK(16, (1, 4), 2, 0), operands(), CAUSAL & P.documents([45, 45])

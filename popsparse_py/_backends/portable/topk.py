@@ -49,11 +49,12 @@ def choose(
     fault, is_traced = over_budget(config), blocks.is_export_or_ipu_trace()
     config = clipped(config, index)
     if tracing.running_on_ipu() and budget < count:
-        _check_budget_on_host(index, options, config, fault)
+        _check_budget_on_host(index, options, config, groups)
     scorer = Scorer(k, options, config, pooled)
-    per_query = (
-        batch * heads * keys * (max(head_dim, 1) if scorer.by_query and config.bounds else 1)
-    )
+    batch = batch if isinstance(batch, int) else 1  # a dynamic batch must not decide the chunks
+    per_query = batch * heads * keys
+    if scorer.by_query and config.bounds:
+        per_query *= max(head_dim, 1)
     if is_traced:
         chunk = max(1, _TRACED_AT_ONCE // (per_query * config.height)) * config.height
     else:
@@ -111,7 +112,7 @@ def chunk_size(elements: int) -> int:
 
 
 def _check_budget_on_host(
-    index: BlockIndex, options: AttentionOptions, config: TopKConfig, fault: str
+    index: BlockIndex, options: AttentionOptions, config: TopKConfig, groups: int
 ) -> None:
     """The CPU's check, for the part of the mask that is known while PopTorch traces."""
     queries, keys = index.shape
@@ -120,9 +121,9 @@ def _check_budget_on_host(
     for own in slices(0, queries, step):
         forced = _forced(layout_lookup.kept(index, own, host), own, options, config)
         forced = _any_by_block(forced, config.width).float()
-        forced = sum_by_row(forced, forced.shape[1], config.height) > 0
+        forced = sum_by_row(forced, min(groups, forced.shape[1]), config.height) > 0
         if (forced.sum(-1) > config.blocks).any():
-            raise ValueError(fault)
+            raise ValueError(over_budget(config))
 
 
 def cat_rows(best: Callable[[slice], Tensor], parts: list[slice], rows: int) -> Tensor:

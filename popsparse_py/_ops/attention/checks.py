@@ -10,6 +10,7 @@ from torch import Tensor
 from ... import _backends
 from ..._backends.interface import AttentionOptions, acc_dtype
 from ..._backends.ipu.ops import widen_half
+from ..._backends.portable.blocks import is_export_or_ipu_trace
 from ..._backends.portable.topk import OVER_BUDGET
 from ..._compat import autocast, autograd, tracing
 from ..._compat.custom_op import custom_op
@@ -264,11 +265,10 @@ def bool_key_mask(given: Any, q: Tensor, k: Tensor) -> Tensor:
 def _kept_keys(key_mask: Tensor) -> Tensor:
     """Refuses an additive mask, which has 0 where it keeps, and so would be inverted."""
     fault = "key_mask must not be negative: 1 keeps and 0 masks; pass an additive mask as bias"
-    if tracing.running_on_ipu():  # which cannot raise, and cannot compare narrower integers
-        key_mask = key_mask.int()
-        # Every query must attend to a key, or the NaN of an invalid mask would not show.
-        return (key_mask != 0) | _any(key_mask < 0)
+    key_mask = key_mask.int() if tracing.running_on_ipu() else key_mask  # no narrower comparison
     tracing.require(key_mask >= 0, fault)
+    if is_export_or_ipu_trace():  # a query must attend to a key for an invalid mask's NaN to show
+        return (key_mask != 0) | _any(key_mask < 0)
     return key_mask != 0
 
 
