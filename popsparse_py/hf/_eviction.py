@@ -16,7 +16,7 @@ from .._ops.attention.pattern_queries import columns_in_use
 from .._ops.topk import document_ids
 from ..layout import Layout
 from ..patterns import Pattern
-from ._attention import run
+from ._attention import dense_mask, run
 from ._attention.inputs import AttentionInputs, CachePositions, Window
 from ._attention.registry import DENSE, Sparsity
 
@@ -96,42 +96,47 @@ class EvictionHandle:
     ) -> Tensor:
         """`inputs` has masks of the ordinary cache's length, but only the held values."""
         x, slots = inputs.operands._replace(key=key), self._slots
-        if len(slots) == self.length:
+        if len(slots) == self.length or inputs.positions.documents is not None:
+            # Documents beside a cache that is not empty raise there.
             return run.attend(inputs._replace(operands=x), sparsity)
-        self._is_complete = self._is_served(inputs, sparsity) or self._check(inputs, sparsity)
-        index = torch.from_numpy(slots).to(key.device)
-        is_suffix = slots[0] + len(slots) == self.length
-        if not is_suffix and not (self._is_complete and self._suits_dense_mask(inputs, sparsity)):
-            return run.attend(self._spread(inputs, key, index), sparsity)
-        if x.key_mask is not None:
-            x = x._replace(key_mask=x.key_mask.index_select(1, index))
+        # Layers that hold the same keys under the same settings share this work.
+        served = self._served.get(hash((sparsity, inputs.window)))
+        plan = memo.setdefault(("plan", sparsity, slots.tobytes(), served, key.device), {})
+        if not plan:
+            plan["complete"] = self._is_served(inputs, sparsity, served) or self._check(
+                inputs, sparsity
+            )
+            plan["index"] = torch.from_numpy(slots).to(key.device)
+            if slots[0] + len(slots) == self.length:
+                plan["held"] = self._as_sliding_cache(inputs, sparsity)
+            elif plan["complete"] and self._suits_dense_mask(inputs, sparsity):
+                plan["held"] = self._as_dense_mask(inputs, sparsity)
+        self._is_complete = plan["complete"]
+        if "held" not in plan:
+            return run.attend(self._spread(inputs, key, plan["index"]), sparsity)
+        (positions, key_mask), window, mask = plan["held"]
         if x.bias is not None and x.bias.shape[3] > 1:
-            x = x._replace(bias=x.bias.index_select(3, index))
-        if is_suffix:  # as in a sliding cache
-            positions = inputs.positions._replace(k_slot=int(slots[0]))
-            if positions.has_gaps and x.key_mask is not None and not sparsity.is_dense():
-                dropped = torch.from_numpy(_positions(inputs, sparsity, slots[:1])[:, 0])
-                starts = positions.k_slot + x.key_mask.byte().argmax(1) - dropped.to(key.device)
-                positions = positions._replace(starts=starts)
-            return run.attend(inputs._replace(operands=x, positions=positions), sparsity)
+            x = x._replace(bias=x.bias.index_select(3, plan["index"]))
+        if mask is not None:
+            x, sparsity = run.with_mask(x, mask), DENSE._replace(select=sparsity.select)
+        x = x._replace(key_mask=key_mask)
+        return run.attend(AttentionInputs(x, positions, window, inputs.scoring), sparsity)
 
-        topic = "mask", sparsity, slots.tobytes(), key.device
-        if topic not in memo:
-            memo[topic] = self._dense_mask(inputs, sparsity)
-        kept, real = memo[topic]
-        q_slot, documents = len(slots) - x.query.shape[2], inputs.positions.documents
-        starts = None if real is None else real.byte().argmax(1)
-        window = Window(after=0) if inputs.window.after == 0 else Window()
-        positions = CachePositions(q_slot, 0, starts, False, documents)
-        inputs = AttentionInputs(run.with_mask(x, kept), positions, window, inputs.scoring)
-        unmasked = DENSE._replace(select=sparsity.select)
-        return run.attend(inputs.with_padding(positions, real), unmasked)
+    def _as_sliding_cache(self, inputs: AttentionInputs, sparsity: Sparsity) -> tuple[Any, ...]:
+        """The positions and key mask, the window, and no mask, if the held keys are the latest."""
+        real, positions = inputs.operands.key_mask, inputs.positions
+        positions = positions._replace(k_slot=int(self._slots[0]))
+        real = None if real is None else real[:, positions.k_slot :]
+        if positions.has_gaps and real is not None and not sparsity.is_dense():
+            dropped = torch.from_numpy(_positions(inputs, sparsity, self._slots[:1])[:, 0])
+            starts = positions.k_slot + real.byte().argmax(1) - dropped.to(real.device)
+            positions = positions._replace(starts=starts)
+        return (positions, real), inputs.window, None
 
-    def _is_served(self, inputs: AttentionInputs, sparsity: Sparsity) -> bool:
-        slot, positions = self._served.get(hash((sparsity, inputs.window)), (self.length, b""))
-        if slot > inputs.positions.q_slot:
+    def _is_served(self, inputs: AttentionInputs, sparsity: Sparsity, served: Any) -> bool:
+        if served is None or served[0] > inputs.positions.q_slot:
             return False
-        return _positions(inputs, sparsity, np.array([slot])).tobytes() == positions
+        return _positions(inputs, sparsity, np.array(served[:1])).tobytes() == served[1]
 
     def _check(self, inputs: AttentionInputs, sparsity: Sparsity) -> bool:
         """Raises if this call needs a dropped key. Returns False if a later one may."""
@@ -169,20 +174,20 @@ class EvictionHandle:
         )
         return inputs._replace(operands=inputs.operands._replace(key=key, value=value))
 
-    def _dense_mask(self, inputs: AttentionInputs, sparsity: Sparsity) -> tuple[Tensor, Any]:
-        """The patterns over the held keys, `[B or 1, H or 1, Lq, keys]`, and TopK's key mask."""
+    def _as_dense_mask(self, inputs: AttentionInputs, sparsity: Sparsity) -> tuple[Any, ...]:
+        """As `_as_sliding_cache`, with the patterns as an additive mask over the held keys."""
         query, slots, patterns = inputs.operands.query, self._slots, _widest(inputs, sparsity)
         queries, wanted = query.shape[2], _wanted(inputs, sparsity, slots, inputs.positions.q_slot)
-        kept = np.array(
-            [
-                _evaluate(patterns, row[-queries:], row) & own
-                for row, own in zip(_positions(inputs, sparsity, slots), wanted)
-            ]
-        )
-        real = None
+        rows = zip(_positions(inputs, sparsity, slots), wanted)
+        kept = np.array([_evaluate(patterns, row[-queries:], row) & own for row, own in rows])
+        real = starts = None
         if sparsity.select is not None:  # whole blocks, so each still starts at a block's border
             real = torch.from_numpy(wanted).to(query.device).expand(len(query), -1)
-        return torch.from_numpy(kept).to(query.device), real
+            starts = real.byte().argmax(1)
+        positions = CachePositions(len(slots) - queries, 0, starts)
+        window = Window(after=0) if inputs.window.after == 0 else Window()
+        mask = dense_mask.additive(torch.from_numpy(kept), query, len(slots))
+        return positions.with_padding(real), window, mask
 
     def evict(self, inputs: AttentionInputs, sparsity: Sparsity, memo: dict[Any, Any]) -> None:
         """Layers that share their keys each call this, and what any of them needs is kept."""

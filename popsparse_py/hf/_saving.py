@@ -101,7 +101,7 @@ def _entry(config: Any) -> dict[str, Any] | None:
 
 
 def _sub_configs(config: Any) -> dict[str, Any]:
-    parts = {key: getattr(config, key, None) for key in config.sub_configs}
+    parts = {key: getattr(config, key, None) for key in getattr(config, "sub_configs", ())}
     return {key: part for key, part in parts.items() if hasattr(part, "sub_configs")}
 
 

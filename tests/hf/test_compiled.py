@@ -10,6 +10,7 @@ from support.tiny_transformers import (
     SINKS,
     assert_close,
     build,
+    each_alone,
     generate,
     gradients,
     packed,
@@ -17,8 +18,8 @@ from support.tiny_transformers import (
 )
 
 SETTINGS = {
-    "window": {"pattern": P.sliding_window(3)},
-    "first tokens": {"pattern": SINKS},
+    "window": {"pattern": P.sliding_window(3), "num_hidden_layers": 1},
+    "first tokens": {"pattern": SINKS, "num_hidden_layers": 1},
     "all": {
         "pattern": lambda n: [SINKS, P.full()][n],
         "select": lambda n: [None, ps.TopK(12, (1, 4), 2, 1)][n],
@@ -44,7 +45,7 @@ def test_new_packings_compile_nothing(setting):
     fast, graphs = compiled(model)
     for first in range(1, 11):
         batch, _ = packed([[first, 30 - first], [2] * first + [30 - 2 * first]])
-        actual, expected = (run(**batch, use_cache=False).logits for run in (fast, model))
+        actual, expected = (run(**batch).logits for run in (fast, model))
         assert_close(actual, expected)
     assert_close(gradients(model, actual), gradients(model, expected))
     assert len(graphs) == 1
@@ -56,8 +57,18 @@ def test_new_paddings_compile_nothing(setting):
     fast, graphs = compiled(model)
     for start in range(3):
         batch = padded((0, start), 30)
+        batch["attention_mask"][0, 5 : 5 + start] = 0
         real = batch["attention_mask"] == 1
         assert_close(fast(**batch, use_cache=False).logits[real], model(**batch).logits[real])
+    assert len(graphs) == 1
+
+
+def test_positions_that_a_model_does_not_pass_on_still_part_documents():
+    model, _ = build("llama4_text", P.sliding_window(3), num_hidden_layers=1)
+    fast, graphs = compiled(model)
+    for lengths in ([12], [5, 7]):
+        batch, documents = packed([lengths])
+        assert_close(fast(**batch).logits[0], each_alone(model, documents))
     assert len(graphs) == 1
 
 

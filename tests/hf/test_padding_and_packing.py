@@ -130,5 +130,6 @@ def test_positions_may_start_above_zero_skip_and_repeat():
     parts = zip(ids.split(6, 1), positions.split(6, 1))
     expected = torch.cat([eager(x, position_ids=y).logits for x, y in parts], 1)
     assert_close(ours(ids, position_ids=positions).logits, expected)
+    assert_close(*(model(ids, position_ids=positions * 0).logits for model in (ours, eager)))
     with pytest.raises(ValueError, match="need an empty cache"):
         ours(ids, position_ids=positions, past_key_values=ours(ids).past_key_values)

@@ -235,8 +235,7 @@ def _as_self_attention(
     ids = _documents(layer, inputs, mask, causal, extras)
     if ids is None:
         return inputs
-    ids = ids.to(x.query.device).expand(x.query.shape[0], -1)
-    return inputs._replace(positions=inputs.positions._replace(documents=ids))
+    return inputs._replace(positions=inputs.positions._replace(documents=_beside(ids, x.query)))
 
 
 def _takes_any_cache(x: Operands, mask: Mask, sparsity: Sparsity) -> bool:
@@ -255,14 +254,19 @@ def _with_lazy_mask(inputs: AttentionInputs, mask: Mask) -> AttentionInputs:
             f"made for {queries} and {keys}, so their positions are unknown. A cache that was "
             "thinned by layer works only under full(), with or without a TopK, and with no padding"
         )
-    batch, device = x.query.shape[0], x.query.device
     if mask.key_mask is not None:
-        x = x._replace(key_mask=mask.key_mask.to(device).expand(batch, -1))
+        x = x._replace(key_mask=_beside(mask.key_mask, x.query))
     if positions.starts is not None:
-        positions = positions._replace(starts=positions.starts.to(device).expand(batch))
+        positions = positions._replace(starts=_beside(positions.starts, x.query))
     if not mask.own.is_understood:
         x = run.with_mask(x, mask.as_tensor())
     return AttentionInputs(x, positions, mask.own.window, inputs.scoring)
+
+
+def _beside(x: Tensor, query: Tensor) -> Tensor:
+    """On the queries' device, and with their batch size."""
+    x = x.to(query.device)
+    return x if x.shape[0] == query.shape[0] else x.expand(query.shape[0], *x.shape[1:])
 
 
 def _with_no_mask(inputs: AttentionInputs, causal: bool, extras: dict[str, Any]) -> AttentionInputs:

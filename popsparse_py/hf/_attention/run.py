@@ -163,36 +163,46 @@ def _must_unpad(inputs: AttentionInputs, sparsity: Sparsity) -> bool:
 
 
 def _attend_unpadded(inputs: AttentionInputs, sparsity: Sparsity) -> Tensor:
-    """Moves each batch element's real tokens to the front. The padding's results are zeros."""
+    """Moves each batch element's real tokens to the front, so that only right padding is left."""
     x, positions, window, scoring = inputs
-    (batch, _, queries, _), keys, device = x.query.shape, x.key.shape[2], x.key.device
-    real = x.key.new_ones((batch, keys), dtype=torch.bool) if x.key_mask is None else x.key_mask
-    real_queries, ids = positions.real_queries(real, queries), positions.documents
-    q_offset: Any = 0
-    k_offset: Any = 0
-    shift, size = 0, keys
-    if isinstance(positions.q_slot, Tensor) or positions.q_slot != 0:
-        is_cached = torch.arange(keys, device=device) < positions.q_slot - positions.k_slot
-        k_offset = positions.first_key(real)
-        q_offset = k_offset + (real & is_cached).sum(1)
-        if sparsity.select is not None:  # leave room for the dropped keys of the first block
-            width = sparsity.select.block[1]
-            shift, size = (k_offset % width).unsqueeze(1), keys + width - 1
-            k_offset = k_offset - k_offset % width
-
-    sources, targets, key_mask = _to_front(real, shift, size)
+    queries, real = x.query.shape[2], x.key_mask
+    if real is None:
+        real = x.key.new_ones((x.query.shape[0], x.key.shape[2]), dtype=torch.bool)
+    width = 1 if sparsity.select is None else sparsity.select.block[1]
+    if torch.compiler.is_compiling():
+        moves = _move_keys(real, positions, width)
+    else:  # every layer of a forward pass gets the same key mask
+        memo, topic = vars(real).setdefault("popsparse_moves", {}), (positions.q_slot, width)
+        moves = memo[topic] = memo.get(topic) or _move_keys(real, positions, width)
+    sources, targets, key_mask, q_offset, k_offset = moves
     x = x._replace(key_mask=None).gather("keys", sources)._replace(key_mask=key_mask)
     if x.indices is not None:
         x = x._replace(indices=_moved_indices(x.indices, scoring.index_width, targets))
-    if queries > 1:
-        sources, targets, _ = _to_front(real_queries, 0, queries)
-        x, ids = x.gather("queries", sources), None if ids is None else ids.gather(1, sources)
-    positions = CachePositions(q_offset, k_offset, None, False, ids)
-    inputs = AttentionInputs(x, positions, window, scoring._replace(index_width=1))
-    out = _attend_right_padded(inputs, sparsity, real_queries.sum(1, keepdim=True))
-    if queries > 1:
-        out = gather(out, 1, targets.clamp(max=queries - 1))
-    return out.masked_fill(~real_queries.unsqueeze(2).unsqueeze(3), 0)
+    moved, scoring = CachePositions(q_offset, k_offset), scoring._replace(index_width=1)
+    if queries == 1:
+        inputs = AttentionInputs(x, moved, window, scoring)
+        return _attend(inputs, DENSE if sparsity.dense_tail else sparsity)
+
+    real = positions.real_queries(real, queries)
+    sources, targets, _ = _to_front(real, 0, queries)
+    if positions.documents is not None:
+        moved = moved._replace(documents=positions.documents.gather(1, sources))
+    inputs = AttentionInputs(x.gather("queries", sources), moved, window, scoring)
+    out = _attend_right_padded(inputs, sparsity, real.sum(1, keepdim=True))
+    out = gather(out, 1, targets.clamp(max=queries - 1))
+    return out.masked_fill(~real.unsqueeze(2).unsqueeze(3), 0)
+
+
+def _move_keys(real: Tensor, positions: CachePositions, width: int) -> tuple[Any, ...]:
+    """The results of `_to_front`, and then the positions of the first query and the first slot."""
+    keys = real.shape[1]
+    if not isinstance(positions.q_slot, Tensor) and positions.q_slot == 0:
+        return *_to_front(real, 0, keys), 0, 0
+    is_cached = torch.arange(keys, device=real.device) < positions.q_slot - positions.k_slot
+    first = positions.first_key(real)
+    shift = first % width  # leaves room for the dropped keys of the first block
+    moves = _to_front(real, shift.unsqueeze(1), keys + width - 1)
+    return *moves, first + (real & is_cached).sum(1), first - shift
 
 
 def _to_front(real: Tensor, shift: Any, size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -222,7 +232,7 @@ def _attend_right_padded(inputs: AttentionInputs, sparsity: Sparsity, counts: Te
     if not is_exporting() and queries <= tail:
         return _attend(inputs, DENSE)
     in_tail = torch.arange(queries, device=device) - (counts - tail)  # negative before the tail
-    if sparsity.selects_by_rows() and queries > 1:  # the tail and the padding must not vote
+    if sparsity.selects_by_rows():  # the tail and the padding must not vote
         assert x.key_mask is not None
         segments = (in_tail >= 0).long(), torch.zeros_like(x.key_mask, dtype=torch.int64)
         inputs = inputs._replace(positions=positions._replace(documents=segments))

@@ -28,11 +28,12 @@ def print_report(results):
 
 def shortfalls(results, is_whole):
     counts = _architectures_by_verdict(results)
-    built, declined = sum(counts.values()) - counts["unbuilt"], counts["refused"] + counts["warned"]
+    built = sum(counts.values()) - counts["unbuilt"]
+    declined = counts["refused"] + counts["unused"] + counts["warned"]
     if is_whole and built < FEWEST_BUILT:
         yield f"{built} architectures were built, fewer than {FEWEST_BUILT}"
     if declined > MOST_DECLINED:
-        yield f"{declined} architectures are refused or warned, more than {MOST_DECLINED}"
+        yield f"{declined} architectures are refused, unused or warned, more than {MOST_DECLINED}"
     for verdict in ("silent", "crashed", "wrong"):
         if counts[verdict]:
             yield f"{counts[verdict]} {verdict}"

@@ -17,8 +17,9 @@ TOLERANCE = 1e-4
 VISIBLE = 10 * TOLERANCE
 WINDOWS = P.band(1, 1), P.band(0, 0)
 # An architecture takes the last that any of its model types has. So it is "warned" if the window
-# changes none of them, but "right" if only a tower ignores the window, and says so.
-VERDICTS = "unbuilt", "warned", "right", "refused", "silent", "crashed", "wrong"
+# changes none of them, "unused" if it raises as no layer can take one, but "right" if only a
+# tower does either.
+VERDICTS = "unbuilt", "warned", "unused", "right", "refused", "silent", "crashed", "wrong"
 
 
 class Result(NamedTuple):
@@ -37,7 +38,7 @@ def judge(model_type):
         return _check_full(model_type, cases) or _check_window(model_type, *cases["unpadded"])
     except Exception as error:
         if isinstance(error, ValueError) and _is_ours(error):
-            return Result("refused", str(error))
+            return Result("unused" if "no layer of" in str(error) else "refused", str(error))
         if isinstance(error, KeyError) and error.args == ("swept",):
             return Result("refused", "transformers builds it only with attentions from a list")
         return Result("crashed", _describe(error))
