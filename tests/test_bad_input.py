@@ -65,7 +65,7 @@ def test_tensors_and_products(call, error, words):
     "change, error, words",
     [
         ({"q": ones(2, 6, 5)}, ValueError, r"\[batch, heads, length, head_dim\]"),
-        ({"q": ones(1, 2, 6, 4)}, ValueError, "batch and depth"),
+        ({"q": ones(1, 2, 6, 4)}, ValueError, "batch and head dimension"),
         ({"q": ones(1, 3, 6, 5)}, ValueError, "multiple of the heads"),
         ({"v": ones(1, 2, 7, 5)}, ValueError, "length of k"),
         ({"v": ones(1, 2, 8, 5).half()}, TypeError, "v is torch.float16"),
@@ -108,7 +108,7 @@ def test_tensors_and_products(call, error, words):
         ({"sinks": ones(2, device="meta")}, ValueError, "sinks is on meta"),
         ({"sinks": 0.5}, TypeError, "sinks must be a torch.Tensor"),
         ({"return_lse": "yes"}, TypeError, "return_lse must be True or False"),
-        ({"k": ones(2, 2, 8, 5), "v": ones(2, 2, 8, 5)}, ValueError, "batch and depth"),
+        ({"k": ones(2, 2, 8, 5), "v": ones(2, 2, 8, 5)}, ValueError, "batch and head dimension"),
         ({"mask": P.causal(), "q_offset": ones(1)}, TypeError, "q_offset must be an integer or"),
         ({"mask": P.causal(), "k_offset": ones(3).int()}, ValueError, "k_offset must have shape"),
         (
