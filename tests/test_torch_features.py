@@ -116,3 +116,11 @@ def test_no_optional_dependency_is_imported(pytestconfig):
     )
     imported = subprocess.check_output([sys.executable, "-c", program], cwd=pytestconfig.rootpath)
     assert not imported.strip()
+
+
+def test_linear_on_a_sparse_weight_casts_its_bias_under_autocast():
+    matrix, bias, x = torch.randn(4, 4), torch.randn(4), torch.randn(3, 4)
+    weight = ps.BlockSparseTensor.from_dense(matrix, ps.Layout.from_block_mask([[1]], 4))
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, torchs = (torch.nn.functional.linear(x, w, bias) for w in (weight, matrix))
+    torch.testing.assert_close(ours, torchs, atol=0.03, rtol=0.03)

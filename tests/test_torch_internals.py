@@ -116,6 +116,7 @@ def test_gradients_with_no_memory_of_their_own():
     assert seen == [True, False]
     zeros = autograd.materialized(torch._efficientzerotensor(3))
     assert zeros.data_ptr() and zeros.tolist() == [0, 0, 0]
+    assert autograd.materialized(torch._neg_view(torch.ones(1))).numpy().tolist() == [-1]
 
 
 def test_an_expanded_tensor_is_bypassed_only_if_nothing_would_notice():

@@ -17,7 +17,7 @@ from popsparse_py._ops.export import keep_kernels
 needs_export = pytest.mark.skipif(not versions.HAS_EXPORT, reason="needs torch 2.7 or later")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
-RULE = ps.TopK(8, (1, 2), 1, 1, "bound", shared=True)
+RULE = ps.TopK(8, (1, 2), 3, 1, "bound", shared=True)
 FUNCTION = P.from_function(torch.ge)
 LAYOUT = ps.Layout.from_pattern(P.band(3, 1), (10, 10), 4)
 
