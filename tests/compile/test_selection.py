@@ -110,6 +110,7 @@ def test_a_layer_with_a_selector_is_exported_with_a_dynamic_batch(strict):
     torch.testing.assert_close(program.module()(y), layer(y))
 
 
+@needs_export
 def test_an_export_that_loses_its_assertions_gives_nan_for_an_additive_key_mask():
     class Masked(torch.nn.Module):
         def forward(self, x, key_mask):

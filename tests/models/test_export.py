@@ -128,8 +128,7 @@ def test_gradients_pass_straight_through_an_exported_int8_layer(inputs, strict):
     (layer,), grad = model, torch.randn(4, 6) * 1e-4
     dense = layer.to_dense()
     expected = torch.autograd.grad(dense(x), [x, dense.bias], grad)
-    with torch.no_grad():
-        program = torch.export.export(model, (x,), strict=strict)
+    program = torch.export.export(model, (x,), strict=strict)
     out = (program if strict else program.run_decompositions()).module()(x)
     assert torch.equal(out, model(x))
     *found, of_scale = torch.autograd.grad(out, [x, layer.bias, layer.scale], grad)
