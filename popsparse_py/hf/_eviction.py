@@ -28,7 +28,9 @@ def may_lack_keys(inputs: AttentionInputs, sparsity: Sparsity) -> bool:
     (q_slot, k_slot, _, has_gaps, _), before = inputs.positions, inputs.window.before
     if k_slot == 0 or sparsity.is_dense():  # then the cache's window is what its user asked for
         return False
-    if has_gaps or _scores_first_block(sparsity) or isinstance(q_slot, Tensor):
+    # With `first`, the earliest block that a query can attend to is kept whatever its score.
+    scores_first_block = sparsity.select is not None and sparsity.select.first == 0
+    if has_gaps or scores_first_block or isinstance(q_slot, Tensor):
         return True
     return before == -1 or q_slot - before < k_slot
 
@@ -40,11 +42,6 @@ def attend_checked(inputs: AttentionInputs, sparsity: Sparsity) -> Tensor:
         for dropped, first_query in np.unique(_positions(inputs, sparsity, slots), axis=0).tolist():
             _require_keys(inputs, sparsity, dropped, first_query)
     return run.attend(inputs, sparsity)
-
-
-def _scores_first_block(sparsity: Sparsity) -> bool:
-    """With `first`, the earliest block that a query can attend to is kept whatever its score."""
-    return sparsity.select is not None and sparsity.select.first == 0
 
 
 def _require_keys(inputs: AttentionInputs, sparsity: Sparsity, dropped: int, first: int) -> None:
@@ -103,9 +100,9 @@ class EvictionHandle:
         served = self._served.get(hash((sparsity, inputs.window)))
         plan = memo.setdefault(("plan", sparsity, slots.tobytes(), served, key.device), {})
         if not plan:
-            plan["complete"] = self._is_served(inputs, sparsity, served) or self._check(
-                inputs, sparsity
-            )
+            is_served = served is not None and served == _mark(inputs, sparsity, served[0])
+            is_served = is_served and served[0] <= inputs.positions.q_slot  # type: ignore[index]
+            plan["complete"] = is_served or self._check(inputs, sparsity)
             plan["index"] = torch.from_numpy(slots).to(key.device)
             if slots[0] + len(slots) == self.length:
                 plan["held"] = self._as_sliding_cache(inputs, sparsity)
@@ -132,11 +129,6 @@ class EvictionHandle:
             starts = positions.k_slot + real.byte().argmax(1) - dropped.to(real.device)
             positions = positions._replace(starts=starts)
         return (positions, real), inputs.window, None
-
-    def _is_served(self, inputs: AttentionInputs, sparsity: Sparsity, served: Any) -> bool:
-        if served is None or served[0] > inputs.positions.q_slot:
-            return False
-        return _positions(inputs, sparsity, np.array(served[:1])).tobytes() == served[1]
 
     def _check(self, inputs: AttentionInputs, sparsity: Sparsity) -> bool:
         """Raises if this call needs a dropped key. Returns False if a later one may."""
@@ -197,10 +189,10 @@ class EvictionHandle:
             wanted = _wanted(inputs, sparsity, self._slots, slot).any(0)
             if sparsity.dense_tail or not sparsity.has_pattern:  # only padding could lie between
                 wanted = np.maximum.accumulate(wanted)
-            memo[topic] = wanted, _positions(inputs, sparsity, np.array([slot])).tobytes()
-        wanted, positions = memo[topic]
+            memo[topic] = wanted, _mark(inputs, sparsity, slot)
+        wanted, mark = memo[topic]
         if self._is_complete:
-            self._will_serve[hash((sparsity, inputs.window))] = slot, positions
+            self._will_serve[hash((sparsity, inputs.window))] = mark
         self._wanted |= wanted
         self._keep(self._wanted, self._will_serve)
 
@@ -213,6 +205,10 @@ def _positions(inputs: AttentionInputs, sparsity: Sparsity, slots: np.ndarray) -
         return np.maximum(slots - np.asarray(starts)[:, None], 0)
     counts = functional.pad(real.cumsum(1), (1, 0))[:, slots - positions.k_slot]
     return (positions.first_key(real)[:, None] + counts).cpu().numpy()
+
+
+def _mark(inputs: AttentionInputs, sparsity: Sparsity, slot: int) -> tuple[int, bytes]:
+    return slot, _positions(inputs, sparsity, np.array([slot])).tobytes()
 
 
 def _wanted(

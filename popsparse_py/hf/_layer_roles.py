@@ -14,7 +14,7 @@ from torch import nn
 
 from .._compat.tracing import assume_constant_result, is_compiling
 from . import _introspection
-from ._attention import registry, warnings
+from ._attention import registry
 
 _ATTENTION = re.compile(r"Attention$|Attn$")
 _SELF = re.compile(r"self_?att", re.I)
@@ -50,11 +50,8 @@ def _assign_roles(layer: nn.Module) -> None:
         return
     callers = reversed(_introspection.calling_modules())
     model = next((x for x in callers if layer in x.modules()), layer)
-    own_attention = list(_own_attention(model, None))
-    if own_attention:
-        require_pattern_is_used(model, ())
-    for name, kind in own_attention:
-        warnings.of_own_attention(name, kind)
+    if _warn_of_own_attention(model, None):
+        _require_pattern_is_used(model)
     for module, role in _roles(model, layer):
         module.popsparse_role = tuple(role)  # type: ignore[assignment]
 
@@ -80,17 +77,19 @@ def _roles(
         yield from _roles(child, caller, own_name, inner)
 
 
-def _own_attention(module: Any, settings: registry.Settings | None) -> Iterator[tuple[str, str]]:
-    """The registered name and the class of each self-attention layer that ignores that name."""
+def _warn_of_own_attention(module: Any, settings: registry.Settings | None) -> bool:
+    """Returns whether `module` holds a self-attention layer that ignores its registered name."""
     if is_model(module):
         settings = registry.of_config(module.config)
     kind = type(module).__name__
     if not _ATTENTION.search(kind):
-        for name, child in module.named_children():
-            if not _CROSS.search(name) and "Pool" not in kind:
-                yield from _own_attention(child, settings)
-    elif settings is not None and "Cross" not in kind and not any(_roles(module)):
-        yield settings.name, kind
+        parts = [x for name, x in module.named_children() if not _CROSS.search(name)]
+        return "Pool" not in kind and sum(_warn_of_own_attention(x, settings) for x in parts) > 0
+    if settings is None or "Cross" in kind or any(_roles(module)):
+        return False
+    text = f"is ignored by {kind}, which does not use transformers' AttentionInterface"
+    registry.warn(settings.name, text)
+    return True
 
 
 def check_new_submodule(parent: nn.Module, name: str, part: nn.Module | None) -> None:
@@ -110,12 +109,8 @@ def check_new_submodule(parent: nn.Module, name: str, part: nn.Module | None) ->
     is_whole = not model.config.sub_configs and all(x.config is model.config for x in models)
     if is_whole and _is_built_in(model) and not _source_has(model, _introspection.INTERFACE):
         _refuse(settings, model)
-    else:
-        own_attention = list(_own_attention(part, settings))
-        if not own_attention:
-            return
-        for name, kind in own_attention:
-            warnings.of_own_attention(name, kind)
+    elif not _warn_of_own_attention(part, settings):
+        return
     # Whether another layer takes the pattern shows only in the finished model.
     if not hasattr(models[-1], "popsparse_uses_pattern"):
         models[-1].popsparse_uses_pattern = False
@@ -172,11 +167,10 @@ def require_decoder(layer: nn.Module, name: str) -> None:
 
 def _has_decoder(model: nn.Module) -> bool:
     config = getattr(model, "config", None)
-    is_composite = bool(getattr(config, "sub_configs", None))
     return getattr(config, "is_causal", True) and any(
         getattr(x, "is_causal", False)
         or getattr(x, "is_decoder", False)
-        or (is_composite and makes_causal_masks(x))
+        or (is_model(x) and x.config is not config and makes_causal_masks(x))  # as CLIP's text
         for x in model.modules()
     )
 

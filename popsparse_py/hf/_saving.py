@@ -38,9 +38,11 @@ def install(settings: Settings, *, with_name: bool = True) -> None:
         REGISTERED[entry.name] = entry
         AttentionInterface.register(entry.name, functools.partial(forward.forward, entry))
         AttentionMaskInterface.register(entry.name, functools.partial(_create_mask, entry.name))
-    _watch_new_models()
-    if not _WATCHED or (settings.may_depend_on_call and "drafts" not in _WATCHED):
-        _WATCHED.update(["configs", "drafts"] if settings.may_depend_on_call else ["configs"])
+    if not _WATCHED:
+        nn.modules.module.register_module_module_registration_hook(_on_new_submodule)
+    needs = {"configs", "drafts"} if settings.may_depend_on_call else {"configs"}
+    if not needs <= _WATCHED:
+        _WATCHED.update(needs)
         _watch_live_models()
 
 
@@ -160,11 +162,6 @@ def _watch(model: Any) -> None:
 def _watch_live_models() -> None:
     for model in _introspection.live_models():
         _watch(model)
-
-
-@functools.lru_cache(None)
-def _watch_new_models() -> None:
-    nn.modules.module.register_module_module_registration_hook(_on_new_submodule)
 
 
 def _on_new_submodule(parent: Any, name: str, part: nn.Module | None) -> None:

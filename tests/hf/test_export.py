@@ -24,7 +24,7 @@ def inputs(starts, length):
 
 
 @pytest.mark.parametrize(
-    "setting, keeps_kernels", [({"pattern": SINKS}, False), (ROWS_AND_TAIL, True)]
+    "setting, keeps_kernels", [(ROWS_AND_TAIL, False), ({"pattern": SINKS, "dense_tail": 3}, True)]
 )
 def test_a_decoder_exports_with_dynamic_sizes(setting, keeps_kernels):
     model, _ = build("llama", use_cache=False, num_hidden_layers=1, **setting)
@@ -32,8 +32,8 @@ def test_a_decoder_exports_with_dynamic_sizes(setting, keeps_kernels):
     if keeps_kernels:
         sizes[1] = torch.export.Dim("length", max=4096)
     with ps.keep_kernels() if keeps_kernels else contextlib.nullcontext():
-        program = torch.export.export(model, inputs((0, 0), 12), dynamic_shapes=(sizes, sizes))
-    for length in (12, 37, 2) if keeps_kernels else (12,):
+        program = torch.export.export(model, inputs((0, 0), 24), dynamic_shapes=(sizes, sizes))
+    for length in (37, 2) if keeps_kernels else (24,):
         ids, kept = inputs((0, 1, length // 2), length)
         assert_close(
             program.module()(ids, kept).logits[kept == 1], model(ids, kept).logits[kept == 1]

@@ -255,3 +255,15 @@ def test_a_layer_s_own_setting_wins(other, for_model):
     for batch in (padded((0,)), padded((0, 4))):
         given = batch["input_ids"], batch["attention_mask"]
         assert_close(generate(mixed, *given), generate(expected, *given))
+
+
+def test_a_causal_pattern_reaches_only_clip_s_text():
+    config = transformers.CLIPConfig(
+        text_config={**VISION, "vocab_size": 50, "eos_token_id": 2}, vision_config=VISION
+    )
+    ours, eager = build(config, SINKS, "AutoModel")
+    given = torch.randint(3, 50, (1, 9)), torch.randn(1, 3, 4, 4)
+    actual, whole = ours(*given), eager(*given)
+    assert_close(actual.image_embeds, whole.image_embeds)
+    texts = (x.text_model_output[0] for x in (actual, whole))
+    assert not torch.allclose(*texts, atol=1e-3)

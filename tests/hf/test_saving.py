@@ -127,7 +127,7 @@ def test_each_tower_keeps_its_own(tmp_path):
 
 
 def test_a_pickle_brings_its_settings(tmp_path):
-    ours, eager = build("llama", **SETTINGS)
+    ours, eager = build("gpt2", **SETTINGS)
     expected, pickled = ours(IDS).logits, pickle.dumps(ours)
     forget_all()
     assert_close(pickle.loads(pickled)(IDS).logits, expected)
@@ -144,7 +144,7 @@ def test_a_pickle_brings_its_settings(tmp_path):
 def test_a_model_built_before_the_first_registration_is_saved_with_it(monkeypatch):
     model = build("llama", SINKS)[1]
     del model.config.attn_implementation  # as if nothing had been registered yet
-    monkeypatch.setattr(_saving, "_WATCHED", set())
+    monkeypatch.setattr(_saving, "_WATCHED", {"drafts"})
     ps.hf.register("tested", SINKS)
     model.set_attn_implementation("tested")
     assert model.config.to_dict()["attn_implementation"]["popsparse_py"]["name"] == "tested"

@@ -61,8 +61,9 @@ def _run(tensors: list[Any], name: str, numbers: list[int], *floats: float) -> T
     positions = CachePositions(int(q_slot), k_slot, starts, False, documents)
     scoring = Scoring(scale, softcap, dropout_p, index_width, drafts)
     inputs = AttentionInputs(x, positions, Window(*window), scoring)
-    if has_gaps:  # as far as Dynamo could tell
-        inputs = inputs.with_padding(positions, x.key_mask)
+    if has_gaps and x.key_mask is not None:  # as far as Dynamo could tell
+        # A new view, since work is memoised on the mask, and Inductor reuses its buffers.
+        inputs = inputs.with_padding(positions, x.key_mask.view_as(x.key_mask))
     sparsity = DENSE if layer_number == DENSE_LAYER else REGISTERED[name].of_layer(layer_number)
     device = x.query.device
     devices = [device] * (device.type != "cpu")

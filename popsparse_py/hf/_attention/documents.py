@@ -118,7 +118,7 @@ def require_own_keys(ids: Tensor, bias: Tensor) -> None:
     """Raises if queries of two documents attend to one appended key, such as a compressed one."""
     kept, own = bias > MASKED, ids.unsqueeze(1).unsqueeze(3)
     is_own = ~kept | (own == own.where(kept, -1).amax(2, keepdim=True))
-    if torch.compiler.is_compiling():
+    if is_compiling():
         assert_in_graph(is_own.all(), _MIXED)
     else:
         require(is_own, _MIXED)

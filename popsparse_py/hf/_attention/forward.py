@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from ..._compat.tracing import dynamo_disable, is_compiling, is_exporting
 from ..._ops.attention.pattern_queries import looks_back
 from .. import _eviction, _introspection, _layer_roles, _speculation
-from . import custom_op, dense_mask, documents, run, warnings
+from . import custom_op, dense_mask, documents, run
 from .inputs import AttentionInputs, CachePositions, Operands, Scoring, Window
 from .mask import ConcatMask, LazyTensor, Mask
-from .registry import DENSE, Settings, Sparsity
+from .registry import DENSE, Settings, Sparsity, warn
 
 _REFUSED = {"head_mask": "a head mask", "output_attentions": "returning the attention weights"}
 
@@ -51,7 +51,8 @@ def forward(
             mask = None
         is_cross = role.is_cross or _was_given_other_tokens(module)
         if not is_cross and not causal and not _shares_positions(x, mask):
-            warnings.of_other_keys(settings.name, type(module).__name__)
+            reason = "whose queries and keys have no positions in common"
+            warn(settings.name, f"is ignored by {type(module).__name__}, {reason}")
             is_cross = True
         if is_cross:
             inputs = _as_cross_attention(inputs, mask, extras)
@@ -223,10 +224,13 @@ def _as_self_attention(
             inputs = _with_no_mask(inputs, causal, extras)
         else:
             inputs = inputs._replace(operands=run.with_mask(x, mask))
-        if x.indices is not None and (mask is None or not sparsity.is_dense()):
-            inputs = _with_padding_of_indices(inputs, extras)
-        elif x.indices is None and mask is not None:
-            inputs = _with_padding_of_tensor(inputs, mask, sparsity, extras)
+        if x.indices is not None:
+            may_be_packed = x.query.shape[2] > 1 and not torch.compiler.is_compiling()
+            if mask is None or may_be_packed or not sparsity.is_dense():
+                inputs = _with_padding_of_indices(inputs, extras)
+        elif mask is not None and not (sparsity.is_dense() and torch.compiler.is_compiling()):
+            read = dense_mask.with_positions_of_mask if is_exporting() else _with_padding_of_tensor
+            inputs = read(inputs, mask, extras)
     elif mask.shape[3] != x.key.shape[2] and _takes_any_cache(x, mask, sparsity):
         positions = CachePositions(x.key.shape[2] - x.query.shape[2])
         inputs = AttentionInputs(x, positions, Window(after=0), inputs.scoring)
@@ -284,18 +288,8 @@ def _with_no_mask(inputs: AttentionInputs, causal: bool, extras: dict[str, Any])
     return AttentionInputs(x, CachePositions(q_slot), Window(after=0), inputs.scoring)
 
 
-def _with_padding_of_tensor(
-    inputs: AttentionInputs, mask: Tensor, sparsity: Sparsity, extras: dict[str, Any]
-) -> AttentionInputs:
-    if sparsity.is_dense() and torch.compiler.is_compiling():
-        return inputs
-    if is_exporting():
-        return dense_mask.with_positions_of_mask(inputs, mask, extras)
-    return _with_positions_of_tensor(inputs, mask, extras)
-
-
 @dynamo_disable
-def _with_positions_of_tensor(
+def _with_padding_of_tensor(
     inputs: AttentionInputs, mask: Tensor, extras: dict[str, Any]
 ) -> AttentionInputs:
     source = next(_introspection.arguments("attention_mask", Mask), None)
@@ -346,8 +340,9 @@ def _documents(
             )
         if dropped is not None:
             return dropped
+    is_traced = torch.compiler.is_compiling()
     # A mask tensor is the user's own word on which tokens belong together.
-    if ids is not None or (mask is not None and x.indices is None):
+    if ids is not None or (mask is not None and (x.indices is None or is_traced)):
         return ids
     real = None if x.key_mask is None else inputs.positions.real_queries(x.key_mask, queries)
     given = extras.get("position_ids")

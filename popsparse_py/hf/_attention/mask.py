@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ..._compat.tracing import is_compiling
 from .. import _introspection, _layer_roles
-from . import documents, warnings
+from . import documents, registry
 from .inputs import CachePositions, Window
 
 
@@ -63,7 +63,8 @@ class LazyTensor:
         return moved
 
     def _used(self) -> Tensor:
-        warnings.of_dense_mask(self.registered_name)
+        text = "meets a model that computes with its attention mask, which takes quadratic memory"
+        registry.warn(self.registered_name, text)
         return self.as_tensor()
 
     def __getattr__(self, name: str) -> Any:

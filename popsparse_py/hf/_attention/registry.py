@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+import warnings
 from typing import Any, NamedTuple
 
+from ..._compat.tracing import assume_constant_result
 from ..._ops.attention.pattern_queries import calls_function
 from ..._ops.export.mask_args import read_patterns, write_patterns
 from ..._utils import checks
@@ -106,6 +108,13 @@ REGISTERED: dict[str, Settings] = {}
 def of_config(config: Any) -> Settings | None:
     """Returns None if the config names an attention that is not ours."""
     return REGISTERED.get(getattr(config, "_attn_implementation", ""))
+
+
+@assume_constant_result
+def warn(name: str, text: str) -> None:
+    """Says that a pattern leaves a part of a model dense or slow. It breaks no compiled graph."""
+    if not REGISTERED[name].is_dense:
+        warnings.warn(f"the pattern {REGISTERED[name].description} {text}", stacklevel=2)
 
 
 def _patterns(name: str, given: Any) -> tuple[Pattern, ...]:
