@@ -29,12 +29,12 @@ test-py38: .venv-py38/built
 	$(ONE_THREAD) $(OLD_BIN)/python $(PYTEST)
 
 # The native module does not link to libtorch, so the one that is built in the tree serves.
-# conda-forge's Inductor finds its headers through CONDA_PREFIX.
+# conda-forge's Inductor finds its headers through CONDA_PREFIX. WITHOUT names tests to leave out.
 test-torch: .venv/built $(TORCH_ENVS)-$(TORCH)/installed
 	export CONDA_PREFIX="$(abspath $(TORCH_ENVS)-$(TORCH))" PYTHONPATH="$(CURDIR)" $(ONE_THREAD) && \
 		"$$CONDA_PREFIX/bin/python" $(PYTEST) \
-		-k 'compil or export or torch_internals' tests/compile tests/formats/test_compiled.py \
-		tests/models tests/test_torch_internals.py tests/test_transforms.py
+		-k '(compil or export or torch_internals) $(WITHOUT:%=and not %)' tests/compile tests/models \
+		tests/formats/test_compiled.py tests/test_torch_internals.py tests/test_transforms.py
 
 test-torch-all:
 	for version in $(TORCHES); do $(MAKE) test-torch TORCH=$$version || exit; done

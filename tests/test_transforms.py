@@ -81,7 +81,7 @@ def test_jit_tracing_is_refused(ours, expected):
         torch.jit.trace(ours, sample())
 
 
-@pytest.mark.skipif(not hasattr(torch, "export"), reason="torch.export came with torch 2.1")
+@pytest.mark.skipif(not versions.HAS_EXPORT, reason="needs torch 2.7 or later")
 def test_an_exported_model_equals_the_eager_one():
     model = torch.nn.Sequential(
         ps.nn.BlockSparseAttention(8, 2, P.sliding_window(5)), ps.nn.BlockSparseLinear(8, 8, LAYOUT)

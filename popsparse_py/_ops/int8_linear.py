@@ -172,17 +172,17 @@ class _StraightThrough(torch.autograd.Function):
         ctx: Any, weight: Tensor, scale: Tensor, bias: Tensor | None, input: Tensor, layout: Layout
     ) -> Tensor:
         ctx.save_for_backward(weight, scale)
-        ctx.layout = dispatch.for_backward(layout)
+        ctx.layout, ctx.backend = dispatch.for_backward(layout), _backends.name_for(input)
         return quantized_linear(weight, scale, bias, input, layout)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, scale = ctx.saved_tensors
+        grad, backend = dispatch.grad_output(grad, ctx.backend)
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         grad_input = None
         if ctx.needs_input_grad[3]:
             scaled = grad * scale  # at least float32, since it would underflow in float16
-            steps = weight.to(scaled.dtype)
-            grad_input = matmul.spmm(steps[None], scaled[None, None], ctx.layout, False, True)
-            grad_input = grad_input[0, 0]
+            operands = weight.to(scaled.dtype)[None], scaled[None, None]
+            grad_input = matmul.spmm(*operands, ctx.layout, False, True, backend)[0, 0]
         return None, None, grad_bias, grad_input, None
