@@ -225,3 +225,13 @@ def test_a_cache_thinned_in_one_layer_is_taken_as_by_sdpa(thinned):
     ps.hf.register("tested", SINKS)
     with pytest.raises(ValueError, match="positions are unknown"):
         step(ours)
+
+
+def test_a_new_pattern_raises_at_the_first_query_that_needs_a_dropped_key():
+    model, _ = build("llama", SINKS, num_hidden_layers=1)
+    ids, cache = torch.randint(1, 50, (1, 23)), ps.hf.EvictingCache(model)
+    model(ids[:, :20], past_key_values=cache)
+    ps.hf.register("tested", SINKS | P.global_tokens([22]))
+    assert_close(model(ids[:, 20:22], past_key_values=cache).logits, model(ids).logits[:, 20:22])
+    with pytest.raises(ValueError, match="has dropped keys that the model now needs"):
+        model(ids[:, 22:], past_key_values=cache)

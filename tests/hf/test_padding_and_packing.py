@@ -133,3 +133,10 @@ def test_positions_may_start_above_zero_skip_and_repeat():
     assert_close(*(model(ids, position_ids=positions * 0).logits for model in (ours, eager)))
     with pytest.raises(ValueError, match="need an empty cache"):
         ours(ids, position_ids=positions, past_key_values=ours(ids).past_key_values)
+
+
+def test_a_dense_tail_after_gaps_keeps_to_the_model_s_own_chunks():
+    model, _ = build("llama4_text", SINKS, dense_tail=6, num_hidden_layers=1)
+    batch = with_gaps()
+    actual = model(**batch).logits[batch["attention_mask"] == 1]
+    assert_close(actual, each_alone(model, samples(batch)))

@@ -107,3 +107,14 @@ def test_a_mask_moves_as_a_tensor_would(hooks):
     with pytest.warns(UserWarning, match="computes with its attention mask"):
         assert (moved + 0).is_meta
         assert mask.to(torch.bool).tolist() == [[[[False, True], [False, False]]]]
+
+
+def test_a_model_s_own_selection_follows_its_keys_across_a_gap(hooks):
+    from transformers.masking_utils import causal_mask_function
+
+    real, x = torch.tensor([[True, False, True, True]]), torch.randn(1, 2, 4, 4)
+    sizes = {"batch_size": 1, "q_length": 4, "kv_length": 4}
+    mask = hooks[0](**sizes, mask_function=causal_mask_function, attention_mask=real)
+    only_itself = torch.tensor([[[n, -1] for n in range(4)]])
+    out, _ = hooks[1](torch.nn.Module(), x, x, x, mask, indices=only_itself)
+    torch.testing.assert_close(out[real], x.transpose(1, 2)[real])
