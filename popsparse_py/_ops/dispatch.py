@@ -56,7 +56,8 @@ def for_backward(layout: Layout) -> Layout:
     """Returns a layout to keep in `ctx`. Dynamo saves a symbolic size only if forward uses it."""
     if not tracing.is_compiling():
         return layout
-    groups, rows, cols, count, height, width = [size + 0 for size in sizes_of(layout)]
+    # The condition always holds. Without it, torch 2.14 would defer each sum until backward.
+    groups, rows, cols, count, height, width = [x + 0 for x in sizes_of(layout) if x >= 0]
     sizes = {"groups": groups, "shape": (rows, cols), "num_blocks": count, "block": (height, width)}
     return Layout._in_graph(layout._handle, layout, **sizes)
 
