@@ -11,7 +11,16 @@ from torch import Tensor
 from ._compat import handles, tracing, versions
 from ._compat.custom_op import custom_op
 from ._compat.tracing import dynamo_disable
-from ._layout import builder, from_coo, from_mask, limits, lowering, render, serialization
+from ._layout import (
+    builder,
+    from_coo,
+    from_mask,
+    int8_form,
+    limits,
+    lowering,
+    render,
+    serialization,
+)
 from ._layout.arithmetic import Pair
 from ._layout.index import BlockIndex, Geometry
 from ._utils import checks
@@ -88,6 +97,7 @@ class Layout:
             groups=index.groups,
             grouped=index.grouped,
             num_blocks=index.num_blocks,
+            _rotation=index.rotation,
             _index=index,
             _handle=handle,
             _token=handles.token(index),
@@ -111,7 +121,7 @@ class Layout:
         """For Dynamo: returns a layout whose index exists only once the graph has run."""
         layout = Layout(_NO_INDEX)
         if like is not None:
-            for name in ("shape", "block", "groups", "grouped", "num_blocks"):
+            for name in ("shape", "block", "groups", "grouped", "num_blocks", "_rotation"):
                 object.__setattr__(layout, name, getattr(like, name))
         object.__setattr__(layout, "_handle", handle)
         for name, value in members.items():
@@ -366,10 +376,11 @@ class Layout:
         raise AttributeError(f"a Layout is immutable, so {name} cannot be deleted")
 
     def __getstate__(self) -> bytes:
-        return serialization.encode(self._index).astype("<i4", copy=False).tobytes()
+        encode = int8_form.encode if self._rotation > 1 else serialization.encode
+        return encode(self._index).astype("<i4", copy=False).tobytes()
 
     def __setstate__(self, state: bytes) -> None:
-        Layout.__init__(self, serialization.decode(np.frombuffer(state, "<i4")))
+        Layout.__init__(self, int8_form.decode(np.frombuffer(state, "<i4")))
 
     def __deepcopy__(self, memo: object) -> Layout:
         return self

@@ -43,12 +43,12 @@ struct InstructionSet {
   void choose(const Layout &layout, const Choice &problem, int threads) const {
     general->choose(layout, problem, threads);
   }
-  void quantizedLinear(const Layout &layout, const QuantizedLinear &problem, int threads) const {
+  void quantizedLinear(const QuantizedLinear &problem, int threads) const {
     // A few rows are quick only if a block fills whole vectors. All sets give the same bits.
-    const Index width = layout.blockWidth, weights = layout.blockElements();
+    const Index width = problem.layout->blockWidth, weights = problem.layout->blockElements();
     const bool suitsNarrow = problem.input.size[2] <= 4 && width >= 4 && !(width & (width - 1)) &&
                              weights % 16 == 0 && weights % 64 != 0;
-    (narrowInt8 && suitsNarrow ? narrowInt8 : int8)->linear(layout, problem, threads);
+    (narrowInt8 && suitsNarrow ? narrowInt8 : int8)->linear(problem, threads);
   }
 
 private:

@@ -5,6 +5,7 @@
 #include "kernels/attention/forward.hpp"
 #include "kernels/matmul/sddmm.hpp"
 #include "kernels/matmul/spmm.hpp"
+#include "kernels/rms_norm.hpp"
 #include "kernels/simd/peak.hpp"
 #include "kernels/softmax.hpp"
 #include "kernels/topk/select.hpp"
@@ -34,6 +35,7 @@ const Kernels POPSPARSE_ISA = {
       const bool precise = problem.attention.k.dtype == DType::Float64;
       (precise ? summarise<double> : summarise<float>)(problem, threads);
     },
+    rmsNorm,
     peakLoop,
 };
 

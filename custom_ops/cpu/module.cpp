@@ -1,6 +1,7 @@
 // The Python module. It checks every operand against the layout, and makes the results itself.
 #include "../core/sub_block_mask.hpp"
 #include "binding/attention.hpp"
+#include "binding/int8.hpp"
 #include "instruction_sets.hpp"
 
 #include <utility>
@@ -69,26 +70,38 @@ public:
     return out.source;
   }
 
-  py::object quantizedLinear(const OwnedLayout &layout, py::handle weights, py::handle scales,
-                             py::handle biases, py::handle rows) const {
-    OwnedLayout::require(layout.groups == 1, "it has groups");
-    for (Index row = 0;
-         layout.gridCols() * layout.blockWidth > kMostQuantizedInputs && row < layout.gridRows();
-         ++row)
-      OwnedLayout::require((layout.rowOffsets[row + 1] - layout.rowOffsets[row]) *
-                                   layout.blockWidth <=
-                               kMostQuantizedInputs,
-                           "an output has too many inputs for an int32 sum");
-    const Operand weight = read_("weight", weights), scale = read_("scale", scales);
-    const Operand bias = read_.optional("bias", biases), input = read_("the input", rows);
-    weight.require(DType::Int8, valueSizes(layout, 1)).requireContiguous();
-    scale.require(DType::Float32, {1, 1, 1, layout.rows});
-    bias.require(std::min(bias.dtype, DType::BFloat16), {1, 1, 1, layout.rows});
-    input.require(std::min(input.dtype, DType::BFloat16), {1, 1, kAnySize, layout.cols});
-    const Operand out = read_.result(input, input.dtype, {1, 1, input.size[2], layout.rows}, 2);
+  py::object quantizedLinear(const py::tuple &layer, py::handle rows) const {
+    const Int8LayerInputs in(read_, layer);
+    const Operand input = floatRows(rows, in.layout->cols), out = rowsLike(input, in.layout->rows);
     if (!isEmpty(out))
-      run(&InstructionSet::quantizedLinear, layout,
-          QuantizedLinear{weight, scale, bias, input, out});
+      release([&](int threads) { kernels_.quantizedLinear({in, input, out}, threads); });
+    return out.source;
+  }
+
+  py::object gatedMlp(const py::tuple &gateLayer, const py::tuple &upLayer,
+                      const py::tuple &downLayer, py::handle rows, float linearTerm,
+                      float cubicTerm) const {
+    const Int8LayerInputs gate(read_, gateLayer), up(read_, upLayer), down(read_, downLayer);
+    if (up.layout->rows != gate.layout->rows || up.layout->cols != gate.layout->cols ||
+        down.layout->cols != gate.layout->rows || gate.layout->rows == 0)
+      throw py::value_error("the layers of a gated MLP have sizes that do not fit");
+    const Operand input = floatRows(rows, gate.layout->cols),
+                  out = rowsLike(input, down.layout->rows);
+    if (!isEmpty(out))
+      release([&](int threads) {
+        kernels_.int8->gatedMlp({gate, up, down, input, out, linearTerm, cubicTerm}, threads);
+      });
+    return out.source;
+  }
+
+  py::object rmsNorm(py::handle rows, py::handle weights, float epsilon, float offset) const {
+    const Operand weight = read_("weight", weights);
+    weight.require(std::min(weight.dtype, DType::BFloat16), {1, 1, 1, kAnySize});
+    const Operand input = floatRows(rows, weight.size[3]), out = rowsLike(input, weight.size[3]);
+    if (!isEmpty(out))
+      release([&](int threads) {
+        kernels_.general->rmsNorm({input, weight, out, epsilon, offset}, threads);
+      });
     return out.source;
   }
 
@@ -177,11 +190,8 @@ public:
     Summarise problem = {{}, {values, counts, width, bounds}};
     problem.attention.q = problem.attention.k = k;
     problem.attention.keyMask = keyMask.require(DType::Bool, {1, 1, batch, k.size[2]});
-    if (!isEmpty(counts)) {
-      const int count = threads();
-      const py::gil_scoped_release released;
-      kernels_.general->summarise(problem, count);
-    }
+    if (!isEmpty(counts))
+      release([&](int threads) { kernels_.general->summarise(problem, threads); });
     return py::make_tuple(values.source, counts.source);
   }
 
@@ -217,12 +227,29 @@ public:
 private:
   int threads() const { return torch_.threads().cast<int>(); }
 
+  /// Calls `f(threads)` without the GIL.
+  template <class F> void release(const F &f) const {
+    const int count = threads();
+    const py::gil_scoped_release released;
+    f(count);
+  }
+
   template <class Problem>
   void run(void (InstructionSet::*kernel)(const Layout &, const Problem &, int) const,
            const Layout &layout, const Problem &problem) const {
-    const int count = threads();
-    const py::gil_scoped_release released;
-    (kernels_.*kernel)(layout, problem, count);
+    release([&](int threads) { (kernels_.*kernel)(layout, problem, threads); });
+  }
+
+  /// [rows, width] in float32 or a half type. Leading dimensions of size 1 are allowed.
+  Operand floatRows(py::handle given, Index width) const {
+    Operand rows = read_("the input", given);
+    rows.require(std::min(rows.dtype, DType::BFloat16), {1, 1, kAnySize, width});
+    return rows;
+  }
+
+  /// A result with the rank, rows and dtype of `input`.
+  Operand rowsLike(const Operand &input, Index width) const {
+    return read_.result(input, input.dtype, {1, 1, input.size[2], width}, std::max(input.rank, 1));
   }
 
   const InstructionSet kernels_;
@@ -250,6 +277,8 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<std::string>())
       .def("matmul", &Runner::spmm)
       .def("quantized_linear", &Runner::quantizedLinear)
+      .def("gated_mlp", &Runner::gatedMlp)
+      .def("rms_norm", &Runner::rmsNorm)
       .def("sampled", &Runner::sddmm)
       .def("softmax", &Runner::softmax)
       .def("attention", &Runner::attention)

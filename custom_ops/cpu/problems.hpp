@@ -41,10 +41,32 @@ struct Spmm {
 /// The most stored inputs of one output, whose products then fit in an int32.
 constexpr Index kMostQuantizedInputs = 1 << 17;
 
-/// out = input @ (scale * weight).T + bias, with each row of the input quantized. `weight` is
-/// contiguous int8, and whole blocks count. `scale` is float32, and `bias` is optional.
-struct QuantizedLinear {
-  Tensor weight, scale, bias, input, out;
+constexpr Index kLargestRotation = 64;
+
+/// `weight` is contiguous int8, and whole blocks count. `scale` is float32, and `bias` is optional.
+struct Int8Layer {
+  const Layout *layout;
+  Tensor weight, scale, bias;
+  Index rotation = 1; ///< How many neighbouring inputs are rotated together; see int8/rotation.hpp.
+};
+
+/// out = input @ (scale * weight).T + bias, with each row of the input rotated and quantized.
+struct QuantizedLinear : Int8Layer {
+  Tensor input, out;
+};
+
+/// out = down(activation(gate(input)) * up(input)). The activation is
+/// x * sigmoid(linearTerm * x + cubicTerm * x^3), which covers SiLU and the tanh form of GELU.
+struct GatedMlp {
+  Int8Layer gate, up, down;
+  Tensor input, out;
+  float linearTerm, cubicTerm;
+};
+
+/// out = input / sqrt(mean(input^2) + epsilon) * (weight + weightOffset), along each row.
+struct RmsNorm {
+  Tensor input, weight, out;
+  float epsilon, weightOffset;
 };
 
 /// out = a @ b at the kept elements.
@@ -122,12 +144,14 @@ struct Kernels {
   void (*attentionBackward)(const Layout &, const Attention &, int threads);
   void (*choose)(const Layout &, const Choice &, int threads);
   void (*summarise)(const Summarise &, int threads);
+  void (*rmsNorm)(const RmsNorm &, int threads);
   /// Runs nothing but multiply-adds, and returns how many float operations that was.
   double (*peakLoop)(Index steps, int threads);
 };
 
 struct Int8Kernels {
-  void (*linear)(const Layout &, const QuantizedLinear &, int threads);
+  void (*linear)(const QuantizedLinear &, int threads);
+  void (*gatedMlp)(const GatedMlp &, int threads);
 };
 
 /// Each returns false if it leaves the problem to `Kernels`.

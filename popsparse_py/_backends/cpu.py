@@ -59,6 +59,12 @@ def _is_scattered(index: BlockIndex) -> bool:
     return height * sum(map(len, strips)) < 4 * int(distinct)
 
 
+def _int8_layer(weight: Tensor, scale: Tensor, bias: Tensor | None, index: BlockIndex) -> Any:
+    if bias is not None and bias.dtype is torch.float64:
+        bias = bias.float()
+    return index.derived(_by_rows, _by_rows), weight.contiguous(), scale, bias, index.rotation
+
+
 def _in_native_types(options: AttentionOptions, q: Tensor) -> AttentionOptions:
     if options.scale_tensor is not None:
         options = options._replace(scale=options.scale_tensor.item())
@@ -98,10 +104,24 @@ class CpuKernels:
     ) -> Tensor:
         if input.dtype is torch.float64:
             return self.quantized_linear(weight, scale, bias, index, input.float()).double()
-        if bias is not None and bias.dtype is torch.float64:
-            bias = bias.float()
-        layout = index.derived(_by_rows, _by_rows)
-        return self._native.quantized_linear(layout, weight.contiguous(), scale, bias, input)
+        return self._native.quantized_linear(_int8_layer(weight, scale, bias, index), input)
+
+    def gated_mlp(
+        self, layers: Any, input: Tensor, linear_term: float, cubic_term: float
+    ) -> Tensor:
+        """`down(activation(gate(input)) * up(input))`, for the operands of those three int8 layers.
+
+        The activation is `x * sigmoid(linear_term * x + cubic_term * x**3)`.
+        """
+        gate, up, down = [_int8_layer(*operands) for operands in layers]
+        return self._native.gated_mlp(gate, up, down, input, linear_term, cubic_term)
+
+    def rms_norm(self, input: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+        """Normalizes each row, and multiplies it by `weight + offset`."""
+        return self._native.rms_norm(input, weight, epsilon, offset)
+
+    def has_fast_bfloat16(self) -> bool:
+        return self.instruction_set.endswith("bf16")
 
     def sddmm(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
         return self._native.sampled(index.derived(_for_sddmm, _for_sddmm), a, b)

@@ -131,6 +131,7 @@ class Int8Backend(Protocol):
         `weight` is int8 `[blocks, height, width]`, and must be zero outside the mask. `scale` is
         float32 `[outputs]`, and `bias` has any float dtype. In float32, from left to right:
 
+            row = rotate(row, index.rotation)
             s = max(amax(abs(row)) / 127, tiny), or NaN unless the whole row is finite
             out = exact_sum(round(row * (1 / s)) * weight) * scale * s + bias
         """

@@ -6,7 +6,7 @@ It writes a model as first released: with other names, fused projections, or a t
 from __future__ import annotations
 
 import copy
-from typing import Any, Iterable, Mapping
+from typing import Any, Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -107,3 +107,26 @@ def _from_original_format(model: Any, state_dict: Mapping[str, Tensor]) -> dict[
         for key, value in converter.convert(name, model=model, config=model.config).items():
             restored[key] = value[0] if isinstance(value, list) else value
     return restored
+
+
+def untie(model: nn.Module, layers: Collection[Any]) -> None:
+    """Keeps transformers from tying these converted layers to other modules, such as embeddings.
+
+    The config stays as it is, since `tie_word_embeddings` also changes what some models compute.
+    """
+    owner: Any
+    for owner in filter(is_pretrained, model.modules()):
+        ties, names = getattr(owner, "all_tied_weights_keys", {}), dict(owner.named_modules())
+
+        def is_converted(key: str, names: Any = names) -> bool:
+            return names.get(key.rpartition(".")[0]) in layers
+
+        broken = {key for key, source in ties.items() if is_converted(key) != is_converted(source)}
+        if broken:
+            own = owner.get_expanded_tied_weights_keys().items()
+            owner._tied_weights_keys = {key: source for key, source in own if key not in broken}
+            owner.all_tied_weights_keys = {x: y for x, y in ties.items() if x not in broken}
+        for key in filter(is_converted, {*broken, *map(ties.get, broken)}):
+            path, _, name = key.rpartition(".")
+            if name == "bias":  # saving refuses a tensor that is shared and not tied
+                names[path].bias = copy.deepcopy(names[path].bias)

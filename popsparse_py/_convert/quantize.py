@@ -1,4 +1,4 @@
-"""`quantize`: gives the block-sparse layers of a model int8 weights."""
+"""`quantize`: gives the linear layers of a model int8 weights."""
 
 from __future__ import annotations
 
@@ -7,26 +7,32 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
+from ..layout import Layout
 from ..nn import _copying, _int8, _weights
+from ..patterns import full
 from . import find_modules, replace
 from .report import LayerReport, Report, bytes_of, model_bytes
 from .weight_readers import weight_readers
 
 _ALREADY_INT8 = "it is already int8"
 _IN_ADAPTER = "it is part of an adapter"
+_DENSE_BLOCK = 16, 64  # as wide as the largest rotation
 _MAX_NAMED = 3  # layers in the warning
 
 
-def quantize(model: nn.Module, *, include: find_modules.Include = None) -> Report:
+def quantize(
+    model: nn.Module, *, include: find_modules.Include = None, dense: bool = False
+) -> Report:
     """Replaces each `BlockSparseLinear` with a `QuantizedBlockSparseLinear`, in place.
 
     The new layers are for inference. They have per-channel int8 weights and quantize their
     activations dynamically, per token, so they need no calibration. Inputs and outputs stay floats.
-    Ties and custom attributes carry over, and a mask or parametrization is applied. Dense layers
-    stay as they are. Adapters stay in floats, and can go on training.
+    Ties and custom attributes carry over, and a mask or parametrization is applied. Adapters stay
+    in floats, and can go on training.
 
-    A sparse layer stays in floats, with a warning and the reason in the report, if:
+    A layer stays in floats, with a warning and the reason in the report, if:
 
     - it has hooks or its own `forward`.
     - a parent reads its `.weight`, or reads `.weight.dtype` with no test for integers, and so would
@@ -36,6 +42,8 @@ def quantize(model: nn.Module, *, include: find_modules.Include = None) -> Repor
     Args:
         model: A model or a single layer, which is unchanged if this raises.
         include: The layers to convert, as for `sparsify`.
+        dense: Also convert `nn.Linear` and transformers' `Conv1D`, with all their blocks kept. An
+            output head that is tied to the embeddings gets a weight of its own.
 
     Returns:
         A report like that of `sparsify`.
@@ -51,36 +59,63 @@ def quantize(model: nn.Module, *, include: find_modules.Include = None) -> Repor
         (['0'], torch.int8)
     """
     find_modules.check_model(model)
-    sparse = {x: names for x, names in find_modules.names_of(model).items() if replace.is_sparse(x)}
-    included: dict[str, Any] = find_modules.select(sparse, include, "block-sparse layer")
-    readers, has_adapters = _dtype_readers(model), find_modules.has_adapters(model)
-    report, replacements = Report(), {}
-    rounded: dict[Any, tuple[nn.Parameter, nn.Parameter]] = {}  # tied weights stay tied
-    for name, layer in included.items():
-        reason = _reason_to_skip(name, layer, readers.get(layer))
-        if reason is None:
-            weight, layout = _copying.current_weight(layer), layer.layout
-            key = weight if isinstance(weight, nn.Parameter) else layer, layout
-            if key not in rounded:
-                steps, scale = _int8.quantized(f"layer {name!r}", weight, layout)
-                requires_grad = replace.is_trainable(layer)
-                rounded[key] = nn.Parameter(steps, False), nn.Parameter(scale, requires_grad)
-            replacements[layer] = replace.quantized_like(layer, *rounded[key], layout, weight.dtype)
-            replacements[layer].straight_through = has_adapters
-        sizes = bytes_of(layer), bytes_of(replacements.get(layer, layer))
-        report[name] = LayerReport(layer.layout.density, *sizes, reason)
-    report.model_bytes = model_bytes(model)
-    _warn(report)  # before the swap, since a filter can turn a warning into an error
+    if not isinstance(dense, bool):
+        raise TypeError(f"dense must be True or False, got {dense!r}")
+    report, replacements = plan(model, include, dense)
+    _warn(report, dense)  # before the swap, since a filter can turn a warning into an error
     replace.replace(model, replacements)
     return report
 
 
+def plan(model: nn.Module, include: Any, dense: bool) -> tuple[Report, dict[Any, Any]]:
+    """The report, and the int8 replacement of each layer. The model is not changed."""
+    linear = replace.candidates(model, False) if dense else {}
+    layers = {
+        layer: names
+        for layer, names in find_modules.names_of(model).items()
+        if layer in linear or replace.is_sparse(layer)
+    }
+    kind = "linear layer" if dense else "block-sparse layer"
+    included: dict[str, Any] = find_modules.select(layers, include, kind)
+    readers, has_adapters = _dtype_readers(model), find_modules.has_adapters(model)
+    report, replacements = Report(), {}
+    rounded: dict[Any, Any] = {}  # tied weights stay tied
+    for name, layer in included.items():
+        reason, is_sparse = (
+            _reason_to_skip(name, layer, readers.get(layer)),
+            replace.is_sparse(layer),
+        )
+        if reason is None:
+            weight = _copying.current_weight(layer)
+            form = layer.layout if is_sparse else find_modules.is_conv1d(layer)
+            key = weight if isinstance(weight, nn.Parameter) else layer, form
+            if key not in rounded:
+                rounded[key] = _rounded(f"layer {name!r}", layer, weight)
+            replacements[layer] = replace.quantized_like(layer, *rounded[key], weight.dtype)
+            replacements[layer].straight_through = has_adapters
+        sizes = bytes_of(layer), bytes_of(replacements.get(layer, layer))
+        report[name] = LayerReport(layer.layout.density if is_sparse else 1.0, *sizes, reason)
+    report.model_bytes = model_bytes(model)
+    return report, replacements
+
+
+def _rounded(name: str, layer: Any, weight: Any) -> tuple[nn.Parameter, nn.Parameter, Layout]:
+    if replace.is_sparse(layer):
+        layout = layer.layout
+    elif is_lazy(weight):
+        raise ValueError(f"the weight of {name} must hold values: run the model once")
+    else:
+        matrix = replace.matrix_of(layer).detach()
+        layout = Layout.from_pattern(full(), matrix.shape, _DENSE_BLOCK)
+        weight = _weights.split(matrix, _DENSE_BLOCK).flatten(0, 1)
+    layout = _int8.rotated(layout)
+    integers, scale = _int8.quantized(name, weight, layout)
+    return nn.Parameter(integers, False), nn.Parameter(scale, replace.is_trainable(layer)), layout
+
+
 def dequantized(layer: Any) -> nn.Module:
     """The float replacement of an int8 layer, with the same layout and the rounded weights."""
-    layout = layer.layout
-    scales = _weights.split(layer.scale.detach()[:, None], (layout.block[0], 1))[:, 0]
-    blocks = layer.weight * scales[layout.block_indices()[1]]
-    return replace.sparse_like(layer, blocks.to(layer.dtype), layout)
+    return replace.sparse_like(layer, layer._float_blocks(), layer.layout)
 
 
 def _dtype_readers(model: nn.Module) -> dict[nn.Module, str]:
@@ -118,14 +153,15 @@ def _reason_to_skip(name: str, layer: nn.Module, reader: str | None) -> str | No
     return replace.lost_behavior(layer, for_inference=True) or reads
 
 
-def _warn(report: Report) -> None:
+def _warn(report: Report, dense: bool) -> None:
     left = [
         f"{name!r}, since {layer.reason}"
         for name, layer in report.items()
         if layer.reason not in (None, _ALREADY_INT8, _IN_ADAPTER)
     ]
     if not report:
-        warnings.warn("quantize found no block-sparse layer: call sparsify first", stacklevel=3)
+        missing = "linear layer" if dense else "block-sparse layer: call sparsify first"
+        warnings.warn(f"quantize found no {missing}", stacklevel=3)
     elif left:
         count = f"quantize left {len(left)} of {len(report)} layers in floats"
         warnings.warn(f"{count}: {'; '.join(left[:_MAX_NAMED])}", stacklevel=3)

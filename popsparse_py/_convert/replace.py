@@ -152,6 +152,7 @@ def replace(model: Any, replacements: Mapping[Any, Any]) -> None:
         else:
             hooks.rebind(new)
     interrupts.run_to_completion(lambda: swap(model, replacements))
+    hf_checkpoint.untie(model, [new for old, new in replacements.items() if is_dense(old)])
     update_save_format(model)
 
 

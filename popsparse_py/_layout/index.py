@@ -81,6 +81,8 @@ class BlockIndex:
         # Above 1 only inside attention, for batch elements at different positions: the groups are
         # then those of the first element, then those of the second, and so on.
         self.samples = 1
+        # Above 1 only inside an int8 layer: so many neighbouring inputs are rotated together.
+        self.rotation = 1
         self.nbytes = row_offsets.nbytes + cols.nbytes + tile_ids.nbytes + tiles.nbytes
         self._derived: dict[Hashable, Any] = {}
 
@@ -152,6 +154,7 @@ class BlockIndex:
 
     def _hash(self) -> str:
         state = hashlib.sha256(repr(tuple(self.geometry)).encode())
+        state.update(bytes(self.rotation - 1))
         for array in self.arrays:
             state.update(array.reshape(-1).data)
         return state.hexdigest()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _backends
+from .._backends.portable import rotation
 from .._compat import autocast, tracing
 from .._compat.custom_op import custom_op, no_gradient
 from .._utils import checks
@@ -185,4 +186,5 @@ class _StraightThrough(torch.autograd.Function):
             scaled = grad * scale  # at least float32, since it would underflow in float16
             operands = weight.to(scaled.dtype)[None], scaled[None, None]
             grad_input = matmul.spmm(*operands, ctx.layout, False, True, backend)[0, 0]
+            grad_input = rotation.rotate_back(grad_input, ctx.layout._rotation)
         return None, None, grad_bias, grad_input, None

@@ -103,6 +103,7 @@ class _Quantizer(HfQuantizer):
                 if form is not None:
                     self._forms[layer] = (*form, replace.matrix_of(layer).dtype)
                     _take_shapes(layer, saved, prefixes[0], form[1])
+        hf_checkpoint.untie(model, [x for x, form in self._forms.items() if form[1]])
         own = model.state_dict()
         self._shapes = {key: value.shape for key, value in own.items() if isinstance(value, Tensor)}
         # Fail before loading, which would allocate dense weights for the unmatched layers.

@@ -61,7 +61,7 @@ def plan_load(
 def saved_layout(state_dict: Mapping[str, Any], prefix: str, shape: Pair, is_int8: bool) -> Layout:
     """The layout of one saved layer. Raises `ValueError` unless it fits `shape`."""
     try:
-        layout = Layout.from_tensor(_int8.without_tag(state_dict[prefix + "layout"], is_int8))
+        layout = _int8.decode(state_dict[prefix + "layout"], is_int8)
         _layout_buffer.require_fit(layout, shape)
     except (RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"cannot load {prefix}layout: {error}") from None

@@ -12,14 +12,17 @@ from typing import Any, Mapping
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .._backends.interface import INT8_LARGEST, INT8_LONGEST_SUM, acc_dtype
+from .._backends.portable import rotation
 from .._backends.portable.blocks import fill_masked
-from .._layout import serialization
+from .._layout import int8_form, serialization
 from .._utils import checks
 from ..layout import Layout
 
-_VERSION = 1  # the tag is minus this, since a plain layout starts with a positive word
+_CHUNK_ELEMENTS = 2**20
+_TINY = torch.finfo(torch.float32).tiny
 _REMEDY = "ps.load_sparse gives each layer of a model the kind that was saved"
 SHARDS_REMEDY = (
     "If the checkpoint is sharded, merge the shards into one state_dict and load that, or use "
@@ -27,29 +30,32 @@ SHARDS_REMEDY = (
 )
 
 
+def rotated(layout: Layout) -> Layout:
+    """The layout that a newly quantized layer holds."""
+    return Layout(int8_form.rotated(layout._index))
+
+
 def encode(layout: Layout, is_int8: bool) -> np.ndarray:
     """The contents of a layer's `layout` tensor."""
-    serialized = serialization.encode(layout._index)
-    return np.insert(serialized, 0, -_VERSION) if is_int8 else serialized
+    return (int8_form if is_int8 else serialization).encode(layout._index)
 
 
 def has_tag(serialized: Any) -> bool:
     return _first_word(serialized) < 0
 
 
-def without_tag(serialized: Any, is_int8: bool) -> Any:
-    """The serialized layout alone. Raises if a layer of the other kind saved it."""
+def decode(serialized: Any, is_int8: bool) -> Layout:
+    """Reads a tensor or an array. Raises if a layer of the other kind saved it."""
     first = _first_word(serialized)
-    if first < -_VERSION:
-        raise ValueError(
-            f"it has version {-first} of the int8 format, but this release reads only up to "
-            f"version {_VERSION}: upgrade popsparse_py"
-        )
     if first < 0 and not is_int8:
         raise ValueError(f"it is an int8 layer's, but this layer holds floats: {_REMEDY}")
     if first > 0 and is_int8:
         raise ValueError(f"it is a float layer's, but this layer is int8: {_REMEDY}")
-    return serialized[1:] if first < 0 else serialized
+    if isinstance(serialized, np.ndarray):
+        return Layout(int8_form.decode(serialized))
+    if first < 0 and serialized.dtype is torch.int32:
+        return Layout(int8_form.decode(serialized.cpu().numpy()))
+    return Layout.from_tensor(serialized)
 
 
 def _first_word(serialized: Any) -> int:
@@ -75,23 +81,39 @@ def check_sums(name: str, layout: Layout) -> None:
 
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)
 def quantized(name: str, weight: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     """Float `[blocks, height, width]` as int8, and the float32 scale of each output."""
     if weight.is_meta:
         raise ValueError(f"the weight of {name} must hold values, but it is on 'meta'")
     checks.floating(f"the weight of {name}", weight)
     check_sums(name, layout)
-    index = layout._index
-    values = fill_masked(weight.to(acc_dtype(weight.dtype)), index)
-    rows = layout.block_indices()[1].to(weight.device)
-    peaks = values.abs().amax(2).float()
-    if not peaks.isfinite().all():
-        raise ValueError(f"the weight of {name} must be finite in float32 to be quantized")
-    scale = peaks.new_zeros(index.grid[0], layout.block[0])
-    scale.scatter_reduce_(0, rows[:, None].expand(peaks.shape), peaks, "amax")
-    scale = (scale / INT8_LARGEST).clamp_(min=torch.finfo(torch.float32).tiny)
-    steps = (values / scale[rows, :, None]).round_()
-    return steps.to(torch.int8).contiguous(), scale.flatten()[: layout.shape[0]].clone()
+    index, size, height = layout._index, layout._rotation, layout.block[0]
+    values, rows = fill_masked(weight, index), layout.block_indices()[1].to(weight.device)
+    integers = torch.empty(weight.shape, dtype=torch.int8, device=weight.device)
+    scale = weight.new_zeros(index.grid[0], height, dtype=torch.float32)
+    # A few block rows at a time, since an output head in float32 can outweigh its model.
+    step = max(1, _CHUNK_ELEMENTS // max(1, height * layout.shape[1]))
+    for first in range(0, index.grid[0], step):
+        own = slice(*index.row_offsets[[first, min(first + step, index.grid[0])]].tolist())
+        part = values[own].to(acc_dtype(weight.dtype))
+        if size > 1:
+            part = (part.unflatten(2, (-1, size)) @ rotation.matrix(part, size)).flatten(2)
+        peaks = part.abs().amax(2).float()
+        if not peaks.isfinite().all():
+            raise ValueError(f"the weight of {name} must be finite in float32 to be quantized")
+        peaks = (peaks / INT8_LARGEST).clamp_(min=_TINY)
+        scale.scatter_reduce_(0, rows[own, None].expand(peaks.shape), peaks, "amax")
+        integers[own] = (part / scale[rows[own], :, None]).round_()
+    # The inputs are divided by `size` as they are rotated, and so were these weights.
+    return integers, scale.flatten()[: layout.shape[0]].clamp(min=_TINY) * size
+
+
+def dequantized(weight: Tensor, scale: Tensor, layout: Layout) -> Tensor:
+    """The float32 `[blocks, height, width]` that an int8 weight stands for."""
+    scales = functional.pad(scale.detach(), (0, -len(scale) % layout.block[0]))
+    scales = scales.view(-1, layout.block[0], 1)[layout.block_indices()[1].to(scale.device)]
+    return rotation.rotate_back(weight.float(), layout._rotation) * scales
 
 
 def check_kind(state_dict: Mapping[str, Any], prefix: str, is_int8: bool) -> None:

@@ -25,7 +25,6 @@ from .._backends.ipu import executors
 from .._compat import handles, recomputation, tracing
 from .._compat.recomputation import next_sequence_number, running_node
 from .._compat.tracing import is_compiling, write_count
-from .._layout import serialization
 from .._ops import weight_memory
 from .._ops.weight_memory import PLAIN_TYPES, WeightMemory
 from .._utils.interrupts import run_to_completion
@@ -332,8 +331,7 @@ class LayoutState:
             and not any(state.serialized == found for state in list(_living))
         )
         try:
-            array = _int8.without_tag(np.frombuffer(found, np.int32), self._is_int8)
-            layout = Layout(serialization.decode(array))
+            layout = _int8.decode(np.frombuffer(found, np.int32), self._is_int8)
         except ValueError:
             if may_be_rounded:
                 return self.layout

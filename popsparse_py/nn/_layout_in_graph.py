@@ -21,7 +21,7 @@ def for_compiler(state: Any, buffer: Tensor, for_product: bool) -> Layout:
         if for_product and not torch.is_grad_enabled() and buffer is state.buffer:
             # With no backward pass to hand it to, the product's custom op can look it up.
             return Layout._in_graph(state._handle, state.layout)
-        handle = _layer_layout_operator(buffer, state._handle, list(sizes(state.layout)))
+        handle = _layer_layout_operator(buffer, state._handle, _compiled_for(state.layout))
         return Layout._in_graph(handle, state.layout)
     if not tracing.is_exporting():
         return tracing.uncompiled(state.current)(buffer, for_product)
@@ -44,6 +44,10 @@ def sizes(layout: Layout) -> tuple[int, ...]:
     return (*layout.shape, layout.num_blocks, *layout.block, int(layout.grouped))
 
 
+def _compiled_for(layout: Layout) -> list[int]:
+    return [*sizes(layout), layout._rotation]
+
+
 def _require_in_graph(buffer: Tensor, layout: Layout, is_int8: bool) -> Tensor:
     """Adds a check to a traced program, since a state with another layout can be loaded into it."""
     if not buffer.is_meta:
@@ -61,6 +65,6 @@ def _layer_layout_operator(buffer: Tensor, state: Tensor, compiled_for: list[int
         owner()
     # Only the graph has the weight that goes with another buffer, as in `functional_call`.
     layout = owner.layout if buffer is owner.buffer else owner.reconcile(buffer, traced=True)
-    if list(sizes(layout)) != compiled_for:
+    if _compiled_for(layout) != compiled_for:
         raise ValueError(f"a compiled layer takes only layouts of its own sizes, got {layout}")
     return handles.make(owner._checked_index if layout is owner.layout else layout._index)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._backends.ipu import executors
 from .._compat import autograd, modules, tracing
+from .._layout import int8_form
 from .._ops import weight_memory
 from .._utils import checks
 from .._utils.interrupts import run_to_completion
@@ -52,7 +53,10 @@ class LayoutModule(modules.StatefulModule):
         """The kept elements of the weight matrix. Only loading and pruning change it."""
         reader = None if tracing.is_compiling() else _tool_support.buffer_reader()
         if reader is None:
-            return self._current_layout()
+            layout = self._current_layout()
+            if layout._rotation == 1 or tracing.is_compiling():
+                return layout
+            return Layout(int8_form.plain(layout._index))  # the rotation belongs to the weight
         if reader == "accelerate":
             self._may_be_offloaded = True
         return self._buffers["layout"]  # type: ignore[return-value]

@@ -22,7 +22,8 @@ class QuantizedBlockSparseLinear(LayoutModule):
     """A `BlockSparseLinear` with int8 weights, for inference. `ps.quantize` makes these.
 
     Weights have a scale for each output channel, and activations are quantized dynamically, per
-    token. Inputs and outputs are floats. The constructor gives a layer of zeros, to load into.
+    token. Both are first rotated within each block's width, which spreads outliers. Inputs and
+    outputs are floats. The constructor gives a layer of zeros, to load into.
 
     Args:
         in_features: The size of each input.
@@ -35,7 +36,8 @@ class QuantizedBlockSparseLinear(LayoutModule):
     Attributes:
         weight: int8 `[num_blocks, height, width]`, in -127 to 127, and zero outside the mask.
             `parameters()` lists it last, so `next(model.parameters()).dtype` is a float type.
-        scale: float32 `[out_features]`. Row `i` of the matrix is `scale[i]` times its integers.
+        scale: float32 `[out_features]`. Row `i` of the rotated matrix is `scale[i]` times its
+            integers; `to_dense()` gives the matrix itself.
         bias: `[out_features]`, or `None`.
         layout: The read-only `Layout`.
         straight_through: If it is set and `scale` is frozen, the input and `bias` get the gradients
@@ -81,20 +83,24 @@ class QuantizedBlockSparseLinear(LayoutModule):
 
     def forward(self, input: Tensor) -> Tensor:
         """Maps `[..., in_features]` to `[..., out_features]`, in the input's dtype."""
-        own: Any = self._parameters  # faster than attributes, which go through `__getattr__`
-        if "weight" in own and "scale" in own and "bias" in own:
-            weight, scale, bias = own["weight"], own["scale"], own["bias"]
-        else:
-            weight, scale, bias = self.weight, self.scale, self.bias
-        layout = self._state.current(self._buffers["layout"], True)
+        weight, scale, bias, layout = self._operands()
         if self.straight_through and torch.is_grad_enabled() and not scale.requires_grad:
             return straight_through_linear(weight, scale, bias, input, layout)
         return quantized_linear(weight, scale, bias, input, layout)
 
+    def _operands(self) -> tuple[Tensor, Tensor, Tensor | None, Layout]:
+        own: Any = self._parameters  # faster than attributes, which go through `__getattr__`
+        layout = self._state.current(self._buffers["layout"], True)
+        if "weight" in own and "scale" in own and "bias" in own:
+            return own["weight"], own["scale"], own["bias"], layout
+        return self.weight, self.scale, self.bias, layout
+
+    def _float_blocks(self) -> Tensor:
+        return _int8.dequantized(self.weight, self.scale, self._current_layout()).to(self.dtype)
+
     def to_dense(self) -> nn.Linear:
         """Returns an `nn.Linear` with the dequantized weights, and the layer's mode and hooks."""
-        integers = BlockSparseTensor(self.weight, self.layout).to_dense()
-        matrix = (integers * self.scale.detach()[:, None]).to(self.dtype)
+        matrix = BlockSparseTensor(self._float_blocks(), self.layout).to_dense()
         return self._dense_copy(nn.Parameter(matrix, self.scale.requires_grad))
 
     @contextlib.contextmanager

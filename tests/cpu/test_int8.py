@@ -18,11 +18,16 @@ BLOCKS = [1, 2, 4, 8, 16, 32, (1, 4), (32, 4), (32, 1), (3, 5), (6, 12), (2, 128
 @pytest.fixture(params=_native.instruction_sets())
 def linear(request):
     kernels = _native.Kernels(request.param)
-    return lambda layout, *tensors: kernels.quantized_linear(cpu._by_rows(layout._index), *tensors)
+
+    def run(layout, weight, scale, bias, x, rotation=1):
+        layer = cpu._by_rows(layout._index), weight, scale, bias, rotation
+        return kernels.quantized_linear(layer, x)
+
+    return run
 
 
-def expected(layout, weight, scale, bias, x):
-    rows = x.float()
+def expected(layout, weight, scale, bias, x, rotation=1):
+    rows = torch.from_numpy(dense.rotated(x.float().numpy(), rotation))
     step = (rows.abs().amax(1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
     sums = (rows * (1 / step)).round().double() @ dense.to_matrices(weight.double(), layout).T
     return (sums.float() * scale * step + (0 if bias is None else bias.float())).to(x.dtype)
@@ -49,6 +54,18 @@ def test_equals_integer_arithmetic(linear, block):
         dtype = draw.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
         x = draw.choice([torch.randn(rows, inputs), torch.randn(inputs, rows).T]).to(dtype)
         assert_exact(linear, layout, weight, scale / 99, draw.choice([None, bias.to(dtype)]), x)
+
+
+@pytest.mark.parametrize("rotation", [2, 4, 8, 16, 32, 64])
+def test_rotated_inputs_give_the_same_bits(linear, rotation):
+    for rows, inputs in (1, rotation), (19, 5 * rotation):
+        assert_exact(linear, *layer((9, inputs), (4, 64), 1), torch.randn(rows, inputs), rotation)
+
+
+@pytest.mark.parametrize("rotation", [0, -4, 3, 32, 128])
+def test_an_impossible_rotation_is_refused(linear, rotation):
+    with pytest.raises(ValueError, match="rotation must divide"):
+        linear(*layer((4, 48), (4, 48), 1), torch.randn(1, 48), rotation)
 
 
 @pytest.mark.parametrize("block, rows", [(16, 2), (16, 150), ((1, 4), 150), ((2, 2), 40)], ids=str)

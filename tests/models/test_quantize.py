@@ -12,6 +12,8 @@ from torch.nn.utils import parametrize, prune
 import popsparse_py as ps
 from popsparse_py._compat import versions
 
+from support.dense import rotated
+
 Int8 = ps.nn.QuantizedBlockSparseLinear
 FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float64
 NO_GRADIENT = "int8 layer is for inference"
@@ -41,10 +43,21 @@ def mlp():
     return model
 
 
+def rotation_size(layer):
+    mask, size = (
+        layer.layout.to_dense_mask(),
+        np.gcd(64, np.gcd(layer.layout.block[1], layer.in_features)),
+    )
+    while (mask.unflatten(1, (-1, size)).diff() != 0).any():
+        size //= 2
+    return size if layer.get_buffer("layout")[0] == -2 else 1
+
+
 def reference(layer, x):
     """The manual's formula, in NumPy, on the dense matrix."""
-    matrix = ps.BlockSparseTensor(layer.weight, layer.layout).to_dense().numpy().astype(np.int64)
-    rows = x.float().numpy()
+    integers = layer.weight.clone()  # which no longer knows of the rotation
+    matrix = ps.BlockSparseTensor(integers, layer.layout).to_dense().numpy().astype(np.int64)
+    rows = rotated(x.float().numpy(), rotation_size(layer))
     peaks = np.abs(rows).max(-1, keepdims=True, initial=0)
     s = np.maximum(peaks / np.float32(127), np.finfo(np.float32).tiny)
     sums = np.rint(rows * (np.float32(1) / s)).astype(np.int64) @ matrix.T
@@ -108,17 +121,15 @@ def test_a_row_that_is_not_finite_gives_nan_and_spares_the_others(backend, bad):
 
 @pytest.mark.parametrize("width", [1024, 4096])
 def test_the_longest_sum_is_exact_and_a_longer_one_is_refused(backend, width):
-    def ones(blocks):
+    def row(blocks):
         layout = ps.Layout.from_block_mask([[1] * blocks], (1, width))
-        layer = ps.nn.BlockSparseLinear(blocks * width, 1, layout, bias=False)
-        nn.init.constant_(layer.weight, 127)
-        return layer
+        return ps.nn.BlockSparseLinear(blocks * width, 1, layout, bias=False)
 
-    layer, x = ones(2**17 // width), torch.full((2, 2**17), 127.0)
-    ps.quantize(layer)
+    layer, x = Int8(2**17, 1, row(2**17 // width).layout, False), torch.full((2, 2**17), 127.0)
+    layer.weight.fill_(127)
     x[1, 2**16 :], x[1, 0] = -127, 126  # all but one step cancels
     assert layer(x).tolist() == [[127 * 127 * 2**17], [-127]]
-    model = nn.Sequential(float_layer(), ones(2**17 // width + 1))
+    model = nn.Sequential(float_layer(), row(2**17 // width + 1))
     with pytest.raises(ValueError, match=r"layer '1' stores .* at most 131,072"):
         ps.quantize(model)
     assert type(model[0]) is ps.nn.BlockSparseLinear

@@ -195,7 +195,7 @@ def with_first(tensor, value):
 @pytest.mark.parametrize(
     "name, spoil, words",
     [
-        ("layout", lambda x: with_first(x, -2), "version 2 of the int8 format.*upgrade"),
+        ("layout", lambda x: with_first(x, -3), "version 3 of the int8 format.*upgrade"),
         ("layout", lambda x: x[:-1], "0.layout"),
         ("layout", lambda x: x[1:], "int8"),
         ("layout", lambda x: x.float(), "int32"),
@@ -227,8 +227,8 @@ def test_a_state_that_breaks_the_form_changes_nothing(name, spoil, words):
 
 def test_a_newer_version_that_is_written_in_place_is_refused_at_the_next_use():
     model = int8()
-    model.state_dict()["0.layout"][0] = -2
-    with pytest.raises(RuntimeError, match="version 2 of the int8 format"):
+    model.state_dict()["0.layout"][0] = -3
+    with pytest.raises(RuntimeError, match="version 3 of the int8 format"):
         model(X)
 
 
@@ -258,3 +258,40 @@ def test_a_layer_that_is_split_across_shards_names_the_cure(build, apart, order,
             model.load_state_dict(shard, strict=False)
     model.load_state_dict({**shards[0], **shards[1]})
     assert torch.equal(model(X), source(X))
+
+
+def unrotated(model):
+    """A model of the same layouts in the first version of the form, with other weights."""
+    twin = copy.deepcopy(model)
+    for n in 0, 2:
+        layer = model[n]
+        twin[n] = ps.nn.QuantizedBlockSparseLinear(
+            layer.in_features, layer.out_features, layer.layout
+        )
+        twin[n].weight.copy_(layer.weight)
+    return twin
+
+
+def copy_in_place(model, state):
+    for name, tensor in model.state_dict().items():
+        tensor.copy_(state[name])
+
+
+@pytest.mark.parametrize("load", [nn.Module.load_state_dict, ps.load_sparse, copy_in_place])
+@pytest.mark.parametrize("is_upgrade", [False, True])
+def test_a_layer_takes_the_version_of_what_it_loads(load, is_upgrade):
+    second = int8()
+    first = unrotated(second)
+    assert [x[2].get_buffer("layout")[0] for x in (first, second)] == [-1, -2]
+    model, source = (first, second) if is_upgrade else (second, first)
+    load(model, through_torch(source.state_dict()))
+    assert snapshot(model) == snapshot(source) and torch.equal(model(X), source(X))
+    assert torch.equal(pickle.loads(pickle.dumps(model))(X), source(X))
+
+
+def test_a_rotated_weight_is_refused_by_a_layer_that_does_not_rotate():
+    model = int8()
+    other = unrotated(model)
+    other[2].weight = model[2].weight
+    with pytest.raises(RuntimeError, match="layout"):
+        other(X)

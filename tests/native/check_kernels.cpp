@@ -216,7 +216,7 @@ void checkInt8(const InstructionSet &kernels) {
   const Array out(DType::Float32, rows, m);
   for (Index e = 0; e < rows * n; ++e)
     static_cast<float *>(input.data)[e] = float(e % n ? draw(-127, 127) : -127);
-  kernels.quantizedLinear(mask, {{weights.data(), DType::Int8}, scale, {}, input, out}, 2);
+  kernels.quantizedLinear({{&mask, {weights.data(), DType::Int8}, scale, {}}, input, out}, 2);
   const Formula sums = product(rows, n, m, std::cref(input), flip(weight));
   for (Index e = 0; e < rows * m; ++e)
     if (out(e / m, e % m) != float(sums(e / m, e % m) * scale(0, e % m))) {

@@ -1,5 +1,6 @@
 """The masked dense computations, in float64, that every operation must equal."""
 
+import numpy as np
 import torch
 
 # The largest error allowed, relative to the largest magnitude in the result (or 1).
@@ -154,3 +155,16 @@ def strongest(rows, count):
     keys = [(bool(x > 0), bool(x == row.max()), float(x)) for row in rows for x in row]
     kept = sorted(keys, reverse=True)[:count]
     return torch.tensor([key in kept for key in keys])
+
+
+def rotated(rows, size):
+    """The rotation of an int8 layer's inputs, as docs/formats.md states it, on a NumPy array."""
+    i = np.arange(rows.shape[-1])
+    bits = [(i % size) >> n & 1 for n in range(6)]
+    is_negated = (bits[0] & bits[1]) ^ (bits[2] & bits[3]) ^ (bits[4] & bits[5])
+    rows = rows * (np.where(is_negated, -1, 1) / size).astype(rows.dtype)
+    for distance in (1, 2, 4, 8, 16, 32):
+        if distance < size:
+            partners = rows[..., i ^ distance]
+            rows = np.where(i & distance, partners - rows, rows + partners)
+    return rows

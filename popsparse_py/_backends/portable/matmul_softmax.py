@@ -14,7 +14,7 @@ from ..._layout import arithmetic
 from ..._layout.arithmetic import Pair
 from ..._layout.index import BlockIndex
 from ..interface import INT8_LARGEST, acc_dtype
-from . import blocks, non_finite
+from . import blocks, non_finite, rotation
 from .blocks import COLUMNS, ROWS
 
 _CHUNK_ELEMENTS = 2**25  # each block takes its own copy of a dense operand
@@ -103,7 +103,7 @@ class Portable:
         # Not every device multiplies integer matrices, so a block's own sums are taken in floats.
         exact = torch.float32 if index.block[COLUMNS] <= _EXACT_WIDTH else torch.float64
         summed = _sum_dtype(index)
-        integers, row_scales = quantized_rows(input)
+        integers, row_scales = quantized_rows(rotation.rotate(input.float(), index.rotation))
         columns = contiguous_if_symbolic(integers.to(exact).transpose(0, 1))[None, None]
         columns, n = blocks.split_rows(columns, index.block[COLUMNS]), input.shape[0]
         source, target = blocks.lines(index, COLUMNS, input), blocks.lines(index, ROWS, input)

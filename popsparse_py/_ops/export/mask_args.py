@@ -14,13 +14,12 @@ from torch import Tensor
 
 from ... import patterns
 from ..._compat import tracing
-from ..._layout import serialization
+from ..._layout import int8_form, serialization
 from ..._layout.index import BlockIndex
 from ..._layout.lowering import Spec
 from ...layout import Layout
 from ...patterns import Pattern
 
-_INT8_TAG = -1  # precedes the serialized layout in an int8 layer's buffer
 _JOINS = {"&": operator.and_, "|": operator.or_}
 _MAKERS = set(patterns.__all__) - {"Pattern", "from_function"}
 
@@ -35,7 +34,7 @@ def write_layout(layout: Layout) -> Tensor:
 
 def _constant(index: BlockIndex) -> Tensor:
     with tracing.disable_tracing_modes():  # or the program would copy the tensor at each run
-        return torch.from_numpy(serialization.encode(index))
+        return torch.from_numpy((int8_form if index.rotation > 1 else serialization).encode(index))
 
 
 def read_layout(tensor: Tensor) -> Layout:
@@ -51,7 +50,7 @@ def read_layout(tensor: Tensor) -> Layout:
         return known[1]
     found = memory.tobytes()
     array = np.frombuffer(found, np.int32)
-    layout = Layout(serialization.decode(array[1:] if _INT8_TAG in array[:1] else array))
+    layout = Layout(int8_form.decode(array))
     if known is None:
         weakref.finalize(tensor.untyped_storage(), _layouts.pop, address, None)
     _layouts[address] = found, layout

@@ -38,7 +38,7 @@ public:
     // Threads take whole cache lines of a panel.
     const Index step = width % kCacheLine<IntWord> == 0 ? kCacheLine<IntWord> : width;
     parallelFor(ceilDiv(rows.size(), step), threads, [&](Index task) {
-      const RowQuantizer quantizer(sparse_, problem_.input);
+      const RowQuantizer quantizer(sparse_, problem_);
       const Buffer<IntWord> words(lanes * stride);
       const Range own = piece(task, step, rows.size());
       for (Index first = own.begin; first < own.end; first += lanes) {
@@ -121,8 +121,8 @@ private:
   const Buffer<Sum> offsets_;
 };
 
-inline void quantizedLinear(const Layout &layout, const QuantizedLinear &problem, int threads) {
-  const SparseRows sparse(layout, 0);
+inline void quantizedLinear(const QuantizedLinear &problem, int threads) {
+  const SparseRows sparse(*problem.layout, 0);
   const Index rows = problem.input.size[2];
   const double weights = double(sparse.blockCount()) * sparse.height * sparse.width;
   threads =

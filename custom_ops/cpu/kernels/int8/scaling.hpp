@@ -3,28 +3,31 @@
 
 #include "../matmul/spmm_packed.hpp"
 #include "dot_traits.hpp"
+#include "rotation.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
 
-/// Quantizes rows of the input, so that each block column starts at a word.
+/// Rotates and quantizes rows of the input, so that each block column starts at a word.
 class RowQuantizer {
 public:
-  RowQuantizer(const SparseRows &sparse, const Tensor &input)
-      : sparse_(sparse), input_(matrixOf(input, 0, 0)), length_(sparse.paddedCols()),
-        floats_(length_), isSpread_(sparse.width % kElementsOf<IntWord>),
-        together_(isSpread_ ? length_ : 0) {}
+  RowQuantizer(const SparseRows &sparse, const QuantizedLinear &problem)
+      : sparse_(sparse), input_(matrixOf(problem.input, 0, 0)), rotation_(problem.rotation),
+        length_(sparse.paddedCols()), floats_(roundUp(length_, kLargestRotation)),
+        isSpread_(sparse.width % kElementsOf<IntWord>), together_(isSpread_ ? length_ : 0) {}
 
   /// Writes `panelWords` words, and returns their scale: NaN unless the whole row is finite.
   float run(Index row, IntWord *words) const {
     Integer *const to = reinterpret_cast<Integer *>(words);
-    pack<float>(input_.at(row, 0), 1, sparse_.cols, floats_, 0, length_);
+    const Index padded = roundUp(length_, kLargestRotation);
+    pack<float>(input_.at(row, 0), 1, sparse_.cols, floats_, 0, padded);
+    rotation_.apply(floats_, padded);
     const float scale = scaleOf(floats_, length_);
     round(floats_, length_, 1 / scale, isSpread_ ? together_ : to);
-    const Index width = sparse_.width, padded = roundUp(width, kElementsOf<IntWord>);
+    const Index width = sparse_.width, spread = roundUp(width, kElementsOf<IntWord>);
     for (Index block = 0; isSpread_ && block < sparse_.gridCols(); ++block)
-      for (Index c = 0; c < padded; ++c)
-        to[block * padded + c] = c < width ? together_[block * width + c] : 0;
+      for (Index c = 0; c < spread; ++c)
+        to[block * spread + c] = c < width ? together_[block * width + c] : 0;
     return scale;
   }
 
@@ -48,6 +51,7 @@ private:
 
   const SparseRows &sparse_;
   const Matrix input_;
+  const Rotation rotation_;
   const Index length_;
   const Buffer<float> floats_;
   const bool isSpread_;

@@ -1,0 +1,32 @@
+"""The rotation of an int8 layer's inputs, as `custom_ops/cpu/kernels/int8/rotation.hpp` has it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def rotate(x: Tensor, size: int) -> Tensor:
+    """A signed Hadamard transform of each `size` columns of `[rows, n]`, divided by `size`.
+
+    It adds in the kernels' order, and so gives their bits.
+    """
+    if size == 1:
+        return x
+    rows, groups = x.shape[0], x.shape[1] // size
+    signs = [(-1.0) ** bin(i & i >> 1 & 0x15).count("1") for i in range(size)]
+    x = x.reshape(rows, groups, size) * (x.new_tensor(signs) / size)
+    for distance in (2**level for level in range(size.bit_length() - 1)):
+        first, second = x.reshape(rows, groups * size // (2 * distance), 2, distance).unbind(2)
+        x = torch.stack([first + second, first - second], 2)
+    return x.flatten(1)
+
+
+def rotate_back(x: Tensor, size: int) -> Tensor:
+    """The transpose of `rotate`, along the last dimension, which is a multiple of `size`."""
+    return (x.unflatten(-1, (-1, size)) @ matrix(x, size).mT).flatten(-2) if size > 1 else x
+
+
+def matrix(like: Tensor, size: int) -> Tensor:
+    """`x @ matrix` rotates one group, faster than `rotate` but with other rounding."""
+    return rotate(torch.eye(size, dtype=like.dtype, device=like.device), size)

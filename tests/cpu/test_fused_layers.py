@@ -1,0 +1,56 @@
+"""The kernels for RMSNorm and the gated MLP, on each instruction set."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import popsparse_py as ps
+from popsparse_py import _native
+from popsparse_py._backends.cpu import CpuKernels
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def kernels(request):
+    return CpuKernels(request.param)
+
+
+def int8_layers(*sizes):
+    model = nn.Sequential(*(nn.Linear(*size) for size in sizes))
+    ps.quantize(model, dense=True)
+    return model, [(*x._operands()[:3], x._operands()[3]._index) for x in model]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(7,), (0, 8), (1, 3, 33), (700, 48)])
+def test_rms_norm(kernels, shape, dtype, set_threads):
+    set_threads(2)
+    x, weight = torch.randn(shape).to(dtype), torch.randn(shape[-1]).to(dtype)
+    wide = x.double()
+    expected = wide * (wide.square().mean(-1, keepdim=True) + 0.1).rsqrt() * (weight.double() + 1)
+    torch.testing.assert_close(kernels.rms_norm(x, weight, 0.1, 1), expected.to(dtype))
+
+
+@pytest.mark.parametrize("rows", [0, 1, 20, 800, 3100])
+@pytest.mark.parametrize("is_gelu", [False, True])
+@torch.no_grad()
+def test_gated_mlp(kernels, rows, is_gelu, set_threads):
+    set_threads(2)
+    (gate, up, down), operands = int8_layers((16, 21), (16, 21), (21, 5))
+    x = torch.randn(rows, 16) * torch.logspace(-1, 3, rows)[:, None]
+    gates = functional.gelu(gate(x), approximate="tanh") if is_gelu else functional.silu(gate(x))
+    terms = (1.5957691216, 0.0713548163) if is_gelu else (1, 0)
+    found, expected = kernels.gated_mlp(operands, x, *terms), down(gates * up(x))
+    assert found.shape == expected.shape
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    # Now and then, the last bit of an activation decides how it is rounded to int8.
+    assert (errors < 0.05).all() and (errors > 1e-4).sum() <= rows // 100
+
+
+def test_sizes_that_do_not_fit_are_refused(kernels):
+    with pytest.raises(ValueError, match="do not fit"):
+        kernels.gated_mlp(int8_layers((4, 8), (4, 9), (8, 4))[1], torch.ones(1, 4), 1, 0)
+    with pytest.raises(ValueError, match="the input must have the shape"):
+        kernels.gated_mlp(int8_layers((4, 8), (4, 8), (8, 4))[1], torch.ones(1, 5), 1, 0)
+    with pytest.raises(ValueError, match="the input must have the shape"):
+        kernels.rms_norm(torch.ones(2, 4), torch.ones(5), 0.1, 0)
