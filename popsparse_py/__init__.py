@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ._convert.load_sparse import load_sparse
     from ._convert.quantize import quantize
     from ._convert.sparsify import densify, sparsify
+    from .pruning._compare import compare
 
 __version__ = "0.1.0"
 
@@ -42,6 +43,7 @@ __all__ = [
     "attention",
     "backend_for",
     "band_part",
+    "compare",
     "create_mask_tensor",
     "csr",
     "densify",
@@ -69,19 +71,20 @@ _moved.publish(
 
 # These are imported on first use.
 _MODULES = ("csr", "distributed", "hf", "interop", "io", "ipu", "nn", "pruning")
-_CONVERSIONS = {
-    "densify": "sparsify",
-    "load_sparse": "load_sparse",
-    "quantize": "quantize",
-    "sparsify": "sparsify",
+_FUNCTIONS = {
+    "compare": "pruning._compare",
+    "densify": "_convert.sparsify",
+    "load_sparse": "_convert.load_sparse",
+    "quantize": "_convert.quantize",
+    "sparsify": "_convert.sparsify",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f".{name}", __name__)
-    if name in _CONVERSIONS:
-        module = importlib.import_module(f"._convert.{_CONVERSIONS[name]}", __name__)
+    if name in _FUNCTIONS:
+        module = importlib.import_module(f".{_FUNCTIONS[name]}", __name__)
         function = getattr(module, name)
         _moved.publish(__name__, function)
         return function

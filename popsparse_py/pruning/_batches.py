@@ -60,12 +60,16 @@ def tensors(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
             yield from tensors(item, (*path, key))
 
 
-def repeated(batches: Iterable[Any], device: torch.device) -> Iterator[Batch]:
-    """Cycles through `batches`. A loader is read again, and reshuffles; a generator is cached."""
+def check(batches: Any) -> None:
     if isinstance(batches, (Tensor, Mapping, str)) or not hasattr(batches, "__iter__"):
         raise TypeError(
             f"batches must be a list, loader or generator of batches, got {type(batches).__name__}"
         )
+
+
+def repeated(batches: Iterable[Any], device: torch.device) -> Iterator[Batch]:
+    """Cycles through `batches`. A loader is read again, and reshuffles; a generator is cached."""
+    check(batches)
     if isinstance(batches, Iterator):
         cached, room = [], _CACHED_BYTES
         for given in batches:
