@@ -10,12 +10,13 @@ from ..selection import TopK
 from . import _saving
 from ._attention import registry
 from ._loaders import from_pretrained, get_peft_model
+from ._optimize import optimize
 from ._requirements import require_transformers
 
 if TYPE_CHECKING:
     from ._cache import EvictingCache
 
-__all__ = ["EvictingCache", "from_pretrained", "get_peft_model", "register"]
+__all__ = ["EvictingCache", "from_pretrained", "get_peft_model", "optimize", "register"]
 
 publish(__name__, from_pretrained, get_peft_model)
 

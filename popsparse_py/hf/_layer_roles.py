@@ -135,6 +135,10 @@ def _require_pattern_is_used(model: Any) -> None:
         _refuse(registry.of_config(part.config), model)
 
 
+def takes_our_attention(model: nn.Module) -> bool:
+    return any(not role.is_cross and not is_model(layer) for layer, role in _roles(model))
+
+
 def _refuse(settings: registry.Settings | None, model: nn.Module) -> None:
     if settings is not None and not settings.is_dense:
         raise ValueError(

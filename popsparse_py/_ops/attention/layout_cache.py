@@ -68,7 +68,7 @@ def lower(
     if not selects:
         block = _backends.load(backend).pattern_block(q, k)
     elif _is_one_whole_row(specs, shape, offsets):
-        return _whole_row(shape[1])
+        return whole_row(shape[1])
     else:  # its blocks are only looked up, so the fewer the better
         block = max(1, min(shape[0], _SELECTION_BLOCK)), max(1, min(shape[1], _SELECTION_BLOCK))
     # A function may answer differently next time.
@@ -93,8 +93,9 @@ def _is_one_whole_row(specs: Sequence[Spec], shape: Pair, offsets: Sequence[Offs
     return all(spec.name == "full" or (spec.name == "causal" and keeps_last_key) for spec in specs)
 
 
-@functools.lru_cache(4)
-def _whole_row(keys: int) -> Layout:
+@functools.lru_cache(64)
+def whole_row(keys: int) -> Layout:
+    """The layout of one query that attends to all keys."""
     offsets, cols, tile_ids = (np.array(x, np.int32) for x in ([0, 1], [0], [bitmask.FULL]))
     no_tiles = np.zeros((0, bitmask.byte_count((1, keys))), np.uint8)
     return Layout(BlockIndex(Geometry((1, keys), (1, keys)), offsets, cols, tile_ids, no_tiles))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..._compat.tracing import dynamo_disable, is_compiling, is_exporting
 from ..._ops.attention.pattern_queries import looks_back
 from .. import _eviction, _introspection, _layer_roles, _speculation
-from . import custom_op, dense_mask, documents, run
+from . import custom_op, decoding, dense_mask, documents, run
 from .inputs import AttentionInputs, CachePositions, Operands, Scoring, Window
 from .mask import ConcatMask, LazyTensor, Mask
 from .registry import DENSE, Settings, Sparsity, warn
@@ -30,6 +30,11 @@ def forward(
     **extras: Any,
 ) -> tuple[Tensor, None]:
     """Returns `[B, Lq, H, Dv]`, and None for the attention weights."""
+    is_plain = type(attention_mask) is Mask and not (is_compiling() or dropout)
+    if is_plain and query.shape[2] == 1 and hasattr(key, decoding.POOLED):
+        out = decoding.step(settings.uniform, query, key, value, attention_mask, scaling, extras)
+        if out is not None:
+            return out, None
     role, mask = _layer_roles.role_of(module), attention_mask
     handle = getattr(key, _eviction.HANDLE, None)
     inputs = _without_mask(module, query, key, value, dropout, scaling, extras)

@@ -14,6 +14,7 @@ from ..._ops.export.mask_args import read_patterns, write_patterns
 from ..._utils import checks
 from ...patterns import Pattern, full
 from ...selection import TopK
+from .budget import AUTO
 
 # transformers looks for these inside a name, and takes one with a slash for a kernel on the Hub.
 _RESERVED = re.compile(r"eager|sdpa|flash|flex_attention|[/|]")
@@ -27,6 +28,7 @@ class Sparsity(NamedTuple):
     has_pattern: bool  # whether any of them is not `full()`
     select: TopK | None
     dense_tail: int
+    is_auto: bool = False  # whether `budget.py` selects, in a layer that is otherwise dense
 
     def is_dense(self) -> bool:
         return self.select is None and not self.has_pattern
@@ -36,7 +38,7 @@ class Sparsity(NamedTuple):
 
     def depends_on_call(self) -> bool:
         """Whether a query's result depends on which other queries share its call."""
-        return self.dense_tail > 0 or self.selects_by_rows()
+        return self.dense_tail > 0 or self.is_auto or self.selects_by_rows()
 
 
 DENSE = Sparsity((full(),), False, None, 0)
@@ -55,13 +57,15 @@ class Settings:
             )
         self.name = name
         self._pattern = pattern if callable(pattern) else _patterns("pattern", pattern)
+        self.selects, self._is_auto = select is not None, isinstance(select, str) and select == AUTO
+        select = None if self._is_auto else select
         self._select = select if callable(select) else _selector("select", select)
         self._dense_tail = checks.integer("dense_tail", dense_tail, 0)
         # None if the layers differ.
         self.uniform = None if callable(pattern) or callable(select) else self.of_layer(0)
         self.is_dense = self.uniform is not None and self.uniform.is_dense()
         may_select_by_rows = callable(select) or (select is not None and select.block[0] > 1)
-        self.may_depend_on_call = self._dense_tail > 0 or may_select_by_rows
+        self.may_depend_on_call = self._dense_tail > 0 or self._is_auto or may_select_by_rows
         self.description = f"{name!r} ({_described(pattern)}"
         self.description += ")" if select is None else f" with {_described(select)})"
         self.record = self._to_json()
@@ -74,7 +78,11 @@ class Settings:
             select = _selector("the result of select", select(index))
         has_pattern = any(pattern != full() for pattern in patterns)
         is_sparse = has_pattern or select is not None
-        return Sparsity(patterns, has_pattern, select, self._dense_tail if is_sparse else 0)
+        tail = self._dense_tail if is_sparse else 0
+        return Sparsity(patterns, has_pattern, select, tail, self._is_auto and not is_sparse)
+
+    def with_select(self, name: str, select: Any) -> Settings:
+        return Settings(name, self._pattern, select, self._dense_tail)
 
     def _to_json(self) -> dict[str, Any] | None:
         """None if the settings hold a function, which is never stored."""
@@ -85,7 +93,7 @@ class Settings:
             "version": _JSON_VERSION,
             "name": self.name,
             "pattern": json.loads(write_patterns([x._spec for x in self.uniform.patterns])),
-            "select": None if select is None else dataclasses.asdict(select),
+            "select": AUTO if self._is_auto else select and dataclasses.asdict(select),
             "dense_tail": self._dense_tail,
         }
         return json.loads(json.dumps(record))  # with lists for tuples, as when read from a file
@@ -95,7 +103,7 @@ class Settings:
         """Raises `KeyError`, `TypeError` or `ValueError` for a record that is not well formed."""
         if record["version"] != _JSON_VERSION:
             raise ValueError(f"version {record['version']!r} needs a later popsparse_py")
-        select = None if record["select"] is None else TopK(**record["select"])
+        select = record["select"] if record["select"] in (None, AUTO) else TopK(**record["select"])
         pattern = read_patterns(json.dumps(record["pattern"]))
         settings = cls(record["name"], pattern, select, record["dense_tail"])
         settings.record = record

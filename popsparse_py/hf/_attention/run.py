@@ -13,7 +13,7 @@ from ..._compat.tracing import assert_in_graph, is_exporting
 from ..._ops.attention.api import attention
 from ..._ops.attention.pattern_queries import calls_function, is_diagonal
 from ...selection import Selection
-from . import dense_mask, documents
+from . import budget, dense_mask, documents
 from .inputs import AttentionInputs, CachePositions, Operands, Window, gather
 from .registry import DENSE, Sparsity
 
@@ -36,7 +36,9 @@ def attend(inputs: AttentionInputs, sparsity: Sparsity) -> Tensor:
         if _splits_documents(inputs, sparsity):
             inputs = inputs._replace(scoring=inputs.scoring._replace(drafts=0))
             return torch.cat([_attend_documents(row, sparsity) for row in _rows(inputs)])
-    if inputs.scoring.drafts:
+    if sparsity.is_auto and _has_budget(inputs):
+        return _attend_with_budget(inputs)
+    if inputs.scoring.drafts and not sparsity.is_dense():
         return _attend_with_drafts(inputs, sparsity)
     if dense_mask.masks_through_bias(x, sparsity):  # each row needs a layout of its own
         return torch.cat([attend_batch(row, sparsity) for row in _rows(inputs)])
@@ -49,6 +51,8 @@ def is_traceable(inputs: AttentionInputs, sparsity: Sparsity) -> bool:
     has_cache = x.query.shape[2] != x.key.shape[2]
     is_checked = has_cache or x.indices is not None
     if positions.documents is not None and (is_checked or _splits_documents(inputs, sparsity)):
+        return False
+    if sparsity.is_auto and inputs.window.after == 0:
         return False
     if inputs.scoring.drafts or (sparsity.select is not None and x.bias is not None):
         return False
@@ -74,6 +78,26 @@ def _splits_documents(inputs: AttentionInputs, sparsity: Sparsity) -> bool:
     if sparsity.select is not None or sparsity.dense_tail > 0:
         return True
     return not all(map(is_diagonal, inputs.window.limit(sparsity.patterns)))
+
+
+def _has_budget(inputs: AttentionInputs) -> bool:
+    """Whether `"auto"` may select: in a long causal sequence, whose scores are plain products."""
+    x, positions, window, _ = inputs
+    is_plain = x.bias is None and x.indices is None and positions.documents is None
+    is_long = positions.k_slot == 0 and positions.q_slot + x.query.shape[2] > budget.STEP
+    return is_long and is_plain and window == Window(after=0) and x.query.is_cpu
+
+
+def _attend_with_budget(inputs: AttentionInputs) -> Tensor:
+    x, positions, _, scoring = inputs
+    if positions.starts is not None and len(x.query) > 1:
+        return torch.cat([_attend_with_budget(row) for row in _rows(inputs)])
+    first = positions.q_slot - (0 if positions.starts is None else int(positions.starts))
+    outs = []
+    for count, select in budget.runs(first, x.query.shape[2], budget.TAIL + scoring.drafts):
+        own, inputs = _split_queries(inputs, count)
+        outs.append(attend_batch(own, DENSE._replace(select=select)))
+    return torch.cat(outs, 1)
 
 
 def _attend_with_drafts(inputs: AttentionInputs, sparsity: Sparsity) -> Tensor:
