@@ -29,7 +29,8 @@ plugins:
         python:
           options:
             docstring_style: google
-            filters: public
+            filters: ["!^_", "!^(extra_repr|named_modules)$"]
+            inherited_members: true
             merge_init_into_class: true
             show_root_heading: true
             show_source: false

@@ -54,6 +54,9 @@ class Layout:
     | Value slots, or listed entries, of a matrix built from coordinates | 2^33 |
     | Offsets, in either direction | 2^60 |
 
+    Args:
+        index: Private. Use a `from_*` method instead of the constructor.
+
     Attributes:
         shape: The `(M, N)` of each matrix. It need not be a multiple of the block.
         block: The `(height, width)` of a block.

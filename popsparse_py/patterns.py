@@ -46,6 +46,10 @@ class Pattern:
 
     Patterns are hashable and picklable, and combine with `&`, `|` and `~`.
 
+    Args:
+        spec: Private. Use those functions instead of the constructor.
+        functions: Private.
+
     Examples:
         >>> P.causal() & (P.sliding_window(8) | P.global_tokens(2))
         causal() & (sliding_window(8) | global_tokens(2))

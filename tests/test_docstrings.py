@@ -1,8 +1,10 @@
-"""The example in each public docstring runs, with `torch`, `ps` and `P` imported."""
+"""Each public docstring is complete, and its examples run with `torch`, `ps` and `P` imported."""
 
 import doctest
+import enum
 import importlib.util
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +22,7 @@ def public(module=ps, prefix="ps"):
             continue
         if inspect.ismodule(value):
             yield from public(value, f"{prefix}.{name}")
-        elif inspect.isclass(value) or inspect.isfunction(value):
+        else:
             yield f"{prefix}.{name}", value
 
 
@@ -34,6 +36,29 @@ def docstrings(value):
 
 
 @pytest.mark.parametrize("name", PUBLIC)
+def test_the_docstring_is_complete(name):
+    value = PUBLIC[name]
+    if value.__name__ == "_cache_without_transformers":
+        pytest.skip("needs transformers")
+    sections = {"Examples:"}
+    if inspect.isclass(value) and issubclass(value, (tuple, enum.Enum)):
+        sections.add("Attributes:")
+    else:
+        signature = inspect.signature(value)
+        if signature.parameters:
+            sections.add("Args:")
+        if not inspect.isclass(value) and signature.return_annotation not in (None, "None"):
+            sections.add("Returns:")
+    assert sections <= {line.strip() for line in (value.__doc__ or "").splitlines()}
+
+
+def test_the_reference_lists_every_public_module():
+    lines = (Path(__file__).parents[1] / "docs" / "reference.md").read_text().splitlines()
+    modules = {"popsparse_py" + name.rpartition(".")[0][len("ps") :] for name in PUBLIC}
+    assert {line[len("::: ") :] for line in lines if line.startswith("::: ")} == modules
+
+
+@pytest.mark.parametrize("name", PUBLIC)
 def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for text in docstrings(PUBLIC[name]):
@@ -44,6 +69,8 @@ def test_examples_run(name, tmp_path, monkeypatch):
         for package in OPTIONAL:
             if package in code and importlib.util.find_spec(package) is None:
                 pytest.skip(f"needs {package}")
+        if "import poptorch" in code:
+            pytest.skip("needs the Poplar SDK")
         if "torch.export" in code and not hasattr(torch, "export"):
             pytest.skip("needs torch.export")
         if "flex" in code and not hasattr(torch.nn, "attention"):

@@ -41,6 +41,9 @@ def use_backend(name: str) -> Iterator[None]:
             Poplar custom ops. For `cpu`, the environment variable `POPSPARSE_ISA` picks one of
             the instruction sets that `popsparse info` lists.
 
+    Returns:
+        The context manager.
+
     Raises:
         ValueError: If there is no backend of that name.
 

@@ -138,8 +138,20 @@ class BlockSparseConv1x1(_Conv1x1, BlockSparseLinear):
 class QuantizedBlockSparseConv1x1(_Conv1x1, QuantizedBlockSparseLinear):
     """A `BlockSparseConv1x1` with int8 weights, for inference. `ps.quantize` makes these.
 
-    It takes the arguments of `BlockSparseConv1x1`, and has the attributes of
-    `QuantizedBlockSparseLinear`. The channels at each position are quantized as one token.
+    It has the attributes of `QuantizedBlockSparseLinear`. The channels at each position are
+    quantized as one token. The constructor gives a layer of zeros, to load into.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        layout: One matrix of shape `(out_channels, in_channels)`.
+        bias: Whether to add a bias.
+        device: The device of the parameters.
+        dtype: The floating-point type of `bias` and of `to_dense()`.
+        dims: 1, 2 or 3, for the counterpart of `nn.Conv1d`, `nn.Conv2d` or `nn.Conv3d`.
+        stride: One integer, or one for each dimension.
+        padding: One integer, or one for each dimension.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
 
     Examples:
         >>> layout = ps.Layout.from_block_mask([[1, 0], [0, 1]], block=8)
