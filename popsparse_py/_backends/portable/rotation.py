@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -14,9 +16,9 @@ def rotate(x: Tensor, size: int) -> Tensor:
     if size == 1:
         return x
     rows, groups = x.shape[0], x.shape[1] // size
-    signs = [(-1.0) ** bin(i & i >> 1 & 0x15).count("1") for i in range(size)]
+    signs = [(-1.0) ** sum([i >> n & i >> n + 1 & 1 for n in (0, 2, 4)]) for i in range(size)]
     x = x.reshape(rows, groups, size) * (x.new_tensor(signs) / size)
-    for distance in (2**level for level in range(size.bit_length() - 1)):
+    for distance in [2**level for level in range(int(math.log2(size)))]:
         first, second = x.reshape(rows, groups * size // (2 * distance), 2, distance).unbind(2)
         x = torch.stack([first + second, first - second], 2)
     return x.flatten(1)
