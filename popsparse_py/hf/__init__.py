@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = ["EvictingCache", "from_pretrained", "get_peft_model", "optimize", "register"]
 
-publish(__name__, from_pretrained, get_peft_model)
+publish(__name__, from_pretrained, get_peft_model, optimize)
 
 
 def register(
