@@ -66,6 +66,10 @@ def fake(monkeypatch):
     return time
 
 
+def peer_seconds(row):
+    return {name: peer["seconds"] for name, peer in row["peers"].items()}
+
+
 def test_only_quick_calls_are_timed_in_bursts(fake, monkeypatch):
     monkeypatch.setattr(timing, "_BURST_SECONDS", 0.45)
     timing.interleaved([fake.run("quick", 0.1), fake.run("slow", 0.3)], 1)
@@ -74,11 +78,11 @@ def test_only_quick_calls_are_timed_in_bursts(fake, monkeypatch):
 
 def test_slow_forms_are_dropped_early(fake):
     times = {"close": 0.11, "best": 0.1, "slow": 0.2, "very slow": 0.8, "hopeless": 60}
-    found = baseline_selection.run(
+    winner, seconds = baseline_selection.run(
         baseline_selection.Candidates("work", [fake.variant(*x) for x in times.items()])
     )
-    assert found.winner == "best"
-    assert found.seconds == pytest.approx({**times, "hopeless": None})
+    assert winner == "best"
+    assert seconds == pytest.approx({**times, "hopeless": None})
     calls = Counter(fake.events)
     assert calls["best"] == calls["close"] > calls["slow"] > calls["very slow"] == 1
     assert calls["hopeless"] == 0
@@ -92,7 +96,7 @@ def test_a_slow_first_call_does_not_lose_a_selection(fake):
     assert (
         baseline_selection.run(
             baseline_selection.Candidates("", [fake.variant("steady", 0.06), warming])
-        ).winner
+        )[0]
         == "warming"
     )
 
@@ -107,14 +111,14 @@ def test_the_best_dense_form_may_be_the_default_but_no_other_peer(fake, default,
         "work", [fake.variant("a", 0.2), fake.variant("b", 0.1)]
     )
     result = runner.run(runner.Benchmark(fake.run("ours", 0.04), peers, dense=candidates), 3)
-    assert result.best_dense == best
-    assert result.peer_seconds == pytest.approx({"default": default, "sparse": 0.03, "b": 0.1})
+    assert result["best_dense"] == best
+    assert peer_seconds(result) == pytest.approx({"default": default, "sparse": 0.03, "b": 0.1})
 
 
 def test_a_peer_counts_at_its_fastest_setting(fake):
     settings = [fake.run("peer", seconds) for seconds in (0.3, 0.1, 0.2)]
     benchmark = runner.Benchmark(fake.run("ours", 0.04), [runner.Baseline("peer", settings)])
-    assert runner.run(benchmark, 3).peer_seconds == pytest.approx({"peer": 0.1})
+    assert peer_seconds(runner.run(benchmark, 3)) == pytest.approx({"peer": 0.1})
 
 
 def test_one_wrong_gradient_among_right_results_is_refused():
@@ -214,19 +218,17 @@ def test_torch_s_private_operators_are_still_there():
         expected.add("oneDNN float32")
     if torch.backends.mkldnn.is_available() and versions.TORCH_VERSION >= (2, 13):
         expected |= {"oneDNN qlinear int8", "torch int_mm int8"}
-        assert all(
-            "oneDNN float32" in [x.name for x in baselines.available(y)] for y in baselines.METHODS
-        )
+        assert all("oneDNN float32" in baselines.available(y) for y in baselines.METHODS)
         if torch.backends.mkl.is_available():
             expected.add("packed MKL float32")
-    assert expected <= {method.name for method in baselines.available("inference")}
+    assert expected <= set(baselines.available("inference"))
 
 
 def test_onnxruntime_competes_if_it_is_installed():
     version = pytest.importorskip("onnxruntime").__version__
     facts = baselines.describe()
     assert facts["onnxruntime"] == version and facts["dense forms"].count("onnxruntime") == 2
-    assert "onnxruntime float32" in [x.name for x in baselines.available("changing weights")]
+    assert "onnxruntime float32" in baselines.available("changing weights")
 
 
 def test_onnxruntime_is_skipped_if_it_is_not(monkeypatch):
@@ -243,28 +245,30 @@ def test_onnxruntime_is_skipped_if_it_is_not(monkeypatch):
 )
 def test_a_layer_s_benchmark(precision, backward, size):
     result = runner.run(linear.linear(32, 0.5, 3, 256, 64, precision, backward), 1)
-    assert ("nn.Linear" if precision == "float32" else "our float32") in result.peer_seconds
-    assert result.best_dense in result.peer_seconds and len(result.peer_seconds) == 2
-    assert 1 < result.memory.weight_bytes / (256 * 64 * size / 2) < 1.2
+    assert ("nn.Linear" if precision == "float32" else "our float32") in peer_seconds(result)
+    assert result["best_dense"] in peer_seconds(result) and len(peer_seconds(result)) == 2
+    assert 1 < result["weight_bytes"] / (256 * 64 * size / 2) < 1.2
     expected = {"float32", "bfloat16"} if precision == "bfloat16" else {precision}
-    assert {name.split()[-1] for name in result.dense_forms} == expected
+    assert {name.split()[-1] for name in result["dense_forms"]} == expected
 
 
 def test_the_products_keep_torch_s_default_beside_the_best_form():
     for benchmark in matmul.product((64, 96), 4, columns=5), matmul.sddmm(64, 4, 8):
         result = runner.run(benchmark, 1)
-        assert "dense" in result.peer_seconds and result.peer_seconds.keys() & result.dense_forms
+        assert (
+            "dense" in peer_seconds(result) and peer_seconds(result).keys() & result["dense_forms"]
+        )
 
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_bfloat16_attention_meets_sdpa_in_both_dtypes(backward):
     result = runner.run(attention.bfloat16_attention(P.causal(), 48, backward), 1)
-    assert set(result.dense_forms) == {"causal SDPA float32", "causal SDPA bfloat16"}
-    assert set(result.peer_seconds) == {"our float32", result.best_dense}
+    assert set(result["dense_forms"]) == {"causal SDPA float32", "causal SDPA bfloat16"}
+    assert set(peer_seconds(result)) == {"our float32", result["best_dense"]}
 
 
 def test_bfloat16_selection():
-    assert 1e-4 < runner.run(topk._bfloat16((64, 64), 1088), 1).difference < 2e-2
+    assert 1e-4 < runner.run(topk._bfloat16((64, 64), 1088), 1)["difference"] < 2e-2
 
 
 needs_memory = pytest.mark.skipif(
@@ -299,8 +303,8 @@ def test_the_text_and_the_json_name_the_winner(fake, monkeypatch, capsys):
     benchmark = runner.Benchmark(
         fake.run("ours", 0.05), peers, dense=candidates, weight_bytes=1_000_000
     )
-    monkeypatch.setitem(SUITES, "linear", Suite([runner.Case("made up", lambda: benchmark)]))
-    monkeypatch.setattr("popsparse_py._bench.machine.peak_flops", lambda: 1e9)
+    monkeypatch.setitem(SUITES, "linear", Suite({"made up": lambda: benchmark}))
+    monkeypatch.setattr("popsparse_py._cli.bench._peak_flops", lambda: 1e9)
     monkeypatch.setattr(memory, "peak_bytes", lambda run: 2_500_000)
     assert main(["bench", "made up"]) == 0
     header, _, line = capsys.readouterr().out.splitlines()
@@ -319,9 +323,7 @@ def test_the_chart_has_a_panel_for_each_precision(tmp_path, monkeypatch):
     pytest.importorskip("matplotlib").use("agg")
     figures = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "figures.py"))
     peers = {"dense": {"speedup": 9}, "best": {"speedup": 4}}
-    rows = [
-        {"name": f"density: {x.name}", "best_dense": "best", "peers": peers} for x in linear.DENSITY
-    ]
+    rows = [{"name": f"density: {x}", "best_dense": "best", "peers": peers} for x in linear.DENSITY]
     (tmp_path / "rows.json").write_text(json.dumps({"rows": rows}))
     saved = []
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda x, *_, **__: saved.append(x))

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import NamedTuple
 
 from . import attention, cuda, linear, matmul, scaling, topk
-from .runner import Case
+from .runner import Rows
 
 
 class Suite(NamedTuple):
-    cases: Sequence[Case]
+    rows: Rows
     slow: bool = False  # runs only with --all, or when the user filters by name
     device: str = "cpu"
+    rounds: int = 11  # unless the user asks for another number
 
 
 SUITES = {
     "attention": Suite(attention.ATTENTION),
     "cuda": Suite(cuda.CUDA, device="cuda"),
-    "density": Suite(linear.DENSITY, slow=True),
+    "density": Suite(linear.DENSITY, slow=True, rounds=5),
     "elements": Suite(matmul.ELEMENTS),
     "experts": Suite(matmul.EXPERTS),
     "linear": Suite(linear.LINEAR),

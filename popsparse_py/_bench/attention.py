@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from functools import partial
-from typing import Any, Callable, Sequence
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -12,91 +12,63 @@ from torch import Tensor
 from .. import Layout, Pattern, attention, masked_matmul, use_backend
 from .. import patterns as P
 from .._compat import versions
-from . import baseline_selection
-from .runner import Baseline, Benchmark, Case
+from .baseline_selection import SAMPLE, Candidates, Variant
+from .runner import Baseline, Benchmark, Rows
 from .timing import Run
-from .workloads import kept_elements, sdpa, with_backward
+from .workloads import Keeps, bind, flex, kept_elements, sdpa
 
 WINDOW = P.sliding_window(256)
+_HEADS, _LENGTH, _HEAD_DIM = 8, 4096, 64
 _DOCUMENTS = [700, 130, 1100, 333, 64, 900, 469, 400]
-
-
-def _flex(inputs: Sequence[Tensor], keeps: Callable[[Tensor, Tensor], Tensor]) -> list[Run]:
-    """Compiled FlexAttention at each block size, with its block mask made beforehand."""
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    torch.compiler.reset()
-    compiled, length = torch.compile(flex_attention, dynamic=False), inputs[0].shape[2]
-    masks = [
-        create_block_mask(lambda b, h, i, j: keeps(i, j), None, None, length, length, "cpu", size)
-        for size in (32, 64, 128, 256)
-    ]
-    q, k, v = inputs
-    return [partial(compiled, q, k, v, block_mask=mask) for mask in masks]
+_causal_sdpa = partial(sdpa, is_causal=True)
 
 
 def self_attention(
     pattern: Pattern,
-    length: int = 4096,
-    head_dim: int = 64,
+    length: int = _LENGTH,
+    head_dim: int = _HEAD_DIM,
     backward: bool = False,
-    flex: Callable[[Tensor, Tensor], Tensor] | None = None,
+    keeps: Keeps | None = None,
     arrange: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> Benchmark:
-    """Eight heads against causal SDPA and, given the pattern as a function, FlexAttention."""
-    heads = 8
-    inputs = [arrange(torch.randn(1, heads, length, head_dim)) for _ in range(3)]
-    grad_output = torch.randn(1, heads, length, head_dim)
+    """Against causal SDPA and, given the pattern as a function, FlexAttention."""
+    *qkv, grad_output = (torch.randn(1, _HEADS, length, head_dim) for _ in range(4))
+    timed = partial(
+        bind, inputs=[*map(arrange, qkv)], grad_output=grad_output if backward else None
+    )
     layout = Layout.from_pattern(pattern, (length, length), 64)
-
-    def timed(forward: Callable[..., Tensor]) -> Run:
-        return with_backward(forward, inputs, grad_output) if backward else lambda: forward(*inputs)
-
-    peers = []
-    if flex is not None and versions.HAS_FLEX:
-        peers.append(Baseline("FlexAttention", _flex(inputs, flex)))
-    causal = timed(partial(sdpa, is_causal=True))
-    peers.append(Baseline("causal SDPA", causal, same_result=pattern == P.causal()))
+    peers = [Baseline("causal SDPA", timed(_causal_sdpa), same_result=pattern == P.causal())]
+    if keeps is not None and versions.HAS_FLEX:
+        settings = flex(keeps, length, "cpu", [32, 64, 128, 256], ["default"])
+        peers.insert(0, Baseline("FlexAttention", [timed(x) for x in settings]))
     return Benchmark(
-        timed(lambda q, k, v: attention(q, k, v, pattern)),
+        timed(partial(attention, mask=pattern)),
         peers,
-        (14 if backward else 4) * heads * head_dim * kept_elements(layout),
+        (14 if backward else 4) * _HEADS * head_dim * kept_elements(layout),
         expected=timed(lambda q, k, v: sdpa(q, k, v, attn_mask=layout.to_dense_mask())),
     )
 
 
 def bfloat16_attention(pattern: Pattern, length: int = 4096, backward: bool = False) -> Benchmark:
-    """Eight heads against our float32, and against causal SDPA in the faster of the two dtypes."""
-    heads, head_dim = 8, 64
-    tensors = torch.randn(4, 1, heads, length, head_dim).bfloat16()
+    """Against our float32, and against causal SDPA in the faster of the two dtypes."""
+    tensors = torch.randn(4, 1, _HEADS, length, _HEAD_DIM).bfloat16()
     layout = Layout.from_pattern(pattern, (length, length), 64)
 
     def timed(forward: Callable[..., Tensor], dtype: str, tokens: int = length) -> Run:
-        *inputs, grad_output = tensors[..., :tokens, :].to(getattr(torch, dtype))
-        if backward:
-            return with_backward(forward, inputs, grad_output)
-        return partial(forward, *inputs)
+        *qkv, grad_output = tensors[..., :tokens, :].to(getattr(torch, dtype))
+        return bind(forward, qkv, grad_output if backward else None)
 
-    ours, causal = (
-        partial(attention, mask=pattern),
-        partial(sdpa, is_causal=True),
-    )
-    variants = [
-        baseline_selection.Variant(
-            f"causal SDPA {dtype}",
-            partial(timed, causal, dtype),
-            partial(timed, causal, dtype, int(length / baseline_selection.SAMPLE**0.5)),
-        )
-        for dtype in ("float32", "bfloat16")
-    ]
+    ours, variants = partial(attention, mask=pattern), []
+    for dtype in ("float32", "bfloat16"):
+        build = partial(timed, _causal_sdpa, dtype)
+        sample = partial(build, int(length / SAMPLE**0.5))
+        variants.append(Variant(f"causal SDPA {dtype}", build, sample))
     return Benchmark(
         timed(ours, "bfloat16"),
         [Baseline("our float32", timed(ours, "float32"))],
-        (14 if backward else 4) * heads * head_dim * kept_elements(layout),
+        (14 if backward else 4) * _HEADS * _HEAD_DIM * kept_elements(layout),
         expected=timed(partial(sdpa, attn_mask=layout.to_dense_mask()), "float32"),
-        dense=baseline_selection.Candidates(
-            ("causal SDPA", length, backward), variants, pattern == P.causal()
-        ),
+        dense=Candidates(("causal SDPA", length, backward), variants, pattern == P.causal()),
     )
 
 
@@ -118,20 +90,16 @@ def decoding(pattern: Pattern, keys: int = 8192) -> Benchmark:
     )
 
 
-def _in_window(i: Tensor, j: Tensor) -> Tensor:
-    return (i >= j) & (i - j < 256)
-
-
 def _bigbird(head_dim: int) -> Benchmark:
-    pattern = P.bigbird(4096)
-    stored = Layout.from_pattern(pattern, (4096, 4096), 64).to_block_mask()
-    return self_attention(pattern, head_dim=head_dim, flex=lambda i, j: stored[i // 64, j // 64])
+    pattern = P.bigbird(_LENGTH)
+    stored = Layout.from_pattern(pattern, (_LENGTH, _LENGTH), 64).to_block_mask()
+    return self_attention(pattern, _LENGTH, head_dim, keeps=lambda i, j: stored[i // 64, j // 64])
 
 
 def _with_globals(head_dim: int) -> Benchmark:
     pattern = P.causal() & (WINDOW | P.global_tokens(4))
     return self_attention(
-        pattern, head_dim=head_dim, flex=lambda i, j: (i >= j) & ((i - j < 256) | (j < 4))
+        pattern, _LENGTH, head_dim, keeps=lambda i, j: (i >= j) & ((i - j < 256) | (j < 4))
     )
 
 
@@ -139,16 +107,16 @@ def _documents(head_dim: int) -> Benchmark:
     ids = torch.repeat_interleave(torch.tensor(_DOCUMENTS))
     pattern = P.causal() & P.documents(_DOCUMENTS)
     return self_attention(
-        pattern, head_dim=head_dim, flex=lambda i, j: (i >= j) & (ids[i] == ids[j])
+        pattern, _LENGTH, head_dim, keeps=lambda i, j: (i >= j) & (ids[i] == ids[j])
     )
 
 
 def _ten_times_longer() -> Benchmark:
-    short = [torch.randn(1, 8, 4096, 64) for _ in range(4)]
+    short = [torch.randn(1, _HEADS, _LENGTH, _HEAD_DIM) for _ in range(4)]
     long = [x.repeat(1, 1, 10, 1) for x in short]
-    runs = [with_backward(partial(attention, mask=WINDOW), x[:3], x[3]) for x in (long, short)]
+    runs = [bind(partial(attention, mask=WINDOW), x[:3], x[3]) for x in (long, short)]
     peers = [Baseline("4096 tokens", runs[1])]
-    return Benchmark(runs[0], peers, comparable=lambda result: result[0][:, :, :4096])
+    return Benchmark(runs[0], peers, comparable=lambda result: result[0][:, :, :_LENGTH])
 
 
 def _tiny() -> Benchmark:
@@ -160,70 +128,35 @@ def _tiny() -> Benchmark:
     )
 
 
-ATTENTION = [
-    Case("window 256, D 64", partial(self_attention, WINDOW, flex=_in_window)),
-    Case("window 256, D 64, with backward", partial(self_attention, WINDOW, backward=True)),
-    Case("40,960 tokens, with backward", _ten_times_longer),
-    Case("causal, D 64", partial(self_attention, P.causal())),
-    Case("causal, D 64, with backward", partial(self_attention, P.causal(), backward=True)),
-    *(
-        Case(f"{name}, D {head_dim}", partial(prepare, head_dim))
-        for name, prepare in [
-            ("BigBird", _bigbird),
-            ("window and global tokens", _with_globals),
-            ("packed documents", _documents),
-        ]
-        for head_dim in (64, 128)
-    ),
-    Case("bfloat16, window 256, D 64", partial(bfloat16_attention, WINDOW)),
-    Case(
-        "bfloat16, window 256, D 64, with backward",
-        partial(bfloat16_attention, WINDOW, backward=True),
-    ),
-    Case("bfloat16, causal, D 64", partial(bfloat16_attention, P.causal())),
-    Case("decoding, window 512 of 8192 keys", partial(decoding, P.sliding_window(512))),
-    Case("decoding, causal, 8192 keys", partial(decoding, P.causal())),
-    Case("tiny inputs", _tiny),
-]
+window, _bfloat16_window = partial(self_attention, WINDOW), partial(bfloat16_attention, WINDOW)
+
+ATTENTION: Rows = {
+    "window 256, D 64": partial(window, keeps=lambda i, j: (i >= j) & (i - j < 256)),
+    "window 256, D 64, with backward": partial(window, backward=True),
+    "40,960 tokens, with backward": _ten_times_longer,
+    "causal, D 64": partial(self_attention, P.causal()),
+    "causal, D 64, with backward": partial(self_attention, P.causal(), backward=True),
+    **{f"BigBird, D {n}": partial(_bigbird, n) for n in (64, 128)},
+    **{f"window and global tokens, D {n}": partial(_with_globals, n) for n in (64, 128)},
+    **{f"packed documents, D {n}": partial(_documents, n) for n in (64, 128)},
+    "bfloat16, window 256, D 64": _bfloat16_window,
+    "bfloat16, window 256, D 64, with backward": partial(_bfloat16_window, backward=True),
+    "bfloat16, causal, D 64": partial(bfloat16_attention, P.causal()),
+    "decoding, window 512 of 8192 keys": partial(decoding, P.sliding_window(512)),
+    "decoding, causal, 8192 keys": partial(decoding, P.causal()),
+    "tiny inputs": _tiny,
+}
 
 
-_HEADS, _LENGTH, _HEAD_DIM = 8, 4096, 64
-
-
-def _on_portable(run: Run) -> Run:
-    def reference() -> Any:
-        with use_backend("portable"):
-            return run()
-
-    return reference
-
-
-def _training(attend: Callable[..., Tensor], *parameter_shapes: tuple[int, ...]) -> Benchmark:
-    """`attend` takes `q`, `k`, `v` and a tensor of each shape, which gets a gradient too."""
-    *qkv, grad_output = torch.randn(4, 1, _HEADS, _LENGTH, _HEAD_DIM)
-    ours = with_backward(attend, [*qkv, *map(torch.randn, parameter_shapes)], grad_output)
-    plain = with_backward(partial(attention, mask=WINDOW), qkv, grad_output)
-    return Benchmark(ours, [Baseline("the plain call", plain, False)], expected=_on_portable(ours))
-
-
-def _with_lse() -> Benchmark:
-    qkv = [torch.randn(1, _HEADS, _LENGTH, _HEAD_DIM, requires_grad=True) for _ in range(3)]
-    (q, k, v), grad_output = qkv, torch.randn(1, _HEADS, _LENGTH, _HEAD_DIM)
-
-    def ours() -> tuple[Tensor, ...]:
-        results = attention(q, k, v, WINDOW, return_lse=True)
-        return (*results, *torch.autograd.grad(results, qkv, [grad_output, grad_output[..., 0]]))
-
-    plain = with_backward(partial(attention, mask=WINDOW), qkv, grad_output)
-    return Benchmark(ours, [Baseline("the plain call", plain, False)], expected=_on_portable(ours))
-
-
-def _with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
-    return attention(q, k, v, WINDOW, sinks=sinks)
-
-
-def _with_relative_bias(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
-    return attention(q, k, v, WINDOW, relative_bias=table)
+def _option(name: str, value: Any) -> Benchmark:
+    """A training step with one more argument. A tuple is the shape of a parameter to pass."""
+    *qkv, grad = torch.randn(4, 1, _HEADS, _LENGTH, _HEAD_DIM)
+    learned = [torch.randn(value, requires_grad=True)] if isinstance(value, tuple) else []
+    plain = partial(attention, mask=WINDOW)
+    attend = partial(plain, **{name: learned[0] if learned else value})
+    ours = bind(attend, qkv, (grad, grad[..., 0]) if name == "return_lse" else grad, learned)
+    peer = Baseline("the plain call", bind(plain, qkv, grad), same_result=False)
+    return Benchmark(ours, [peer], expected=use_backend("portable")(ours))
 
 
 def _decoding_at_different_positions() -> Benchmark:
@@ -236,12 +169,11 @@ def _decoding_at_different_positions() -> Benchmark:
         return lambda: attention(q, k, v, WINDOW, q_offset=first + next(steps))
 
     def one_by_one() -> Tensor:
-        samples = zip(q[:, None], k[:, None], v[:, None], starts.tolist())
-        return torch.cat([attention(q, k, v, WINDOW, q_offset=t) for q, k, v, t in samples])
+        batch = zip(q[:, None], k[:, None], v[:, None], starts.tolist())
+        return torch.cat([attention(q, k, v, WINDOW, q_offset=t) for q, k, v, t in batch])
 
-    return Benchmark(
-        decoder(starts), [Baseline("all at one", decoder(700), False)], expected=one_by_one
-    )
+    peer = Baseline("all at one", decoder(700), same_result=False)
+    return Benchmark(decoder(starts), [peer], expected=one_by_one)
 
 
 def _graph(backward: bool) -> Benchmark:
@@ -253,20 +185,17 @@ def _graph(backward: bool) -> Benchmark:
     def unfused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return masked_matmul(q * _HEAD_DIM**-0.5, k.mT, layout).softmax() @ v
 
-    def timed(forward: Callable[..., Tensor]) -> Run:
-        return with_backward(forward, qkv, grad_output) if backward else lambda: forward(*qkv)
-
-    return Benchmark(
-        timed(partial(attention, mask=layout)), [Baseline("our three steps", timed(unfused))]
-    )
+    timed = partial(bind, inputs=qkv, grad_output=grad_output if backward else None)
+    peer = Baseline("our three steps", timed(unfused))
+    return Benchmark(timed(partial(attention, mask=layout)), [peer])
 
 
-OPTIONS = [
-    Case("return_lse", _with_lse),
-    Case("sinks", partial(_training, _with_sinks, (_HEADS,))),
-    Case("softcap", partial(_training, partial(attention, mask=WINDOW, softcap=30.0))),
-    Case("relative_bias", partial(_training, _with_relative_bias, (_HEADS, 2 * _LENGTH - 1))),
-    Case("decoding 32 samples at 32 positions", _decoding_at_different_positions),
-    Case("a graph of 2 million edges", partial(_graph, False)),
-    Case("that graph, with backward", partial(_graph, True)),
-]
+OPTIONS: Rows = {
+    "return_lse": partial(_option, "return_lse", True),
+    "sinks": partial(_option, "sinks", (_HEADS,)),
+    "softcap": partial(_option, "softcap", 30.0),
+    "relative_bias": partial(_option, "relative_bias", (_HEADS, 2 * _LENGTH - 1)),
+    "decoding 32 samples at 32 positions": _decoding_at_different_positions,
+    "a graph of 2 million edges": partial(_graph, False),
+    "that graph, with backward": partial(_graph, True),
+}

@@ -28,11 +28,6 @@ class Candidates(NamedTuple):
     same_result: bool = True
 
 
-class BaselineTimes(NamedTuple):
-    winner: str
-    seconds: dict[str, float | None]  # None for a variant that was dropped on its sample
-
-
 def _fails_on_sample(variant: Variant, best: float) -> bool:
     """Without the instructions that a variant needs, one full-size call can take a minute."""
     sample, limit = variant.build_sample(), 8 * best / SAMPLE + 0.02
@@ -40,11 +35,14 @@ def _fails_on_sample(variant: Variant, best: float) -> bool:
     return all(timing.seconds(sample) > limit for _ in range(2))
 
 
-def run(candidates: Candidates) -> BaselineTimes:
-    """Drops very slow variants after one trial, and slow ones after two rounds."""
+def run(candidates: Candidates) -> tuple[str, dict[str, float | None]]:
+    """Returns the winner, and each variant's seconds: None if it was dropped on its sample.
+
+    Very slow variants are dropped after one trial, and slow ones after two rounds.
+    """
     seconds: dict[str, float | None] = {variant.name: None for variant in candidates.variants}
     remaining: dict[str, Run] = {}
-    best = math.inf
+    best, apart = math.inf, []
     for variant in candidates.variants:
         if remaining and _fails_on_sample(variant, best):
             continue
@@ -53,18 +51,14 @@ def run(candidates: Candidates) -> BaselineTimes:
         first = seconds[variant.name] = timing.seconds(call)
         if first < 3 * best + _FIRST_CALL_SECONDS:
             remaining[variant.name], best = call, min(best, first)
+            apart += [call] if variant.own_threads else []
     timing.settle()
-    apart = [
-        remaining[x.name] for x in candidates.variants if x.own_threads and x.name in remaining
-    ]
     times = dict(zip(remaining, timing.interleaved(list(remaining.values()), 2, apart=apart)))
     best = min(map(min, times.values()))
     close = [name for name in remaining if min(times[name]) < 1.5 * best]
     if len(close) > 1:
-        later = timing.interleaved(
-            [remaining[name] for name in close], _DECIDING_ROUNDS, apart=apart
-        )
+        later = timing.interleaved([remaining[x] for x in close], _DECIDING_ROUNDS, apart=apart)
         for name, more in zip(close, later):
             times[name] += more
     medians = {name: statistics.median(own) for name, own in times.items()}
-    return BaselineTimes(min(close, key=medians.__getitem__), {**seconds, **medians})
+    return min(close, key=medians.__getitem__), {**seconds, **medians}

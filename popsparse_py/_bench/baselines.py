@@ -2,100 +2,76 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
 from functools import partial
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from . import dense_onnxruntime, dense_torch
+from . import dense
 from .baseline_selection import SAMPLE, Candidates, Variant
 from .timing import Run
 
-PRECISIONS = ("float32", "bfloat16", "int8")
-_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
+PRECISIONS = {"float32": 4, "bfloat16": 2, "int8": 1}  # with the bytes of a weight
 
-
-class Method(NamedTuple):
-    library: str
-    precision: str
-    build: Callable[..., Run]  # takes the weight, bias and input; in training, a gradient too
-    own_threads: bool = False
-
-    @property
-    def name(self) -> str:
-        return f"{self.library} {self.precision}"
-
-    def built(self, *tensors: Any) -> Run:
-        dtype = torch.bfloat16 if self.precision == "bfloat16" else torch.float32
-        return self.build(*(x if x is None else x.to(dtype) for x in tensors))
-
-
-# Within a use, float32 comes before bfloat16, which is very slow without its instructions.
-METHODS = {
-    "inference": [
-        Method("torch", "float32", dense_torch.default),
-        Method("oneDNN", "float32", dense_torch.onednn_packed),
-        Method("packed MKL", "float32", dense_torch.mkl_packed),
-        Method("onnxruntime", "float32", dense_onnxruntime.float32, own_threads=True),
-        Method("torch", "bfloat16", dense_torch.default),
-        Method("oneDNN", "bfloat16", dense_torch.onednn_packed),
-        *(
-            Method(f"torch {engine}", "int8", partial(dense_torch.dynamic, engine), own_threads)
-            for engine, own_threads in [
-                ("x86", False),
-                ("fbgemm", False),
-                ("onednn", False),
-                ("qnnpack", True),
-            ]
-        ),
-        Method("onnxruntime", "int8", dense_onnxruntime.int8, own_threads=True),
-        Method("oneDNN qlinear", "int8", dense_torch.onednn_qlinear),
-        Method("torch int_mm", "int8", dense_torch.int_mm),
-    ],
-    "changing weights": [
-        Method("torch", "float32", dense_torch.default),
-        Method("oneDNN", "float32", dense_torch.onednn),
-        Method("onnxruntime", "float32", dense_onnxruntime.unpacked, own_threads=True),
-    ],
-    "training": [
-        Method(library, precision, build)
+# Each name ends in its precision. float32 comes first: bfloat16 is very slow on older processors.
+METHODS: dict[str, dict[str, Callable[..., Run]]] = {
+    "inference": {
+        "torch float32": dense.default,
+        "oneDNN float32": dense.onednn_packed,
+        "packed MKL float32": dense.mkl_packed,
+        "onnxruntime float32": dense.onnx_packed,
+        "torch bfloat16": dense.default,
+        "oneDNN bfloat16": dense.onednn_packed,
+        **{
+            f"torch {engine} int8": partial(dense.dynamic, engine)
+            for engine in ("x86", "fbgemm", "onednn", "qnnpack")
+        },
+        "onnxruntime int8": dense.onnx_int8,
+        "oneDNN qlinear int8": dense.onednn_qlinear,
+        "torch int_mm int8": dense.int_mm,
+    },
+    "changing weights": {
+        "torch float32": dense.default,
+        "oneDNN float32": dense.onednn,
+        "onnxruntime float32": dense.onnx_unpacked,
+    },
+    "training": {
+        f"{library} {precision}": partial(dense.training, forward)
         for precision in ("float32", "bfloat16")
-        for library, build in [
-            ("torch", dense_torch.training),
-            ("oneDNN", dense_torch.onednn_training),
-        ]
-    ],
+        for library, forward in [("torch", functional.linear), ("oneDNN", dense.onednn_linear)]
+    },
 }
 
 
-def _works(method: Method, use: str) -> bool:
-    """Only a trial tells what this build of a library offers on this processor."""
-    square = torch.ones(32, 32)
-    try:
-        method.built(square, None, square, *[square] * (use == "training"))()
-    except (AttributeError, ImportError, RuntimeError):
-        return False
-    return True
+def _build(use: str, name: str, tensors: Sequence[Any]) -> Run:
+    """`tensors` are the weight, bias and input; in training, a gradient too."""
+    dtype = torch.bfloat16 if name.endswith("bfloat16") else torch.float32
+    return METHODS[use][name](*(x if x is None else x.to(dtype) for x in tensors))
 
 
 @functools.lru_cache(maxsize=None)
-def available(use: str) -> list[Method]:
-    return [method for method in METHODS[use] if _works(method, use)]
+def available(use: str) -> list[str]:
+    """Only a trial tells what this build of a library offers on this processor."""
+    square, names = torch.ones(32, 32), []
+    for name in METHODS[use]:
+        with contextlib.suppress(AttributeError, ImportError, RuntimeError):
+            _build(use, name, [square, None, square, *[square] * (use == "training")])()
+            names.append(name)
+    return names
 
 
 def describe() -> dict[str, str]:
-    names = {
-        is_there: [
-            x.name for x in METHODS["inference"] if (x in available("inference")) == is_there
-        ]
-        for is_there in (True, False)
-    }
+    found = available("inference")
     return {
-        "onnxruntime": dense_onnxruntime.version(),
-        "dense forms": ", ".join(names[True]),
-        "missing dense forms": ", ".join(names[False]),
+        # The trial has imported it, if it is installed.
+        "onnxruntime": getattr(sys.modules.get("onnxruntime"), "__version__", "not installed"),
+        "dense forms": ", ".join(found),
+        "missing dense forms": ", ".join(x for x in METHODS["inference"] if x not in found),
     }
 
 
@@ -103,17 +79,17 @@ def _candidates(
     use: str, precision: str, whole: Sequence[Any], sample: Sequence[Any]
 ) -> Candidates:
     # Where bfloat16 is slow a user stays in float32, so float32 competes too.
-    allowed = {precision, "float32"} if precision == "bfloat16" else {precision}
-    methods = [method for method in available(use) if method.precision in allowed]
+    allowed = (precision, "float32") if precision == "bfloat16" else precision
+    names = [name for name in available(use) if name.endswith(allowed)]
     variants = [
         Variant(
-            method.name,
-            partial(method.built, *whole),
-            partial(method.built, *sample),
-            None if use == "changing weights" else whole[0].numel() * _BYTES[method.precision],
-            method.own_threads,
+            name,
+            partial(_build, use, name, whole),
+            partial(_build, use, name, sample),
+            None if use == "changing weights" else whole[0].numel() * PRECISIONS[name.split()[-1]],
+            own_threads=name.startswith(("onnxruntime", "torch qnnpack")),
         )
-        for method in methods or [x for x in available(use) if x.precision == "float32"]
+        for name in names or [x for x in available(use) if x.endswith("float32")]
     ]
     return Candidates((use, precision, *(x if x is None else x.shape for x in whole)), variants)
 
@@ -141,10 +117,7 @@ def sparse_times_dense(matrix: Tensor, x: Tensor) -> Candidates:
         return lambda: run().T
 
     candidates = linear(matrix, None, x.T.contiguous())
-    variants = [
-        variant._replace(build=partial(transposed, variant.build))
-        for variant in candidates.variants
-    ]
+    variants = [x._replace(build=partial(transposed, x.build)) for x in candidates.variants]
     return candidates._replace(variants=variants)
 
 

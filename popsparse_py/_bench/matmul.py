@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from functools import partial
 from typing import Callable, Sequence
 
@@ -12,23 +11,23 @@ from torch import Tensor
 from .. import BlockSparseTensor, Layout, interop, masked_matmul
 from .._ops.band_part import band_part
 from .._utils import checks
-from . import baselines, memory
-from .runner import Baseline, Benchmark, Case
-from .workloads import kept_elements, random_layout, with_backward
+from . import baselines
+from .runner import Baseline, Benchmark, Rows
+from .workloads import bind, kept_elements, random_layout
 
 
-def against_dense(
-    sparse: BlockSparseTensor, x: Tensor, others: Sequence[Baseline] = ()
-) -> Benchmark:
-    """`sparse @ x` against torch's dense product and the best dense variant."""
+def against_dense(sparse: BlockSparseTensor, x: Tensor, others: list[Baseline]) -> Benchmark:
+    """`sparse @ x` in float32, against torch's dense product and the best dense variant."""
     matrix, layout = sparse.to_dense(), sparse.layout
-    size = matrix.numel() * matrix.element_size()
     return Benchmark(
         lambda: sparse @ x,
-        [Baseline("dense", lambda: matrix @ x, is_dense=True, weight_bytes=size), *others],
+        [
+            Baseline("dense", lambda: matrix @ x, is_dense=True, weight_bytes=4 * matrix.numel()),
+            *others,
+        ],
         2 * kept_elements(layout) * x.shape[1],
         dense=baselines.sparse_times_dense(matrix, x),
-        weight_bytes=memory.sparse_bytes(sparse),
+        weight_bytes=4 * sparse.values.numel() + layout._index.nbytes,
     )
 
 
@@ -44,9 +43,7 @@ def product(
     sparse = BlockSparseTensor.from_dense(torch.randn(*shape), layout)
     x, peers = arrange(torch.randn(shape[1], columns)), []
     if bsr:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that its support is in beta
-            blocked = sparse.to_dense().to_sparse_bsr(layout.block)
+        blocked = sparse.to_dense().to_sparse_bsr(layout.block)
         peers.append(Baseline("torch BSR", lambda: blocked @ x))
     return against_dense(sparse, x, peers)
 
@@ -77,17 +74,14 @@ def _tiny_product() -> Benchmark:
     )
 
 
-PRODUCT = [
-    *(
-        Case(f"block {block}", partial(product, block=block, bsr=True))
-        for block in (64, 32, 16, 8, 4)
-    ),
-    Case("block (1, 4)", partial(product, block=(1, 4))),
-    Case("block 32, 50% kept", partial(product, density=0.5)),
-    Case("block 32, 100% kept", partial(product, density=1)),
-    Case("masked_matmul, block 32, inner 512", sddmm),
-    Case("tiny inputs", _tiny_product),
-]
+PRODUCT: Rows = {
+    **{f"block {n}": partial(product, block=n, bsr=True) for n in (64, 32, 16, 8, 4)},
+    "block (1, 4)": partial(product, block=(1, 4)),
+    "block 32, 50% kept": partial(product, density=0.5),
+    "block 32, 100% kept": partial(product, density=1),
+    "masked_matmul, block 32, inner 512": sddmm,
+    "tiny inputs": _tiny_product,
+}
 
 
 _SIDE, _DENSITY = 4096, 0.1
@@ -98,12 +92,11 @@ def _matrix() -> BlockSparseTensor:
     return BlockSparseTensor(torch.randn(layout.num_blocks, 1, 1), layout)
 
 
-def _csr(sparse: BlockSparseTensor, index_dtype: torch.dtype) -> Tensor:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        csr = interop.to_torch(sparse, "csr")
-    offsets, columns = csr.crow_indices().to(index_dtype), csr.col_indices().to(index_dtype)
-    return torch.sparse_csr_tensor(offsets, columns, csr.values(), csr.shape, check_invariants=True)
+def _csr(sparse: BlockSparseTensor) -> list[Tensor]:
+    """As torch's CSR, with int32 and with int64 indices."""
+    csr = interop.to_torch(sparse, "csr")
+    indices = csr.crow_indices().int(), csr.col_indices().int()
+    return [torch.sparse_csr_tensor(*indices, csr.values(), csr.shape, check_invariants=True), csr]
 
 
 def _stored_values(result: BlockSparseTensor | Tensor) -> Tensor:
@@ -114,18 +107,13 @@ def _stored_values(result: BlockSparseTensor | Tensor) -> Tensor:
 
 def _csr_product() -> Benchmark:
     sparse, x = _matrix(), torch.randn(_SIDE, 512)
-    int32, int64 = _csr(sparse, torch.int32), _csr(sparse, torch.int64)
-    return against_dense(sparse, x, [Baseline("torch CSR", [lambda: int32 @ x, lambda: int64 @ x])])
+    peer = Baseline("torch CSR", [partial(torch.matmul, csr, x) for csr in _csr(sparse)])
+    return against_dense(sparse, x, [peer])
 
 
 def _csr_sddmm() -> Benchmark:
-    sparse = _matrix()
-    int32, int64 = _csr(sparse, torch.int32), _csr(sparse, torch.int64)
-    a, b = torch.randn(_SIDE, 64), torch.randn(_SIDE, 64).mT
-    settings = [
-        lambda: torch.sparse.sampled_addmm(int32, a, b, beta=0),
-        lambda: torch.sparse.sampled_addmm(int64, a, b, beta=0),
-    ]
+    sparse, a, b = _matrix(), torch.randn(_SIDE, 64), torch.randn(_SIDE, 64).mT
+    settings = [partial(torch.sparse.sampled_addmm, csr, a, b, beta=0) for csr in _csr(sparse)]
     return Benchmark(
         lambda: masked_matmul(a, b, sparse.layout),
         [Baseline("sampled_addmm", settings)],
@@ -147,12 +135,12 @@ def _band() -> Benchmark:
     return Benchmark(lambda: band_part(x, 64, 32), [peer])
 
 
-ELEMENTS = [
-    Case("4096x4096, 10% kept, times 512 columns", _csr_product),
-    Case("sampled product on it, inner size 64", _csr_sddmm),
-    Case("softmax on it", _softmax),
-    Case("band_part on [64, 512, 512]", _band),
-]
+ELEMENTS: Rows = {
+    "4096x4096, 10% kept, times 512 columns": _csr_product,
+    "sampled product on it, inner size 64": _csr_sddmm,
+    "softmax on it": _softmax,
+    "band_part on [64, 512, 512]": _band,
+}
 
 
 _EXPERTS, _FEATURES, _HIDDEN, _WIDTH = 32, 512, 1024, 128
@@ -183,25 +171,18 @@ def _mixture(tokens: int, chosen: int, height: int = 1, backward: bool = False) 
             out.index_add_(0, rows, x[rows] @ first @ second)
         return out
 
-    inputs = [
-        torch.randn(tokens, _FEATURES),
-        torch.randn(_FEATURES, _EXPERTS * _HIDDEN),
-        torch.randn(_EXPERTS * _HIDDEN, _FEATURES),
-    ]
-    grad_output = torch.randn(tokens, _FEATURES)
-    run, peer = (
-        with_backward(step, inputs, grad_output) if backward else partial(step, *inputs)
-        for step in (ours, loop)
-    )
+    x, hidden = torch.randn(tokens, _FEATURES), _EXPERTS * _HIDDEN
+    inputs = x, torch.randn(_FEATURES, hidden), torch.randn(hidden, _FEATURES)
+    timed = partial(bind, inputs=inputs, grad_output=torch.randn_like(x) if backward else None)
     flops = (12 if backward else 4) * _FEATURES * kept_elements(layout)
-    return Benchmark(run, [Baseline("loop", peer)], flops)
+    return Benchmark(timed(ours), [Baseline("loop", timed(loop))], flops)
 
 
-EXPERTS = [
-    Case("1 token, top 1", partial(_mixture, 1, 1)),
-    Case("1 token, top 2", partial(_mixture, 1, 2)),
-    Case("64 tokens, top 2", partial(_mixture, 64, 2)),
-    Case("512 tokens, top 2", partial(_mixture, 512, 2)),
-    Case("512 tokens, top 2, forward and backward", partial(_mixture, 512, 2, backward=True)),
-    Case("512 tokens, top 1, block 128", partial(_mixture, 512, 1, height=128)),
-]
+EXPERTS: Rows = {
+    "1 token, top 1": partial(_mixture, 1, 1),
+    "1 token, top 2": partial(_mixture, 1, 2),
+    "64 tokens, top 2": partial(_mixture, 64, 2),
+    "512 tokens, top 2": partial(_mixture, 512, 2),
+    "512 tokens, top 2, forward and backward": partial(_mixture, 512, 2, backward=True),
+    "512 tokens, top 1, block 128": partial(_mixture, 512, 1, height=128),
+}

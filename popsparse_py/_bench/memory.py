@@ -2,53 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import gc
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Iterator
 
 import torch
-from torch import nn
 
-from .. import BlockSparseTensor
 from . import timing
 
 _PROCESS = Path("/proc/self")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # of `mallopt`
 
 
-def weight_bytes(module: nn.Module) -> int:
-    """The size of its state, which for a sparse layer includes the layout."""
-    return sum(x.numel() * x.element_size() for x in module.state_dict().values())
-
-
-def sparse_bytes(sparse: BlockSparseTensor) -> int:
-    values = sparse.values
-    return values.numel() * values.element_size() + sparse.layout._index.nbytes
-
-
 def _status(name: str) -> int:
     return 1024 * int(re.findall(rf"{name}:\s*(\d+)", (_PROCESS / "status").read_text())[0])
-
-
-def _reset_high_water_mark() -> None:
-    (_PROCESS / "clear_refs").write_text("5")
-
-
-@contextlib.contextmanager
-def _eager_free(libc: ctypes.CDLL) -> Iterator[None]:
-    """Makes `free` hand memory back at once."""
-    libc.mallopt(_MMAP_THRESHOLD, 64 << 10)
-    libc.mallopt(_TRIM_THRESHOLD, 0)
-    try:
-        yield
-    finally:
-        # glibc now no longer raises them by itself, so they go to where it would have ended.
-        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
 
 
 def peak_bytes(run: timing.Run) -> int | None:
@@ -61,17 +31,17 @@ def peak_bytes(run: timing.Run) -> int | None:
     None where Linux's high-water mark or glibc is missing.
     """
     libc = ctypes.CDLL(None)
-    if not hasattr(libc, "malloc_trim"):
-        return None
+    reset_high_water_mark = partial((_PROCESS / "clear_refs").write_text, "5")
     try:
-        _reset_high_water_mark()
-    except OSError:
+        libc.malloc_trim(0)
+        reset_high_water_mark()
+    except (AttributeError, OSError):
         return None
 
     def measure() -> int:
         torch.ones(torch.get_num_threads() << 16)  # starts the workers, and trims this heap
         libc.malloc_trim(0)
-        _reset_high_water_mark()
+        reset_high_water_mark()
         before = _status("VmRSS")
         result = run()
         peak = _status("VmHWM")
@@ -80,12 +50,16 @@ def peak_bytes(run: timing.Run) -> int | None:
 
     collects = gc.isenabled()
     gc.disable()  # garbage that was freed during the call would cancel what the call takes
+    libc.mallopt(_MMAP_THRESHOLD, 64 << 10)  # so that `free` hands memory back at once
+    libc.mallopt(_TRIM_THRESHOLD, 0)
     try:
-        with _eager_free(libc):
-            with ThreadPoolExecutor(1) as thread:
-                peak = thread.submit(measure).result()
-            timing.settle()  # the workers free their pools as they end
+        with ThreadPoolExecutor(1) as thread:
+            peak = thread.submit(measure).result()
+        timing.settle()  # the workers free their pools as they end
     finally:
+        # glibc no longer raises the thresholds by itself, so set them to where it would end.
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
         if collects:
             gc.enable()
     return peak

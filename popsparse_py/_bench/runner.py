@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from typing import Any, Callable, Hashable, NamedTuple, Sequence
+from typing import Any, Callable, Dict, Hashable, NamedTuple, Sequence
 
 import torch
 
@@ -34,26 +34,7 @@ class Benchmark(NamedTuple):
     tolerance: float | None = None  # by default, what suits the dtype of our result
 
 
-class Case(NamedTuple):
-    name: str
-    prepare: Callable[[], Benchmark]
-    rounds: int = 11  # unless the user asks for another number
-
-
-class Memory(NamedTuple):
-    peak_bytes: int | None
-    weight_bytes: int | None
-
-
-class Result(NamedTuple):
-    seconds: float
-    peer_seconds: dict[str, float]
-    flops: float
-    difference: float  # the largest found between results, relative to their largest magnitude
-    memory: Memory
-    peer_memory: dict[str, Memory]
-    best_dense: str | None  # one of the peers
-    dense_forms: dict[str, float | None]  # the seconds of each dense variant
+Rows = Dict[str, Callable[[], Benchmark]]  # by name
 
 
 def _difference(name: str, ours: Any, theirs: Any, tolerance: float | None) -> float:
@@ -67,7 +48,7 @@ def _difference(name: str, ours: Any, theirs: Any, tolerance: float | None) -> f
 
 
 def _checked(benchmark: Benchmark, entries: Sequence[tuple[Baseline, Run]]) -> float:
-    """Returns the largest difference between results. This also warms every call up."""
+    """Warms every call up. Returns the largest difference, relative to the largest magnitude."""
     ours = benchmark.comparable(benchmark.ours())
     if benchmark.expected is not None:
         entries = [*entries, (Baseline("the reference", benchmark.expected), benchmark.expected)]
@@ -85,13 +66,16 @@ def run(
     benchmark: Benchmark,
     rounds: int,
     device: str = "cpu",
-    selections: dict[Hashable, baseline_selection.BaselineTimes] | None = None,
+    selections: dict[Hashable, Any] | None = None,
+    peak_flops: float | None = None,
     with_memory: bool = False,
-) -> Result:
-    """`selections` caches the choice of dense variant among rows with the same dense work."""
+) -> dict[str, Any]:
+    """Returns a row of `popsparse bench --json`, without its name.
+
+    `selections` caches the choice of dense variant among rows with the same dense work.
+    """
     peak_bytes = memory.peak_bytes if with_memory else lambda call: None
-    peers, apart, peaks = list(benchmark.peers), [], {}
-    dense_forms: dict[str, float | None] = {}
+    peers, apart, peaks, dense_forms = list(benchmark.peers), [], {}, {}
     if benchmark.dense is not None:
         candidates, selections = benchmark.dense, {} if selections is None else selections
         if candidates.work not in selections:
@@ -101,32 +85,31 @@ def run(
         call = variant.build()
         peaks[winner] = peak_bytes(call)  # now, before its memory pool has grown
         peers.append(Baseline(winner, call, candidates.same_result, True, variant.weight_bytes))
-        if variant.own_threads:
-            apart.append(call)
-    entries = [
-        (peer, call) for peer in peers for call in ([peer.run] if callable(peer.run) else peer.run)
-    ]
+        apart = [call] if variant.own_threads else []
+    entries = [(x, call) for x in peers for call in ([x.run] if callable(x.run) else x.run)]
     difference = _checked(benchmark, entries)
     if apart:
         timing.settle()
-    times = timing.interleaved(
-        [benchmark.ours, *(call for _, call in entries)], rounds, device, apart
-    )
-    seconds, *others = map(statistics.median, times)
-    peer_seconds, peer_memory = {}, {}
+    calls = [benchmark.ours, *(call for _, call in entries)]
+    seconds, *others = map(statistics.median, timing.interleaved(calls, rounds, device, apart))
+    measured: dict[str, Any] = {}
     for peer in peers:
         settings = [(taken, call) for taken, (own, call) in zip(others, entries) if own is peer]
-        peer_seconds[peer.name], fastest = min(settings, key=lambda setting: setting[0])
-        peak = peaks[peer.name] if peer.name in peaks else peak_bytes(fastest)
-        peer_memory[peer.name] = Memory(peak, peer.weight_bytes)
-    dense = [peer.name for peer in peers if peer.is_dense]
-    return Result(
-        seconds,
-        peer_seconds,
-        benchmark.flops,
-        difference,
-        Memory(peak_bytes(benchmark.ours), benchmark.weight_bytes),
-        peer_memory,
-        min(dense, key=peer_seconds.__getitem__, default=None),
-        dense_forms,
-    )
+        taken, fastest = min(settings, key=lambda setting: setting[0])
+        measured[peer.name] = {
+            "seconds": taken,
+            "speedup": taken / seconds,
+            "peak_bytes": peaks[peer.name] if peer.name in peaks else peak_bytes(fastest),
+            "weight_bytes": peer.weight_bytes,
+        }
+    dense, flops = [peer.name for peer in peers if peer.is_dense], benchmark.flops
+    return {
+        "seconds": seconds,
+        "share_of_peak": flops / seconds / peak_flops if flops and peak_flops else None,
+        "difference": difference,
+        "peers": measured,
+        "peak_bytes": peak_bytes(benchmark.ours),
+        "weight_bytes": benchmark.weight_bytes,
+        "best_dense": min(dense, key=lambda name: measured[name]["seconds"], default=None),
+        "dense_forms": dense_forms,
+    }

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .. import BlockSparseTensor, Layout, Pattern, attention
 from .. import patterns as P
-from .attention import self_attention
+from .attention import self_attention, window
 from .matmul import product, sddmm
-from .runner import Baseline, Benchmark, Case
+from .runner import Baseline, Benchmark, Rows
 from .timing import Run
 from .workloads import random_layout
 
@@ -66,17 +66,14 @@ def _threads(name: str) -> Benchmark:
     return Benchmark(run, [Baseline("1 thread", _on_one_thread(run))])
 
 
-SCALING = [
-    *(
-        Case(f"{name}, {dtype}", partial(_half, name, getattr(torch, dtype)))
+SCALING: Rows = {
+    **{
+        f"{name}, {dtype}": partial(_half, name, getattr(torch, dtype))
         for name in list(_WORK)[:2]
         for dtype in ("bfloat16", "float16")
-    ),
-    *(Case(f"{name}, threads", partial(_threads, name)) for name in _WORK),
-]
-
-
-_window = partial(self_attention, P.sliding_window(256))
+    },
+    **{f"{name}, threads": partial(_threads, name) for name in _WORK},
+}
 
 
 def _swapped(x: Tensor, first: int, second: int) -> Tensor:
@@ -84,43 +81,30 @@ def _swapped(x: Tensor, first: int, second: int) -> Tensor:
     return x.transpose(first, second).contiguous().transpose(first, second)
 
 
-_heads_last = partial(_swapped, first=1, second=2)
+_heads_last = partial(window, arrange=partial(_swapped, first=1, second=2))
 _transposed = partial(_swapped, first=-1, second=-2)
 
 # Sizes and strides next to the headline ones, where a kernel could be much slower.
-SWEEP = [
-    Case("attention, 4000 tokens", partial(_window, length=4000)),
-    *(
-        Case(f"attention, D {head_dim}", partial(_window, head_dim=head_dim))
-        for head_dim in (32, 50, 80, 128)
-    ),
-    Case("attention, D 80, with backward", partial(_window, head_dim=80, backward=True)),
-    Case("attention, stored as [B, L, H, D]", partial(_window, arrange=_heads_last)),
-    Case(
-        "attention, stored as [B, L, H, D], with backward",
-        partial(_window, arrange=_heads_last, backward=True),
-    ),
-    Case("attention, stored as [B, H, D, L]", partial(_window, arrange=_transposed)),
-    *(
-        Case(f"attention, causal, {n} tokens", partial(self_attention, P.causal(), n))
-        for n in (128, 512)
-    ),
-    *(
-        Case(f"product, {n} columns", partial(product, columns=n))
+SWEEP: Rows = {
+    "attention, 4000 tokens": partial(window, length=4000),
+    **{f"attention, D {n}": partial(window, head_dim=n) for n in (32, 50, 80, 128)},
+    "attention, D 80, with backward": partial(window, head_dim=80, backward=True),
+    "attention, stored as [B, L, H, D]": _heads_last,
+    "attention, stored as [B, L, H, D], with backward": partial(_heads_last, backward=True),
+    "attention, stored as [B, H, D, L]": partial(window, arrange=_transposed),
+    **{
+        f"attention, causal, {n} tokens": partial(self_attention, P.causal(), n) for n in (128, 512)
+    },
+    **{
+        f"product, {n} columns": partial(product, columns=n)
         for n in (1, 4, 5, 8, 16, 32, 64, 500, 2048)
-    ),
-    *(
-        Case(f"product, {m}x{n}", partial(product, (m, n)))
+    },
+    **{
+        f"product, {m}x{n}": partial(product, (m, n))
         for m, n in [(3072, 768), (768, 3072), (4000, 4000)]
-    ),
-    *(
-        Case(f"product, block {block}", partial(product, block=block))
-        for block in (2, (4, 1), 12, 128)
-    ),
-    Case("product, transposed dense side", partial(product, arrange=_transposed)),
-    *(
-        Case(f"masked_matmul, block {block}", partial(sddmm, block=block))
-        for block in (4, 8, 12, 16, 64)
-    ),
-    *(Case(f"masked_matmul, inner {n}", partial(sddmm, inner=n)) for n in (64, 500)),
-]
+    },
+    **{f"product, block {n}": partial(product, block=n) for n in (2, (4, 1), 12, 128)},
+    "product, transposed dense side": partial(product, arrange=_transposed),
+    **{f"masked_matmul, block {n}": partial(sddmm, block=n) for n in (4, 8, 12, 16, 64)},
+    **{f"masked_matmul, inner {n}": partial(sddmm, inner=n) for n in (64, 500)},
+}

@@ -13,14 +13,15 @@ from .. import Selection, TopK, attention
 from .. import patterns as P
 from .._compat import versions
 from .._layout.arithmetic import Pair
-from .runner import Baseline, Benchmark, Case
+from ..interop._flex import kv_blocks
+from .runner import Baseline, Benchmark, Rows
 from .timing import Run
-from .workloads import sdpa, with_backward
+from .workloads import bind, last_queries, selected_reference
 
 _LENGTH, _KEYS, _HEAD_DIM = 32768, 1024, 64
-_CHECKED = 64  # of the last queries, whose results are compared with a dense computation
 _CAUSAL = P.causal()
 _TOP_K = TopK(_KEYS, block=(1, 32))
+_attend = partial(attention, mask=_CAUSAL)
 
 
 def random_selection(groups: int, length: int, block: Pair, among: int | None = None) -> Selection:
@@ -35,38 +36,15 @@ def random_selection(groups: int, length: int, block: Pair, among: int | None = 
     return Selection((chosen % visible.int())[..., torch.randperm(count)], block)
 
 
-def _last_rows(q: Tensor, k: Tensor, v: Tensor, selection: Selection, end: int) -> Tensor:
-    """Dense attention for the last queries, of which the very last is at position `end - 1`."""
-    (height, width), queries = selection.block, torch.arange(q.shape[2])[-_CHECKED:]
-    keys, lists = torch.arange(k.shape[2]), selection.indices[:, :, queries // height].long()
-    listed = torch.zeros(*lists.shape[:3], len(keys) + 1, dtype=torch.bool).scatter_(
-        3, lists + 1, True
-    )
-    kept = listed[..., keys // width + 1] & (keys <= queries[:, None] + end - q.shape[2])
-    k, v = (x.expand(-1, q.shape[1], -1, -1) for x in (k, v))
-    return sdpa(q[:, :, queries], k, v, attn_mask=kept)
-
-
-def _last_of(result: Any) -> Tensor:
-    return (result if isinstance(result, Tensor) else result[0])[:, :, -_CHECKED:]
-
-
 def _flex(q: Tensor, k: Tensor, v: Tensor, selection: Selection) -> Run:
     """Compiled FlexAttention on the same blocks, which needs its mask only on the diagonal."""
     from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-    indices, side = selection.indices.long(), selection.block[0]
-    count = indices.shape[2]
-    listed = torch.zeros(*indices.shape[:3], count, dtype=torch.bool).scatter_(3, indices, True)
-    tables: list[Any] = []
-    for stored in (listed & torch.eye(count, dtype=torch.bool), listed.tril(-1)):
-        tables += [
-            stored.sum(3).int(),
-            stored.int().argsort(dim=3, descending=True, stable=True).int(),
-        ]
-    mask = BlockMask.from_kv_blocks(
-        tables[0], tables[1], tables[2], tables[3], side, lambda b, h, i, j: i >= j
-    )
+    indices, side = selection.indices[0].long(), selection.block[0]
+    count = indices.shape[1]
+    listed = torch.zeros(len(indices), count, count, dtype=torch.bool).scatter_(2, indices, True)
+    diagonal, below = kv_blocks(listed.tril().triu()), kv_blocks(listed.tril(-1))
+    mask = BlockMask.from_kv_blocks(*diagonal, *below, side, lambda b, h, i, j: i >= j)
     torch.compiler.reset()
     return partial(torch.compile(flex_attention, dynamic=False), q, k, v, block_mask=mask)
 
@@ -82,19 +60,13 @@ def _benchmark(
     k, v = torch.randn(2, 1, heads[1], _LENGTH, _HEAD_DIM)
     given = select()
     selection = given.choose(q, k, _CAUSAL) if isinstance(given, TopK) else given
-
-    def timed(**options: Any) -> Run:
-        attend = partial(attention, mask=_CAUSAL, **options)
-        return (
-            with_backward(attend, (q, k, v), grad_output) if backward else partial(attend, q, k, v)
-        )
-
-    peers = [Baseline("plain causal", timed(), same_result=False)]
+    timed = partial(bind, inputs=(q, k, v), grad_output=grad_output if backward else None)
+    peers = [Baseline("plain causal", timed(_attend), same_result=False)]
     if flex and versions.HAS_FLEX:
         peers.append(Baseline("FlexAttention", _flex(q, k, v, selection)))
     flops = (14 if backward else 4) * heads[0] * _LENGTH * _KEYS * _HEAD_DIM
-    expected = partial(_last_rows, q, k, v, selection, _LENGTH)
-    return Benchmark(timed(select=given), peers, flops, expected, _last_of)
+    expected = partial(selected_reference, q, k, v, selection)
+    return Benchmark(timed(partial(_attend, select=given)), peers, flops, expected, last_queries)
 
 
 def _given(block: Pair, among: int | None = None, **settings: Any) -> Callable[[], Benchmark]:
@@ -106,14 +78,11 @@ def _bfloat16(block: Pair, length: int = _LENGTH) -> Benchmark:
     bf16 = torch.randn(3, 1, 4, length, _HEAD_DIM).bfloat16()
     q, k, v = bf16.float()
     selection = random_selection(4, length, block)
-    attend = partial(attention, mask=_CAUSAL, select=selection)
-    return Benchmark(
-        partial(attend, *bf16),
-        [Baseline("our float32", partial(attend, q, k, v))],
-        4 * 4 * length * _KEYS * _HEAD_DIM,
-        partial(_last_rows, q, k, v, selection, length),
-        _last_of,
-    )
+    attend = partial(_attend, select=selection)
+    peers = [Baseline("our float32", partial(attend, q, k, v))]
+    flops = 4 * 4 * length * _KEYS * _HEAD_DIM
+    expected = partial(selected_reference, q, k, v, selection)
+    return Benchmark(partial(attend, *bf16), peers, flops, expected, last_queries)
 
 
 def _ten_times_the_length() -> Benchmark:
@@ -121,10 +90,10 @@ def _ten_times_the_length() -> Benchmark:
         q, k, v = torch.randn(3, 1, 4, length, _HEAD_DIM)
         selection = random_selection(4, length, (1, 32))
         ours = partial(attention, q, k, v, _CAUSAL, select=selection)
-        return ours, partial(_last_rows, q, k, v, selection, length)
+        return ours, partial(selected_reference, q, k, v, selection)
 
     (ours, expected), (short, _) = prepare(10 * _LENGTH), prepare(_LENGTH)
-    return Benchmark(ours, [Baseline("32,768 tokens", short, False)], 0, expected, _last_of)
+    return Benchmark(ours, [Baseline("32,768 tokens", short, False)], 0, expected, last_queries)
 
 
 def _decoding() -> Benchmark:
@@ -147,24 +116,22 @@ def _decoding() -> Benchmark:
         return attention(q, k[:, :, :end], v[:, :, :end], _CAUSAL, q_offset=end - 1)
 
     selection = _TOP_K.choose(q, k[:, :, :first], _CAUSAL, q_offset=first - 1)
-    expected = partial(_last_rows, q, k, v, selection, first)
-    return Benchmark(
-        step, [Baseline("the whole cache", plain, same_result=False)], expected=expected
-    )
+    expected = partial(selected_reference, q, k[:, :, :first], v[:, :, :first], selection)
+    return Benchmark(step, [Baseline("the whole cache", plain, False)], expected=expected)
 
 
-SELECTION = [
-    Case("given, block (64, 64)", _given((64, 64), flex=True)),
-    Case("given, block (1, 32)", _given((1, 32))),
-    Case("given, block (1, 32), with backward", _given((1, 32), backward=True)),
-    Case("given, block (1, 32), all among the first 40", _given((1, 32), among=40)),
-    Case("given, block (1, 16)", _given((1, 16))),
-    Case("given, block (1, 8)", _given((1, 8))),
-    Case("given, block (1, 1), 16 heads on one key head", _given((1, 1), heads=(16, 1))),
-    Case("given, block (1, 32), 327,680 tokens", _ten_times_the_length),
-    Case("bfloat16, given, block (64, 64)", partial(_bfloat16, (64, 64))),
-    Case("bfloat16, given, block (1, 32)", partial(_bfloat16, (1, 32))),
-    Case("TopK, block (1, 32)", partial(_benchmark, lambda: _TOP_K)),
-    Case("TopK, block (1, 32), with backward", partial(_benchmark, lambda: _TOP_K, True)),
-    Case("TopK, one decoding step", _decoding),
-]
+SELECTION: Rows = {
+    "given, block (64, 64)": _given((64, 64), flex=True),
+    "given, block (1, 32)": _given((1, 32)),
+    "given, block (1, 32), with backward": _given((1, 32), backward=True),
+    "given, block (1, 32), all among the first 40": _given((1, 32), among=40),
+    "given, block (1, 16)": _given((1, 16)),
+    "given, block (1, 8)": _given((1, 8)),
+    "given, block (1, 1), 16 heads on one key head": _given((1, 1), heads=(16, 1)),
+    "given, block (1, 32), 327,680 tokens": _ten_times_the_length,
+    "bfloat16, given, block (64, 64)": partial(_bfloat16, (64, 64)),
+    "bfloat16, given, block (1, 32)": partial(_bfloat16, (1, 32)),
+    "TopK, block (1, 32)": partial(_benchmark, lambda: _TOP_K),
+    "TopK, block (1, 32), with backward": partial(_benchmark, lambda: _TOP_K, True),
+    "TopK, one decoding step": _decoding,
+}

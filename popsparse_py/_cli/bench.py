@@ -4,62 +4,46 @@ from __future__ import annotations
 
 import argparse
 import json
-from typing import Any, Hashable
+import warnings
+from functools import partial
+from typing import Any, Callable, Hashable
 
 import torch
 
-from .._bench import SUITES, baseline_selection, baselines, machine, runner
+from .. import _backends
+from .._bench import SUITES, baselines, runner, timing
 from .arguments import positive
+from .info import describe_machine
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("words", nargs="*", help="run only the rows whose name has all of these")
-    parser.add_argument(
-        "--all", action="store_true", help="add the long sweeps over sizes and densities"
-    )
+    parser.add_argument("--all", action="store_true", help="add the long sweeps")
     parser.add_argument("--list", action="store_true", help="name the rows, and run nothing")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=positive, help="default: torch's")
-    parser.add_argument(
-        "--rounds",
-        type=positive,
-        help="timings of each implementation; default: 11, or 5 for density",
-    )
+    parser.add_argument("--rounds", type=positive, help="of timing; default: 11, or 5 for density")
 
 
-def _cases(arguments: argparse.Namespace) -> list[runner.Case]:
-    cases = [
-        case._replace(name=f"{name}: {case.name}")
-        for name, suite in SUITES.items()
+def _chosen(arguments: argparse.Namespace) -> dict[str, tuple[Callable[[], runner.Benchmark], int]]:
+    """The rows to run, by name, each with its number of rounds."""
+    rows = {
+        f"{prefix}: {name}": (prepare, arguments.rounds or suite.rounds)
+        for prefix, suite in SUITES.items()
         if suite.device == arguments.device and (arguments.all or arguments.words or not suite.slow)
-        for case in suite.cases
-    ]
-    words = [word.lower() for word in arguments.words]
-    chosen = [case for case in cases if all(word in case.name.lower() for word in words)]
-    if not chosen:
-        raise ValueError(f"no row has all of {arguments.words} in its name; see --list")
-    return chosen
-
-
-def _row(name: str, result: runner.Result, peak: float | None) -> dict[str, Any]:
-    return {
-        "name": name,
-        "seconds": result.seconds,
-        "share_of_peak": result.flops / result.seconds / peak if peak and result.flops else None,
-        "difference": result.difference,
-        "peers": {
-            peer: {
-                "seconds": seconds,
-                "speedup": seconds / result.seconds,
-                **result.peer_memory[peer]._asdict(),
-            }
-            for peer, seconds in result.peer_seconds.items()
-        },
-        **result.memory._asdict(),
-        "best_dense": result.best_dense,
-        "dense_forms": result.dense_forms,
+        for name, prepare in suite.rows.items()
+        if all(word.lower() in f"{prefix}: {name}".lower() for word in arguments.words)
     }
+    if not rows:
+        raise ValueError(f"no row has all of {arguments.words} in its name; see --list")
+    return rows
+
+
+def _peak_flops() -> float:
+    """The best float32 rate of a loop of multiply-adds, on torch's number of threads."""
+    loop = partial(_backends.load("cpu").peak_loop, 10_000_000)
+    return loop() / min(timing.seconds(loop) for _ in range(10))
 
 
 def _megabytes(measured: dict[str, Any]) -> str:
@@ -85,23 +69,23 @@ def _line(row: dict[str, Any], width: int) -> str:
 
 def run(arguments: argparse.Namespace) -> None:
     """Time the operations against the fastest baselines, after checking that results agree."""
-    cases = _cases(arguments)
+    chosen = _chosen(arguments)
     if arguments.list:
-        print("\n".join(case.name for case in cases))
+        print("\n".join(chosen))
         return
     if arguments.device == "cuda" and not torch.cuda.is_available():
         raise RuntimeError("--device cuda needs a GPU and a CUDA build of torch")
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    facts = machine.describe()
-    peak = None
+    warnings.filterwarnings("ignore", "Sparse .* is in beta")
+    facts, peak = describe_machine(), None
     if arguments.device == "cuda":
         facts["gpu"] = torch.cuda.get_device_name()
     else:
-        peak = machine.peak_flops()
+        peak = _peak_flops()
         facts["peak"] = f"{peak / 1e9:.0f} GFLOP/s"
         facts.update(baselines.describe())
-    width = max(len(case.name) for case in cases)
+    width = max(map(len, chosen))
     if not arguments.json:
         print("; ".join(f"{name} {value}" for name, value in facts.items() if value))
         print(
@@ -109,12 +93,11 @@ def run(arguments: argparse.Namespace) -> None:
             "speed-up over each peer, the best dense form first"
         )
     rows, on_cpu = [], arguments.device == "cpu"
-    selections: dict[Hashable, baseline_selection.BaselineTimes] = {}
-    for case in cases:
+    selections: dict[Hashable, Any] = {}
+    for name, (prepare, rounds) in chosen.items():
         torch.manual_seed(0)
-        rounds = arguments.rounds or case.rounds
-        result = runner.run(case.prepare(), rounds, arguments.device, selections, on_cpu)
-        rows.append(_row(case.name, result, peak))
+        result = runner.run(prepare(), rounds, arguments.device, selections, peak, on_cpu)
+        rows.append({"name": name, **result})
         if not arguments.json:
             print(_line(rows[-1], width), flush=True)
     if arguments.json:

@@ -131,15 +131,3 @@ def held_out_loss(model: ByteTransformer, corpus: Corpus, samples: int = 8) -> f
     with torch.no_grad():
         losses = [loss_of(model, sample) for sample in corpus.held_out_samples(samples)]
     return float(torch.stack(losses).mean())
-
-
-__all__ = [
-    "PATTERN",
-    "ByteTransformer",
-    "Corpus",
-    "held_out_loss",
-    "loss_of",
-    "read_text",
-    "sparse_attention",
-    "train",
-]

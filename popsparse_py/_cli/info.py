@@ -3,12 +3,31 @@
 from __future__ import annotations
 
 import argparse
+import platform
+import re
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Mapping
 
+import numpy as np
 import torch
 
-from .._bench import machine
+from .. import __version__, _backends
+
+
+def describe_machine() -> dict[str, str]:
+    kernels, cpuinfo = _backends.load("cpu"), Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    return {
+        "popsparse_py": __version__,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "numpy": np.__version__,
+        "processor": model[1] if model else platform.machine(),
+        "instruction set": kernels.instruction_set,
+        "also available": ", ".join(x for x in kernels.available if x != kernels.instruction_set),
+        "threads": str(torch.get_num_threads()),
+    }
 
 
 def _state(needs: Mapping[str, object], use: str) -> str:
@@ -21,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     ipu = {"poptorch": find_spec("poptorch"), "cppimport": find_spec("cppimport")}
     cuda = {"a GPU": torch.cuda.is_available(), "triton": find_spec("triton")}
     facts = {
-        **machine.describe(),
+        **describe_machine(),
         "backend cpu": "the default for CPU tensors",
         "backend portable": "the default for other tensors",
         "backend ipu": _state(ipu, "the default under PopTorch"),

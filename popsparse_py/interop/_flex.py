@@ -105,8 +105,8 @@ def to_flex(
         return tiles[ids[h * 0 if shared else h, i // height, j // width], i % height, j % width]
 
     return flex.BlockMask.from_kv_blocks(
-        *_listed(ids > full),
-        *_listed(ids == full),
+        *kv_blocks(ids > full),
+        *kv_blocks(ids == full),
         BLOCK_SIZE=geometry.block,
         mask_mod=mask_mod,
         seq_lengths=geometry.shape,
@@ -123,7 +123,7 @@ def _flex() -> ModuleType:
     return flex_attention
 
 
-def _listed(stored: Tensor) -> tuple[Tensor, Tensor]:
+def kv_blocks(stored: Tensor) -> tuple[Tensor, Tensor]:
     """Flex's form of a bool grid: each row's count, and its columns with the stored ones first."""
     order = (~stored).to(torch.uint8).argsort(dim=-1, stable=True)
     return stored.sum(-1, dtype=torch.int32)[None], order.int()[None]

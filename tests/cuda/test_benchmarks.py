@@ -18,7 +18,7 @@ def hold(triton_target, monkeypatch):
 
     def run(benchmark):
         with triton_target.active():
-            return set(runner.run(benchmark, 1, triton_target.device).peer_seconds)
+            return set(runner.run(benchmark, 1, triton_target.device)["peers"])
 
     return run
 
@@ -27,12 +27,12 @@ def hold(triton_target, monkeypatch):
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("name", ["window", "causal", "packed documents"])
 def test_attention(hold, monkeypatch, name, backward):
-    def masked(keeps, length):
+    def masked(keeps, length, *_):
         places = torch.arange(length)
         return [partial(suite.sdpa, attn_mask=keeps(places[:, None], places))]
 
     if backward and suite.DEVICE == "cpu":  # where FlexAttention has no backward pass
-        monkeypatch.setattr(suite, "_flex", masked)
+        monkeypatch.setattr(suite, "flex", masked)
     assert hold(suite._attention(name, 16, backward, (1, 1, 32))) == {
         "FlexAttention",
         "causal SDPA",
@@ -51,6 +51,7 @@ def test_decoding(hold):
     assert hold(suite._decoding(40, (4, 2), 16)) == {"SDPA"}
 
 
+@pytest.mark.filterwarnings("ignore:Sparse .* is in beta")
 def test_product(hold, monkeypatch):
     if suite.DEVICE == "cpu":  # where torch's BSR has no bfloat16
         monkeypatch.setattr(suite, "_randn", torch.randn)

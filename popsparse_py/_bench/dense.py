@@ -1,20 +1,21 @@
-"""Dense layers in torch, including the fastest ones, which only Inductor normally calls.
+"""Dense layers in torch and onnxruntime, including those that only Inductor normally calls.
 
 Each takes a layer and an input, packs what it can, and returns the call to time. It raises
-`AttributeError` or `RuntimeError` if this torch or this processor lacks the op.
+`AttributeError`, `ImportError` or `RuntimeError` if the library or the processor lacks the op.
 """
 
 from __future__ import annotations
 
 import warnings
 from functools import partial
-from typing import Callable
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from .timing import Run
+from .workloads import bind
 
 
 def default(weight: Tensor, bias: Tensor | None, x: Tensor) -> Run:
@@ -44,7 +45,7 @@ def _input_scale(x: Tensor) -> float:
 
 
 def onednn_qlinear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Run:
-    values, weight_scale = quantize_reduced_range(weight)
+    values, weight_scale = _quantize_reduced_range(weight)
     packed = torch.ops.onednn.qlinear_prepack(values, list(x.shape))
     layer = packed, torch.tensor([weight_scale]), torch.zeros(1, dtype=torch.long), bias
     qlinear = torch.ops.onednn.qlinear_pointwise.default
@@ -58,7 +59,7 @@ def onednn_qlinear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Run:
 
 
 def int_mm(weight: Tensor, bias: Tensor | None, x: Tensor) -> Run:
-    values, weight_scale = quantize_reduced_range(weight)
+    values, weight_scale = _quantize_reduced_range(weight)
     offset = torch.zeros(len(weight)) if bias is None else bias
 
     def run() -> Tensor:
@@ -70,30 +71,15 @@ def int_mm(weight: Tensor, bias: Tensor | None, x: Tensor) -> Run:
 
 
 def training(
-    weight: Tensor,
-    bias: Tensor | None,
-    x: Tensor,
-    grad_output: Tensor,
-    forward: Callable[..., Tensor] = functional.linear,
+    forward: Callable[..., Tensor], weight: Tensor, bias: Tensor | None, x: Tensor, grad: Tensor
 ) -> Run:
-    """Returns the output, then the gradients of the input, weight and bias."""
-    leaves = [y.detach().requires_grad_() for y in (x, weight, bias) if y is not None]
-    grad_output = grad_output.contiguous()
-
-    def run() -> tuple[Tensor, ...]:
-        out = forward(*leaves)
-        return (out, *torch.autograd.grad(out, leaves, grad_output))
-
-    return run
+    """The call returns the output, then the gradients of the input, weight and bias."""
+    return bind(forward, [y for y in (x, weight, bias) if y is not None], grad.contiguous())
 
 
-def onednn_training(weight: Tensor, bias: Tensor | None, x: Tensor, grad_output: Tensor) -> Run:
+def onednn_linear(x: Tensor, *parameters: Any) -> Tensor:
     """An input in oneDNN's layout sends both passes there. Only plain weights get a gradient."""
-
-    def forward(x: Tensor, *parameters: Tensor) -> Tensor:
-        return functional.linear(x.to_mkldnn(), *parameters).to_dense()
-
-    return training(weight, bias, x, grad_output, forward)
+    return functional.linear(x.to_mkldnn(), *parameters).to_dense()
 
 
 def onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Run:
@@ -105,7 +91,7 @@ def onednn_packed(weight: Tensor, bias: Tensor | None, x: Tensor) -> Run:
     if hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
         return onednn(torch.ops.mkldnn._reorder_linear_weight(weight, len(x)), bias, x)
     layer = weight.to_mkldnn(), bias if bias is None else bias.to_mkldnn()  # all that 2.0 offers
-    return lambda: torch.nn.functional.linear(x.to_mkldnn(), *layer).to_dense()
+    return partial(onednn_linear, x, *layer)
 
 
 def mkl_packed(weight: Tensor, bias: Tensor | None, x: Tensor) -> Run:
@@ -113,7 +99,7 @@ def mkl_packed(weight: Tensor, bias: Tensor | None, x: Tensor) -> Run:
     return partial(torch.ops.mkl._mkl_linear.default, x, packed, weight, bias, len(x))
 
 
-def quantize_reduced_range(weight: Tensor) -> tuple[Tensor, float]:
+def _quantize_reduced_range(weight: Tensor) -> tuple[Tensor, float]:
     """int8 values and their scale, as `reduce_range` makes them.
 
     Without VNNI, x86 adds pairs of products in 16 bits, which would saturate with all 8 bits on
@@ -121,3 +107,45 @@ def quantize_reduced_range(weight: Tensor) -> tuple[Tensor, float]:
     """
     scale = float(weight.abs().max()) / 63
     return (weight / scale).round_().to(torch.int8), scale
+
+
+def _onnx_node(
+    operator: str, inputs: Sequence[Tensor], constants: Sequence[Tensor | None], domain: str = ""
+) -> Run:
+    """Runs a model of one node, whose result has the shape of its first two operands' product."""
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    operands = [x.contiguous().numpy() for x in [*inputs, *constants] if x is not None]
+    named = [(f"x{n}", x) for n, x in enumerate(operands)]
+    feed, shape = dict(named[: len(inputs)]), (operands[0].shape[0], operands[1].shape[1])
+    graph = helper.make_graph(
+        [helper.make_node(operator, [name for name, _ in named], ["y"], domain=domain)],
+        "layer",
+        [helper.make_tensor_value_info(n, TensorProto.FLOAT, x.shape) for n, x in feed.items()],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, shape)],
+        [numpy_helper.from_array(x, name) for name, x in named[len(inputs) :]],
+    )
+    opsets = [helper.make_opsetid("", 13), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, ir_version=7, opset_imports=opsets).SerializeToString()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Otherwise packing the weights leaves free space in the arena, which hides a call's memory.
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    run = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run
+    return lambda: torch.from_numpy(run(["y"], feed)[0])
+
+
+def onnx_packed(weight: Tensor, bias: Tensor | None, x: Tensor) -> Run:
+    return _onnx_node("MatMul" if bias is None else "Gemm", [x], [weight.T, bias])
+
+
+def onnx_unpacked(weight: Tensor, bias: Tensor | None, x: Tensor) -> Run:
+    return _onnx_node("MatMul" if bias is None else "Gemm", [x, weight.T], [bias])
+
+
+def onnx_int8(weight: Tensor, bias: Tensor | None, x: Tensor) -> Run:
+    """The node that onnxruntime's `quantize_dynamic` and graph optimizer make of a layer."""
+    values, scale = _quantize_reduced_range(weight)
+    constants = [values.T, torch.tensor(scale), torch.tensor(0, dtype=torch.int8), bias]
+    return _onnx_node("DynamicQuantizeMatMul", [x], constants, "com.microsoft")
