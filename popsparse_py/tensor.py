@@ -92,6 +92,8 @@ class BlockSparseTensor:
     ) -> BlockSparseTensor:
         """Builds a tensor from element coordinates. The values of repeated coordinates are summed.
 
+        The sum has the dtype of `values`, as in `torch.sparse_coo_tensor`, so integers may wrap.
+
         Args:
             rows: The row of each entry.
             cols: The column of each entry.
@@ -131,11 +133,10 @@ class BlockSparseTensor:
     @property
     def values(self) -> Tensor:
         """`[..., num_blocks, height, width]`. For a transpose, this is a reordered copy."""
+        values = self._checked_values()
         if not self._transposed:
-            return self._checked_values()
-        return dense_conversion.in_column_order(self._checked_values(), self._layout).transpose(
-            -1, -2
-        )
+            return values
+        return dense_conversion.in_column_order(values, self._layout).transpose(-1, -2)
 
     @property
     def shape(self) -> torch.Size:

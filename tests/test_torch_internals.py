@@ -144,14 +144,12 @@ def test_members_of_tensors():
     assert tracing.write_count(x.add_(1)) == before + 1
 
 
-def test_members_of_modules():
-    norm = nn.BatchNorm1d(2)
-    assert modules.children_of(nn.Sequential(norm, norm)) == [("0", norm), ("1", norm)]
-    norm.register_forward_pre_hook(print)
-    norm.register_forward_hook(min)
-    norm.register_full_backward_pre_hook(max)
-    norm.register_full_backward_hook(sum)
-    assert modules.hooks_of(norm) == [print, min, max, sum]
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_the_hooks_of_a_module(kind):
+    module = nn.utils.spectral_norm(nn.Linear(2, 2))
+    assert modules.has_norm_hook(module) and not modules.has_hooks(module)
+    getattr(module, f"register_{kind}_hook")(print)
+    assert modules.has_hooks(module)
 
 
 def test_a_copy_of_a_state_dict_keeps_the_versions_of_its_modules():
@@ -166,28 +164,6 @@ def test_the_name_of_a_module_s_compiled_call():
     module = nn.Identity()
     module.compile()
     assert callable(vars(module)[modules.COMPILED_CALL])
-
-
-def test_a_stateful_module_hears_of_moves_saves_and_loads():
-    heard = []
-
-    class Listener(modules.StatefulModule):
-        def _moving(self):
-            heard.append("move")
-            return super()._moving()
-
-        def _saved(self, destination, prefix, keep_vars):
-            heard.append(f"save {prefix}")
-
-        def _load(self, load):
-            heard.append(f"load {load.prefix} {load.assigns}")
-
-    model = nn.Sequential(Listener()).double()
-    model.load_state_dict(model.state_dict())
-    assert heard == ["move", "save 0.", "load 0. False"]
-    if versions.TORCH_VERSION >= (2, 1):
-        model.load_state_dict({}, assign=True)
-        assert heard[-1] == "load 0. True"
 
 
 def test_what_distributed_data_parallel_ignores(monkeypatch):

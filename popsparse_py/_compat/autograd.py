@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 from typing import Any, Callable, Iterator, NoReturn
 
 import torch
@@ -11,6 +13,18 @@ from torch import Tensor
 from . import tracing
 
 _WORTH_BYPASSING = 2**22  # elements of an expanded tensor
+
+# The autograd node that this thread is executing, or None outside a backward pass.
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+
+# The number of the next node that this thread records. torch 2.0 does not show these numbers.
+next_sequence_number: Callable[[], int] = getattr(
+    torch._C._autograd, "_get_sequence_nr", functools.partial(next, itertools.count(1))
+)
+
+
+def sequence_number(node: Any, default: int) -> int:
+    return node._sequence_nr() if hasattr(node, "_sequence_nr") else default
 
 
 def materialized(grad: Tensor) -> Tensor:

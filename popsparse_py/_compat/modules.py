@@ -1,29 +1,76 @@
-"""Private members of `nn.Module` and of a `state_dict`."""
+"""Private members of `nn.Module` and of a `state_dict`. torch has no public way to move hooks."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
-from typing import Any, Callable, ContextManager, Mapping, NamedTuple
+import weakref
+from typing import Any, Mapping
 
 import torch
-from torch import nn
-
-from .versions import TORCH_VERSION
+from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 # What `Module.compile` leaves on a module. A copy must not run the original's.
 COMPILED_CALL = "_compiled_call_impl"
 
+# Forward pre-hooks that compute a parameter. A converted layer holds their result instead.
+_COMPUTING_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
+# The dictionaries of hooks and of their options. Later versions of torch have more.
+_HOOK_TABLES = [name for name in vars(nn.Module()) if "hook" in name]
+_CALL_HOOK_TABLES = [name for name in _HOOK_TABLES if name.startswith(("_forward", "_backward"))]
 
-def children_of(module: nn.Module) -> list[tuple[str, Any]]:
-    """Like `named_children`, but a shared child is listed under each of its names."""
-    return list(module._modules.items())
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether the module has forward or backward hooks, other than those that compute a weight."""
+    return any(_without_computing_hooks(vars(module)[name]) for name in _CALL_HOOK_TABLES)
 
 
-def hooks_of(module: nn.Module) -> list[Any]:
-    """Returns the module's forward and backward hooks, pre-hooks included."""
-    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    return [hook for kind in kinds for hook in getattr(module, kind).values()]
+def has_norm_hook(module: nn.Module) -> bool:
+    hooks = module._forward_pre_hooks.values()
+    return any(isinstance(hook, (SpectralNorm, WeightNorm)) for hook in hooks)
+
+
+def recompute_parameters(module: nn.Module) -> None:
+    """Updates what hooks compute, which is otherwise as old as the last forward pass."""
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, SpectralNorm):  # calling it would advance its power iteration
+            setattr(module, hook.name, hook.compute_weight(module, do_power_iteration=False))
+        elif isinstance(hook, _COMPUTING_HOOKS):
+            hook(module, None)
+
+
+def copy_hooks(old: nn.Module, new: nn.Module) -> None:
+    """Gives `new` the hooks that `has_hooks` counts. `old` stays in use."""
+    for name in _CALL_HOOK_TABLES:
+        vars(new)[name].update(_without_computing_hooks(vars(old)[name]))
+    new._is_full_backward_hook = old._is_full_backward_hook
+
+
+def move_hooks(old: nn.Module, new: nn.Module, owner: nn.Module) -> None:
+    """Moves the dictionaries themselves, so that each `RemovableHandle` still removes its hook.
+
+    `owner` is the module that the hooks of `load_state_dict` will be called with.
+    """
+    vars(new).update({name: value for name, value in vars(old).items() if name in _HOOK_TABLES})
+    old._forward_pre_hooks = old._forward_pre_hooks.copy()
+    for key, hook in old._forward_pre_hooks.items():
+        if isinstance(hook, _COMPUTING_HOOKS):
+            del new._forward_pre_hooks[key]
+    for wrapped in new._load_state_dict_pre_hooks.values():
+        if getattr(wrapped, "with_module", False):
+            vars(wrapped)["module"] = weakref.ref(owner)
+
+
+def _without_computing_hooks(table: Mapping[int, Any]) -> dict[int, Any]:
+    return {key: hook for key, hook in table.items() if not isinstance(hook, _COMPUTING_HOOKS)}
+
+
+def gradient_hooks(tensor: Tensor) -> dict[str, Any]:
+    """The tensor's hooks, by the attribute to set on another tensor to share them."""
+    names = "_backward_hooks", "_post_accumulate_grad_hooks"
+    return {name: getattr(tensor, name) for name in names if getattr(tensor, name, None)}
 
 
 def copy_of_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,63 +83,3 @@ def copy_of_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
 def loading_swaps_tensors() -> bool:
     """Whether a parameter stays the same object even under `assign=True`."""
     return getattr(torch.__future__, "get_swap_module_params_on_conversion", bool)()
-
-
-class Load(NamedTuple):
-    """One module's part of `load_state_dict`."""
-
-    state_dict: dict[str, Any]  # torch's own copy, which may be changed
-    prefix: str
-    assigns: bool  # whether the saved tensors take the place of the module's
-    missing_keys: list[str]
-    errors: list[str]
-    run: Callable[[], None]  # torch's own loading
-
-
-class StatefulModule(nn.Module):
-    """Offers stable hooks in place of the private methods by which torch moves, saves and loads."""
-
-    if TORCH_VERSION == (2, 4):
-        # Otherwise Dynamo prefers a buffer to a property of its name, and compiles each instance.
-        torchdynamo_force_dynamic = True
-
-    def _moving(self) -> ContextManager[None]:
-        """Returns a context that is entered around `to`, `to_empty`, `share_memory` and so on."""
-        return contextlib.nullcontext()
-
-    def _saved(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """Called after torch has written the module's own `state_dict` entries."""
-
-    def _load(self, load: Load) -> None:
-        load.run()
-
-    def _apply(self, *arguments: Any, **options: Any) -> Any:
-        with self._moving():
-            return super()._apply(*arguments, **options)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        self._saved(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        torch_load = super()._load_from_state_dict
-        reports = missing_keys, unexpected_keys, error_msgs
-        self._load(
-            Load(
-                state_dict,
-                prefix,
-                local_metadata.get("assign_to_params_buffers", False),
-                missing_keys if strict else [],
-                error_msgs,
-                lambda: torch_load(state_dict, prefix, local_metadata, strict, *reports),
-            )
-        )

@@ -11,10 +11,10 @@ from torch.nn.parameter import is_lazy
 from .._compat import modules
 from ..layout import Layout
 from ..nn import _checkpoint, _copying, _int8
-from . import carry_over, find_modules, hf_checkpoint, replace
+from . import find_modules, hf_checkpoint, replace
 
 # The entries of a layer's state that its replacement redefines. The others carry over.
-_REDEFINED = {"weight", "bias", "layout", "scale", "_extra_state", *carry_over.MASK_NAMES}
+_REDEFINED = {"weight", "bias", "layout", "scale", "_extra_state", *replace.MASK_NAMES}
 
 
 def load_sparse(model: replace.Model, state_dict: Mapping[str, Tensor]) -> replace.Model:
@@ -58,8 +58,11 @@ def load_sparse(model: replace.Model, state_dict: Mapping[str, Tensor]) -> repla
             continue
         layout, is_int8 = found
         if replace.is_sparse(layer) and replace.is_int8(layer) == is_int8:
-            for prefix in prefixes:
-                expected.update(_resized(layer, saved, prefix, layout))
+            parts = _copying.parts_of(layer)
+            for prefix in prefixes if layout != layer.layout else ():
+                zeros = _checkpoint.placeholders(parts, layer.layout, saved, prefix, layout)
+                expected.update({prefix + name: x for name, x in zeros.items()})
+                expected[prefix + "layout"] = torch.from_numpy(_int8.encode(layout, is_int8))
             continue
         replacements[layer], paths[layer] = _empty(names[0], layer, layout, is_int8), prefixes[0]
         for prefix in prefixes:
@@ -101,14 +104,10 @@ def saved_form(
         return None
     rows, cols = (layer.layout if replace.is_sparse(layer) else replace.matrix_of(layer)).shape
     is_int8 = _int8.has_tag(saved[prefixes[0] + "layout"])
-    layouts = [
-        _checkpoint.saved_layout(saved, prefix, (rows, cols), is_int8) for prefix in prefixes
-    ]
-    for prefix, layout in zip(prefixes, layouts):
-        _checkpoint.check_saved_values(saved, prefix, layout, is_int8)
-    if len(set(layouts)) > 1:
+    layouts = {_checkpoint.saved_layout(saved, x, (rows, cols), is_int8) for x in prefixes}
+    if len(layouts) > 1:
         raise ValueError(f"{prefixes} are one shared layer, but their saved layouts differ")
-    return layouts[0], is_int8
+    return layouts.pop(), is_int8
 
 
 def _empty(name: str, layer: Any, layout: Layout, is_int8: bool) -> nn.Module:
@@ -125,7 +124,7 @@ def _empty(name: str, layer: Any, layout: Layout, is_int8: bool) -> nn.Module:
         return replace.sparse_like(layer, like.new_empty(shape, dtype=dtype), layout)
     weight = nn.Parameter(like.new_empty(shape, dtype=torch.int8), False)
     scale = like.new_empty(layout.shape[0], dtype=torch.float32)
-    scale = nn.Parameter(scale, replace.is_trainable(layer))
+    scale = nn.Parameter(scale, _copying.trains(layer))
     return replace.quantized_like(layer, weight, scale, layout, like.dtype)
 
 
@@ -142,19 +141,6 @@ def _keep_ties(
         if other is not layer and all(a.dtype is b.dtype and a.equal(b.to(a)) for a, b in pairs):
             for name in names:
                 setattr(new, name, getattr(replacements[other], name))
-
-
-def _resized(
-    layer: Any, saved: Mapping[str, Any], prefix: str, layout: Layout
-) -> dict[str, Tensor]:
-    """Placeholders with the shapes that a sparse layer's state will have on `layout`."""
-    if layout == layer.layout:
-        return {}
-    parts = _checkpoint.parts_of_weight(layer)
-    shapes = _checkpoint.saved_shapes(parts, layer.layout, saved, prefix, layout)
-    resized = {prefix + name: parts[name].new_empty(()).expand(shapes[name]) for name in parts}
-    words = _int8.encode(layout, replace.is_int8(layer))
-    return {**resized, prefix + "layout": torch.from_numpy(words)}
 
 
 def describe_keys(faults: Mapping[str, Any]) -> str:

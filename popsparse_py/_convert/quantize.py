@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from .._compat import modules
 from ..layout import Layout
 from ..nn import _copying, _int8, _weights
 from ..patterns import full
@@ -81,10 +82,8 @@ def plan(model: nn.Module, include: Any, dense: bool) -> tuple[Report, dict[Any,
     report, replacements = Report(), {}
     rounded: dict[Any, Any] = {}  # tied weights stay tied
     for name, layer in included.items():
-        reason, is_sparse = (
-            _reason_to_skip(name, layer, readers.get(layer)),
-            replace.is_sparse(layer),
-        )
+        reason = _reason_to_skip(name, layer, readers.get(layer))
+        is_sparse = replace.is_sparse(layer)
         if reason is None:
             weight = _copying.current_weight(layer)
             form = layer.layout if is_sparse else find_modules.is_conv1d(layer)
@@ -110,7 +109,7 @@ def _rounded(name: str, layer: Any, weight: Any) -> tuple[nn.Parameter, nn.Param
         weight = _weights.split(matrix, _DENSE_BLOCK).flatten(0, 1)
     layout = _int8.rotated(layout)
     integers, scale = _int8.quantized(name, weight, layout)
-    return nn.Parameter(integers, False), nn.Parameter(scale, replace.is_trainable(layer)), layout
+    return nn.Parameter(integers, False), nn.Parameter(scale, _copying.trains(layer)), layout
 
 
 def dequantized(layer: Any) -> nn.Module:
@@ -147,7 +146,7 @@ def _reason_to_skip(name: str, layer: nn.Module, reader: str | None) -> str | No
         return _ALREADY_INT8
     if find_modules.is_adapter_copy(name):
         return _IN_ADAPTER
-    if replace.has_hooks(layer):
+    if modules.has_hooks(layer):
         return "it has hooks"
     reads = reader and f"its parent {reader} reads .weight or its dtype"
     return replace.lost_behavior(layer, for_inference=True) or reads

@@ -9,18 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.ao.pruning import FakeSparsity
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import parametrize, prune
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
+from torch.nn.utils import parametrize
 
-from .._compat import hooks, modules
+from .._compat import modules
 from .._utils import interrupts, optional
 from ..layout import Layout
-from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear, _checkpoint, _copying, _module
+from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear, _copying, _module, _optimizer_hooks
 from ..nn import convolution as conv
-from . import carry_over, find_modules, hf_checkpoint
+from . import find_modules, hf_checkpoint
 
 Model = TypeVar("Model", bound=nn.Module)
+
+# What a mask or a parametrization adds to a layer. The replacement holds their result.
+MASK_NAMES = {"weight_orig", "weight_mask", "bias_orig", "bias_mask", "parametrizations"}
 
 _SPARSE = BlockSparseLinear, QuantizedBlockSparseLinear
 _SPARSE_CONVOLUTIONS = conv.BlockSparseConv1x1, conv.QuantizedBlockSparseConv1x1
@@ -54,12 +55,6 @@ def matrix_of(layer: nn.Module) -> Tensor:
     return weight.mT if find_modules.is_conv1d(layer) else weight.flatten(1)
 
 
-def is_trainable(layer: Any) -> bool:
-    """Whether the weight requires grad. Integers cannot, so an int8 layer's scale stands for it."""
-    parts = [layer.scale] if is_int8(layer) else _checkpoint.parts_of_weight(layer).values()
-    return any(part.requires_grad for part in parts)
-
-
 def lost_behavior(layer: Any, *, for_inference: bool = False) -> str | None:
     """Describes what `layer` does that its replacement could not, if anything.
 
@@ -72,21 +67,15 @@ def lost_behavior(layer: Any, *, for_inference: bool = False) -> str | None:
         if getattr(getattr(layer, name), "__func__", None) is not getattr(stock, name):
             return f"this {type(layer).__name__} has a forward of its own"
     chains = layer.parametrizations.values() if parametrize.is_parametrized(layer) else []
-    has_norm = any(isinstance(x, (SpectralNorm, WeightNorm)) for x in modules.hooks_of(layer))
     is_mask = all(isinstance(step, FakeSparsity) for chain in chains for step in chain)
-    if has_norm or not (is_mask or for_inference):
+    if modules.has_norm_hook(layer) or not (is_mask or for_inference):
         return "it has a parametrization other than a mask"
     return None
 
 
-def has_hooks(layer: nn.Module) -> bool:
-    """Whether `layer` has forward or backward hooks, other than a pruning mask's."""
-    return not all(isinstance(hook, prune.BasePruningMethod) for hook in modules.hooks_of(layer))
-
-
 def sparse_like(layer: Any, blocks: Tensor, layout: Layout) -> BlockSparseLinear:
     """The float replacement of `layer`, with the weight `blocks`, `[blocks, height, width]`."""
-    weight = nn.Parameter(blocks, is_trainable(layer))
+    weight = nn.Parameter(blocks, _copying.trains(layer))
     return _build(layer, BlockSparseLinear, conv.BlockSparseConv1x1, layout, weight)
 
 
@@ -137,7 +126,7 @@ def replace(model: Any, replacements: Mapping[Any, Any]) -> None:
             "model has peft adapters, which need their dense layers: call merge_and_unload "
             "first, or make the base model sparse and then call ps.hf.get_peft_model"
         )
-    custom = {old: carry_over.custom_names(old, _stock_class(old)) for old in replacements}
+    custom = {old: _custom_names(old) for old in replacements}
     for old, new in replacements.items():
         for member in set(custom[old]).intersection(dir(new)):
             raise ValueError(
@@ -146,14 +135,17 @@ def replace(model: Any, replacements: Mapping[Any, Any]) -> None:
             )
 
     for old, new in replacements.items():
-        carry_over.carry_over(names[old][0], old, new, custom[old])
+        _carry_over(names[old][0], old, new, custom[old])
+        modules.move_hooks(old, new, owner=old if old is model else new)
         if old is model:  # it has no parent in which to swap it
             _module.replace_in_place(old, new)
-        else:
-            hooks.rebind(new)
-    interrupts.run_to_completion(lambda: swap(model, replacements))
-    hf_checkpoint.untie(model, [new for old, new in replacements.items() if is_dense(old)])
-    update_save_format(model)
+
+    def commit() -> None:
+        swap(model, replacements)
+        hf_checkpoint.untie(model, [new for old, new in replacements.items() if is_dense(old)])
+        update_save_format(model)
+
+    interrupts.run_to_completion(commit)
 
 
 def update_save_format(model: nn.Module) -> None:
@@ -166,7 +158,7 @@ def update_save_format(model: nn.Module) -> None:
 def swap(model: nn.Module, replacements: Mapping[Any, Any]) -> None:
     """Swaps modules under every name that they have, with no checks."""
     for parent in list(model.modules()):
-        for name, child in modules.children_of(parent):
+        for name, child in list(parent._modules.items()):  # `named_children` skips repeats
             if child in replacements:
                 setattr(parent, name, replacements[child])
 
@@ -190,6 +182,37 @@ def _stock_class(layer: nn.Module) -> Any:
     return next(each for each in classes if isinstance(layer, each))
 
 
+def _custom_names(layer: nn.Module) -> list[str]:
+    """The attributes, tensors and children of `layer` that a new layer of its kind lacks."""
+    names = *vars(layer), *layer._parameters, *layer._buffers, *layer._modules
+    return [name for name in names if name not in _stock_names(_stock_class(layer))]
+
+
+@functools.lru_cache(None)
+def _stock_names(stock: Any) -> set[str]:
+    third: Any = [1] if stock in conv.KINDS else []  # the kernel size, or the layout
+    third = [Layout.from_block_mask([[True]], 1)] if issubclass(stock, _SPARSE) else third
+    with torch.device("meta"):
+        return {*dir(stock(1, 1, *third)), *MASK_NAMES}
+
+
+def _carry_over(name: str, old: Any, new: Any, custom: list[str]) -> None:
+    """Gives `new` the `custom` members of the layer `old`, and those of its weight."""
+    for member in custom:
+        if member in old._buffers:
+            new.register_buffer(member, old._buffers[member], member in old.state_dict())
+        elif member in vars(old):
+            vars(new)[member] = vars(old)[member]
+        else:
+            setattr(new, member, getattr(old, member))
+    if isinstance(old.weight, nn.Parameter):
+        for member, value in {**vars(old.weight), **modules.gradient_hooks(old.weight)}.items():
+            setattr(new.weight, member, value)
+    before, after = set(old.parameters()), set(new.parameters())
+    for parameter in before - after:
+        _optimizer_hooks.note_replaced(parameter, name, after - before)
+
+
 def _build(
     layer: Any, linear: Any, convolution: Any, layout: Layout, weight: Any, dtype: Any = None
 ) -> Any:
@@ -203,15 +226,11 @@ def _build(
 
 def _dense(layer: Any, matrix: Tensor, contiguous: bool) -> nn.Module:
     """A dense layer with the weight `matrix`, `[out, in]`, and the bias of the sparse `layer`."""
-    requires_grad, bias = is_trainable(layer), _copying.lasting_bias(layer)
-    if isinstance(layer, _SPARSE_CONVOLUTIONS):
-        return conv.from_parameters(layer, nn.Parameter(matrix, requires_grad), bias)
-    dense_class = nn.Linear
+    dense = layer._dense_like(matrix)
     if layer._replaces_conv1d:
-        dense_class = optional.require("transformers.pytorch_utils", "hf").Conv1D
+        with torch.device("meta"):
+            dense = optional.require("transformers.pytorch_utils", "hf").Conv1D(*matrix.shape)
         matrix = matrix.mT.contiguous() if contiguous else matrix.mT
-    with torch.device("meta"):
-        dense = dense_class(*matrix.mT.shape)
-    dense.weight = nn.Parameter(matrix, requires_grad)
-    dense.register_parameter("bias", bias)
+        dense.weight = nn.Parameter(matrix, _copying.trains(layer))
+    dense.register_parameter("bias", _copying.lasting_bias(layer))
     return dense.train(layer.training)

@@ -8,10 +8,10 @@ from typing import Any, Iterable
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .._compat import hooks
+from .._compat import modules
 from .._utils import checks
 from ..layout import Layout
-from ..nn import _checkpoint, _copying, _weights
+from ..nn import _copying, _weights
 from . import find_modules, replace
 from .report import LayerReport, Report, bytes_of, model_bytes, nbytes
 from .weight_readers import weight_readers
@@ -159,8 +159,8 @@ def _reason_to_skip(layer: Any) -> str | None:
     if not replace.is_dense(layer):
         return f"it is a convolution of {layer.groups} groups"
     # A hook may expect the weight, or its gradient, to be a matrix.
-    weights = _checkpoint.parts_of_weight(layer).values()
-    has_hooks = replace.has_hooks(layer) or any(map(hooks.of_tensor, weights))
+    weights = _copying.parts_of(layer).values()
+    has_hooks = modules.has_hooks(layer) or any(map(modules.gradient_hooks, weights))
     return replace.lost_behavior(layer) or ("it has hooks" if has_hooks else None)
 
 

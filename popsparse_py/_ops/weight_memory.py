@@ -35,7 +35,7 @@ class WeightMemory:
         self.successor: WeightMemory | None = None
         self.address, self._storage = -1, None
         if weight is not None and not weight.is_meta and address_of(weight):
-            self.address, self._view = weight.data_ptr(), (weight.shape, weight.stride())
+            self.address, self._view = weight.data_ptr(), (weight.shape[-3:], weight.stride()[-3:])
             self._storage = StorageWeakRef(weight.untyped_storage())
             _by_address[self.address] = weakref.ref(self, functools.partial(_forget, self.address))
 
@@ -45,7 +45,7 @@ class WeightMemory:
             self._storage is not None
             and address_of(weight) == self.address
             and weight.untyped_storage()._cdata == self._storage.cdata
-            and (weight.shape, weight.stride()) == self._view
+            and (weight.shape[-3:], weight.stride()[-3:]) == self._view  # so `weight[None]` counts
         )
 
     def is_freed(self) -> bool:

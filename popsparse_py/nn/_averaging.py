@@ -7,9 +7,8 @@ serialized layout: `0.9 * 7 + 0.1 * 7` is just under 7, and is truncated to 6.
 
 from __future__ import annotations
 
-import itertools
 import weakref
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,102 +17,85 @@ from torch import Tensor
 from ..layout import Layout
 from ._layout_in_graph import sizes
 
-_SAMPLED_BLOCKS = 4
-_DRIFT = 2**-9  # relative error of a large word, over many steps at a slow decay
-_EXACT_BELOW = 2**16  # smaller words are only ever truncated towards zero
-
-_clock = itertools.count(1)  # orders copies and calls of `state_dict`
+_SNAPSHOT_BLOCKS = 4
+_DRIFT = 2**-9  # relative error of a large integer, over many steps at a slow decay
+_EXACT_BELOW = 2**16  # smaller integers are only ever truncated towards zero
 
 
-class CopyWatch:
-    """Links a copy of a layer to its original, until the copy is trained.
+class CopyTracker:
+    """The part of `LayoutState` that links a copy of a layer to its original, until it is trained.
 
-    While the original has another layout, the copy's weight must not be written. It is compared
-    with a sample, since writes through `.data` leave no other trace.
+    While the original has another layout, the copy's weight must not be written. A few of its
+    blocks are compared with a snapshot, since writes through `.data` leave no other trace.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self.weight: Callable[[], Any] = lambda: None
-        self.sample: Tensor | None = None  # empty once the weight has been mixed
-        self.last_save = self._linked_at = self._first_block = 0
-        self.originals: list[weakref.ref[CopyWatch]] = []  # nearest first, for a copy of a copy
-        self.copies: weakref.WeakSet[Any] = weakref.WeakSet()  # the `LayoutState` of each
+    layout: Layout
 
-    def link(self, original: CopyWatch, state: Any) -> None:
-        """Makes this watch, which is that of `state`, a copy of `original`."""
-        chain = [x for x in (original, *original._living_originals()) if x is not self]
-        self.originals, self._linked_at = list(map(weakref.ref, chain)), next(_clock)
+    def __init__(self) -> None:
+        self.snapshot: Tensor | None = None  # empty once the weight has been mixed
+        self._first_block = 0
+        # Nearest first, for a copy of a copy. The value says whether its `state_dict` was taken.
+        self.originals: weakref.WeakKeyDictionary[CopyTracker, bool] = weakref.WeakKeyDictionary()
+        self._copies: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def plain_weight(self) -> Any:
+        raise NotImplementedError
+
+    def link(self, original: CopyTracker) -> None:
+        chain = {x: False for x in (original, *original.originals) if x is not self}
+        self.originals = weakref.WeakKeyDictionary(chain)
         for each in chain:
-            each.copies.add(state)
-
-    def inherit(self, original: CopyWatch, state: Any) -> None:
-        """`link`, for a new deep copy, which is as far behind as its original."""
-        self.link(original, state)
-        self.sample, self._first_block = original.sample, original._first_block
+            each._copies.add(self)
 
     def unlink(self) -> None:
         """The layer has values of its own from now on."""
-        for copy in [state.copy_watch for state in self.linked_copies()]:
-            copy.originals = [x for x in copy.originals if x not in self.originals]
-        self.originals, self.sample = [], None
+        for original in list(self.originals):
+            for each in (self, *self.copies()):
+                each.originals.pop(original, None)
+        self.snapshot = None
 
-    def linked_copies(self) -> list[Any]:
-        return [x for x in self.copies if self in x.copy_watch._living_originals()]
+    def copies(self) -> list[Any]:
+        return [x for x in self._copies if self in x.originals]
 
-    def note_save(self) -> None:
-        self.last_save = next(_clock)
-
-    def change(self, layout: Layout) -> None:
-        """The layer takes a new layout."""
-        for copy in [state.copy_watch for state in self.linked_copies()]:
-            if copy.sample is None and copy.layout == self.layout:
+    def guard_copies(self, layout: Layout) -> None:
+        """Call it before the layer takes a new layout."""
+        for copy in self.copies():
+            if copy.snapshot is None and copy.layout == self.layout:
                 copy.guard(layout)
             elif copy.layout == layout and not copy.was_written():
-                copy.sample = None
-        self.sample, self.layout = None, layout
+                copy.snapshot = None
 
     def guard(self, other: Layout) -> None:
-        """Samples blocks that lie elsewhere in `other`. Weights of unequal size cannot be mixed."""
-        own, weight, self.sample = self.layout, self.weight(), None
+        """Snapshots blocks that lie elsewhere in `other`. Weights of unequal size cannot mix."""
+        own, weight, self.snapshot = self.layout, self.plain_weight(), None
         if other == own or sizes(other) != sizes(own) or weight is None or weight.is_meta:
             return
         if weight.is_floating_point():
             moved = np.not_equal(own._index.coordinates(), other._index.coordinates()).any(0)
             self._first_block = int(moved.argmax()) if len(weight) == len(moved) else 0
-            self.sample = self._blocks_of(weight).clone()
+            self.snapshot = self._blocks_of(weight).clone()
 
     def accept_write(self) -> None:
-        """After a write that mixes nothing: a load or a move."""
-        if self.sample is not None:
-            others = (x.layout for x in self._living_originals() if x.layout != self.layout)
+        """Call it after a write that mixes nothing: a load or a move."""
+        if self.snapshot is not None:
+            others = (x.layout for x in self.originals if x.layout != self.layout)
             self.guard(next(others, self.layout))
 
     def was_written(self) -> bool:
-        weight = None if self.sample is None else self.weight()
+        weight = None if self.snapshot is None else self.plain_weight()
         if weight is None or weight.is_meta:
             return False
-        return not _equal(self._blocks_of(weight), self.sample)
+        return not _equal(self._blocks_of(weight), self.snapshot)
 
     def accept_full_copy(self) -> bool:
-        """Whether a write gave the copy its original's layout and values. If not, it stays bad."""
-        alike = [x for x in self._living_originals() if x.layout == self.layout]
-        is_equal = any(_equal(self.weight(), original.weight()) for original in alike)
-        self.sample = None if is_equal else torch.empty(0)
+        """Whether a write gave the copy its original's layout and values. Otherwise it is mixed."""
+        alike = (x.plain_weight() for x in self.originals if x.layout == self.layout)
+        is_equal = any(_equal(self.plain_weight(), weight) for weight in alike)
+        self.snapshot = None if is_equal else torch.empty(0)
         return is_equal
 
-    def may_be_averaged(self, through_state_dict: bool) -> bool:
-        """Whether there is an original with the same layout, which an average can have read."""
-        return any(
-            x.layout == self.layout and (x.last_save > self._linked_at or not through_state_dict)
-            for x in self._living_originals()
-        )
-
-    def _living_originals(self) -> list[CopyWatch]:
-        return [x for x in (reference() for reference in self.originals) if x is not None]
-
     def _blocks_of(self, weight: Tensor) -> Tensor:
-        return weight.detach()[self._first_block : self._first_block + _SAMPLED_BLOCKS]
+        return weight.detach()[self._first_block : self._first_block + _SNAPSHOT_BLOCKS]
 
 
 def _equal(now: Any, before: Any) -> bool:

@@ -1,6 +1,6 @@
 """The stored form of an int8 layer (docs/formats.md): quantizes to it, and validates loads.
 
-The layer's `layout` tensor starts with one more word than a float layer's: the int8 tag. Loaders
+The layer's `layout` tensor starts with one more integer than a float layer's: the int8 tag. Loaders
 that bypass the module cast tensors and skip unknown keys, but they do compare shapes, so the tag
 keeps them from loading one kind of layer into the other.
 """

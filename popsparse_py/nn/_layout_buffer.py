@@ -22,8 +22,8 @@ import torch
 from torch import Tensor, nn
 
 from .._backends.ipu import executors
-from .._compat import handles, recomputation, tracing
-from .._compat.recomputation import next_sequence_number, running_node
+from .._compat import handles, tracing
+from .._compat.autograd import next_sequence_number, running_node, sequence_number
 from .._compat.tracing import is_compiling, write_count
 from .._ops import weight_memory
 from .._ops.weight_memory import PLAIN_TYPES, WeightMemory
@@ -46,17 +46,17 @@ CHANGED_MID_STEP = (
 _living: weakref.WeakSet[LayoutState] = weakref.WeakSet()
 
 
-class LayoutState:
+class LayoutState(_averaging.CopyTracker):
     """A layer's layout and its buffer. Shallow copies of a layer share one."""
 
     def __init__(self, layout: Layout, is_int8: bool, device: torch.device = _CPU) -> None:
+        super().__init__()
         self._is_int8 = is_int8
         self._parameters: Mapping[str, Any] = {}
         self._children: Mapping[str, Any] = {}
         self.memory = WeightMemory(None, layout)
         self._weight_id = 0  # not a weak reference, which `torch.utils.swap_tensors` refuses
         self.is_borrowed = False  # whether `assign=True` gave the weight its memory
-        self.copy_watch = _averaging.CopyWatch(layout)
         self.executors: weakref.WeakSet[Any] = weakref.WeakSet()  # PopTorch's, which traced it
         # Autograd's sequence number at the last product, and at the last one on an earlier layout.
         self._last_product = self._last_stale_product = 0
@@ -70,7 +70,23 @@ class LayoutState:
     def attach(self, layer: nn.Module) -> None:
         """Keeps the layer's dictionaries, not the layer, which would be a reference cycle."""
         self._parameters, self._children = layer._parameters, layer._modules
-        self.copy_watch.weight = functools.partial(_plain_weight, layer._parameters, layer._modules)
+
+    def weight_parameters(self) -> Mapping[str, Any]:
+        """The layer's `weight`, or what a mask or a parametrization computes it from."""
+        computed = self._children.get("parametrizations")
+        if computed is not None and "weight" in computed:
+            return computed["weight"]._parameters
+        named = self._parameters.items()
+        return {name: x for name, x in named if name.startswith("weight") and x is not None}
+
+    def stored_weight(self) -> Tensor | None:
+        """The first of `weight_parameters`. A wrapper may have taken them all away."""
+        return next(iter(self.weight_parameters().values()), None)
+
+    def plain_weight(self) -> Any:
+        """`stored_weight` outside any `torch.func` wrapper, or None if it cannot be inspected."""
+        weight: Any = self.stored_weight()
+        return tracing.values_of(weight) if type(weight) in PLAIN_TYPES else None
 
     def current(self, buffer: Any, for_product: bool = False) -> Layout:
         """The layout of a layer that now has this tensor as its buffer.
@@ -82,7 +98,7 @@ class LayoutState:
         # Inlined, since each Python call shows in the time of a tiny product.
         memory, serialized, weight = self.memory, self.serialized, self._parameters.get("weight")
         if weight is None:
-            weight = stored_weight(self._parameters, self._children)
+            weight = self.stored_weight()
         is_unchanged = (
             buffer is self.buffer
             and type(weight) is nn.Parameter
@@ -91,7 +107,7 @@ class LayoutState:
             and self._buffer_bytes == serialized
             and (self._buffer_bytes is not serialized or write_count(buffer) == self._buffer_writes)
             and buffer.data_ptr() == self._buffer_address
-            and self.copy_watch.sample is None
+            and self.snapshot is None
         )
         for alias in memory.aliases:
             is_freed = alias.source_tensor is not None and alias.is_freed()
@@ -116,7 +132,7 @@ class LayoutState:
     def reconcile(self, buffer: Any, for_product: bool = False, traced: bool = False) -> Layout:
         """`current`, once something has changed. A `traced` call's weight is not the layer's."""
         self._follow_writes()
-        weight = _plain_weight(self._parameters, self._children)
+        weight = self.plain_weight()
         memory = None if traced else weight_memory.find(weight)
         if memory is not None and memory is not self.memory:
             memory.catch_up()  # `buffer` may be that of the weight's own layer
@@ -142,16 +158,16 @@ class LayoutState:
         """`AveragedModel` is about to average the layer of `original` into this one."""
         original.catch_up()
         self.catch_up()
-        self.copy_watch.link(original.copy_watch, self)
-        if self.copy_watch.sample is None or len(self.copy_watch.sample):  # or it stays in error
-            self.copy_watch.guard(original.layout)
+        self.link(original)
+        if self.snapshot is None or len(self.snapshot):  # an empty one keeps the layer in error
+            self.guard(original.layout)
 
     def bind(self, weight: Tensor | None = None) -> None:
         """Records that the layer's weight, which may be about to become `weight`, is on `layout`.
 
         If that memory belongs to another layout, nothing changes, and the next use raises.
         """
-        own, old = stored_weight(self._parameters, self._children), self.memory
+        own, old = self.stored_weight(), self.memory
         weight = own if weight is None else weight
         if weight is None or not old.holds(weight):
             new = weight_memory.find(weight) or WeightMemory(weight, self.layout)
@@ -169,17 +185,19 @@ class LayoutState:
         self.catch_up()
         self.memory.users.discard(self)
         self.memory, self._weight_id = WeightMemory(None, self.layout), 0
-        self.copy_watch.sample = None
+        self.snapshot = None
 
     def state_dict_entry(self, state_dict: Mapping[str, Any], key: str) -> Tensor:
         self.bind()
-        self.copy_watch.note_save()
+        for each in self.copies():
+            each.originals[self] = True
         return _state_dict_alias.entry(self.memory, self.serialized, state_dict, key)
 
     def change(self, layout: Layout) -> None:
         """Takes a new layout. The caller then updates `buffer` and `memory`."""
         executors.retire(list(self.executors))
-        self.copy_watch.change(layout)
+        self.guard_copies(layout)
+        self.snapshot = None
         self._changes += 1
         self._last_stale_product = self._last_product
         self._set_layout(layout)
@@ -204,7 +222,8 @@ class LayoutState:
         twin = LayoutState(self.layout, self._is_int8)
         if type(self.buffer) is not Tensor:  # a PopTorch training model's, which torch cannot copy
             memo[id(self.buffer)] = twin.buffer
-        twin.copy_watch.inherit(self.copy_watch, twin)
+        twin.link(self)
+        twin.snapshot, twin._first_block = self.snapshot, self._first_block
         return twin
 
     def _set_layout(self, layout: Layout) -> None:
@@ -221,20 +240,17 @@ class LayoutState:
     def _check_recomputation(self, now: int) -> None:
         """Reentrant checkpointing records no graph in forward, and runs the layer in backward."""
         node, stale = running_node(), self._last_stale_product
-        if node is not None and recomputation.sequence_number(node, self._last_product - 1) < stale:
+        if node is not None and sequence_number(node, self._last_product - 1) < stale:
             raise RuntimeError(CHANGED_MID_STEP)
         if now <= stale:  # this is another thread, and each counts for itself
             self._last_stale_product = 0
 
     def _follow_writes(self) -> None:
-        watch = self.copy_watch
-        was_written = watch.sample is not None and not tracing.needs_torch_ops()
-        if was_written:
-            is_own = id(stored_weight(self._parameters, self._children)) == self._weight_id
-            was_written = is_own and watch.was_written()
+        is_guarded = self.snapshot is not None and not tracing.needs_torch_ops()
+        is_mixed = is_guarded and id(self.stored_weight()) == self._weight_id and self.was_written()
         if self.memory.aliases or self.memory.layout is not self.layout:
             self._read_aliases()
-        if was_written and not watch.accept_full_copy():
+        if is_mixed and not self.accept_full_copy():
             raise RuntimeError(_MIXED.format("weight was"))
 
     def _read_aliases(self) -> None:
@@ -244,7 +260,7 @@ class LayoutState:
         written = next((x for x in memory.aliases if not expected.startswith(x.bytes)), None)
         if written is None and (memory.layout is self.layout or memory.layout == self.layout):
             return
-        weight = _plain_weight(self._parameters, self._children)
+        weight = self.plain_weight()
         has_moved = id(weight) == self._weight_id and not memory.holds(weight)
         if has_moved and self.is_borrowed:  # the write was meant for the memory's owner
             return
@@ -267,7 +283,7 @@ class LayoutState:
             if is_new:
                 self.change(layout)
                 self._rewrite_buffer()
-                for part in weight_parameters(self._parameters, self._children).values():
+                for part in self.weight_parameters().values():
                     part.grad = None
             memory.layout = self.layout
             for alias in memory.aliases:
@@ -282,9 +298,9 @@ class LayoutState:
         if self._buffer_bytes != self.serialized or (
             (write_count(buffer), buffer.data_ptr()) != (self._buffer_writes, self._buffer_address)
         ):
-            found, layout = _bytes_of(buffer), None
+            layout = None
             with contextlib.suppress(ValueError):
-                layout = self._decode(found)
+                layout = self._decode(_bytes_of(buffer))
             if layout is not self.layout:
                 raise RuntimeError(_MIXED.format("buffers were"))
             self._rewrite_buffer()
@@ -338,7 +354,9 @@ class LayoutState:
             raise
         if not may_be_rounded:
             return layout
-        if self.copy_watch.may_be_averaged(in_state_dict):
+        # An average has read an original of this layout: its buffers, or its `state_dict`.
+        readable = (x for x, was_saved in self.originals.items() if was_saved or not in_state_dict)
+        if any(original.layout == self.layout for original in readable):
             return self.layout
         raise ValueError(
             "the given layout could be a new one, or the layer's own rounded by an average: load a "
@@ -373,29 +391,6 @@ class LayoutState:
         self._buffer_writes, self._buffer_address = write_count(buffer), buffer.data_ptr()
 
 
-def weight_parameters(parameters: Mapping[str, Any], children: Mapping[str, Any]) -> dict[str, Any]:
-    """A layer's `weight`, or the parameters that a mask or a parametrization computes it from."""
-    computed = children.get("parametrizations")
-    if computed is not None and "weight" in computed:
-        return computed["weight"]._parameters
-    return {
-        name: x for name, x in parameters.items() if name.startswith("weight") and x is not None
-    }
-
-
-def stored_weight(parameters: Mapping[str, Any], children: Mapping[str, Any]) -> Tensor | None:
-    """The first of `weight_parameters`. A wrapper may have taken them all away."""
-    return next(iter(weight_parameters(parameters, children).values()), None)
-
-
-def _plain_weight(parameters: Mapping[str, Any], children: Mapping[str, Any]) -> Any:
-    """`stored_weight` outside any `torch.func` wrapper, or None if it cannot be inspected."""
-    weight = stored_weight(parameters, children)
-    if weight is None or type(weight) not in PLAIN_TYPES:
-        return None
-    return tracing.values_of(weight)
-
-
 def _check_in_backward(reference: weakref.ref[LayoutState], changes: int) -> None:
     state = reference()
     if state is None:
@@ -404,9 +399,8 @@ def _check_in_backward(reference: weakref.ref[LayoutState], changes: int) -> Non
         state._follow_writes()
     if state._changes != changes:
         raise RuntimeError(CHANGED_MID_STEP)
-    watch = state.copy_watch
-    if watch.originals and running_node() and getattr(watch.weight(), "requires_grad", False):
-        watch.unlink()  # it trains, so it is no average
+    if state.originals and running_node() and getattr(state.plain_weight(), "requires_grad", False):
+        state.unlink()  # it trains, so it is no average
 
 
 def require_fit(layout: Layout, shape: tuple[int, int]) -> None:

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from .._backends.ipu import executors
-from .._compat import autograd, modules, tracing
+from .._compat import autograd, modules, tracing, versions
 from .._layout import int8_form
 from .._ops import weight_memory
 from .._utils import checks
 from .._utils.interrupts import run_to_completion
 from ..layout import Layout, _check_layout
-from . import _checkpoint, _copying, _state_dict_alias, _tool_support
-from ._layout_buffer import CHANGED_MID_STEP, LayoutState, require_fit, stored_weight
+from . import _checkpoint, _copying, _int8, _state_dict_alias, _tool_support
+from ._layout_buffer import CHANGED_MID_STEP, LayoutState, require_fit
 
 _Layer = TypeVar("_Layer", bound="LayoutModule")
 
 
-class LayoutModule(modules.StatefulModule):
+class LayoutModule(nn.Module):
     """A module whose `weight`, `[blocks, height, width]`, lies on the layout in its buffer."""
 
     weight: Tensor
@@ -33,6 +33,10 @@ class LayoutModule(modules.StatefulModule):
     _replaces_conv1d: bool = False
     # Whether accelerate has touched the layer, perhaps to offload it through a parent's hook.
     _may_be_offloaded: bool = False
+
+    if versions.TORCH_VERSION == (2, 4):
+        # Otherwise Dynamo prefers a buffer to a property of its name, and compiles each instance.
+        torchdynamo_force_dynamic = True
 
     def __init__(self, in_features: int, out_features: int, layout: Layout) -> None:
         super().__init__()
@@ -77,11 +81,11 @@ class LayoutModule(modules.StatefulModule):
             f"bias={self.bias is not None}, block={layout.block}, density={layout.density:.3g}"
         )
 
-    def _dense_copy(self, matrix: nn.Parameter) -> Any:
-        """The end of `to_dense`: a layer like this one, with the weight `[out, in]`."""
+    def _dense_like(self, matrix: Tensor) -> Any:
+        """A dense layer with no bias, whose weight is a view of `matrix`, `[out, in]`."""
         linear = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
-        linear.weight = matrix
-        return _copying.finish_copy(self, linear)
+        linear.weight = nn.Parameter(matrix, _copying.trains(self))
+        return linear
 
     def named_modules(
         self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True
@@ -101,7 +105,7 @@ class LayoutModule(modules.StatefulModule):
         if is_replaced and self._layout_if_valid() not in (None, state.layout):
             self._adopt_buffer()
         lacks_hook = self._may_be_offloaded and "_hf_hook" not in vars(self)
-        if lacks_hook and getattr(self._stored_weight(), "is_meta", False):
+        if lacks_hook and getattr(state.stored_weight(), "is_meta", False):
             self._follow_offloaded_weight(visited, path)
         pair = _tool_support.models_being_averaged()
         if pair is not None and next(_layers_of(pair[0]), None) is self:  # once for the whole model
@@ -122,9 +126,8 @@ class LayoutModule(modules.StatefulModule):
     def _follow_offloaded_weight(self, owners: Iterable[nn.Module], path: str) -> None:
         saved, state = _tool_support.offloaded_layout(self, owners, path), self._state
         if saved is not None:
-            layout = _checkpoint.saved_layout(
-                {"layout": saved}, "", state.layout.shape, self._is_int8
-            )
+            layout = _int8.decode(saved, self._is_int8)
+            require_fit(layout, state.layout.shape)
             self._may_be_offloaded = False
             if layout != state.layout:
                 self._place_layout(layout, state.buffer.device)
@@ -166,31 +169,29 @@ class LayoutModule(modules.StatefulModule):
             run_to_completion(lambda: self._place_layout(layout, buffer.device))
         return layout
 
-    def _stored_weight(self) -> Tensor | None:
-        return stored_weight(self._parameters, self._modules)
-
     def _casting(self) -> ContextManager[None]:
         """Wraps torch's own part of `to()`, which may also change dtypes."""
         return contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def _moving(self) -> Iterator[None]:
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Moves or casts the layer, for `to`, `to_empty`, `share_memory` and so on."""
         if executors.calling():  # PopTorch has just read the state, and puts the buffer back itself
             executors.hide_empty_tensors(self)
-            yield
-            return
-        layout, weight = self._adopt_buffer(), self._stored_weight()
+            return super()._apply(*args, **kwargs)
+        state, layout, weight = self._state, self._adopt_buffer(), self._state.stored_weight()
         with self._casting():
-            yield
+            super()._apply(*args, **kwargs)
         moved: Any = self._buffers["layout"]  # it may have been emptied or cast
-        if moved is not self._state.buffer:
-            same_weight = weight is not None and weight is self._stored_weight()
+        if moved is not state.buffer:
+            same_weight = weight is not None and weight is state.stored_weight()
             self._place_layout(layout, moved.device, same_weight)
-        self._state.bind()
-        self._state.copy_watch.accept_write()
+        state.bind()
+        state.accept_write()
         self._current_layout()
+        return self
 
-    def _saved(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         key = prefix + "layout"
         if tracing.is_compiling() or not _is_plain(self._buffers["layout"]):
             return
@@ -202,19 +203,34 @@ class LayoutModule(modules.StatefulModule):
         else:
             destination[key] = self._state.state_dict_entry(destination, key)
 
-    def _load(self, load: modules.Load) -> None:
-        state, saved, prefix = self._state, load.state_dict, load.prefix
-        own, parts = self._layout_if_valid(), _checkpoint.parts_of_weight(self)
+    def _load_from_state_dict(
+        self, saved: Any, prefix: str, metadata: Any, strict: bool, *reports: list[str]
+    ) -> None:
+        """Validates everything first. `saved` is torch's own copy, which may be changed."""
+        state, torch_load = self._state, super()._load_from_state_dict
+        missing_keys, _, errors = reports
+        assigns = metadata.get("assign_to_params_buffers", False)
+        own, parts = self._layout_if_valid(), _copying.parts_of(self)
         saved_weight = saved.get(prefix + next(iter(parts), "weight"))
         saved_layout, source = saved.get(prefix + "layout"), weight_memory.find(saved_weight)
         if source is not None:
             source.catch_up()  # the saved layout may be the buffer of that weight's layer
+        old = layout = own or state.layout  # a layer in error has no `own`, and a load repairs it
+        values = None  # those of `parts`, if the layout is new
         try:
-            layout, values = _checkpoint.plan_load(
-                load, parts, own, state.layout, self._is_int8, source
-            )
+            if prefix + "layout" in saved:
+                layout = _checkpoint.saved_layout(saved, prefix, old.shape, self._is_int8)
+                if layout != own:
+                    zeros = _checkpoint.placeholders(parts, old, saved, prefix, layout)
+                    values = {name: x.new_zeros(x.shape) for name, x in zeros.items()}
+                    for name in () if assigns else parts:
+                        _checkpoint.check_copies(prefix + name, saved[prefix + name], parts[name])
+                        values[name].copy_(saved[prefix + name].detach())
+            else:
+                _checkpoint.check_without_layout(saved, prefix, old, self._is_int8)
+                missing_keys += [prefix + "layout"] if strict else []
         except ValueError as error:
-            load.errors.append(str(error))
+            errors.append(str(error))
             return
         if values is not None:
             executors.retire(list(state.executors))  # first, since it may raise
@@ -222,26 +238,26 @@ class LayoutModule(modules.StatefulModule):
 
         def commit() -> None:
             if values is not None:
-                if load.assigns and not modules.loading_swaps_tensors():
+                if assigns and not modules.loading_swaps_tensors():
                     self._detach_from(parts)
                 replace_blocks(self, layout, values)
             saved.pop(prefix + "layout", None)  # hides the layout from torch's own loading
             self._buffers["layout"] = None
             try:
-                load.run()
+                torch_load(saved, prefix, metadata, strict, *reports)
             finally:
                 self._buffers["layout"] = buffer if values is None else state.buffer
-            if load.assigns and isinstance(saved_weight, Tensor):
+            if assigns and isinstance(saved_weight, Tensor):
                 self._place_layout(layout, saved_weight.device, modules.loading_swaps_tensors())
                 state.bind(saved_weight)  # torch assigns a parametrization's parts only later
                 state.is_borrowed = True
                 if saved_layout is not None:
                     _state_dict_alias.borrow(state.memory, state.serialized, saved_layout)
             elif source is not None and source is not state.memory:
-                for original in source.users:
-                    state.copy_watch.link(original.copy_watch, state)
+                for original in list(source.users):
+                    state.link(original)
             if own is not None or values is not None:
-                state.copy_watch.accept_write()
+                state.accept_write()
 
         run_to_completion(commit)
 
@@ -286,13 +302,13 @@ def from_parameters(
 
 
 def replace_blocks(layer: LayoutModule, layout: Layout, values: Mapping[str, Tensor]) -> None:
-    """Gives a layer a new layout, and new `values` for each of its `parts_of_weight`.
+    """Gives a layer a new layout, and new `values` for each of the `parts_of` its weight.
 
     The parameters keep their identity, so optimizers still hold them. Call it through
     `run_to_completion`, together with whatever else must change with the layout.
     """
     executors.retire(list(layer._state.executors))
-    for name, part in _checkpoint.parts_of_weight(layer).items():
+    for name, part in _copying.parts_of(layer).items():
         autograd.fail_earlier_graphs(part, CHANGED_MID_STEP)
         part.grad = None
         torch.no_grad()(part.set_)(values[name])

@@ -1,4 +1,4 @@
-"""Keeps an optimizer from applying a gradient or its own state to blocks that have moved."""
+"""Refuses an optimizer step after its layer was converted, or its blocks have moved."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from .._ops.weight_memory import WeightMemory
 
 # For each optimizer, by a weight's id: its layout and `_fingerprint` after its last update.
 _last_steps: weakref.WeakKeyDictionary[Optimizer, dict[int, Any]] = weakref.WeakKeyDictionary()
+# By the id of each replaced parameter that is still alive: its layer's name, and its successors.
+_replaced: dict[int, tuple[str, set[Any]]] = {}
 
 
 def install() -> None:
@@ -26,14 +28,22 @@ def install() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
+def note_replaced(parameter: Tensor, layer_name: str, successors: set[Any]) -> None:
+    parameter.grad = None  # a later gradient shows that another model still trains it
+    _replaced[id(parameter)] = layer_name, successors
+    weakref.finalize(parameter, _replaced.pop, id(parameter), None)
+
+
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    if _replaced:
+        _require_successors(optimizer)
     for weight, memory in _sparse_weights(optimizer):
         memory.catch_up()  # which drops the gradient if a loader has written another layout
         for state in memory.users:
-            for copy in state.copy_watch.linked_copies():
+            for copy in state.copies():
                 copy.catch_up()  # a full copy is recognized only while it equals its original
         layout, before = _last_steps.get(optimizer, {}).get(id(weight), (memory.layout, None))
-        is_stale = before and weight.grad is not None and layout is not memory.layout
+        is_stale = before and weight.requires_grad and layout is not memory.layout
         if is_stale and layout != memory.layout and before == _fingerprint(optimizer, weight):
             raise RuntimeError(
                 "a layer's layout has changed, but this optimizer's state belongs to its old "
@@ -43,10 +53,28 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    if _replaced:  # again, since a closure computes the gradients during the step
+        _require_successors(optimizer)
     for weight, memory in _sparse_weights(optimizer):
         if weight.grad is not None:
             step = memory.layout, _fingerprint(optimizer, weight)
             _last_steps.setdefault(optimizer, {})[id(weight)] = step
+
+
+@tracing.dynamo_disable
+def _require_successors(optimizer: Optimizer) -> None:
+    """Refuses a step that skips a new weight, whose predecessor the optimizer holds."""
+    held = {id(x): x for group in optimizer.param_groups for x in group["params"]}
+    stale = [old for key, old in held.items() if key in _replaced and old.grad is None]
+    for old in stale:  # grows, since a layer can be converted more than once
+        name, successors = _replaced[id(old)]
+        stale += [new for new in successors if id(new) in _replaced]
+        if any(new.grad is not None and id(new) not in held for new in successors):
+            raise RuntimeError(
+                f"the optimizer was made before layer {name!r} was converted, so it would never "
+                "update the layer's new weight: make the optimizer after sparsify, densify or "
+                "load_sparse"
+            )
 
 
 def _sparse_weights(optimizer: Optimizer) -> Iterator[tuple[Tensor, WeightMemory]]:

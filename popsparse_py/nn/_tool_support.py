@@ -21,7 +21,7 @@ _BUFFER_METHODS = nn.Module.get_buffer.__code__, nn.Module.register_buffer.__cod
 
 
 def buffer_reader() -> str | None:
-    """ "torch" or "accelerate", if that is reading the calling property in search of a buffer."""
+    """Returns "torch" or "accelerate" if that library reads the calling property as a buffer."""
     reader = sys._getframe(2)
     if reader.f_globals.get("__name__", "").partition(".")[0] == "accelerate":
         return "accelerate"

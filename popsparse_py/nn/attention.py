@@ -7,6 +7,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, nn
 
+from .._compat import modules
 from .._ops.attention.api import attention
 from .._utils import checks
 from ..layout import Layout
@@ -128,7 +129,7 @@ class BlockSparseAttention(nn.Module):
                 "True, and pass inputs as [batch, length, features]"
             )
         _copying.require_stock_forward(module)
-        if any(_copying.hooks_to_copy(module).values()):
+        if modules.has_hooks(module):
             raise ValueError(
                 "module has hooks, but BlockSparseAttention has other arguments and results: "
                 "remove them, and register hooks on the copy"
@@ -143,7 +144,7 @@ class BlockSparseAttention(nn.Module):
             device="meta",
             select=select,
         )
-        _copying.refresh(module)
+        modules.recompute_parameters(module)
         for n, projection in enumerate((layer.q_proj, layer.k_proj, layer.v_proj)):
             projection.register_parameter("bias", _third_of(module, "in_proj_bias", n))
             own = _copying.copy_of(module, f"{'qkv'[n]}_proj_weight")

@@ -75,8 +75,12 @@ class _Conv1x1(LayoutModule):
         out = super().forward(input.movedim(1, -1)).movedim(-1, 1)
         return out if stays_channels_last else out.contiguous()  # as torch's, for a later `view`
 
-    def _dense_copy(self, matrix: nn.Parameter) -> Any:
-        return _copying.finish_copy(self, from_parameters(self, matrix, None))
+    def _dense_like(self, matrix: Tensor) -> Any:
+        options = geometry(self)
+        kind = KINDS[options.pop("dims") - 1]
+        dense = kind(self.in_channels, self.out_channels, 1, bias=False, device="meta", **options)
+        dense.weight = nn.Parameter(matrix.view(dense.weight.shape), _copying.trains(self))
+        return dense
 
     def extra_repr(self) -> str:
         return (
@@ -178,16 +182,6 @@ def geometry(layer: Any) -> dict[str, Any]:
     # torch lets a sequence of one number stand for all dimensions.
     stride, padding = (x[0] if len(x) == 1 else x for x in (layer.stride, padding))
     return {"dims": dims, "stride": stride, "padding": padding, "padding_mode": layer.padding_mode}
-
-
-def from_parameters(sparse: Any, matrix: nn.Parameter, bias: nn.Parameter | None) -> nn.Module:
-    """A dense convolution like `sparse`, whose weight is a view of `matrix`, `[out, in]`."""
-    options = geometry(sparse)
-    kind = KINDS[options.pop("dims") - 1]
-    dense = kind(sparse.in_channels, sparse.out_channels, 1, bias=False, device="meta", **options)
-    dense.weight = nn.Parameter(matrix.detach().view(dense.weight.shape), matrix.requires_grad)
-    dense.register_parameter("bias", bias)
-    return dense.train(sparse.training)
 
 
 def _for_each_dimension(name: str, value: Any, dims: int, least: int) -> tuple[int, ...]:

@@ -79,7 +79,7 @@ class BlockSparseLinear(LayoutModule):
         if self.weight.is_meta:
             return
         layout = self.layout
-        self._state.copy_watch.unlink()  # the new values are no average
+        self._state.unlink()  # the new values are no average
         ones = torch.ones(self.weight.shape, device="cpu", dtype=torch.float32)
         kept = (BlockSparseTensor(ones, layout) * 1).values  # zero outside the mask
         rows = layout.block_indices()[1]
@@ -143,7 +143,7 @@ class BlockSparseLinear(LayoutModule):
         """Returns an `nn.Linear` that computes the same, with the layer's mode and hooks."""
         blocks = _copying.current_weight(self).detach()
         matrix = BlockSparseTensor(blocks, self.layout).to_dense()
-        return self._dense_copy(nn.Parameter(matrix, _copying.trains(self, "weight")))
+        return _copying.finish_copy(self, self._dense_like(matrix))
 
 
 def sparse_copy(
@@ -154,5 +154,5 @@ def sparse_copy(
     matrix = _copying.current_weight(dense)
     matrix = matrix if is_lazy(matrix) else matrix.flatten(1)
     layout = _copying.choose_layout(name, matrix, checks.block(block), density, exact)
-    weight = nn.Parameter(_weights.stored(matrix, layout), _copying.trains(dense, "weight"))
+    weight = nn.Parameter(_weights.stored(matrix, layout), _copying.trains(dense))
     return _copying.finish_copy(dense, from_parameters(kind, layout, weight, None))

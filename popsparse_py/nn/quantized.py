@@ -12,7 +12,7 @@ from .._ops.int8_linear import quantized_linear, straight_through_linear
 from .._utils import checks
 from ..layout import Layout
 from ..tensor import BlockSparseTensor
-from . import _int8
+from . import _copying, _int8
 from ._module import LayoutModule
 
 __all__ = ["QuantizedBlockSparseLinear"]
@@ -101,7 +101,7 @@ class QuantizedBlockSparseLinear(LayoutModule):
     def to_dense(self) -> nn.Linear:
         """Returns an `nn.Linear` with the dequantized weights, and the layer's mode and hooks."""
         matrix = BlockSparseTensor(self._float_blocks(), self.layout).to_dense()
-        return self._dense_copy(nn.Parameter(matrix, self.scale.requires_grad))
+        return _copying.finish_copy(self, self._dense_like(matrix))
 
     @contextlib.contextmanager
     def _casting(self) -> Iterator[None]:

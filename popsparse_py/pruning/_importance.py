@@ -14,8 +14,8 @@ from .._backends.interface import acc_dtype
 from .._utils import checks
 from ..layout import Layout
 from ..nn import BlockSparseLinear, _ddp, _weights
-from ._budgets import Layers, positions
 from ._optimizer_state import with_inner_optimizers
+from ._prune import Layers, positions
 
 Score = Callable[[BlockSparseLinear], Tensor]
 

@@ -2,45 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, List, MutableMapping, MutableSequence, Tuple
+from typing import Any, Callable, Iterator, MutableMapping, MutableSequence
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-# Takes `[old blocks, ...]` and the value for new blocks, and gives `[new blocks, ...]`.
-Rearrange = Callable[[Tensor, float], Tensor]
-Assignments = List[Tuple[Any, Any, Any]]  # container, key and value
 
+def rearranged(
+    optimizer: Optimizer | None, weight: Tensor, layer_name: str, rearrange: Callable[..., Tensor]
+) -> list[tuple[Any, Any, Any]]:
+    """The `(container, key, value)` to assign to rearrange the state. It changes nothing itself.
 
-def check(optimizer: Optimizer | None, weight: Tensor, layer_name: str) -> None:
-    """Refuses state that could not follow the blocks."""
-
-    def check_tensor(key: Any, tensor: Tensor) -> Tensor:
-        if not _serves_all_blocks(tensor, len(weight)) and len(tensor) != len(weight):
-            raise ValueError(
-                f"the optimizer's {key!r} for layer {layer_name!r} must have an entry for each of "
-                f"{len(weight)} blocks, got shape {tuple(tensor.shape)}"
-            )
-        return tensor
-
-    for each in with_inner_optimizers(optimizer):
-        if isinstance(each, torch.optim.LBFGS):
-            raise TypeError("optimizer must keep its state for each parameter, as LBFGS does not")
-    for state in _states(optimizer, weight):
-        _map_tensors(state, check_tensor, [])
-
-
-def rearranged(optimizer: Optimizer | None, weight: Tensor, rearrange: Rearrange) -> Assignments:
-    """The assignments that would rearrange the state of `weight`. It changes nothing itself."""
+    `rearrange` takes `[old blocks, ...]` and the value for new blocks. Raises for state that is not
+    kept by block.
+    """
+    optimizers = list(with_inner_optimizers(optimizer))
+    if any(isinstance(each, torch.optim.LBFGS) for each in optimizers):
+        raise TypeError("optimizer must keep its state for each parameter, as LBFGS does not")
 
     def follow(key: Any, tensor: Tensor) -> Tensor:
         if _serves_all_blocks(tensor, len(weight)):
             return tensor
-        return rearrange(tensor, _initial_value(optimizer, weight, key))
+        if len(tensor) != len(weight):
+            raise ValueError(
+                f"the optimizer's {key!r} for layer {layer_name!r} must have an entry for each of "
+                f"{len(weight)} blocks, got shape {tuple(tensor.shape)}"
+            )
+        return rearrange(tensor, _initial_value(optimizers, weight, key))
 
-    assignments: Assignments = []
-    for state in _states(optimizer, weight):
+    assignments: list[Any] = []
+    states = [each.state.get(weight) for each in optimizers]
+    for state in {id(x): x for x in states}.values():  # a wrapper may share its inner optimizer's
         _map_tensors(state, follow, assignments)
     return assignments
 
@@ -56,15 +49,7 @@ def with_inner_optimizers(optimizer: Optimizer | None) -> Iterator[Optimizer]:
             pending += [inner for inner in vars(each).values() if isinstance(inner, Optimizer)]
 
 
-def _states(optimizer: Optimizer | None, weight: Tensor) -> list[Any]:
-    """Each once, though a wrapper may share its inner optimizer's."""
-    states = [each.state.get(weight) for each in with_inner_optimizers(optimizer)]
-    return list({id(state): state for state in states}.values())
-
-
-def _map_tensors(
-    state: Any, function: Callable[[Any, Tensor], Tensor], out: Assignments, key: Any = None
-) -> Any:
+def _map_tensors(state: Any, function: Callable[..., Any], out: list[Any], key: Any = None) -> Any:
     """Maps nested tensors, each with its nearest key. Mutable containers are left to `out`."""
     if isinstance(state, Tensor):
         return function(key, state)
@@ -85,9 +70,9 @@ def _serves_all_blocks(tensor: Tensor, blocks: int) -> bool:
     return tensor.dim() == 3 and len(tensor) == 1 and blocks != 1
 
 
-def _initial_value(optimizer: Optimizer | None, weight: Tensor, key: Any) -> float:
+def _initial_value(optimizers: list[Optimizer], weight: Tensor, key: Any) -> float:
     """What the optimizer itself would start with: zero, but for Rprop and Adagrad."""
-    for each in with_inner_optimizers(optimizer):
+    for each in optimizers:
         if isinstance(each, torch.optim.Rprop) and key == "step_size":
             return _option(each, weight, "lr")
         if isinstance(each, torch.optim.Adagrad) and key == "sum":

@@ -1,7 +1,8 @@
-"""Drops and grows the blocks of live layers. The optimizer's state follows its blocks."""
+"""Chooses blocks of live layers to drop or grow, and moves the optimizer's state with them."""
 
 from __future__ import annotations
 
+import math
 from typing import Any, Mapping
 
 import torch
@@ -15,8 +16,10 @@ from .._utils.interrupts import run_to_completion
 from ..layout import Layout
 from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear, _weights
 from ..nn._module import replace_blocks
-from . import _budgets, _optimizer_state
-from ._budgets import Layers
+from ..tensor import BlockSparseTensor
+from . import _optimizer_state
+
+Layers = Mapping[str, BlockSparseLinear]
 
 
 def prune(
@@ -53,8 +56,7 @@ def prune(
     """
     density = checks.share("density", density)
     layers = find_layers(model, optimizer, include)
-    check_state(layers, optimizer)
-    return keep_blocks(layers, optimizer, _budgets.by_layer(layers, dict.fromkeys(layers, density)))
+    return keep_blocks(layers, optimizer, by_layer(layers, dict.fromkeys(layers, density)))
 
 
 def find_layers(
@@ -75,11 +77,11 @@ def find_layers(
             "model must have a BlockSparseLinear to prune, but none is included: "
             "sparsify(model, block, density=1.0) converts layers and keeps every block"
         )
+    check_state(layers, optimizer)
     ties = find_modules.ties(model)
     groups = [] if optimizer is None else optimizer.param_groups
     optimized = {parameter for group in groups for parameter in group["params"]}
     for name, layer in layers.items():
-        _require_floats(name, layer)
         if not isinstance(layer.weight, nn.Parameter):
             raise ValueError(f"layer {name!r} cannot be pruned: its weight is computed")
         if layer in ties:
@@ -94,54 +96,119 @@ def find_layers(
     return layers
 
 
-def _require_floats(name: str, layer: nn.Module) -> None:
-    if isinstance(layer, QuantizedBlockSparseLinear):
-        raise ValueError(
-            f"layer {name!r} cannot be pruned: it is int8. Prune before quantize, or leave the "
-            "layer out with include"
-        )
+def check_state(layers: Layers, optimizer: Optimizer | None) -> None:
+    """Refuses, before any layer changes, a weight or a state that cannot be rearranged."""
+    for name, layer in layers.items():
+        if isinstance(layer, QuantizedBlockSparseLinear):
+            raise ValueError(
+                f"layer {name!r} cannot be pruned: it is int8. Prune before quantize, or leave the "
+                "layer out with include"
+            )
+        _optimizer_state.rearranged(optimizer, layer.weight, name, lambda tensor, _: tensor)
+
+
+def block_count(layer: BlockSparseLinear) -> int:
+    """The number of blocks in the layer's matrix, stored or not."""
+    return math.prod(_weights.grid(layer.layout.shape, layer.layout.block))
+
+
+@torch.no_grad()
+def magnitudes(layer: BlockSparseLinear) -> Tensor:
+    """The sum of the squares of each stored block, as float64 on the CPU."""
+    masked = BlockSparseTensor(layer.weight, layer.layout) * 1  # slots outside the mask are zero
+    return _weights.norms(masked.values).cpu().double().square()
+
+
+def positions(layout: Layout) -> Tensor:
+    """The index of each stored block in the row-major grid of blocks."""
+    _, rows, cols = layout.block_indices()
+    return rows * _weights.grid(layout.shape, layout.block)[1] + cols
+
+
+def by_layer(
+    layers: Layers, densities: Mapping[str, float], scores: Mapping[str, Tensor] | None = None
+) -> dict[str, Tensor]:
+    """The blocks to keep, as bool `[blocks]`, for each layer that is above its density."""
+    kept = {}
+    for name, layer in layers.items():
+        count, layout = _weights.count(densities[name], block_count(layer)), layer.layout
+        if count < layout.num_blocks:
+            own = None if scores is None else scores[name]
+            order = _weights.rank(magnitudes(layer), layout.block_indices()[1], own)
+            kept[name] = _weights.mask_of(order[:count], layout.num_blocks)
+    return kept
+
+
+def by_model(
+    layers: Layers, densities: Mapping[str, float], scores: Mapping[str, Tensor] | None
+) -> dict[str, Tensor]:
+    """As `by_layer`, but the blocks of all layers compete for one budget.
+
+    Block sizes may differ, so the budget counts weights, and blocks are ranked by score per weight.
+    """
+    areas = {name: math.prod(layer.layout.block) for name, layer in layers.items()}
+    budget = sum(densities[name] * block_count(x) * areas[name] for name, x in layers.items())
+    counts = [layer.layout.num_blocks for layer in layers.values()]
+    owners = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
+    costs = torch.tensor(list(areas.values()), device="cpu")[owners]
+    rows = torch.cat([layer.layout.block_indices()[1] for layer in layers.values()])
+    order = _weights.rank(
+        torch.cat([magnitudes(layer) for layer in layers.values()]) / costs,
+        rows * len(layers) + owners,
+        None if scores is None else torch.cat([scores[name] for name in layers]) / costs,
+    )
+    order = _weights.one_of_each_first(order, owners)
+    count = int((costs[order].cumsum(0) - costs[order] < _weights.count(budget, 1)).sum())
+    if budget:  # as in `by_layer`, any positive density rounds up to a block for each layer
+        count = max(count, sum(map(bool, counts)))
+    kept = _weights.mask_of(order[:count], len(order)).split(counts)
+    return {name: own for name, own in zip(layers, kept) if not own.all()}
 
 
 def keep_blocks(layers: Layers, optimizer: Optimizer | None, kept: Mapping[str, Tensor]) -> bool:
     """Applies `kept`, a bool `[blocks]` for each layer that changes. Returns whether any does."""
+    none = torch.empty(0, dtype=torch.int64, device="cpu")
     for name, own in kept.items():
-        _rearrange(layers[name], optimizer, own, torch.empty(0, dtype=torch.int64, device="cpu"))
+        _rearrange(name, layers[name], optimizer, own, grown=none)
     return bool(kept)
 
 
 def regrow(
-    layer: BlockSparseLinear, optimizer: Optimizer | None, gradient: Tensor, fraction: float
+    name: str, layer: Any, optimizer: Optimizer | None, gradient: Tensor, fraction: float
 ) -> bool:
     """Swaps the weakest `fraction` of the blocks for the absent ones of largest `gradient`.
 
-    `gradient` is dense, `[out, in]`. Returns whether the layout changed.
+    `gradient` is dense, `[out, in]`. Nothing grows if it overflowed, as under loss scaling.
+    Returns whether the layout changed.
     """
-    kept, grown = _budgets.swap(layer, gradient, fraction)
+    layout, stored = layer.layout, positions(layer.layout)
+    scores = _weights.norms(_weights.split(gradient, layout.block)).cpu()
+    rows = torch.arange(len(scores), device="cpu").repeat_interleave(scores.shape[1])
+    scores = scores.flatten() if scores.isfinite().all() else scores.new_zeros(len(rows))
+    scores[stored] = 0
+    absent = _weights.descending(scores)[: int(scores.count_nonzero())]
+    staying = len(stored) - min(round(fraction * len(stored)), len(absent))
+    present = stored[_weights.rank(magnitudes(layer), rows[stored])]
+    order = torch.cat([present[:staying], absent, present[staying:]])
+    if staying < len(stored):
+        order = _weights.one_of_each_first(order, rows)
+    chosen = order[: len(stored)]
+    grown = chosen[~torch.isin(chosen, stored)].sort().values
     if len(grown):
-        _rearrange(layer, optimizer, kept, grown)
+        _rearrange(name, layer, optimizer, torch.isin(stored, chosen), grown)
     return len(grown) > 0
 
 
-def check_state(layers: Layers, optimizer: Optimizer | None) -> None:
-    """Refuses, before any layer changes, state that cannot follow its blocks."""
-    for name, layer in layers.items():
-        _require_floats(name, layer)  # it may have been quantized since it was found
-        _optimizer_state.check(optimizer, layer.weight, name)
-
-
 def _rearrange(
-    layer: BlockSparseLinear, optimizer: Optimizer | None, kept: Tensor, grown: Tensor
+    name: str, layer: BlockSparseLinear, optimizer: Optimizer | None, kept: Tensor, grown: Tensor
 ) -> None:
     """Keeps the blocks where `kept`, bool `[blocks]`, is True, and adds the `grown` ones as zeros.
 
-    `grown` is int64 `[new blocks]`: row-major positions in the grid of blocks.
+    `grown` is int64 `[new blocks]`, and holds their `positions`.
     """
-    old, weight = layer.layout, layer.weight
-    layout = _with_blocks(old, kept, grown)
-    _, rows, cols = layout.block_indices()
-    is_old = ~torch.isin(rows * _weights.grid(old.shape, old.block)[1] + cols, grown)
+    weight, layout = layer.weight, _with_blocks(layer.layout, kept, grown)
     # The kept blocks come in the same order in both layouts.
-    sources, targets = kept.nonzero()[:, 0], is_old.nonzero()[:, 0]
+    sources, targets = kept.nonzero()[:, 0], (~torch.isin(positions(layout), grown)).nonzero()[:, 0]
 
     def follow(values: Tensor, initial: float = 0) -> Tensor:
         result = values.new_full((layout.num_blocks, *values.shape[1:]), initial)
@@ -149,7 +216,7 @@ def _rearrange(
         return result
 
     values, grad = follow(weight), None if weight.grad is None else follow(weight.grad)
-    assignments = _optimizer_state.rearranged(optimizer, weight, follow)
+    assignments = _optimizer_state.rearranged(optimizer, weight, name, follow)
 
     def commit() -> None:
         replace_blocks(layer, layout, {"weight": values})

@@ -14,7 +14,7 @@ from .._convert import find_modules
 from .._utils import checks
 from .._utils.interrupts import with_cleanup
 from ..nn import _ddp
-from . import _budgets, _importance, _prune
+from . import _importance, _prune
 from ._importance import GradientScores, Score
 
 __all__ = ["GradualPruner", "RigL"]
@@ -37,7 +37,6 @@ class _Schedule:
         self._end = checks.integer("end", end, self._start + 1)
         self._every = checks.integer("every", every, 1)
         self._layers = _prune.find_layers(model, optimizer, include)
-        _prune.check_state(self._layers, optimizer)
         self._optimizer = optimizer
         self._steps = 0
 
@@ -122,7 +121,7 @@ class GradualPruner(_Schedule):
             raise ValueError(f"budget must be 'layer' or 'model', got {budget!r}")
         super().__init__(model, optimizer, start, end, every, include)
         self._initial = {
-            name: layer.layout.num_blocks / max(_budgets.block_count(layer), 1)
+            name: layer.layout.num_blocks / max(_prune.block_count(layer), 1)
             for name, layer in self._layers.items()
         }
         self._budget = budget
@@ -188,7 +187,7 @@ class GradualPruner(_Schedule):
         }
         scores = None if self._score is None else _importance.evaluate(self._layers, self._score)
         if self._budget == "layer":
-            return _budgets.by_layer(self._layers, densities, scores)
+            return _prune.by_layer(self._layers, densities, scores)
         layers = self._layers
         if scores is not None and isinstance(self._score, GradientScores):
             # Without a gradient all of a layer's blocks score 0, which says nothing about them.
@@ -200,7 +199,7 @@ class GradualPruner(_Schedule):
                 f"{unranked[:3]}. Train on data that uses them, or leave them out with include.",
                 stacklevel=3,
             )
-        return _budgets.by_model(layers, densities, scores)
+        return _prune.by_model(layers, densities, scores)
 
 
 class RigL(_Schedule):
@@ -283,7 +282,7 @@ class RigL(_Schedule):
         if not self._is_periodic(self._steps):
             return False
         _prune.check_state(self._layers, self._optimizer)
-        probes = {x: x._probe for x in self._layers.values() if x._probe is not None}
+        probes = {name: x._probe for name, x in self._layers.items() if x._probe is not None}
         if all(probe.grad is None for probe in probes.values()):
             raise RuntimeError(
                 "no layer has had a gradient since the last step: "
@@ -291,10 +290,9 @@ class RigL(_Schedule):
             )
         fraction = self._fraction * (1 + math.cos(math.pi * self._progress(self._steps))) / 2
         changed = False
-        for layer, probe in probes.items():
-            gradient = (
-                probe.new_zeros(probe.shape) if probe.grad is None else probe.grad.contiguous()
-            )
+        for name, probe in probes.items():
+            layer, grad = self._layers[name], probe.grad
+            gradient = probe.new_zeros(probe.shape) if grad is None else grad.contiguous()
             _ddp.sum_over_ranks(layer, gradient)
-            changed |= _prune.regrow(layer, self._optimizer, gradient, fraction)
+            changed |= _prune.regrow(name, layer, self._optimizer, gradient, fraction)
         return changed

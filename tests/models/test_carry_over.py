@@ -229,6 +229,14 @@ def test_an_optimizer_that_has_already_stepped_raises_too():
         optimizer.step()
 
 
+def test_an_earlier_optimizer_raises_in_a_step_with_a_closure():
+    model = dense()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    sparsify(model)
+    with pytest.raises(RuntimeError, match="optimizer was made before"):
+        optimizer.step(lambda: model(torch.randn(3, 16)).sum().backward())
+
+
 def test_an_earlier_optimizer_trains_what_was_not_converted():
     model = dense()
     teacher, optimizer = nn.Sequential(*model), torch.optim.SGD(model.parameters(), 0.1)

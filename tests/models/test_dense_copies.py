@@ -50,6 +50,12 @@ def test_a_weight_that_a_hook_computes_is_copied_as_the_next_call_would_see_it()
     assert sparse.weight.requires_grad
 
 
+def test_a_frozen_weight_stays_frozen_beside_a_child_that_trains():
+    layer = nn.Linear(8, 8).requires_grad_(False)
+    layer.norm = nn.LayerNorm(8)
+    assert not BlockSparseLinear.from_dense(layer, 4).weight.requires_grad
+
+
 def test_attention_refuses_what_it_would_drop():
     with pytest.raises(ValueError, match=r"set module\.batch_first"):
         BlockSparseAttention.from_dense(nn.MultiheadAttention(16, 2), FULL)

@@ -85,6 +85,14 @@ def test_a_tensor_of_a_detached_weight_is_refused_only_if_its_memory_changes():
         sparse.to_dense()
 
 
+def test_a_tensor_of_a_weight_with_a_batch_dimension_is_refused_too():
+    layer = linear()
+    sparse = ps.BlockSparseTensor(layer.weight[None], layer.layout)
+    CHANGES["copy"](layer)
+    with pytest.raises(RuntimeError, match=OTHER_LAYOUT):
+        sparse.to_dense()
+
+
 def test_a_tensor_follows_a_weight_that_keeps_its_layout():
     layer = linear()
     sparse = ps.BlockSparseTensor(layer.weight, layer.layout)
@@ -251,6 +259,15 @@ def test_an_optimizers_state_is_refused_on_other_blocks_until_it_is_loaded(chang
     swap(layer, optimizer)
     step(layer, optimizer)
     assert optimizer.state[layer.weight]["step"] == 2
+
+
+def test_an_optimizers_state_is_refused_in_a_step_with_a_closure():
+    layer = linear()
+    optimizer = torch.optim.Adam(layer.parameters())
+    step(layer, optimizer)
+    CHANGES["load"](layer)
+    with pytest.raises(RuntimeError, match="state belongs to its old blocks"):
+        optimizer.step(lambda: layer(X).sum().backward())
 
 
 def one_block(column):
