@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any, Iterator
 
@@ -24,8 +25,14 @@ _replaced: dict[int, tuple[str, set[Any]]] = {}
 
 def install() -> None:
     """The hooks are global, since a layer does not know its optimizers."""
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_pre_hook(functools.partial(_run_if_needed, _before_step))
+    register_optimizer_step_post_hook(functools.partial(_run_if_needed, _after_step))
+
+
+def _run_if_needed(hook: Any, optimizer: Optimizer, *_: Any) -> None:
+    """A hook breaks a compiled step's graph, as torch's own optimizers do."""
+    if _replaced or weight_memory.any_exists():
+        hook(optimizer)
 
 
 def note_replaced(parameter: Tensor, layer_name: str, successors: set[Any]) -> None:
@@ -34,9 +41,9 @@ def note_replaced(parameter: Tensor, layer_name: str, successors: set[Any]) -> N
     weakref.finalize(parameter, _replaced.pop, id(parameter), None)
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if _replaced:
-        _require_successors(optimizer)
+@tracing.dynamo_disable
+def _before_step(optimizer: Optimizer) -> None:
+    _require_successors(optimizer)
     for weight, memory in _sparse_weights(optimizer):
         memory.catch_up()  # which drops the gradient if a loader has written another layout
         for state in memory.users:
@@ -52,18 +59,19 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             )
 
 
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if _replaced:  # again, since a closure computes the gradients during the step
-        _require_successors(optimizer)
+@tracing.dynamo_disable
+def _after_step(optimizer: Optimizer) -> None:
+    _require_successors(optimizer)  # again, since a closure computes gradients during the step
     for weight, memory in _sparse_weights(optimizer):
         if weight.grad is not None:
             step = memory.layout, _fingerprint(optimizer, weight)
             _last_steps.setdefault(optimizer, {})[id(weight)] = step
 
 
-@tracing.dynamo_disable
 def _require_successors(optimizer: Optimizer) -> None:
     """Refuses a step that skips a new weight, whose predecessor the optimizer holds."""
+    if not _replaced:  # the usual case: nothing has kept a replaced parameter alive
+        return
     held = {id(x): x for group in optimizer.param_groups for x in group["params"]}
     stale = [old for key, old in held.items() if key in _replaced and old.grad is None]
     for old in stale:  # grows, since a layer can be converted more than once
@@ -78,12 +86,10 @@ def _require_successors(optimizer: Optimizer) -> None:
 
 
 def _sparse_weights(optimizer: Optimizer) -> Iterator[tuple[Tensor, WeightMemory]]:
-    if not tracing.is_compiling() and weight_memory.any_exists():
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                memory = weight_memory.find(parameter)
-                if memory is not None:
-                    yield parameter, memory
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if (memory := weight_memory.find(parameter)) is not None:
+                yield parameter, memory
 
 
 def _fingerprint(optimizer: Optimizer, weight: Tensor) -> list[tuple[int, int]]:

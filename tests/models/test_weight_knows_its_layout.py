@@ -270,6 +270,18 @@ def test_an_optimizers_state_is_refused_in_a_step_with_a_closure():
         optimizer.step(lambda: layer(X).sum().backward())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="compiled optimizers need a later torch")
+def test_a_compiled_step_is_checked_too():
+    layer = linear()
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1, momentum=0.9)
+    compiled = torch.compile(lambda: optimizer.step(), backend="eager")
+    layer(X).sum().backward()
+    compiled()
+    CHANGES["copy"](layer)
+    with pytest.raises(RuntimeError, match="state belongs to its old blocks"):
+        compiled()
+
+
 def one_block(column):
     return ps.nn.BlockSparseLinear(16, 4, ps.Layout.from_block_mask(torch.eye(4)[[column]], 4))
 
