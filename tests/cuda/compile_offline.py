@@ -111,10 +111,10 @@ def both_passes(q, k, index, options, wanted=("q", "k", "v")):
     cuda_attention.differentiate(q, k, k, index, options, results, upstream, wanted)
 
 
-def attention(empty, depth, block=None, length=16384, everything=False, documents=False):
+def attention(empty, head_dim, block=None, length=16384, everything=False, documents=False):
     block = block or tuning.pattern_block(tuning.chip(None), length)
     # As models have them: by token, and then by head.
-    q, k = (empty(4, length, n, depth).transpose(1, 2) for n in (16, 4 if everything else 16))
+    q, k = (empty(4, length, n, head_dim).transpose(1, 2) for n in (16, 4 if everything else 16))
     index = ps.Layout.from_pattern(P.sliding_window(512), (length, length), block)._index
     if everything:
         both_passes(q, k, index, every_option(empty, length), ("k", "relative_bias"))
@@ -123,16 +123,16 @@ def attention(empty, depth, block=None, length=16384, everything=False, document
         both_passes(q, k, index, AttentionOptions(0.1, q_segments=ids, k_segments=ids))
 
 
-def decoding(empty, queries=1, depth=128, everything=False):
-    q, k = empty(4, 16, queries, depth), empty(4, 4, 1001, depth)
+def decoding(empty, queries=1, head_dim=128, everything=False):
+    q, k = empty(4, 16, queries, head_dim), empty(4, 4, 1001, head_dim)
     block = tuning.pattern_block(tuning.chip(None), queries)
     index = ps.Layout.from_pattern(P.causal(), (queries, 1001), block, row_offset=1000)._index
     options = every_option(empty, 1001) if everything else AttentionOptions(0.1)
     cuda_attention.attend(q, k, k, index, options)
 
 
-def selection(empty, block, team, depth=128, queries=2048, everything=False):
-    q, k = empty(4, 16, queries, depth), empty(4, 16 // team, 2048, depth)
+def selection(empty, block, team, head_dim=128, queries=2048, everything=False):
+    q, k = empty(4, 16, queries, head_dim), empty(4, 16 // team, 2048, head_dim)
     index = ps.Layout.from_pattern(P.causal(), (queries, 2048), 256)._index
     indices = empty(4, 16 // team, -(-queries // block[0]), 8).long()
     options = every_option(empty, 2048) if everything else AttentionOptions(0.1)
@@ -157,15 +157,15 @@ def steps(empty, block, pattern, columns=4096, every_way=False):
 BENCHMARKED = [
     ("bf16", partial(steps, block=64, pattern=P.causal())),
     ("bf16", partial(decoding)),
-    ("bf16", partial(attention, depth=64)),
-    ("bf16", partial(attention, depth=128)),
+    ("bf16", partial(attention, head_dim=64)),
+    ("bf16", partial(attention, head_dim=128)),
     ("bf16", partial(selection, block=(1, 64), team=16)),
-    ("bf16", partial(attention, depth=64, documents=True)),
-    ("bf16", partial(attention, depth=128, documents=True)),
+    ("bf16", partial(attention, head_dim=64, documents=True)),
+    ("bf16", partial(attention, head_dim=128, documents=True)),
     ("bf16", partial(selection, block=(128, 128), team=1)),
 ]
 SMALL = [
-    ("fp16", partial(attention, block=16, depth=40, length=1001, everything=True)),
+    ("fp16", partial(attention, block=16, head_dim=40, length=1001, everything=True)),
     ("tf32", partial(steps, block=16, pattern=P.causal(), columns=16)),
 ]
 
@@ -178,29 +178,31 @@ def some_cases(capability):
 def all_cases():
     yield from BENCHMARKED + SMALL
     for dtype in DTYPES:
-        yield dtype, partial(decoding, depth=64)
-        yield dtype, partial(selection, block=(1, 16), team=1, depth=64)
+        yield dtype, partial(decoding, head_dim=64)
+        yield dtype, partial(selection, block=(1, 16), team=1, head_dim=64)
         for block in (16, 32, 64, 128, (48, 96)):
             yield dtype, partial(steps, block=block, pattern=P.causal(), every_way=True)
         yield dtype, partial(steps, block=64, pattern=P.full(), columns=1)
-        for block, depth in [(16, 128), (32, 16), (64, 80), (128, 64), (128, 128), (128, 256)]:
-            yield dtype, partial(attention, block=block, depth=depth)
-    for dtype, depth in itertools.product(["bf16", "fp32"], [64, 128]):
-        yield dtype, partial(attention, block=128, depth=depth, length=2048, everything=True)
-    yield "bf16", partial(attention, block=64, depth=40, length=1001, everything=True)
+        for block, head_dim in [(16, 128), (32, 16), (64, 80), (128, 64), (128, 128), (128, 256)]:
+            yield dtype, partial(attention, block=block, head_dim=head_dim)
+    for dtype, head_dim in itertools.product(["bf16", "fp32"], [64, 128]):
+        yield dtype, partial(attention, block=128, head_dim=head_dim, length=2048, everything=True)
+    yield "bf16", partial(attention, block=64, head_dim=40, length=1001, everything=True)
     yield "bf16", partial(decoding, queries=7, everything=True)
-    yield "bf16", partial(decoding, depth=256)
+    yield "bf16", partial(decoding, head_dim=256)
     yield "bf16", partial(selection, block=(1, 1), team=16)
     yield "bf16", partial(selection, block=(1, 16), team=4, queries=1)
-    yield "bf16", partial(selection, block=(64, 64), team=4, depth=64)
-    yield "bf16", partial(selection, block=(5, 45), team=2, depth=64, everything=True)
+    yield "bf16", partial(selection, block=(64, 64), team=4, head_dim=64)
+    yield "bf16", partial(selection, block=(5, 45), team=2, head_dim=64, everything=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capability", type=int, choices=SHARED_MEMORY)
     parser.add_argument("words", nargs="*", help="compile only the cases that have all of these")
-    parser.add_argument("--all", action="store_true", help="every dtype, block size and depth")
+    parser.add_argument(
+        "--all", action="store_true", help="every dtype, block size and head dimension"
+    )
     arguments = parser.parse_intermixed_args()
     triton.runtime.driver.set_active(OfflineDriver(arguments.capability))
     tuning.chip = lambda device: tuning.Chip(divmod(arguments.capability, 10), 108)

@@ -83,8 +83,8 @@ def test_nothing_is_atomic(reports):
 
 
 def test_operands_move_in_whole_vectors_at_ordinary_strides(reports, capability):
-    """Also at an odd length, and at a depth that is a multiple of only 8."""
-    odd = [report for report in reports if "depth=40 length=1001" in report["case"]]
+    """Also at an odd length, and at a head dimension that is a multiple of only 8."""
+    odd = [report for report in reports if "head_dim=40 length=1001" in report["case"]]
     timed = [report for report in reports if report["benchmarked"]]
     assert timed and (odd or capability != 90)
     for report in odd + timed:
@@ -105,6 +105,6 @@ def test_the_benchmarked_kernels_are_pipelined_and_keep_their_tiles(reports, cap
 def test_each_warp_of_attention_holds_whole_rows(reports, capability):
     """Or each step's softmax would pass through shared memory."""
     timed = [r for r in reports if r["benchmarked"] and "attention" in r["case"]]
-    if capability != 90:  # Triton then does so only for windows with as many rows as the depth
-        timed = [report for report in timed if "depth=64" in report["case"]]
+    if capability != 90:  # Triton then does so only for windows with as many rows as `head_dim`
+        timed = [report for report in timed if "head_dim=64" in report["case"]]
     assert timed and [report for report in timed if report["warps_across"] > 1] == []

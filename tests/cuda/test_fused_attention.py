@@ -35,9 +35,9 @@ def assert_matches(target, mask, kept, learnt, block=None, **options):
     dense.assert_matches(target, ours, reference, list(learnt.values()), 2, **options)
 
 
-def operands(q_shape, k_shape, depth=8):
+def operands(q_shape, k_shape, head_dim=8):
     shapes = q_shape, k_shape, k_shape
-    return {name: torch.randn(*shape, depth) for name, shape in zip("qkv", shapes)}
+    return {name: torch.randn(*shape, head_dim) for name, shape in zip("qkv", shapes)}
 
 
 @pytest.mark.parametrize("queries", [3, 18])

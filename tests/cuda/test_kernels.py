@@ -70,7 +70,7 @@ def test_every_argument_of_attention_together(triton_target, dtype):
     assert_attention_matches(triton_target, layout, [q, k, v], **options)
 
 
-def test_the_deepest_fused_attention(triton_target):
+def test_the_largest_fused_head_dimension(triton_target):
     inputs = [torch.randn(1, 1, 20, 256).half() for _ in range(3)]
     assert_attention_matches(triton_target, speckled((20, 20), (16, 16)), inputs)
 
@@ -122,21 +122,21 @@ def test_offsets_past_32_bits(triton_target, axis):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "block", "depth"),
+    ("dtype", "block", "head_dim"),
     [(torch.float64, 16, 8), (torch.float32, 8, 8), (torch.float32, (16, 24), 8)],
     ids=str,
 )
-def test_uncovered_calls_go_to_portable(triton_target, launches, dtype, block, depth):
+def test_uncovered_calls_go_to_portable(triton_target, launches, dtype, block, head_dim):
     layout = ps.Layout.from_pattern(P.band(9, 3), (32, 32), block)
     assert_steps_match(triton_target, layout, dtype)
-    inputs = list(torch.randn(3, 1, 2, 32, depth, dtype=dtype))
+    inputs = list(torch.randn(3, 1, 2, 32, head_dim, dtype=dtype))
     assert_attention_matches(triton_target, layout, inputs)
     assert not launches.called
 
 
-@pytest.mark.parametrize("depths", [(257, 257, 8), (8, 8, 257)])
-def test_attention_too_deep_to_fuse_is_composed_of_the_steps(triton_target, depths):
-    inputs = [torch.randn(1, 1, 20, depth) for depth in depths]
+@pytest.mark.parametrize("head_dims", [(257, 257, 8), (8, 8, 257)])
+def test_attention_with_a_large_head_dimension_runs_unfused(triton_target, head_dims):
+    inputs = [torch.randn(1, 1, 20, head_dim) for head_dim in head_dims]
     assert_attention_matches(triton_target, speckled((20, 20), (16, 16)), inputs)
 
 

@@ -144,10 +144,10 @@ class KeySource(NamedTuple):
     groups: int  # of the layout, for one batch element
     group_stride: int  # from one batch element's groups to the next's
     parts: int  # into which each line is split
-    walk: Any
-    narrowed: Any
-    lists: Any
-    lookup: Any
+    walk: Any = None
+    narrowed: Any = None
+    lists: Any = None
+    lookup: Any = None
     # Triton 3.6 loses an inner tuple's constants, such as a stride of 1, unless a constant follows.
     end: None = None
 
@@ -179,8 +179,8 @@ class Tiling(NamedTuple):
     width: int
     rows: int  # divides a walk's height
     step: int  # divides a walk's width; at most 64, so that one integer holds a row of its mask
-    depth: int  # how much of the dense operands' other dimension is held at once
-    value_depth: int  # the same for attention's values
+    dim: int  # the head dimension, padded; in SpMM and SDDMM, the dense columns held at once
+    value_dim: int  # the same for attention's values
     precision: str  # of float32 products
     by_keys: bool = False  # whether attention's rows are keys, and its columns queries
     listed: bool = False  # whether it follows a selection's lists, or else a walk

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Callable, Collection, cast
 
 import torch
@@ -64,18 +65,9 @@ class _Call:
         self.scoring = _scoring(q, self.keys, options)
 
     def key_source(self, parts: int, *sources: Any) -> KeySource:
-        return KeySource(
-            self.batch,
-            self.key_batch,
-            self.heads,
-            self.heads // self.key_heads,
-            self.queries,
-            self.keys,
-            self.groups,
-            self.groups if self.index.samples > 1 else 0,
-            parts,
-            *sources,
-        )
+        sizes = self.batch, self.key_batch, self.heads, self.heads // self.key_heads
+        stride = self.groups if self.index.samples > 1 else 0
+        return KeySource(*sizes, self.queries, self.keys, self.groups, stride, parts, *sources)
 
     def by_queries(
         self, splits: bool = False
@@ -117,12 +109,12 @@ class _Call:
     def _walk(self, tiling: Tiling, parts: int) -> KeySource:
         walk = tables.walk(self.index, self.device, tiling.by_keys)
         if self.options.key_mask is None and self.options.q_segments is None:
-            return self.key_source(parts, walk, None, None, None)
+            return self.key_source(parts, walk)
         blocks, programs = self.index.num_blocks, self.batch * self.groups * walk.lines * parts
         copies, stride = (1, 0) if self.index.samples > 1 else (self.batch, blocks)
         sizes = [copies * blocks, copies * blocks, programs]
         cols, tile_ids, counts = walk.cols.new_empty(sum(sizes)).split(sizes)
-        source = self.key_source(parts, walk, Narrowed(cols, tile_ids, counts, stride), None, None)
+        source = self.key_source(parts, walk, Narrowed(cols, tile_ids, counts, stride))
         config = tuning.narrowing((tiling.height, tiling.width), tiling.by_keys)
         masks = self.scoring.key_mask, self.scoring.q_segments, self.scoring.k_segments
         launch(skip_masked_blocks.narrow, config, self.device, lambda _: programs, *masks, source)
@@ -153,33 +145,22 @@ def attend(
         return AttentionOutput(out, softmax_stats, lse)
     splits = queries <= tuning.FEW_QUERIES
     config, source, programs = call.by_queries(splits)
-    start, qkv = (attention_fwd.forward, config, call.device, programs), map(matrices, (q, k, v))
+    qkv = matrices(q), matrices(k), matrices(v)
+    forward = partial(launch, attention_fwd.forward, config, call.device, programs, *qkv)
     if not splits:
-        launch(*start, *qkv, matrices(out), softmax_stats, lse, call.scoring, source)
+        forward(matrices(out), softmax_stats, lse, call.scoring, source)
         return AttentionOutput(out, softmax_stats, lse)
-    # Even a single part is merged, so that a growing cache never needs another kernel.
+    # Even a single part is merged, so that a growing KV cache never needs another kernel.
     rows, parts, scoring = batch * heads * queries, source.parts, call.scoring
-    width = parts * config.tiling.value_depth
-    of_parts = (
-        matrices(softmax_stats.new_empty(batch, heads, queries, width)),
-        softmax_stats.new_empty(rows * parts * 2),
-    )
+    width = parts * config.tiling.value_dim
+    part_outs = matrices(softmax_stats.new_empty(batch, heads, queries, width))
+    part_stats = softmax_stats.new_empty(rows * parts * 2)
     without_sinks = scoring if scoring.sinks is None else scoring._replace(sinks=None)
-    launch(*start, *qkv, *of_parts, None, without_sinks, source)
-    launch(
-        attention_fwd.merge,
-        tuning.merging(value_dim),
-        call.device,
-        lambda tiling: -(-rows // tiling.rows),
-        *of_parts,
-        matrices(out.view(1, 1, rows, value_dim)),
-        softmax_stats,
-        lse,
-        scoring,
-        heads,
-        queries,
-        parts,
-    )
+    forward(part_outs, part_stats, None, without_sinks, source)
+    results = matrices(out.view(1, 1, rows, value_dim)), softmax_stats, lse
+    arguments = part_outs, part_stats, *results, scoring, heads, queries, parts
+    config = tuning.merging(value_dim)
+    launch(attention_fwd.merge, config, call.device, lambda t: -(-rows // t.rows), *arguments)
     return AttentionOutput(out, softmax_stats, lse)
 
 
@@ -230,16 +211,9 @@ def _relative_bias_gradient(call: _Call, shared: tuple[Any, ...]) -> Tensor:
     side = config.tiling.rows
     walk = tables.diagonals(index, call.device, side)
     sums = table.new_zeros(call.batch, call.heads, 2, (walk.lines + 1) * side)
-    launch(
-        attention_bwd.backward_diagonals,
-        config,
-        call.device,
-        lambda _: call.batch * call.heads * walk.lines,
-        *shared,
-        sums,
-        scoring,
-        call.key_source(1, walk, None, None, None),
-    )
+    kernel, programs = attention_bwd.backward_diagonals, call.batch * call.heads * walk.lines
+    source = call.key_source(1, walk)
+    launch(kernel, config, call.device, lambda _: programs, *shared, sums, scoring, source)
     distance = scoring.distance if scoring.distances is None else scoring.distances[:, None, None]
     start = (tables.lowest_diagonal(index, side) - 1) * side + distance
     by_head = _into_slots(sums.sum(2), start, table.shape[1] // 2).sum(0)

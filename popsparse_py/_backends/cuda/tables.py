@@ -124,20 +124,16 @@ def diagonals(index: BlockIndex, device: torch.device, side: int) -> Walk:
     return _on_device(index, device, _by_diagonals, side)
 
 
-def _clamped(indices: Tensor, blocks: int) -> Tensor:
-    """int32, in which an entry that names no block is -1 or `blocks`."""
-    return indices.clamp(-1, blocks).int()
-
-
 def lists_by_rows(indices: Tensor, blocks: int) -> Lists:
-    entries = _clamped(indices, blocks).sort().values.contiguous()
+    """An entry that names no block becomes -1 or `blocks`, here and in `lists_by_blocks`."""
+    entries = indices.clamp(-1, blocks).int().sort().values.contiguous()
     batch, groups, rows, length = indices.shape
     return Lists(entries, None, batch, groups, rows, length, blocks)
 
 
 def lists_by_blocks(indices: Tensor, blocks: int) -> Lists:
     batch, groups, rows, length = indices.shape
-    named, places = _clamped(indices, blocks).flatten(2).contiguous().sort(stable=True)
+    named, places = indices.clamp(-1, blocks).int().flatten(2).contiguous().sort(stable=True)
     edges = torch.arange(blocks + 1, dtype=torch.int32, device=indices.device)
     offsets = torch.searchsorted(named, edges.repeat(batch, groups, 1), out_int32=True)
     return Lists(places.int().floor_divide_(length), offsets, batch, groups, rows, length, blocks)

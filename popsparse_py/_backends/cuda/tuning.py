@@ -84,10 +84,10 @@ def padded(size: int) -> int:
     return max(SMALLEST, 1 << (size - 1).bit_length())
 
 
-def _tiling(block: Pair, kind: Precision, rows: int, step: int, *depths: int) -> Tiling:
+def _tiling(block: Pair, kind: Precision, rows: int, step: int, *dims: int) -> Tiling:
     rows, step = math.gcd(block[0], rows), math.gcd(block[1], step)
     precision = "tf32" if kind.on_tensor_cores else "ieee"
-    return Tiling(*block, rows, step, depths[0], depths[-1], precision)
+    return Tiling(*block, rows, step, dims[0], dims[-1], precision)
 
 
 @_cached
@@ -100,8 +100,8 @@ def spmm(block: Pair, kind: Precision, columns: int) -> KernelConfig:
 
 @_cached
 def sddmm(block: Pair, kind: Precision, inner: int) -> KernelConfig:
-    rows, depth = (128, 128 // kind.itemsize) if kind.on_tensor_cores else (64, 16)
-    return KernelConfig(_tiling(block, kind, rows, 64, min(depth, padded(inner))), 4, 3)
+    rows, dim = (128, 128 // kind.itemsize) if kind.on_tensor_cores else (64, 16)
+    return KernelConfig(_tiling(block, kind, rows, 64, min(dim, padded(inner))), 4, 3)
 
 
 @_cached
@@ -134,16 +134,16 @@ class Work(NamedTuple):
             choices = _H100_BY_KEYS if by_keys else _H100_BY_QUERIES
         else:
             choices = _A100_BY_KEYS if by_keys else _A100_BY_QUERIES
-        return choices[max(64, *self.depths())]
+        return choices[max(64, *self.dims())]
 
-    def depths(self) -> Pair:
+    def dims(self) -> Pair:
         return padded(self.head_dim), padded(self.value_dim)
 
 
 @_cached
 def attention(block: Pair, work: Work, by_keys: bool) -> KernelConfig:
     rows, step, warps = work.window(by_keys)
-    tiling = _tiling(block, work.kind, rows, step, *work.depths())._replace(by_keys=by_keys)
+    tiling = _tiling(block, work.kind, rows, step, *work.dims())._replace(by_keys=by_keys)
     return KernelConfig(tiling, warps if tiling.rows == rows else 4, 3)
 
 
@@ -152,7 +152,7 @@ def decoding(block: Pair, work: Work, team: int, queries: int) -> KernelConfig:
     """Decoding is memory-bound, so spare rows cost little, and two sizes serve every length."""
     most, step, _ = work.window(False)
     rows = SMALLEST if team * queries <= SMALLEST else min(most, 64)
-    tiling = _tiling(block, work.kind, rows, step, *work.depths())
+    tiling = _tiling(block, work.kind, rows, step, *work.dims())
     return KernelConfig(tiling._replace(rows=rows, team=team), 4, 3)
 
 
@@ -162,7 +162,7 @@ def selected(block: Pair, work: Work, by_keys: bool, team: int) -> KernelConfig:
     rows = min(most, padded(block[0] * (1 if by_keys else team)))
     if by_keys and rows >= 64:  # gathering takes registers, of which these have none to spare
         step = max(SMALLEST, step // 2)
-    tiling = _tiling(block, work.kind, rows, step, *work.depths())
+    tiling = _tiling(block, work.kind, rows, step, *work.dims())
     tiling = tiling._replace(rows=rows, step=step, by_keys=by_keys, listed=True, team=team)
     return KernelConfig(tiling, warps if rows == most else 4, 3)
 
@@ -175,21 +175,21 @@ def parts(chip: Chip, programs: int, keys: int) -> int:
 @_cached
 def merging(value_dim: int) -> KernelConfig:
     """A program takes `rows` queries, and `step` of their parts at a time."""
-    depth = padded(value_dim)
-    return KernelConfig(Tiling(0, 0, min(16, 512 // depth), 16, depth, depth, ""), 4, 1, False)
+    dim = padded(value_dim)
+    return KernelConfig(Tiling(0, 0, min(16, 512 // dim), 16, dim, dim, ""), 4, 1, False)
 
 
 @_cached
 def narrowing(block: Pair, by_keys: bool) -> KernelConfig:
-    """A program tests `depth` blocks at a time."""
+    """A program tests `dim` blocks at a time."""
     return KernelConfig(_tiling(block, _FLOAT, 128, 128, 16)._replace(by_keys=by_keys), 4, 1)
 
 
 @_cached
 def diagonals(block: Pair, work: Work) -> KernelConfig:
     """For `backward_diagonals`, whose windows are square."""
-    side = math.gcd(*block, 64 if work.kind is _HALF and max(work.depths()) <= 128 else SMALLEST)
-    return KernelConfig(_tiling(block, work.kind, side, side, *work.depths()), 4, 2, False)
+    side = math.gcd(*block, 64 if work.kind is _HALF and max(work.dims()) <= 128 else SMALLEST)
+    return KernelConfig(_tiling(block, work.kind, side, side, *work.dims()), 4, 2, False)
 
 
 def pattern_block(chip: Chip, queries: int) -> Pair:

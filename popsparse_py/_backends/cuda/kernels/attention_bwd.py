@@ -101,9 +101,9 @@ def backward_queries(
     scalars = load_scalars(scoring, queries.sample)
     first, places = numbered(source, queries)
     places += first
-    q_rows, grad_output = load_rows(q, queries, T.depth), load_rows(grad, queries, T.value_depth)
+    q_rows, grad_output = load_rows(q, queries, T.dim), load_rows(grad, queries, T.value_dim)
     row_max, log_sum = _load_pairs(softmax_stats, source, queries)
-    mean = tl.sum(grad_output.to(tl.float32) * load_rows(out, queries, T.value_depth), 1)
+    mean = tl.sum(grad_output.to(tl.float32) * load_rows(out, queries, T.value_dim), 1)
     gain = tl.full((T.rows,), 1.0, tl.float32)
     if scoring.sinks is not None:
         excess = tl.load(scoring.sinks + queries.head) - log_sum_exp(row_max, log_sum, scoring)
@@ -114,14 +114,14 @@ def backward_queries(
         mean -= tl.load(grad_lse + places, queries.valid & (log_sum != EMPTY), 0.0)
     tl.store(terms + 2 * places, mean, queries.valid)
     tl.store(terms + 2 * places + 1, gain, queries.valid)
-    total = tl.zeros((T.rows, T.depth), tl.float32)
+    total = tl.zeros((T.rows, T.dim), tl.float32)
     steps, cursor = begin(source, queries, head, line, part, T)
     for step in range(steps):
         cursor, listed, spot = next_tokens(
             source, cursor, step, queries.sample, head // source.sharing, T
         )
         keys = unmasked(listed, scoring)
-        k_rows, v_rows = load_rows(k, keys, T.depth), load_rows(v, keys, T.value_depth)
+        k_rows, v_rows = load_rows(k, keys, T.dim), load_rows(v, keys, T.value_dim)
         _used, grad_scores, slope = _differentiate(
             (q_rows, grad_output),
             (k_rows, v_rows),
@@ -159,9 +159,9 @@ def backward_keys(
     """Loops over each batch element and each team of heads that shares these keys."""
     TEAM: tl.constexpr = T.team if T.team > 0 else 1
     own, line = own_keys(source, T)
-    k_rows, v_rows = load_rows(k, own, T.depth), load_rows(v, own, T.value_depth)
-    for_keys = tl.zeros((T.rows, T.depth), tl.float32)
-    for_values = tl.zeros((T.rows, T.value_depth), tl.float32)
+    k_rows, v_rows = load_rows(k, own, T.dim), load_rows(v, own, T.value_dim)
+    for_keys = tl.zeros((T.rows, T.dim), tl.float32)
+    for_values = tl.zeros((T.rows, T.value_dim), tl.float32)
     teams = source.sharing // TEAM
     for turn in range(source.batch // source.key_batch * teams):
         sample, head = own.sample + turn // teams, own.head * source.sharing + turn % teams * TEAM
@@ -170,8 +170,8 @@ def backward_keys(
         steps, cursor = begin(source, keys, head, line, 0, T)
         for step in range(steps):
             cursor, queries, spot = next_tokens(source, cursor, step, sample, head, T)
-            q_rows = load_rows(q, queries, T.depth)
-            grad_output = load_rows(grad, queries, T.value_depth)
+            q_rows = load_rows(q, queries, T.dim)
+            grad_output = load_rows(grad, queries, T.value_dim)
             used, grad_scores, slope = _differentiate(
                 (k_rows, v_rows),
                 (q_rows, grad_output),
@@ -227,8 +227,8 @@ def backward_diagonals(
         keys = Tokens(sample, head // source.sharing, col, side, side < source.keys - col)
         keys = unmasked(keys, scoring)
         _used, grad_scores, _slope = _differentiate(
-            (load_rows(q, queries, T.depth), load_rows(grad, queries, T.value_depth)),
-            (load_rows(k, keys, T.depth), load_rows(v, keys, T.value_depth)),
+            (load_rows(q, queries, T.dim), load_rows(grad, queries, T.value_dim)),
+            (load_rows(k, keys, T.dim), load_rows(v, keys, T.value_dim)),
             queries,
             keys,
             (tl.load(walk.tile_ids + window), col % T.width),

@@ -57,17 +57,17 @@ def forward(
     """The parts of a row have their results side by side, in `out` and in `softmax_stats`."""
     queries, head, line, part = own_queries(source, T)
     scalars = load_scalars(scoring, queries.sample)
-    q_rows = load_rows(q, queries, T.depth)
+    q_rows = load_rows(q, queries, T.dim)
     row_max = tl.full((T.rows,), LOWEST, tl.float32)
     row_sum = tl.zeros((T.rows,), tl.float32)
-    total = tl.zeros((T.rows, T.value_depth), tl.float32)
+    total = tl.zeros((T.rows, T.value_dim), tl.float32)
     steps, cursor = begin(source, queries, head, line, part, T)
     for step in range(steps):
         cursor, listed, spot = next_tokens(
             source, cursor, step, queries.sample, head // source.sharing, T
         )
         keys = unmasked(listed, scoring)
-        k_rows, v_rows = load_rows(k, keys, T.depth), load_rows(v, keys, T.value_depth)
+        k_rows, v_rows = load_rows(k, keys, T.dim), load_rows(v, keys, T.value_dim)
         products = tl.dot(q_rows, tl.trans(k_rows), input_precision=T.precision)
         scores, _slope = scores_of(products, queries, keys, spot, scalars, scoring, source, T)
         new_max = tl.maximum(row_max, tl.max(scores, 1))
@@ -83,9 +83,7 @@ def forward(
     factor = _finish_rows(
         row_max, row_sum, places, queries.head, queries.valid, softmax_stats, lse, scoring
     )
-    store_rows(
-        out, queries, total * (factor * scoring.survivor_scale)[:, None], part * T.value_depth
-    )
+    store_rows(out, queries, total * (factor * scoring.survivor_scale)[:, None], part * T.value_dim)
 
 
 @triton.jit
@@ -106,14 +104,14 @@ def merge(
     rows = top + tl.arange(0, T.rows)
     row_max = tl.full((T.rows,), LOWEST, tl.float32)
     row_sum = tl.zeros((T.rows,), tl.float32)
-    total = tl.zeros((T.rows, T.value_depth), tl.float32)
+    total = tl.zeros((T.rows, T.value_dim), tl.float32)
     for start in range(0, parts, T.step):
         own = start + tl.arange(0, T.step)[None, :]
         places = rows[:, None].to(tl.int64) * parts + own
         valid = (rows < out.rows)[:, None] & (own < parts)
         part_maxes = tl.load(part_stats + 2 * places, valid, LOWEST)
         log_sums = tl.load(part_stats + 2 * places + 1, valid, EMPTY)
-        cells = places[:, :, None] * T.value_depth + tl.arange(0, T.value_depth)[None, None, :]
+        cells = places[:, :, None] * T.value_dim + tl.arange(0, T.value_dim)[None, None, :]
         outs = tl.load(part_outs.data + cells, valid[:, :, None], 0.0)
         new_max = tl.maximum(row_max, tl.max(part_maxes, 1))
         part_sums = tl.exp2(in_base_2(part_maxes - new_max[:, None], scoring) + log_sums)

@@ -11,23 +11,23 @@ from .memory import LOWEST, MASKED, advance, assignment, begin, fill_masked, loa
 
 @triton.jit
 def spmm(values: Matrices, dense: Matrices, out: Matrices, walk: Walk, T: tl.constexpr) -> None:
-    """`out = sparse @ dense`, by panels of `T.depth` columns. Masked values must be zero.
+    """`out = sparse @ dense`, by panels of `T.dim` columns. Masked values must be zero.
 
     Masking them here would put them in registers, which Triton before 3.9 overwrites while an
     H100's tensor cores still read them (triton-lang/triton#9433).
     """
     panel, line, top = assignment(walk, T)
-    panels = tl.cdiv(out.cols, T.depth)
-    start = (panel % panels).to(tl.int64) * T.depth
+    panels = tl.cdiv(out.cols, T.dim)
+    start = (panel % panels).to(tl.int64) * T.dim
     batch, group = panel // panels // walk.groups, panel // panels % walk.groups
-    total = tl.zeros((T.rows, T.depth), tl.float32)
+    total = tl.zeros((T.rows, T.dim), tl.float32)
     steps, cursor = begin(walk, group, line, T)
     for step in range(steps):
         cursor, block, label, left, col = advance(cursor, step, T)
         if walk.stored is not None:
             block = label
         weights = load(values, (batch, block, top, left), T.rows, T.step)
-        inputs = load(dense, (batch, group, col, start), T.step, T.depth)
+        inputs = load(dense, (batch, group, col, start), T.step, T.dim)
         total = tl.dot(weights, inputs, total, input_precision=T.precision)
     store(out, (batch, group, line * T.height + top, start), total)
 
@@ -67,9 +67,9 @@ def sddmm(
     stacked_row = tl.load(stacked_rows + block)
     group, row = stacked_row // walk.lines, stacked_row % walk.lines * T.height + top
     total = tl.zeros((T.rows, T.step), tl.float32)
-    for start in range(0, a.cols, T.depth):
-        of_a = load(a, (batch, group, row, start), T.rows, T.depth)
-        of_b = load(b, (batch, group, start, col), T.depth, T.step)
+    for start in range(0, a.cols, T.dim):
+        of_a = load(a, (batch, group, row, start), T.rows, T.dim)
+        of_b = load(b, (batch, group, start, col), T.dim, T.step)
         total = tl.dot(of_a, of_b, total, input_precision=T.precision)
     rows = top + tl.arange(0, T.rows)
     store(out, (batch, block, top, left), fill_masked(total, 0.0, walk.tiles, tile, rows, left, T))

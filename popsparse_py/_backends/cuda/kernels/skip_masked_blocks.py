@@ -55,10 +55,10 @@ def narrow(
     first, count = span(walk, group_of(source, sample, matrix), line)
     first, count = share(first, count, part, source.parts)
     own, found = sample.to(tl.int64) * narrowed.batch_stride + first, 0
-    for start in range(0, count, T.depth):
-        blocks = start + tl.arange(0, T.depth)
+    for start in range(0, count, T.dim):
+        blocks = start + tl.arange(0, T.dim)
         cols = tl.load(walk.cols + first + blocks, blocks < count, 0)
-        stays, is_plain = tl.zeros((T.depth,), tl.int32), tl.full((T.depth,), is_whole, tl.int32)
+        stays, is_plain = tl.zeros((T.dim,), tl.int32), tl.full((T.dim,), is_whole, tl.int32)
         for left in range(0, T.width, T.step):
             places = cols[:, None] * T.width + left + tl.arange(0, T.step)[None, :]
             if T.by_keys:
