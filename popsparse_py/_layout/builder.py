@@ -47,8 +47,7 @@ class IndexBuilder:
         self, group: int | np.ndarray, rows: np.ndarray, cols: np.ndarray, tiles: np.ndarray
     ) -> None:
         """Blocks with one packed tile each, uint8 `[n, bytes]`. Empty ones are dropped."""
-        ids = self._intern(self._clip(rows, cols, tiles))
-        self._append(group, rows, cols, ids)
+        self._append(group, rows, cols, self._intern(self._clip(rows, cols, tiles)))
 
     def add_pooled(
         self,

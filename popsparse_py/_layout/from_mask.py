@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, NamedTuple
+from typing import Iterator
 
 import numpy as np
 
@@ -14,15 +14,6 @@ from .index import BlockIndex, Geometry
 _ELEMENTS_AT_ONCE = 2**22
 
 
-class _Chunk(NamedTuple):
-    """A rectangle of one group's blocks."""
-
-    group: int
-    first_row: int
-    first_col: int
-    kept: np.ndarray  # bool [block rows, block columns, height, width]
-
-
 def check_size(mask: np.ndarray, geometry: Geometry) -> None:
     """Refuses a mask `[groups, rows, columns]`, of any dtype, that would store too many blocks."""
     geometry.check()
@@ -30,8 +21,8 @@ def check_size(mask: np.ndarray, geometry: Geometry) -> None:
         return
     distinct, small = _without_repeats(mask, geometry)
     repeats, count = geometry.grid_blocks // small.grid_blocks, 0
-    for chunk in _chunks(distinct, small):
-        count += repeats * int(np.count_nonzero(_holds_any(chunk.kept)))
+    for *_, kept in _chunks(distinct, small):
+        count += repeats * int(np.count_nonzero(_holds_any(kept)))
         limits.check_blocks(count)
 
 
@@ -39,10 +30,9 @@ def to_index(mask: np.ndarray, geometry: Geometry) -> BlockIndex:
     """`mask` is bool `[groups, rows, columns]`. What a broadcast repeats is read only once."""
     distinct, small = _without_repeats(mask, geometry)
     builder = IndexBuilder(small)
-    for chunk in _chunks(distinct, small):
-        rows, cols = np.nonzero(_holds_any(chunk.kept))
-        tiles = bitmask.pack(chunk.kept[rows, cols])
-        builder.add_tiles(chunk.group, rows + chunk.first_row, cols + chunk.first_col, tiles)
+    for group, top, left, kept in _chunks(distinct, small):
+        rows, cols = np.nonzero(_holds_any(kept))
+        builder.add_tiles(group, rows + top, cols + left, bitmask.pack(kept[rows, cols]))
     index = builder.finish()
     return index if small == geometry else _broadcast(index, geometry)
 
@@ -56,7 +46,8 @@ def _without_repeats(mask: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, 
     return distinct, Geometry((rows, cols), (height, width), groups, geometry.grouped)
 
 
-def _chunks(mask: np.ndarray, geometry: Geometry) -> Iterator[_Chunk]:
+def _chunks(mask: np.ndarray, geometry: Geometry) -> Iterator[tuple[int, int, int, np.ndarray]]:
+    """Yields a group, a first block row and column, and bool `[rows, columns, height, width]`."""
     (height, width), (grid_rows, grid_cols) = geometry.block, geometry.grid
     blocks = max(1, _ELEMENTS_AT_ONCE // geometry.block_elements)
     across = max(1, min(blocks, grid_cols))
@@ -69,7 +60,7 @@ def _chunks(mask: np.ndarray, geometry: Geometry) -> Iterator[_Chunk]:
                 padding = [(0, -len(kept) % height), (0, -kept.shape[1] % width)]
                 kept = np.pad(kept, padding) if np.any(padding) else kept
                 kept = kept.reshape(len(kept) // height, height, -1, width)
-                yield _Chunk(group, row, col, kept.swapaxes(1, 2))
+                yield group, row, col, kept.swapaxes(1, 2)
 
 
 def _holds_any(kept: np.ndarray) -> np.ndarray:

@@ -37,8 +37,7 @@ class Geometry(NamedTuple):
         return self.block[0] * self.block[1]
 
     def transposed(self) -> Geometry:
-        (rows, cols), (height, width) = self.shape, self.block
-        return Geometry((cols, rows), (width, height), self.groups, self.grouped)
+        return Geometry(self.shape[::-1], self.block[::-1], self.groups, self.grouped)
 
     def check(self) -> None:
         if self.groups < 1:

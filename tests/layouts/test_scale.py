@@ -152,6 +152,7 @@ def whole_blocks(count):
         lambda: square(~P.random_blocks(2**27, 1, 2) | P.strided(2), 2**27, 4096),
         lambda: square([P.random_blocks(2**16, 1, 1, seed) for seed in range(8)], 2**16, 4096),
         lambda: square([P.random_blocks(2**22, 1, 64)] * 2, 2**22, 1),
+        lambda: square(P.random_blocks(2**24, 1, 8) | P.random_blocks(2**24, 1, 9, 1), 2**24, 1),
         lambda: square(P.causal() | P.random_blocks(2**26, 1, 4), 2**26, 64),
         lambda: square([P.causal()] * 2**14, 2**14, 64),
         lambda: square(SCATTERED, 2**23, 4096),
@@ -235,6 +236,14 @@ def test_no_estimate_refuses_tiles_that_just_fit(pattern, block, monkeypatch):
     monkeypatch.setattr(build, "_LARGE_TILE_BYTES", 0)
     monkeypatch.setattr(limits, "MAX_TILE_BYTES", layout._index.tiles.nbytes)
     assert square(pattern, 1024, block) == layout
+
+
+@pytest.mark.parametrize("tokens", [[], [40], [1000, 2000], range(0, 2048, 500)])
+def test_a_few_long_rows_do_not_inflate_the_estimate_of_a_random_pattern(tokens, monkeypatch):
+    pattern = P.random_blocks(2048, 1, 2) | P.global_tokens(tokens)
+    layout = square(pattern, 2048, 1)
+    monkeypatch.setattr(limits, "MAX_BLOCKS", layout.num_blocks * 11 // 10)
+    assert square(pattern, 2048, 1) == layout
 
 
 def test_a_tile_counts_once_however_it_is_described(monkeypatch):

@@ -7,6 +7,7 @@ large requests are first checked from estimates and from hashes of their tiles.
 from __future__ import annotations
 
 import collections
+from itertools import cycle
 from typing import Iterable, Sequence
 
 import numpy as np
@@ -20,6 +21,7 @@ from .spec import Spec
 
 _SUSPICIOUS_POOL_BYTES = 2**24  # ordinary patterns have a few tiles, and skip the hashing
 _LARGE_TILE_BYTES = 2**17  # such tiles are so slow to evaluate that a sample is hashed first
+_SAMPLED_ROWS = 32
 _LEAST_HASHED = 2**12  # elements; a smaller tile costs about as much to hash as to evaluate
 
 
@@ -79,7 +81,7 @@ def _check_block_estimate(
 ) -> None:
     names = [repr(spec) for spec in specs]  # a user's function need not be hashable
     distinct, copies = dict(zip(names, specs)), collections.Counter(names)
-    for estimate in (_expected_blocks, _sampled_blocks):
+    for estimate in (_blocks_by_sampled_rows, _sampled_blocks):
         blocks = 0
         for name, spec in distinct.items():
             blocks += copies[name] * estimate(spec, geometry, offsets)
@@ -91,27 +93,27 @@ def _sampled_blocks(spec: Spec, geometry: Geometry, offsets: Sequence[Offset]) -
     return sample.full + sample.undecided
 
 
-def _expected_blocks(spec: Spec, geometry: Geometry, offsets: Sequence[Offset]) -> int:
-    """Estimates a pattern with one random part without drawing it, which can take a minute."""
-    if len(spec.random_parts()) != 1:
+def _blocks_by_sampled_rows(spec: Spec, geometry: Geometry, offsets: Sequence[Offset]) -> int:
+    """Estimates a random pattern from a few block rows, since drawing all can take a minute."""
+    lines, height = geometry.grid[0] - 1, geometry.block[0]
+    if not spec.random_parts() or lines < 32 * _SAMPLED_ROWS:
         return 0
-    (part,) = spec.random_parts()
-    cells = random_choice.CellsOfBlock.of(part, geometry)
-    always, *regions = _split_by_draw(spec, part)
-    drawn, undrawn = (Search(region, geometry, offsets).sample().full for region in regions)
-    any_drawn, any_undrawn = (1 - x**cells.total for x in (1 - cells.chance, cells.chance))
-    return _sampled_blocks(always, geometry, offsets) + int(
-        drawn * any_drawn + undrawn * any_undrawn
-    )
+    one_line, counts = geometry._replace(shape=(height, geometry.shape[1])), []
+    # Twice, so that a rare long row, such as a global token's, does not stand for many.
+    for jitter in np.random.RandomState(0).rand(2, _SAMPLED_ROWS):
+        tops = ((np.arange(_SAMPLED_ROWS) + jitter) * lines // _SAMPLED_ROWS).tolist()
+        rows = [Offset(i + int(top) * height, j) for top, (i, j) in zip(tops, cycle(offsets))]
+        counts.append(_sampled_blocks(spec, one_line, rows))
+    return min(counts) * lines * len(offsets) // _SAMPLED_ROWS
 
 
-def _split_by_draw(spec: Spec, part: Spec) -> tuple[Spec, Spec, Spec]:
-    """Where `spec` always keeps, where it keeps what `part` draws, and where it keeps the rest."""
+def _decided_by_draw(spec: Spec, part: Spec) -> tuple[Spec, Spec]:
+    """Where `spec` keeps just what its random `part` draws, and where it keeps just the rest."""
     length, size, *others, _, seed = part.arguments
     undrawn = part._replace(arguments=(length, size, *others, 0, seed))
     square = Spec("documents", ((min(length, limits.MAX_POSITION),),))
     none, every = spec.replaced(part, undrawn), spec.replaced(part, undrawn.join("|", square))
-    return none.join("&", every), every.join("&", none.invert()), none.join("&", every.invert())
+    return every.join("&", none.invert()), none.join("&", every.invert())
 
 
 def _check_random_tiles(specs: Sequence[Spec], geometry: Geometry, offset: Offset) -> None:
@@ -125,7 +127,7 @@ def _check_random_tiles(specs: Sequence[Spec], geometry: Geometry, offset: Offse
         cells = random_choice.CellsOfBlock.of(part, geometry)
         if cells.expected_distinct(geometry.grid_blocks) * tile_bytes <= limits.MAX_TILE_BYTES:
             continue
-        for region in _split_by_draw(spec, part)[1:]:
+        for region in _decided_by_draw(spec, part):
             search = Search(region, whole, [offset])
             sample = search.sample()
             share, count = 1.0, sample.full

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,17 +11,17 @@ from numpy.lib.stride_tricks import sliding_window_view
 from .. import bitmask
 from ..arithmetic import Pair
 from .predicates import And, Boxes, Predicate, Verdict
-from .primitives import Rectangle
+from .primitives import Documents
 
 
-def neighborhood(sides: Sequence[int], kernel: Sequence[int]) -> Predicate:
+def neighborhood(*arguments: Any) -> Predicate:
+    *sides, kernel = arguments
     windows = [
         _Window(side, math.prod(sides[axis + 1 :]), size)
         for axis, (side, size) in enumerate(zip(sides, kernel))
         if size < side
     ]
-    tokens = math.prod(sides)
-    return And([Rectangle(tokens, tokens), *windows])
+    return And([Documents([math.prod(sides)]), *windows])  # nothing is kept past the grid
 
 
 class _Window(Predicate):
@@ -65,9 +65,7 @@ class _Window(Predicate):
         Every query's row is the same repeating sequence, shifted to the start of its window.
         """
         height, width = block
-        if (
-            width % 8 or 2 * self.period > len(boxes.top) * height
-        ):  # the table would cost more than it saves
+        if width % 8 or 2 * self.period > len(boxes.top) * height:  # a table would not pay
             return super().tiles(boxes, block)
         sequence = np.arange(-self.period, self.period + width) % self.period
         rows = sliding_window_view(sequence < self.size * self.stride, width)

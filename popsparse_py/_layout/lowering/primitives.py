@@ -53,23 +53,6 @@ class Strided(_Diagonals):
         return i % self.stride == j % self.stride
 
 
-class Rectangle(Predicate):
-    """`0 <= i < rows` and `0 <= j < cols`."""
-
-    def __init__(self, rows: int, cols: int) -> None:
-        self.rows, self.cols = rows, cols
-
-    def judge(self, boxes: Boxes) -> Verdict:
-        top, bottom, left, right = boxes
-        return Verdict(
-            some=(bottom >= 0) & (top < self.rows) & (right >= 0) & (left < self.cols),
-            every=(top >= 0) & (bottom < self.rows) & (left >= 0) & (right < self.cols),
-        )
-
-    def keeps(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
-        return ((i >= 0) & (i < self.rows)) & ((j >= 0) & (j < self.cols))
-
-
 class Lines(Predicate):
     """Whole rows (axis 0) or columns (axis 1). `below(x)` counts the kept ones before each `x`."""
 

@@ -30,17 +30,17 @@ class Offset(NamedTuple):
 class Squares(NamedTuple):
     """Squares of `span` x `span` blocks, each given by its batch element and first block."""
 
-    samples: int | np.ndarray  # [squares]; the int 0 for a batch of one, which is quicker
+    batch: int | np.ndarray  # [squares]; the int 0 for a batch of one, which is quicker
     rows: np.ndarray  # int64 [squares]
     cols: np.ndarray  # int64 [squares]
     span: int
 
     def take(self, which: np.ndarray | slice) -> Squares:
-        samples = self.samples if isinstance(self.samples, int) else self.samples[which]
-        return Squares(samples, self.rows[which], self.cols[which], self.span)
+        batch = self.batch if isinstance(self.batch, int) else self.batch[which]
+        return Squares(batch, self.rows[which], self.cols[which], self.span)
 
     def place(self, group: int, groups: int) -> tuple[int | np.ndarray, np.ndarray, np.ndarray]:
-        return self.samples * groups + group, self.rows, self.cols
+        return self.batch * groups + group, self.rows, self.cols
 
     def chunks(self, size: int) -> Iterator[Squares]:
         return map(self.take, arithmetic.slices(len(self.rows), size))
@@ -119,7 +119,7 @@ class Search:
             rows, cols = squares.rows, squares.cols + 2**32  # so that `b` differs from `a`
             terms = (mix(rows + heights) - mix(rows)) * (mix(cols + widths) - mix(cols))
             terms *= np.array(weights).view(np.uint64)
-            np.add.at(hashes, np.broadcast_to(squares.samples, len(terms)), terms)
+            np.add.at(hashes, np.broadcast_to(squares.batch, len(terms)), terms)
 
         for full, undecided in found:
             add(full, [1])
@@ -178,16 +178,16 @@ class Search:
             span *= 2
         down, across = -(-height // span), -(-width // span)
         rows, cols = np.divmod(np.arange(count * down * across), across)
-        samples, rows = (0, rows) if count == 1 else np.divmod(rows, down)
-        return Squares(samples, rows * span, cols * span, span)
+        batch, rows = (0, rows) if count == 1 else np.divmod(rows, down)
+        return Squares(batch, rows * span, cols * span, span)
 
     def _quarters(self, squares: Squares) -> Squares:
-        samples, span = squares.samples, squares.span // 2
+        batch, span = squares.batch, squares.span // 2
         rows = (squares.rows[:, None] + [0, 0, span, span]).ravel()
         cols = (squares.cols[:, None] + [0, span, 0, span]).ravel()
         inside = (rows < self.geometry.grid[0]) & (cols < self.geometry.grid[1])
-        samples = samples if isinstance(samples, int) else samples.repeat(4)
-        return Squares(samples, rows, cols, span).take(inside)
+        batch = batch if isinstance(batch, int) else batch.repeat(4)
+        return Squares(batch, rows, cols, span).take(inside)
 
     def _extents(self, squares: Squares) -> tuple[np.ndarray, np.ndarray]:
         """How many block rows, and block columns, of each square lie inside the grid."""
@@ -200,7 +200,7 @@ class Search:
         lines = squares.rows, squares.cols
         axes = zip(lines, self.geometry.block, self.geometry.shape, self.offsets)
         for line, block, size, offsets in axes:
-            offset = offsets[squares.samples]
+            offset = offsets[squares.batch]
             first = line * block + offset
             bounds += [first, np.minimum(first + (squares.span * block - 1), offset + (size - 1))]
         return Boxes(*bounds)
@@ -213,4 +213,4 @@ class Search:
         square, down = arithmetic.spread(heights)
         line, across = arithmetic.spread(widths[square])
         corners = squares.take(square[line])
-        return Squares(corners.samples, corners.rows + down[line], corners.cols + across, 1)
+        return Squares(corners.batch, corners.rows + down[line], corners.cols + across, 1)

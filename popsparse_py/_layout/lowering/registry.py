@@ -12,7 +12,7 @@ from . import random_choice
 from .neighborhood import neighborhood
 from .predicates import And, Boxes, Not, Predicate, any_of
 from .primitives import Band, Cells, Coarse, Documents, Function, Lines, Strided
-from .spec import Spec
+from .spec import RANDOM, Spec
 
 _FAR = 4 * limits.MAX_POSITION  # past any `i - j`
 _DRAWS_AT_ONCE = 2**16
@@ -27,14 +27,13 @@ class Region(NamedTuple):
 
 def predicate_for(spec: Spec, regions: Sequence[Region]) -> Predicate:
     """Returns the predicate of a pattern, which is valid only inside these regions."""
-    if spec.name in _RANDOM_PREDICATES:
-        length, block, *others = spec.arguments
+    if spec.name in RANDOM:
+        length, block = spec.arguments[:2]
         side = -(-length // block)
         in_blocks = {Region(*(_blocks_of(run, block, side) for run in both)) for both in regions}
-        return _RANDOM_PREDICATES[spec.name](frozenset(in_blocks), side, block, *others)
-    return _PREDICATES[spec.name](
-        *spec.arguments, *(predicate_for(part, regions) for part in spec.parts)
-    )
+        return _random(spec, side, frozenset(in_blocks))
+    parts = (predicate_for(part, regions) for part in spec.parts)
+    return _PREDICATES[spec.name](*spec.arguments, *parts)
 
 
 def columns_in_use(specs: Sequence[Spec], first_row: int, cols: np.ndarray) -> np.ndarray:
@@ -80,10 +79,15 @@ def _longformer(window: int, tokens: int | tuple[int, ...], dilation: int) -> Pr
     return any_of([And([_band(reach, reach), Strided(dilation)]), *_global_lines(tokens)])
 
 
-def _drawn_cells(
-    regions: frozenset[Region], side: int, count: int, draw: Callable[[np.ndarray], np.ndarray]
-) -> Predicate:
-    """`draw` gives `[n, count]` columns for `[n]` rows. Negative ones stand for none."""
+@functools.lru_cache(maxsize=8)  # decoding asks for the same blocks many times in a row
+def _random(spec: Spec, side: int, regions: frozenset[Region]) -> Predicate:
+    """`bigbird`, or `random_blocks`, which is that without a window and global blocks.
+
+    `side` and `regions` count the pattern's own blocks. Only the regions' rows are drawn.
+    """
+    _, block, *fixed, count, seed = spec.arguments
+    window, leading = fixed or (0, 0)
+    reach, first_free, count = window // 2, min(leading, side), min(count, side)
     cells, next_row = [np.zeros(0, np.int64)], 0
     left = min(region.cols.start for region in regions)
     right = max(region.cols.stop for region in regions)
@@ -92,53 +96,19 @@ def _drawn_cells(
         next_row = max(next_row, run.stop)
         for part in arithmetic.slices(len(new_rows), max(1, _DRAWS_AT_ONCE // max(count, 1))):
             rows = np.arange(new_rows[part].start, new_rows[part].stop)
-            cols = draw(rows)
-            cells.append(np.sort((rows[:, None] * side + cols)[(cols >= left) & (cols < right)]))
-    return Cells(np.concatenate(cells), side)
+            # Draw among the columns that are neither global nor in the window.
+            start = np.clip(rows - reach, first_free, side)
+            size = np.clip(rows - reach + window, first_free, side) - start
+            cols = random_choice.draw(rows, side - first_free - size, count, seed) + first_free
+            if window:
+                cols += np.where(cols >= start[:, None], size[:, None], 0)
+            kept = (cols >= max(left, first_free)) & (cols < right)
+            cells.append(np.sort((rows[:, None] * side + cols)[kept]))
+    drawn = Cells(np.concatenate(cells), side)
+    if not window:
+        return Coarse(drawn, block)
+    return any_of([Coarse(x, block) for x in [Band(-reach, reach), *_global_lines(leading), drawn]])
 
-
-@functools.lru_cache(maxsize=8)  # decoding asks for the same blocks many times in a row
-def _random_blocks(
-    regions: frozenset[Region], side: int, block: int, count: int, seed: int
-) -> Predicate:
-    count = min(count, side)
-
-    def draw(rows: np.ndarray) -> np.ndarray:
-        return random_choice.draw(rows, np.full(len(rows), side), count, seed)
-
-    return Coarse(_drawn_cells(regions, side, count, draw), block)
-
-
-@functools.lru_cache(maxsize=8)
-def _bigbird(
-    regions: frozenset[Region],
-    side: int,
-    block: int,
-    window: int,
-    leading: int,
-    count: int,
-    seed: int,
-) -> Predicate:
-    reach, first_free, count = window // 2, min(leading, side), min(count, side)
-
-    def draw(rows: np.ndarray) -> np.ndarray:
-        """Numbers the columns that are neither global nor in the window, and draws from those."""
-        window_start = np.clip(rows - reach, first_free, side)
-        window_size = np.clip(rows + reach + 1, first_free, side) - window_start
-        drawn = random_choice.draw(rows, side - first_free - window_size, count, seed)
-        cols = drawn + first_free
-        cols += np.where(cols >= window_start[:, None], window_size[:, None], 0)
-        return np.where(drawn < 0, -1, cols)
-
-    parts = [Band(-reach, reach), *_global_lines(leading), _drawn_cells(regions, side, count, draw)]
-    return any_of([Coarse(part, block) for part in parts])
-
-
-# These take the regions and the length, both counted in blocks, and then the other arguments.
-_RANDOM_PREDICATES: dict[str, Callable[..., Predicate]] = {
-    "bigbird": _bigbird,
-    "random_blocks": _random_blocks,
-}
 
 _PREDICATES: dict[str, Callable[..., Predicate]] = {
     "&": lambda *parts: And(parts),
@@ -154,10 +124,8 @@ _PREDICATES: dict[str, Callable[..., Predicate]] = {
     "global_tokens": lambda tokens: any_of(_global_lines(tokens)),
     "longformer": _longformer,
     "nearly_diagonal": lambda n: _band(n // 2, n // 2) if n > 0 else Band(1, 0),
-    "neighborhood_2d": lambda height, width, kernel: neighborhood((height, width), kernel),
-    "neighborhood_3d": lambda frames, height, width, kernel: neighborhood(
-        (frames, height, width), kernel
-    ),
+    "neighborhood_2d": neighborhood,
+    "neighborhood_3d": neighborhood,
     "prefix_lm": lambda n: any_of([_band(-1, 0), Lines(1, lambda x: np.minimum(x, n))]),
     "sliding_window": lambda size: Band(0, size - 1),
     "strided": Strided,
