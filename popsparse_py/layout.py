@@ -220,12 +220,17 @@ class Layout:
             ValueError: If a stored block lies wholly within the masked triangle.
         """
         stored = checks.numeric_array("sparsity", sparsity, [2, 3])
-        grouped = stored.ndim == 3
-        stack = stored if grouped else stored[None]
-        sides = None if shape is None else checks.pair("shape", shape, 0)
-        return cls(
-            _index_from_block_mask(stack, checks.block(block), sub_block_mask, grouped, sides)
-        )
+        stack, block = stored if stored.ndim == 3 else stored[None], checks.block(block)
+        groups, rows, cols = stack.shape
+        whole = rows * block[0], cols * block[1]
+        shape = whole if shape is None else checks.pair("shape", shape, 0)
+        geometry = Geometry(shape, block, groups, stored.ndim == 3)
+        if geometry.grid != (rows, cols):
+            raise ValueError(
+                f"shape {shape} has {geometry.grid} blocks of {block}, "
+                f"but sparsity has {(rows, cols)}"
+            )
+        return cls(_index_from_block_mask(stack, geometry, sub_block_mask))
 
     @classmethod
     @dynamo_disable

@@ -312,10 +312,10 @@ def _shared_pattern(name: str, kept: Tensor) -> Tensor:
             f"{name} sets a pattern, which PopTorch must know before it traces: "
             "compute it from CPU tensors, such as in the module's __init__"
         )
-    for sample in range(1, len(kept)):
-        if not torch.equal(kept[sample], kept[0]):
+    for n in range(1, len(kept)):
+        if not torch.equal(kept[n], kept[0]):
             raise ValueError(
                 f"{name} must have the same sparsity pattern throughout its batch, "
-                f"but matrix {sample} differs from matrix 0"
+                f"but matrix {n} differs from matrix 0"
             )
     return kept[0]

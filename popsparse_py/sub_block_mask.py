@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import contextlib
 import enum
 from typing import Any, NamedTuple
@@ -91,7 +92,7 @@ def create_mask_tensor(
 
     Raises:
         ValueError: For `SubBlockMask.NONE`, a row count that `groups` does not divide, or a
-            stored block wholly within the masked triangle.
+            stored block wholly within the masked triangle; or if a value overflows `dtype`.
 
     Examples:
         >>> ps.create_mask_tensor([[1]], 2, ps.SubBlockMask.ZERO_UPPER_TRIANGLE).tiles
@@ -103,8 +104,9 @@ def create_mask_tensor(
     if len(stored) % groups:
         raise ValueError(f"groups must divide the {len(stored)} rows of sparsity, got {groups}")
     limits.check("the number of rows", len(stored) * block[0], limits.MAX_SIDE)
-    stored = stored.reshape(groups, len(stored) // groups, stored.shape[1])
-    stored = _checked_blocks(stored, block)
+    rows, cols = len(stored) // groups, stored.shape[1]
+    geometry = Geometry((rows * block[0], cols * block[1]), block, groups)
+    stored = _checked_blocks(stored.reshape(groups, rows, cols), geometry)
     masked = _element("masked_value", masked_value, dtype)
     unmasked = _element("unmasked_value", unmasked_value, dtype)
     diag_blocks, tiles, tile_index, empty_rows = _port(stored, block, sub_block_mask)
@@ -121,21 +123,15 @@ def _element(name: str, value: Any, dtype: torch.dtype) -> torch.Tensor:
         raise TypeError(f"dtype must be a torch.dtype, got {dtype!r}")
     with contextlib.suppress(OverflowError, RuntimeError, TypeError, ValueError):
         element = torch.tensor(value, dtype=dtype, device="cpu").reshape(())
-        if dtype.is_floating_point or dtype.is_complex or element.item() == value:
+        may_round = dtype.is_floating_point or dtype.is_complex
+        if element.item() == value or (may_round and not cmath.isinf(element.item())):
             return element
     raise ValueError(f"{name} must be one number that {dtype} holds, got {value!r}")
 
 
-def _geometry(stored: np.ndarray, block: checks.Pair, grouped: bool) -> Geometry:
-    groups, rows, cols = stored.shape
-    geometry = Geometry((rows * block[0], cols * block[1]), block, groups, grouped)
-    geometry.check()
-    return geometry
-
-
-def _checked_blocks(sparsity: np.ndarray, block: checks.Pair) -> np.ndarray:
+def _checked_blocks(sparsity: np.ndarray, geometry: Geometry) -> np.ndarray:
     """`[groups, block rows, block columns]` as bool, once its size is known to be allowed."""
-    geometry = _geometry(sparsity, block, True)
+    geometry.check()
     from_mask.check_size(sparsity, Geometry(geometry.grid, (1, 1), geometry.groups))
     return checks.booleans("sparsity", sparsity)
 
@@ -144,9 +140,8 @@ def _port(stored: np.ndarray, block: checks.Pair, mask: SubBlockMask) -> tuple[n
     if not isinstance(mask, SubBlockMask):
         raise TypeError(f"sub_block_mask must be a SubBlockMask, got {mask!r}")
     groups, rows, cols = stored.shape
-    elements = _geometry(stored, block, True).block_elements
     offsets = (block[0] + block[1]) // int(np.gcd(*block))
-    limits.check_tile_bytes(min(offsets, int(np.count_nonzero(stored))) * elements)
+    limits.check_tile_bytes(min(offsets, int(np.count_nonzero(stored))) * block[0] * block[1])
     diag_blocks, tiles, tile_index, empty_rows = _native.create_mask_tiles(
         stored.reshape(groups * rows, cols), *block, mask.value, groups
     )
@@ -154,26 +149,14 @@ def _port(stored: np.ndarray, block: checks.Pair, mask: SubBlockMask) -> tuple[n
 
 
 def _index_from_block_mask(
-    stored: np.ndarray,
-    block: checks.Pair,
-    mask: SubBlockMask,
-    grouped: bool,
-    shape: checks.Pair | None,
+    stored: np.ndarray, geometry: Geometry, mask: SubBlockMask
 ) -> BlockIndex:
-    geometry = _geometry(stored, block, grouped)
-    geometry = geometry if shape is None else geometry._replace(shape=shape)
-    if geometry.grid != stored.shape[1:]:
-        raise ValueError(
-            f"shape {shape} has {geometry.grid} blocks of {block}, "
-            f"but sparsity has {stored.shape[1:]}"
-        )
-    builder = IndexBuilder(geometry)
-    stored = _checked_blocks(stored, block)
+    stored, builder = _checked_blocks(stored, geometry), IndexBuilder(geometry)
     group, rows, cols = stored.nonzero()
     if mask is SubBlockMask.NONE:
         builder.add_full(group, rows, cols)
     else:
-        diag_blocks, tiles, tile_index, _ = _port(stored, block, mask)
+        diag_blocks, tiles, tile_index, _ = _port(stored, geometry.block, mask)
         tile_ids = np.full(len(rows), bitmask.FULL, np.int32)
         tile_ids[diag_blocks] = tile_index
         builder.add_pooled(group, rows, cols, tile_ids, bitmask.pack(tiles))

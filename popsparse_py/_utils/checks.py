@@ -19,7 +19,7 @@ INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
     if isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    try:  # operator.index would make torch.compile specialise on a symbolic integer
+    try:  # operator.index would make torch.compile specialize on a symbolic integer
         number = value if type(value) is int else operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None

@@ -32,14 +32,6 @@ def check_whole_blocks(geometry: Geometry) -> None:
         raise ValueError(f"in this format the block must divide the shape, got {block} and {shape}")
 
 
-class CooIndices(NamedTuple):
-    """The kept elements of a layout in row-major order, as int64 `[elements]` each."""
-
-    rows: np.ndarray  # counting through all groups
-    cols: np.ndarray
-    slots: np.ndarray  # in the flattened values
-
-
 class Blocks(NamedTuple):
     """Whole blocks from another format, often 1x1, in any order and perhaps repeated."""
 
@@ -60,26 +52,26 @@ def numpy_values(tensor: BlockSparseTensor) -> np.ndarray:
     return values.resolve_conj().resolve_neg().numpy()
 
 
-def kept_elements(index: BlockIndex) -> CooIndices:
+def kept_elements(index: BlockIndex) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each kept element's row through all groups, column and slot in the flattened values.
+
+    They are int64 `[elements]`, in row-major order.
+    """
     (height, width), size = index.block, index.geometry.block_elements
-    slots = np.concatenate(
-        [
-            np.flatnonzero(index.kept(part)) + part.start * size
-            for part in arithmetic.slices(max(index.num_blocks, 1), max(1, 2**22 // size))
-        ]
-    )
+    parts = arithmetic.slices(max(index.num_blocks, 1), max(1, 2**22 // size))
+    slots = np.concatenate([np.flatnonzero(index.kept(x)) + x.start * size for x in parts])
     group, first_row, first_col = index.coordinates()
     first_row *= height
     first_col *= width
     if index.groups > 1:
         first_row += group * index.shape[0]
     if size == 1:
-        return CooIndices(first_row, first_col, slots)
+        return first_row, first_col, slots
     rows = first_row[slots // size] + slots % size // width
     if height > 1:
         order = np.argsort(rows, kind="stable")
         rows, slots = rows[order], slots[order]
-    return CooIndices(rows, first_col[slots // size] + slots % width, slots)
+    return rows, first_col[slots // size] + slots % width, slots
 
 
 def unblock(

@@ -41,16 +41,16 @@ def from_flex(block_mask: Any, *, batch: int | None = None) -> Layout:
         raise TypeError(f"block_mask must be a BlockMask, got {type(block_mask).__name__}")
     if len(block_mask.shape) > 4:
         raise ValueError(f"block_mask must be [B, H, Lq, Lk], got shape {block_mask.shape}")
-    samples, heads, rows, cols = (1, 1, *block_mask.shape)[-4:]
+    batch_size, heads, rows, cols = (1, 1, *block_mask.shape)[-4:]
     geometry = Geometry((rows, cols), checks.block(block_mask.BLOCK_SIZE), heads, heads > 1)
     geometry.check()
-    first = 0 if batch is None else checks.integer("batch", batch, 0, samples - 1)
-    layout = _read_sample(block_mask, first, geometry)
-    for sample in range(1, samples if batch is None else 0):
-        if _read_sample(block_mask, sample, geometry) != layout:
+    first = 0 if batch is None else checks.integer("batch", batch, 0, batch_size - 1)
+    layout = _read_element(block_mask, first, geometry)
+    for element in range(1, batch_size if batch is None else 0):
+        if _read_element(block_mask, element, geometry) != layout:
             raise ValueError(
-                f"a layout serves a whole batch, but sample {sample} of block_mask differs from "
-                "sample 0: choose one with batch="
+                f"a layout serves a whole batch, but element {element} of block_mask differs "
+                "from element 0: choose one with batch="
             )
     return layout
 
@@ -115,9 +115,7 @@ def to_flex(
 
 def _flex() -> ModuleType:
     if not versions.HAS_FLEX:
-        raise ImportError(
-            f"converting a BlockMask needs torch 2.6 or later, got {torch.__version__}"
-        )
+        raise ImportError(f"a BlockMask needs torch 2.6 or later, got {torch.__version__}")
     from torch.nn.attention import flex_attention
 
     return flex_attention
@@ -129,10 +127,10 @@ def kv_blocks(stored: Tensor) -> tuple[Tensor, Tensor]:
     return stored.sum(-1, dtype=torch.int32)[None], order.int()[None]
 
 
-def _read_list(counts: Tensor, columns: Tensor, sample: int, geometry: Geometry) -> np.ndarray:
+def _read_list(counts: Tensor, columns: Tensor, element: int, geometry: Geometry) -> np.ndarray:
     """`[3, blocks]`: the head, block row and block column of each listed block."""
-    count = counts[(None,) * (3 - counts.dim())][sample].cpu().numpy()
-    listed = columns[(None,) * (4 - columns.dim())][sample].cpu().numpy()
+    count = counts[(None,) * (3 - counts.dim())][element].cpu().numpy()
+    listed = columns[(None,) * (4 - columns.dim())][element].cpu().numpy()
     head, row, place = (np.arange(listed.shape[-1]) < count[..., None]).nonzero()
     row = checks.index_array("the block rows of block_mask", row, geometry.grid[0])
     col = checks.index_array(
@@ -141,12 +139,12 @@ def _read_list(counts: Tensor, columns: Tensor, sample: int, geometry: Geometry)
     return np.stack([head, row, col])
 
 
-def _read_sample(mask: Any, sample: int, geometry: Geometry) -> Layout:
+def _read_element(mask: Any, element: int, geometry: Geometry) -> Layout:
     builder = IndexBuilder(geometry)
-    partial = _read_list(mask.kv_num_blocks, mask.kv_indices, sample, geometry)
+    partial = _read_list(mask.kv_num_blocks, mask.kv_indices, element, geometry)
     full = partial[:, :0]
     if mask.full_kv_num_blocks is not None:
-        full = _read_list(mask.full_kv_num_blocks, mask.full_kv_indices, sample, geometry)
+        full = _read_list(mask.full_kv_num_blocks, mask.full_kv_indices, element, geometry)
     keys = np.ravel_multi_index(
         tuple(np.hstack([partial, full])), (geometry.groups, *geometry.grid)
     )
@@ -156,18 +154,18 @@ def _read_sample(mask: Any, sample: int, geometry: Geometry) -> Layout:
     step = max(1, _ELEMENTS_AT_ONCE // geometry.block_elements)
     for part in arithmetic.slices(partial.shape[1], step):
         head, row, col = partial[:, part]
-        builder.add_tiles(head, row, col, _evaluate(mask, sample, partial[:, part], geometry))
+        builder.add_tiles(head, row, col, _evaluate(mask, element, partial[:, part], geometry))
     return Layout(builder.finish())
 
 
-def _evaluate(mask: Any, sample: int, which: np.ndarray, geometry: Geometry) -> np.ndarray:
+def _evaluate(mask: Any, element: int, which: np.ndarray, geometry: Geometry) -> np.ndarray:
     """Packed tiles for `[3, blocks]` from `_read_list`. `mask_mod` sees nothing past the shape."""
     device, (height, width), (rows, cols) = mask.kv_indices.device, geometry.block, geometry.shape
     head, row, col = torch.from_numpy(which).to(device)
 
     def inside_block(n: Tensor, zero: Tensor, i: Tensor, j: Tensor) -> Tensor:
         i, j = (row[n] * height + i).clamp(max=rows - 1), (col[n] * width + j).clamp(max=cols - 1)
-        return mask.mask_mod(zero + sample, head[n], i, j)
+        return mask.mask_mod(zero + element, head[n], i, j)
 
     kept = _flex().create_mask(inside_block, len(head), 1, height, width, device)
     return bitmask.pack(kept[:, 0].bool().cpu().numpy())

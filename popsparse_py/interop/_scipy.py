@@ -30,7 +30,7 @@ def from_scipy(matrix: Any, block: checks.Block = 1) -> BlockSparseTensor:
         has the same dtype, except that unsigned integers wider than a byte become int64.
 
     Raises:
-        ValueError: If the indices are inconsistent, or a value or sum does not fit that dtype.
+        ValueError: If the indices are inconsistent, or an integer or a sum of integers overflows.
 
     Examples:
         >>> import scipy.sparse
@@ -82,10 +82,11 @@ def blocks_of(matrix: Any, block: checks.Pair) -> _coo.Blocks:
     Geometry(shape, block).check()
     source = Geometry(shape, checks.block(matrix.blocksize if matrix.format == "bsr" else 1))
     _coo.check_whole_blocks(source)
-    if matrix.format in ("csr", "bsr"):
-        rows, cols = _expand(matrix, *source.grid)
-    elif matrix.format == "csc":
-        cols, rows = _expand(matrix, *shape[::-1])
+    if matrix.format in ("csr", "bsr", "csc"):
+        lines, length = shape[::-1] if matrix.format == "csc" else source.grid
+        within = checks.index_array("indices", matrix.indices, length)
+        line = csr.expand("indptr", matrix.indptr, lines, len(within))
+        rows, cols = (within, line) if matrix.format == "csc" else (line, within)
     else:
         matrix = matrix.tocoo()
         rows = checks.index_array("rows", matrix.row, shape[0])
@@ -109,9 +110,3 @@ def without_wide_unsigned(data: np.ndarray) -> np.ndarray:
     if data.max(initial=0) > np.uint64(2**63 - 1):
         raise ValueError(f"the values must fit in int64, got {data.max()}")
     return data.astype(np.int64)
-
-
-def _expand(matrix: Any, lines: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """int64 `[entries]` each: every entry's index along the compressed axis, and the other."""
-    within = checks.index_array("indices", matrix.indices, length)
-    return csr.expand("indptr", matrix.indptr, lines, len(within)), within

@@ -41,7 +41,7 @@ def from_torch(tensor: Tensor, block: checks.Block | None = None) -> BlockSparse
         A tensor that keeps exactly the stored entries, explicit zeros included, in their dtype.
 
     Raises:
-        ValueError: If the indices are inconsistent, or a sum does not fit the dtype.
+        ValueError: If the indices are inconsistent, or a sum overflows an integer or 16-bit dtype.
 
     Examples:
         >>> ps.interop.from_torch(torch.eye(8).to_sparse(), block=4).values.shape
@@ -86,7 +86,6 @@ def to_torch(tensor: BlockSparseTensor, format: str | torch.layout = "coo") -> T
     if format == "coo":
         return _write_coo(tensor)
     _coo.check_one_matrix(tensor)
-    shape = tensor.shape[-2:]
     if format in ("csr", "csc"):
         by_rows = tensor if format == "csr" else tensor.mT
         index = by_rows.layout._index
@@ -100,17 +99,10 @@ def to_torch(tensor: BlockSparseTensor, format: str | torch.layout = "coo") -> T
         values = fill_masked(_workable(tensor.values), index).reshape(-1, *index.block)
         values = values.to(tensor.dtype, copy=True, memory_format=torch.contiguous_format)
     if format == "block_coo":
-        return _coalesced(
-            _on_device(np.stack([rows, cols]), tensor), values, index.grid + index.block
-        )
-    indices = _on_device(offsets, tensor), _on_device(cols, tensor)
+        return _coalesced(np.stack([rows, cols]), values, index.grid + index.block)
+    parts = _on_device(offsets, values), _on_device(cols, values), values, tensor.shape[-2:]
     return torch.sparse_compressed_tensor(
-        *indices,
-        values,
-        shape,
-        layout=_LAYOUTS[format],
-        device=values.device,
-        check_invariants=False,
+        *parts, layout=_LAYOUTS[format], device=values.device, check_invariants=False
     )
 
 
@@ -180,14 +172,15 @@ def _split_batch(
     dimensions, in rising order. `rows` count within each matrix.
     """
     batch = leading[:-1] if geometry.grouped else leading
-    sample, group = divmod(matrices, geometry.groups)
+    element, group = divmod(matrices, geometry.groups)
     rows = rows + group * geometry.grid[0] if geometry.grouped else rows
-    samples = math.prod(batch)
-    each = len(rows) // max(samples, 1)
-    if samples > 1 and len(rows):
-        order = np.lexsort((cols, rows, sample))
+    count = math.prod(batch)
+    each = len(rows) // max(count, 1)
+    if count > 1 and len(rows):
+        order = np.lexsort((cols, rows, element))
         rows, cols, values = rows[order], cols[order], values[torch.from_numpy(order)]
-        if not _all_alike(sample, rows, cols, samples):
+        alike = np.array_equal(element, np.arange(count).repeat(each))
+        if not (alike and all((x.reshape(count, -1) == x[:each]).all() for x in (rows, cols))):
             raise ValueError(
                 f"tensor must store the same positions throughout its batch {tuple(batch)}, since "
                 "only dimension -3 becomes the groups: merge its leading dimensions into one"
@@ -196,32 +189,24 @@ def _split_batch(
     return _coo.Blocks(rows[:each], cols[:each], values, geometry)
 
 
-def _all_alike(sample: np.ndarray, rows: np.ndarray, cols: np.ndarray, samples: int) -> bool:
-    """Whether all batch elements have the same positions. The arrays are `[n]`, sorted together."""
-    if len(sample) % samples or (np.arange(samples) != sample.reshape(samples, -1).T).any():
-        return False
-    return all((x.reshape(samples, -1) == x[: len(x) // samples]).all() for x in (rows, cols))
-
-
 def _write_coo(tensor: BlockSparseTensor) -> Tensor:
     index, batch = tensor.layout._index, tensor.values.shape[:-3]
     rows, cols, slots = _coo.kept_elements(index)
     within = [*np.divmod(rows, max(index.shape[0], 1)), cols] if index.grouped else [rows, cols]
     indices = np.empty((tensor.ndim, *batch, len(slots)), np.int64)
-    samples = np.indices((*batch, 1), sparse=True)[:-1]
-    for dimension, coordinate in enumerate([*samples, *within]):
+    leading = np.indices((*batch, 1), sparse=True)[:-1]
+    for dimension, coordinate in enumerate([*leading, *within]):
         indices[dimension] = coordinate
     values = tensor.values.flatten(-3)[..., _on_device(slots, tensor)].reshape(-1)
     del rows, cols, slots, within, coordinate  # as large as the result, which coalescing copies
-    return _coalesced(_on_device(indices.reshape(tensor.ndim, -1), tensor), values, tensor.shape)
+    return _coalesced(indices.reshape(tensor.ndim, -1), values, tensor.shape)
 
 
-def _coalesced(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    terms = _workable(values)
-    tensor = torch.sparse_coo_tensor(indices, terms, shape, check_invariants=False)
-    return tensor.coalesce().to(values.dtype)
+def _coalesced(indices: np.ndarray, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    parts = _on_device(indices, values), _workable(values), shape
+    return torch.sparse_coo_tensor(*parts, check_invariants=False).coalesce().to(values.dtype)
 
 
-def _on_device(indices: np.ndarray, tensor: BlockSparseTensor) -> Tensor:
+def _on_device(indices: np.ndarray, tensor: Tensor | BlockSparseTensor) -> Tensor:
     """As int64, on the tensor's device."""
     return torch.from_numpy(indices.astype(np.int64, copy=False)).to(tensor.device)

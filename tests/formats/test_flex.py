@@ -43,7 +43,7 @@ def test_batches():
     same = flex.create_block_mask(MODS["causal"], 2, None, 20, 20, "cpu", BLOCK_SIZE=8)
     assert interop.from_flex(same) == ps.Layout.from_pattern(P.causal(), (20, 20), 8)
     mask = flex.create_block_mask(lambda b, h, i, j: j <= i + b, 2, None, 20, 20, "cpu", 8)
-    with pytest.raises(ValueError, match=r"sample 1 .* batch="):
+    with pytest.raises(ValueError, match=r"element 1 .* batch="):
         interop.from_flex(mask)
     assert interop.from_flex(mask, batch=1) == ps.Layout.from_pattern(P.band(-1, 1), (20, 20), 8)
 

@@ -74,3 +74,16 @@ def test_values_and_dtype():
 def test_bad_arguments(arguments, error, words):
     with pytest.raises(error, match=words):
         ps.create_mask_tensor(*arguments)
+
+
+@pytest.mark.parametrize("value, dtype", [(1e300, torch.float32), (-1e9, torch.float16)])
+def test_a_finite_value_never_becomes_infinite(value, dtype):
+    def masked(value):
+        upper = ps.SubBlockMask.ZERO_UPPER_TRIANGLE
+        return ps.create_mask_tensor([[1]], 2, upper, masked_value=value, dtype=dtype).tiles[
+            0, 0, 1
+        ]
+
+    with pytest.raises(ValueError, match="masked_value must be one number that"):
+        masked(value)
+    assert masked(-float("inf")) == -float("inf") and masked(0.1) == torch.tensor(0.1, dtype=dtype)
