@@ -197,6 +197,11 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, *([message] if TORCH_VERSION >= (2, 1) else []))
 
 
+def is_one(size: int) -> bool:
+    """Comparing a dynamic size would specialize an export whose example has size 1."""
+    return not isinstance(size, torch.SymInt) and size == 1
+
+
 def contiguous_if_symbolic(tensor: Tensor) -> Tensor:
     """Returns a contiguous copy of a tensor that has a dynamic dimension, and others as they are.
 

@@ -9,7 +9,7 @@ from torch import SymInt, Tensor
 
 from .. import _backends
 from .._compat import autocast, tracing
-from .._compat.tracing import contiguous_if_symbolic
+from .._compat.tracing import contiguous_if_symbolic, is_one
 from .._utils import checks
 from ..layout import Layout
 from . import dispatch
@@ -20,8 +20,8 @@ def leading_shape(names: str, first: Sequence[int], second: Sequence[int]) -> tu
     rank = max(len(first), len(second))
     result = []
     for a, b in zip(_padded(first, rank), _padded(second, rank)):
-        if _is_one(a) or _is_one(b):
-            result.append(b if _is_one(a) else a)
+        if is_one(a) or is_one(b):
+            result.append(b if is_one(a) else a)
         elif a == b or a == 1 or b == 1:
             result.append(a if a == b or b == 1 else b)
         else:
@@ -30,11 +30,6 @@ def leading_shape(names: str, first: Sequence[int], second: Sequence[int]) -> tu
                 f"got {tuple(first)} and {tuple(second)}"
             )
     return tuple(result)
-
-
-def _is_one(size: int) -> bool:
-    """Comparing a dynamic size would specialize an export whose example has size 1."""
-    return not isinstance(size, SymInt) and size == 1
 
 
 def _padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:

@@ -41,6 +41,13 @@ def arange(start: int, stop: int, like: Tensor) -> Tensor:
     return torch.arange(start, stop, device=like.device)
 
 
+def clamp(x: Tensor, low: int, high: int) -> Tensor:
+    """For integers. The bounds of PopART's Clip are floats, which may round."""
+    if tracing.running_on_ipu():
+        return x.masked_fill(x < low, low).masked_fill(x > high, high)
+    return x.clamp(low, high)
+
+
 def table(
     index: BlockIndex, key: Hashable, make: Callable[[BlockIndex], np.ndarray], like: Tensor
 ) -> Tensor:

@@ -25,7 +25,7 @@ class RowLengths(NamedTuple):
 class ChunkSpec(NamedTuple):
     """Block rows of some heads and batch elements. The heads are whole GQA groups, or in one."""
 
-    batch: range
+    batch: range | None  # None in a trace, whose batch may be dynamic and is never split
     heads: range
     rows: range  # or, with an `order`, positions in it that name rising rows
     order: np.ndarray | None  # depends only on the lengths of these batch elements and heads
@@ -61,6 +61,12 @@ def plan(
     else:
         parts = [(x, heads) for x in _halves(batch, 1)]
     return [spec for part in parts for spec in plan(lengths, *part, gqa_size, cost)]
+
+
+def plan_for_trace(rows: int, heads: int, length: int, per_row: int) -> list[ChunkSpec]:
+    """Splits only the rows, each of which needs `per_row` elements."""
+    parts = arithmetic.slices(rows, max(1, _CHUNK_ELEMENTS // 2 // per_row))
+    return [ChunkSpec(None, range(heads), range(rows)[x], None, length, False) for x in parts]
 
 
 def _is_wasteful(padded: float, needed: float, per_block: int) -> bool:

@@ -1,4 +1,8 @@
-"""Finds the keys of each chunk of gather-based attention, on the device of the tensors."""
+"""Finds the keys of each chunk of gather-based attention, on the device of the tensors.
+
+In a trace for PopTorch or an export, which gathers only for a selection, the batch may be dynamic,
+and there is no `searchsorted`, `einsum` or integer division.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._compat import tracing
 from ..._layout.arithmetic import Pair
 from ..._layout.index import BlockIndex
 from ..interface import AttentionOptions
 from . import blocks, chunking, layout_lookup, non_finite
 from .chunking import ChunkSpec, RowLengths
-from .kv_gather_traced import repeat_groups, selected_keys
 from .recompute import GatherIndex, SliceIndex
 from .score_mods import MASKED
 
@@ -29,10 +33,10 @@ class GatherPlan:
     """The sizes of a call, and its chunks. It holds no tensor."""
 
     def __init__(
-        self, operands: dict[str, Tensor], index: BlockIndex, options: AttentionOptions
+        self, operands: dict[str, Tensor], index: BlockIndex, options: Any, is_traced: bool
     ) -> None:
-        self.shapes = {name: tuple(map(int, x.shape)) for name, x in operands.items()}
-        self.index, self.device = index, operands["q"].device
+        self.shapes = {name: (*x.shape[:1], *map(int, x.shape[1:])) for name, x in operands.items()}
+        self.index, self.device, self.is_traced = index, operands["q"].device, is_traced
         batch, heads, queries, _ = self.shapes["q"]
         kv_batch, kv_heads, keys, _ = self.shapes["k"]
         self.sizes, self.gqa_size = (batch, heads, queries, keys), heads // kv_heads
@@ -41,11 +45,19 @@ class GatherPlan:
             mask_batch, groups, _ = lengths.each.shape
         else:
             self.block = min(options.q_block_size, queries), min(options.kv_block_size, keys)
-            mask_batch, groups, rows, count = map(int, options.block_indices.shape)
+            mask_batch = options.block_indices.shape[0]
+            groups, rows, count = map(int, options.block_indices.shape[1:])
             lengths = RowLengths(np.full((1, 1, rows), count), count, count)
         # Whether one copy of a row's keys serves the whole batch, and a whole GQA group.
-        self.batch_shares, self.heads_share = mask_batch == kv_batch == 1, groups <= kv_heads
-        self.chunks = chunking.plan(lengths, range(batch), range(heads), self.gqa_size, self._cost)
+        self.batch_shares = tracing.is_one(mask_batch) and tracing.is_one(kv_batch)
+        self.heads_share = groups <= kv_heads
+        own = range(1 if isinstance(batch, torch.SymInt) else batch), range(heads)
+        if is_traced:  # where the layout is a constant with an element for each key
+            per_row, per_block = self._cost(*own)
+            per_row += count * per_block + index.groups * self.block[0] * keys
+            self.chunks = chunking.plan_for_trace(rows, heads, count, per_row)
+        else:
+            self.chunks = chunking.plan(lengths, *own, self.gqa_size, self._cost)
 
     def skips_keys(self) -> bool:
         return sum(len(x.rows) * x.length for x in self.chunks) * self.block[1] < self.sizes[3]
@@ -69,7 +81,7 @@ class ChunkGather:
         self._kv_heads = range(
             spec.heads.start // plan.gqa_size, (spec.heads.stop - 1) // plan.gqa_size + 1
         )
-        self._groups = len(self._kv_heads if plan.heads_share else spec.heads)
+        self._groups = self._kv_heads if plan.heads_share else spec.heads
         self._zero = torch.zeros((1,) * 5, dtype=torch.int64, device=plan.device)
         self._rows, self._query_count, self._q_index = self._find_queries()
         # `_keys` and `_is_filler` broadcast to `[batch, groups, rows, gathered keys]`.
@@ -90,43 +102,52 @@ class ChunkGather:
             return self._q_index if name == "q" else self._kv_index
         if name == "bias":
             return self._score_index(shape)
-        return SliceIndex(self._spec.heads) if shape and shape[0] > 1 else SliceIndex()
+        return SliceIndex(self._spec.heads) if shape else SliceIndex()
 
     def at(self, x: Tensor) -> Tensor:
         """The bias is an operand, so it has been gathered already, into five dimensions."""
         return x if x.dim() == 5 else self._score_index(x.shape).take(x)
 
     def relative(self, table: Tensor, options: AttentionOptions) -> Tensor:
-        reach, starts = table.shape[1] // 2, int(options.distance) - self._coordinate(2)
+        reach, (_, _, queries, keys) = table.shape[1] // 2, self.sizes
+        # Farther changes nothing, and an IPU has only 32 bits.
+        distance = min(max(int(options.distance), -reach - keys), reach + queries)
+        starts = distance + reach - self._coordinate(2)
         if options.distances is not None:
             starts = starts + self.at(options.distances[:, None, None, None])
-        slots = (self._coordinate(3) + (starts + reach)).clamp(0, 2 * reach)
+        slots = blocks.clamp(self._coordinate(3) + starts, 0, 2 * reach)
         heads = self._along(1, range(table.shape[0]))
         return GatherIndex(table.shape, (heads, slots)).take(table)
 
-    def unused_keys(self, key_mask: Tensor | None, kv_batch: int) -> Tensor | None:
+    def unused_keys(self, key_mask: Tensor | None) -> Tensor | None:
         """Bool: gathered keys that only fill a row, or that `key_mask` masks for all who share."""
         if key_mask is None:
             return self._is_filler
         batch = self._along(0, self._spec.batch)[..., 0]
         unused = ~GatherIndex(key_mask.shape, (batch, self._keys)).take(key_mask)
         unused = unused if self._is_filler is None else unused | self._is_filler
-        return unused if len(unused) == kv_batch else unused.all(0, keepdim=True)
+        is_shared = not self.plan.is_traced and self.plan.batch_shares
+        return unused.all(0, keepdim=True) if is_shared and len(unused) > 1 else unused
 
-    def multiply_keys(self, q: Tensor, k: Tensor) -> Tensor:
-        (batch, heads, _, head_dim), height = q.shape, self.plan.block[0]
-        shape = batch, self._groups, heads // self._groups, len(self._spec.rows), height, head_dim
-        by_group = blocks.split_rows(q, height).reshape(shape)
-        return torch.einsum("bgsrid,bgrjd->bgsrij", by_group, k).flatten(1, 2)
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        """`[batch, heads, rows, height, n]` times gathered `[batch or 1, groups, rows, n, m]`."""
+        (batch, heads, rows, height, n), groups = x.shape, len(self._groups)
+        x = x.reshape(batch, groups, heads // groups, rows, height, n)
+        if not self.plan.is_traced:  # unlike `@`, this does not copy a `y` that the batch shares
+            return torch.einsum("bgsrin,bgrnm->bgsrim", x, y).flatten(1, 2)
+        products = x.transpose(2, 3).flatten(3, 4) @ y
+        return products.unflatten(3, (-1, height)).transpose(2, 3).flatten(1, 2)
 
     def mask(self, scores: Tensor) -> Tensor:
         """Applies the layout and the selection."""
-        return scores if self._masked is None else torch.where(self._masked, MASKED, scores)
+        if self._masked is None:
+            return scores
+        return torch.where(self._masked, scores.new_full((), MASKED), scores)
 
-    def multiply_values(self, weights: Tensor, v: Tensor) -> Tensor:
-        batch, heads, *rest = weights.shape
-        by_group = weights.reshape(batch, self._groups, heads // self._groups, *rest)
-        return self.by_query(torch.einsum("bgsrij,bgrjd->bgsrid", by_group, v).flatten(1, 2))
+    def by_row(self, x: Tensor) -> Tensor:
+        """The reverse of `by_query`. It pads the last block row."""
+        rows = len(self._spec.rows), self.plan.block[0]
+        return blocks.split_rows(x, rows[1]).reshape(*x.shape[:2], *rows, x.shape[3])
 
     def by_query(self, x: Tensor) -> Tensor:
         """`[batch, heads, rows, height, n]` as `[batch, heads, queries, n]`."""
@@ -173,13 +194,17 @@ class ChunkGather:
     def _of_selection(self, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """As `_of_layout`, for the selected blocks."""
         spec, index = self._spec, self.plan.index
-        batch = spec.batch if indices.shape[0] > 1 else range(1)
-        groups = self._kv_heads if self.plan.heads_share else spec.heads
-        own = SliceIndex(batch, groups if indices.shape[1] > 1 else range(1), spec.rows)
-        keys, is_selected = selected_keys(own.take(indices), self.plan.block[1], self.sizes[3])
-        is_filler = ~is_selected
+        own = SliceIndex(spec.batch, self._groups, spec.rows)
+        keys, is_filler = _selected_keys(own.take(indices), self.plan.block[1], self.sizes[3])
         if layout_lookup.keeps_all(index):
             return keys, is_filler, self._by_head(is_filler)
+        if self.plan.is_traced:
+            start = spec.rows.start * self.plan.block[0]
+            kept = layout_lookup.kept(index, slice(start, start + self._query_count), keys)
+            at = [self._along(axis, range(kept.shape[axis])) for axis in (0, 1)]
+            at += self._coordinate(2) - start, self._by_head(keys)
+            masked = ~GatherIndex(kept.shape, at).take(kept)
+            return keys, is_filler, masked | self._by_head(is_filler)
         (height, width), queries = index.block, self._coordinate(2)[0, 0]
         in_one_block = height % self.plan.block[0] == 0 or index.grid[0] == 1
         block_rows = (queries[:, :1] if in_one_block else queries) // height
@@ -191,17 +216,14 @@ class ChunkGather:
         return keys, is_filler, masked.view(slots.shape) | self._by_head(is_filler)
 
     def _find_kv(self) -> GatherIndex:
-        plan, spec = self.plan, self._spec
-        batch = self._along(0, spec.batch if plan.shapes["k"][0] > 1 else range(1))
-        if plan.heads_share:
-            heads = self._along(1, self._kv_heads)
-        else:
-            heads = self._along(1, spec.heads) // plan.gqa_size
-        return GatherIndex(plan.shapes["k"][:3], (batch[..., 0], heads[..., 0], self._keys))
+        shape, heads = self.plan.shapes["k"], self._along(1, self._kv_heads)[..., 0]
+        batch = self._zero if tracing.is_one(shape[0]) else self._coordinate(0)
+        heads = heads if self.plan.heads_share else self._by_head(heads)[..., 0]
+        return GatherIndex(shape[:3], (batch[..., 0], heads, self._keys))
 
     def _score_index(self, shape: Sequence[int]) -> GatherIndex:
-        indices = [self._coordinate(n) if size > 1 else self._zero for n, size in enumerate(shape)]
-        return GatherIndex(shape, indices)
+        at = [self._zero if tracing.is_one(x) else self._coordinate(n) for n, x in enumerate(shape)]
+        return GatherIndex(shape, at)
 
     def _coordinate(self, axis: int) -> Tensor:
         """Each score's batch element, head, query or key. Rows past the last query repeat it."""
@@ -215,7 +237,8 @@ class ChunkGather:
     def _by_head(self, x: Tensor) -> Tensor:
         """From the shape of `_keys` to one that broadcasts to the scores."""
         if x.shape[1] not in (1, len(self._spec.heads)):
-            x = repeat_groups(x, len(self._spec.heads))
+            x = x.unsqueeze(2).expand(-1, -1, len(self._spec.heads) // x.shape[1], -1, -1)
+            x = x.flatten(1, 2)
         return x.unsqueeze(3)
 
     def _elements(self, block_numbers: Tensor, side: int) -> Tensor:
@@ -224,10 +247,28 @@ class ChunkGather:
             return block_numbers
         return self._range(range(side)).add(block_numbers.unsqueeze(-1), alpha=side).flatten(-2)
 
-    def _along(self, axis: int, own: range) -> Tensor:
+    def _along(self, axis: int, own: range | None) -> Tensor:
         if own == range(1):
             return self._zero
         return self._range(own).view([-1 if n == axis else 1 for n in range(5)])
 
-    def _range(self, own: range) -> Tensor:
-        return torch.arange(own.start, own.stop, device=self._zero.device)
+    def _range(self, own: range | None) -> Tensor:
+        """None is the whole batch."""
+        start, stop = (0, self.sizes[0]) if own is None else (own.start, own.stop)
+        return blocks.arange(start, stop, self._zero)
+
+
+def _selected_keys(indices: Tensor, width: int, keys: int) -> tuple[Tensor, Tensor]:
+    """`[B or 1, G, rows, K * width]` each: the keys, and which of them are no key and so are 0."""
+    indices = indices if tracing.running_on_ipu() else indices.long()
+    indices = indices.masked_fill((indices < 0) | (indices >= -(-keys // width)), -1)
+    if tracing.running_on_ipu():  # where comparing all pairs is simpler than a sort
+        earlier = blocks.constant(np.tri(indices.shape[3], k=-1, dtype=bool), indices)
+        is_repeat = ((indices[..., None] == indices[..., None, :]) & earlier).float().sum(-1) > 0
+    else:
+        indices = indices.sort(-1).values
+        is_repeat = indices == torch.cat([indices[..., :1] - 1, indices[..., :-1]], -1)
+    starts = indices.masked_fill(is_repeat, -1)[..., None] * width
+    positions = (starts + blocks.arange(0, width, indices)).flatten(3)
+    is_filler = (positions < 0) | (positions >= keys)
+    return positions.masked_fill(is_filler, 0), is_filler

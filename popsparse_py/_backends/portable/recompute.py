@@ -17,14 +17,18 @@ from torch import Tensor
 
 from ..._compat import autograd, tracing
 from ..interface import acc_dtype
+from .blocks import is_export_or_ipu_trace
 
 
 class SliceIndex:
-    """A range of each leading dimension, and then, if given, distinct `rows` of the next."""
+    """A range of each leading dimension, and then, if given, distinct `rows` of the next.
+
+    None is the whole of a dimension. A dimension of size 1 broadcasts, and so is taken whole too.
+    """
 
     overlaps = False
 
-    def __init__(self, *ranges: range, rows: Tensor | None = None) -> None:
+    def __init__(self, *ranges: range | None, rows: Tensor | None = None) -> None:
         self._ranges, self._rows = ranges, rows
 
     def take(self, whole: Tensor) -> Tensor:
@@ -39,7 +43,7 @@ class SliceIndex:
 
     def _view(self, x: Tensor) -> Tensor:
         for dim, own in enumerate(self._ranges):
-            if len(own) != x.shape[dim]:
+            if own is not None and x.shape[dim] not in (1, len(own)):
                 x = x.narrow(dim, own.start, len(own))
         return x
 
@@ -55,10 +59,11 @@ class GatherIndex:
             self._count, self._flat = self._count * size, index.add(self._flat, alpha=size)
 
     def take(self, whole: Tensor) -> Tensor:
-        if not whole.is_contiguous():  # such as a slice of a KV cache, which flattening would copy
+        # Flattening would copy a slice of a KV cache. But PopTorch cannot broadcast indices.
+        if not (is_export_or_ipu_trace() or whole.is_contiguous()):
             return whole[self._indices]
         rest = whole.shape[len(self._indices) :]
-        found = whole.view(self._count, *rest).index_select(0, self._flat.reshape(-1))
+        found = whole.reshape(self._count, *rest).index_select(0, self._flat.reshape(-1))
         return found.view(*self._flat.shape, *rest)
 
     def add(self, whole: Tensor, part: Tensor) -> None:
@@ -86,13 +91,13 @@ def run(op: ChunkedOp, *tensors: Tensor) -> Sequence[Tensor]:
     is_batched = not tracing.under_transform() and any(map(autograd.is_batched, tensors))
     if tracing.follow_functions() and not is_batched:
         return _Recomputed.apply(op, *tensors)
-    operands = map(_upcast_for_grad, tensors[: op.operands])
+    operands = map(upcast_for_grad, tensors[: op.operands])
     return _sum_of_chunks(op, *operands, *tensors[op.operands :])
 
 
 def run_alone(chunk: Chunk, operands: Iterable[Tensor]) -> Sequence[Tensor]:
     """The results, in `acc_dtype`, of an op's only chunk. Autograd follows it as usual."""
-    return chunk.function(*_parts(chunk, map(_upcast_for_grad, operands)))
+    return chunk.function(*_parts(chunk, map(upcast_for_grad, operands)))
 
 
 def is_upcast_whole(x: Tensor) -> bool:
@@ -101,7 +106,7 @@ def is_upcast_whole(x: Tensor) -> bool:
     return is_half and torch.is_grad_enabled() and (x.requires_grad or tracing.under_transform())
 
 
-def _upcast_for_grad(x: Tensor) -> Tensor:
+def upcast_for_grad(x: Tensor) -> Tensor:
     return x.float() if is_upcast_whole(x) else x
 
 

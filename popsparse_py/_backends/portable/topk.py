@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, Iterator
+from typing import Any, Callable, Iterator
 
 import numpy as np
 import torch
@@ -46,8 +46,7 @@ def choose(
     budget, groups = min(config.blocks, count), kv_heads if config.shared else heads
     if 0 in (batch, rows, budget):
         return q.new_zeros((batch, groups, rows, budget), dtype=torch.int64)
-    fault, is_traced = over_budget(config), blocks.is_export_or_ipu_trace()
-    config = clipped(config, index)
+    given, config = config, clipped(config, index)
     if tracing.running_on_ipu() and budget < count:
         _check_budget_on_host(index, options, config, groups)
     scorer = Scorer(k, options, config, pooled)
@@ -55,41 +54,62 @@ def choose(
     per_query = batch * heads * keys
     if scorer.by_query and config.bounds:
         per_query *= max(head_dim, 1)
-    if is_traced:
+    if blocks.is_export_or_ipu_trace():
         chunk = max(1, _TRACED_AT_ONCE // (per_query * config.height)) * config.height
     else:
         if not scorer.by_query:  # only the masks then have an element for each key
             per_query = batch * (heads * count + index.groups // index.samples * keys)
         chunk = chunk_size(per_query)
 
-    def totals(own: slice) -> list[Tensor]:
-        """`[B, groups, rows, blocks]`: the scores, and how many queries see and force each."""
+    def totals(own: slice, *_: slice) -> tuple[Tensor, Tensor, Tensor]:
         visible = layout_lookup.visible(index, options, own, q)
-        seen, forced = (
-            _any_by_block(x, config.width)
-            for x in (visible, _forced(visible, own, options, config))
+        forced = _any_by_block(_forced(visible, own, options, config), config.width)
+        seen = _any_by_block(visible, config.width)
+        each = scorer.scores(q[:, :, own], own, visible).masked_fill(~seen, 0)
+        scores, seen_by, forced_by = (
+            sum_by_row(x.to(each.dtype).expand(each.shape), groups, min(config.height, chunk))
+            for x in (each, seen, forced)
         )
-        scores = scorer.scores(q[:, :, own], own, visible).masked_fill(~seen, 0)
-        return [
-            sum_by_row(x.to(scores.dtype).expand(scores.shape), groups, min(config.height, chunk))
-            for x in (scores, seen, forced)
-        ]
+        return scores, seen_by > 0, forced_by > 0
 
-    def best(own: slice) -> Tensor:
-        start, stop = own.start * config.height, min(own.stop * config.height, queries)
-        parts = map(totals, slices(start, stop, chunk))  # several, if one row is that tall
-        scores, seen_by, forced_by = functools.reduce(
-            lambda total, part: list(map(torch.add, total, part)), parts
-        )
-        fits = (forced_by > 0).to(torch.float32).sum(-1, keepdim=True) <= budget
-        tracing.require(fits, fault)
-        indices = _top_blocks(scores, seen_by > 0, forced_by > 0, budget)
-        if is_traced:
-            return indices.masked_fill(~fits & (blocks.arange(0, budget, q) == 0), OVER_BUDGET)
-        return indices
+    return best_blocks(totals, lambda rows: slice(0, count), chunk, index, given)
 
-    parts = list(slices(0, rows, max(1, chunk // config.height)))
-    return torch.cat(list(map(best, parts)), 2) if is_traced else cat_rows(best, parts, rows)
+
+def best_blocks(
+    totals: Callable[..., Any], reach: Any, chunk: int, index: BlockIndex, config: TopKConfig
+) -> Tensor:
+    """Selects for `chunk` queries at a time.
+
+    `reach(rows)` is a slice of the blocks that holds all that these rows may attend to, and no
+    fewer than the budget. `totals(queries, rows, blocks)` gives the blocks' scores, and whether
+    they are unmasked and forced, each as `[B, groups, rows, blocks]`.
+    """
+    (queries, keys), height, is_traced = index.shape, config.height, blocks.is_export_or_ipu_trace()
+    budget, count = min(config.blocks, -(-keys // config.width)), -(-queries // height)
+
+    def best(rows: slice) -> Tensor:
+        own, end = reach(rows), min(rows.stop * height, queries)
+        parts = (totals(x, rows, own) for x in slices(rows.start * height, end, chunk))
+        # There are several if one row is that tall.
+        scores, seen, forced = functools.reduce(lambda a, b: list(map(torch.add, a, b)), parts)
+        if not is_traced:
+            tracing.require(forced.sum(3, dtype=torch.int32) <= budget, over_budget(config))
+            return _top_blocks(scores, seen, forced, budget, own)
+        fits = forced.float().sum(3, keepdim=True) <= budget
+        tracing.require(fits, over_budget(config))
+        indices = _traced_top_blocks(scores, seen, forced, budget)
+        return indices.masked_fill(~fits & (blocks.arange(0, budget, fits) == 0), OVER_BUDGET)
+
+    parts = list(slices(0, count, max(1, chunk // height)))
+    if is_traced or len(parts) == 1:
+        return torch.cat(list(map(best, parts)), 2) if is_traced else best(parts[0])
+    # The widest come first, so that a caching allocator can use their memory for the others.
+    parts.sort(key=lambda rows: reach(rows).start - reach(rows).stop)
+    first = best(parts[0])
+    whole = first.new_empty(*first.shape[:2], count, budget)  # `cat` would hold the indices twice
+    for part in parts:
+        whole[:, :, part] = first if part is parts[0] else best(part)
+    return whole
 
 
 def over_budget(config: TopKConfig) -> str:
@@ -126,17 +146,6 @@ def _check_budget_on_host(
             raise ValueError(over_budget(config))
 
 
-def cat_rows(best: Callable[[slice], Tensor], parts: list[slice], rows: int) -> Tensor:
-    """Concatenates `best(part)` for `parts` of the rows, without holding the indices twice."""
-    first = best(parts[0])
-    if len(parts) == 1:
-        return first
-    whole = first.new_empty(*first.shape[:2], rows, first.shape[3])
-    for part in parts:
-        whole[:, :, part] = first if part is parts[0] else best(part)
-    return whole
-
-
 def pools_by_query(options: AttentionOptions, config: TopKConfig) -> bool:
     """Whether the keys that count in a block depend on the query."""
     if config.by_kept_keys or options.q_segments is None:
@@ -164,11 +173,8 @@ class Scorer:
         if kept is not None and not (k.is_cpu and tracing.may_branch_on(k)):
             given = None
         start = 0 if given is None else given.values.shape[2] * config.width
-        rest = self._k[:, :, start:]
-        counted = (
-            k.new_ones((1, rest.shape[2]), dtype=torch.bool) if kept is None else kept[:, start:]
-        )
-        self.pooled = _pool_blocks(rest, counted, config.width, config.bounds)
+        counted = None if kept is None else kept[:, start:]
+        self.pooled = _pool_blocks(self._k[:, :, start:], counted, config.width, config.bounds)
         if given is not None:
             known = given.values if kept is None else _repooled(given, k, kept, config)
             self.pooled = torch.cat([known, self.pooled], 2)
@@ -184,16 +190,14 @@ class Scorer:
         if not self._config.by_kept_keys:
             counted = layout_lookup.in_segment(self._options, own)
             counted = counted if self.key_mask is None else counted & self.key_mask[:, None, None]
-        counted = by_block(counted, width)
         if not bounds:
-            return _pool(by_block(products(q, k), width)[..., None], counted, False)[..., 0]
-
-        def of_blocks(cut: Callable[..., Tensor]) -> Tensor:
-            keys = _keys_by_block(cut(k, 2, width), width)[:, :, None, None]
-            keys = keys.expand(-1, -1, q.shape[1] // k.shape[1], -1, -1, -1, -1).flatten(1, 2)
-            return (_pool(keys, cut(counted, 3), True) * q[:, :, :, None]).sum(-1)
-
-        return _in_chunks(of_blocks, counted.shape[3], q.shape[:3].numel() * width * k.shape[3], 3)
+            by_key = by_block(products(q, k), width)[..., None]
+            return _pool(by_key, by_block(counted, width), False)[..., 0]
+        parts = []
+        for keys, kept in _in_chunks(k, counted, width, q.shape[:3].numel() * k.shape[3]):
+            keys = keys[:, :, None, None].expand(-1, -1, q.shape[1] // k.shape[1], -1, -1, -1, -1)
+            parts.append((_pool(keys.flatten(1, 2), kept, True) * q[:, :, :, None]).sum(-1))
+        return torch.cat(parts, 3)
 
 
 def _pool(keys: Tensor, counted: Tensor, bounds: bool) -> Tensor:
@@ -208,15 +212,11 @@ def _pool(keys: Tensor, counted: Tensor, bounds: bool) -> Tensor:
     return torch.cat([highest[0], -highest[1]], -1).masked_fill(count == 0, 0)
 
 
-def _pool_blocks(k: Tensor, kept: Tensor, width: int, bounds: bool) -> Tensor:
+def _pool_blocks(k: Tensor, kept: Tensor | None, width: int, bounds: bool) -> Tensor:
     """`[B, Hkv, blocks, D or 2D]`. The last block may be partial."""
-    counted = by_block(kept, width)[:, None]
-    return _in_chunks(
-        lambda cut: _pool(_keys_by_block(cut(k, 2, width), width), cut(counted, 2), bounds),
-        counted.shape[2],
-        max(k.shape[0], kept.shape[0]) * k.shape[1] * width * k.shape[3],
-        2,
-    )
+    kept = k.new_ones((1, k.shape[2]), dtype=torch.bool) if kept is None else kept
+    elements = max(k.shape[0], kept.shape[0]) * k.shape[1] * k.shape[3]
+    return torch.cat([_pool(*x, bounds) for x in _in_chunks(k, kept[:, None], width, elements)], 2)
 
 
 def _repooled(given: BlockSummaries, k: Tensor, kept: Tensor, config: TopKConfig) -> Tensor:
@@ -232,19 +232,17 @@ def _repooled(given: BlockSummaries, k: Tensor, kept: Tensor, config: TopKConfig
     return values.index_copy(2, stale, _pool(keys, counted[:, None, stale], config.bounds))
 
 
-def _in_chunks(function: Callable[..., Tensor], count: int, elements: int, dim: int) -> Tensor:
-    """Applies `function(cut)` to chunks of `count` blocks, and concatenates along `dim`.
+def _in_chunks(k: Tensor, kept: Tensor, width: int, elements: int) -> Iterator[Any]:
+    """Chunks of `k` as `[B, Hkv, blocks, width, D]`, and of `kept` as `[..., blocks, width]`.
 
-    A block needs so many `elements`. `cut(x, dim, width=1)` slices a tensor to the chunk.
+    Each key needs so many `elements`.
     """
-    if blocks.is_export_or_ipu_trace() or count * elements <= _ELEMENTS_AT_ONCE:
-        return function(lambda x, *_: x)
-
-    def cut(part: slice, x: Tensor, dim: int, width: int = 1) -> Tensor:
-        return x[(slice(None),) * dim + (slice(part.start * width, part.stop * width),)]
-
-    parts = slices(0, count, chunk_size(elements))
-    return torch.cat([function(functools.partial(cut, part)) for part in parts], dim)
+    parts: Any = [(k, kept)]
+    if not blocks.is_export_or_ipu_trace() and k.shape[2] * elements > _ELEMENTS_AT_ONCE:
+        step = chunk_size(elements * width) * width
+        parts = zip(k.split(step, 2), kept.split(step, -1))
+    for keys, own in parts:
+        yield by_block(keys.transpose(2, 3), width).permute(0, 1, 3, 4, 2), by_block(own, width)
 
 
 def _forced(visible: Tensor, own: slice, options: AttentionOptions, config: TopKConfig) -> Tensor:
@@ -256,8 +254,7 @@ def _forced(visible: Tensor, own: slice, options: AttentionOptions, config: TopK
     before = torch.cat([through.new_zeros(*through.shape[:3], 1), through], -1)
     # A key's rank by distance counts the keys between it and its mirror image about the query.
     # Of two at one distance, the earlier wins.
-    mirror = position + position - key
-    mirror = mirror.masked_fill(mirror < 0, 0).masked_fill(mirror > keys, keys)
+    mirror = blocks.clamp(position + position - key, 0, keys)
     shape = max(visible.shape[0], mirror.shape[0]), *visible.shape[1:]
     at_mirror = _gather(before.expand(*shape[:3], -1), mirror)
     rank = torch.where(key < position, at_mirror - before[..., :-1], through - at_mirror)
@@ -283,8 +280,22 @@ def _cumsum(x: Tensor) -> Tensor:
     return x
 
 
-def _top_blocks(scores: Tensor, seen: Tensor, forced: Tensor, budget: int) -> Tensor:
-    """The indices `[..., budget]`. NaN ranks highest, so that it shows in attention's result."""
+def _top_blocks(scores: Tensor, seen: Tensor, forced: Tensor, budget: int, own: slice) -> Tensor:
+    """The best of the blocks `own`, sorted, and then -1. NaN ranks highest, so that it shows."""
+    scores = scores.nan_to_num(torch.finfo(scores.dtype).max)
+    ranks = torch.where(seen ^ forced, scores, torch.where(forced, _INF, -_INF))
+    best, places = ranks.topk(budget, sorted=False)
+    # `torch.topk` breaks a tie for the last place in any way, so put the lowest indices there.
+    last = best.amin(3, keepdim=True)
+    is_tied = best == last
+    ties, wanted = (x.cumsum(3, dtype=torch.int32).contiguous() for x in (ranks == last, is_tied))
+    places = torch.where(is_tied, tracing.searchsorted(ties, wanted), places) + own.start
+    rising = places.masked_fill(best == -_INF, own.stop).sort(3).values
+    return rising.masked_fill(rising == own.stop, -1)
+
+
+def _traced_top_blocks(scores: Tensor, seen: Tensor, forced: Tensor, budget: int) -> Tensor:
+    """As `_top_blocks`, in the ops that ONNX and PopTorch have."""
     count, most = scores.shape[-1], torch.finfo(scores.dtype).max
     ranks = scores.masked_fill(~(scores < most), most).masked_fill(scores < -most, -most)
     ranks = ranks.masked_fill(~seen, -_INF).masked_fill(forced, _INF)
@@ -316,11 +327,6 @@ def by_block(x: Tensor, width: int) -> Tensor:
 
 def _any_by_block(x: Tensor, width: int) -> Tensor:
     return by_block(x, width).to(torch.float32).sum(-1) > 0
-
-
-def _keys_by_block(k: Tensor, width: int) -> Tensor:
-    """`[B, Hkv, blocks, width, D]`."""
-    return by_block(k.transpose(2, 3), width).permute(0, 1, 3, 4, 2)
 
 
 def sum_by_row(x: Tensor, groups: int, height: int) -> Tensor:

@@ -6,20 +6,18 @@ no mask with an element for each key.
 
 from __future__ import annotations
 
-import functools
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._compat import autocast, tracing
+from ..._compat import autocast
 from ..._compat.tracing import searchsorted
 from ..._layout import arithmetic, bitmask
 from ..._layout.index import BlockIndex
 from ..interface import AttentionOptions, BlockSummaries, TopKConfig
 from . import blocks, topk
-
-_INF = float("inf")
 
 
 def applies(index: BlockIndex, options: AttentionOptions, config: TopKConfig) -> bool:
@@ -37,9 +35,9 @@ def choose(
     pooled: BlockSummaries | None,
 ) -> Tensor:
     """As `topk.choose`, for a batch that is not empty."""
-    fault, config = topk.over_budget(config), topk.clipped(config, index)
-    scorer = topk.Scorer(k, options, config, pooled)
-    return _Selector(q, scorer.pooled, scorer.key_mask, index, options, config).choose(fault)
+    clipped = topk.clipped(config, index)
+    ranges = _Ranges(q, topk.Scorer(k, options, clipped, pooled), index, options, clipped)
+    return topk.best_blocks(ranges.totals, ranges.reach, ranges.chunk, index, config)
 
 
 def _key_ranges(index: BlockIndex) -> np.ndarray:
@@ -119,18 +117,13 @@ def _at(table: Tensor, places: Tensor) -> Tensor:
     return table.gather(1, places.flatten(1)).view(places.shape)
 
 
-class _Selector:
-    """Selects from the pooled keys of all blocks, `[B or 1, Hkv, blocks, n]`."""
+class _Ranges:
+    """The arguments of `topk.best_blocks`."""
 
     def __init__(
-        self,
-        q: Tensor,
-        pooled: Tensor,
-        key_mask: Tensor | None,
-        index: BlockIndex,
-        options: AttentionOptions,
-        config: TopKConfig,
+        self, q: Tensor, scorer: topk.Scorer, index: BlockIndex, options: Any, config: TopKConfig
     ) -> None:
+        pooled, key_mask = scorer.pooled, scorer.key_mask
         height, width = int(config.height), int(config.width)
         _, kv_heads, count, head_dim = map(int, pooled.shape)
         self._q, self._pooled, self._config, self._height = q, pooled, config, height
@@ -151,38 +144,22 @@ class _Selector:
                 least = blocks.table(index, key, make, q)[:, :, :, 0, :, None]
                 self._edges = (least + blocks.arange(0, spread, q)).flatten(3)
                 per_query = -(-per_row // height)
-        self._per_query = int(q.shape[0] * (self._heads * per_query + q.shape[1] * head_dim))
+        per_query = int(q.shape[0] * (self._heads * per_query + q.shape[1] * head_dim))
+        self.chunk = topk.chunk_size(per_query)
 
-    def choose(self, fault: str) -> Tensor:
-        chunk, rows = topk.chunk_size(self._per_query), self._borders.shape[2]
-        parts = list(topk.slices(0, rows, max(1, chunk // self._height)))
-        # The widest come first, so that a caching allocator can use their memory for the others.
-        parts.sort(key=lambda own: self._reach(own).start - self._reach(own).stop)
-        return topk.cat_rows(lambda own: self._best(own, chunk, fault), parts, rows)
-
-    def _reach(self, rows: slice) -> slice:
-        """The blocks that these rows may attend to, and no fewer than the budget."""
+    def reach(self, rows: slice) -> slice:
         borders, count = self._borders[:, :, rows], int(self._pooled.shape[2])
         start = min(int(borders.min()), count - self._budget)
         return slice(start, min(max(int(borders.max()) + 1, start + self._budget), count))
 
-    def _best(self, rows: slice, chunk: int, fault: str) -> Tensor:
-        reach, end = self._reach(rows), min(rows.stop * self._height, self._q.shape[2])
-        parts = topk.slices(rows.start * self._height, end, chunk)  # several, for a tall row
-        scores, inside = functools.reduce(
-            lambda total, part: (total[0] + part[0], total[1] | part[1]),
-            (self._totals(own, rows, reach) for own in parts),
-        )
+    def totals(self, own: slice, rows: slice, reach: slice) -> tuple[Tensor, Tensor, Tensor]:
+        scores, inside = self._scores(own, rows, reach)
         seen, forced = inside[..., 0, :], inside[..., 1, :] | inside[..., 2, :]
         if self._filled is not None:
             seen, forced = (x & self._filled[:, None, None, reach] for x in (seen, forced))
-        tracing.require(forced.sum(3, dtype=torch.int32) <= self._budget, fault)
-        most = torch.finfo(scores.dtype).max  # NaN ranks highest, so that it shows in attention
-        scores = scores.nan_to_num(most)
-        scores = torch.where(seen ^ forced, scores, torch.where(forced, _INF, -_INF))
-        return _highest(scores, self._budget, reach)
+        return scores, seen, forced
 
-    def _totals(self, own: slice, rows: slice, reach: slice) -> tuple[Tensor, Tensor]:
+    def _scores(self, own: slice, rows: slice, reach: slice) -> tuple[Tensor, Tensor]:
         """`[B, groups, rows, blocks]` scores, and bool `[..., 3, blocks]`: the three ranges."""
         pooled, q = self._pooled[:, :, reach], self._q[:, :, own]
         q = topk.by_sign(q) if self._config.bounds else q
@@ -231,15 +208,3 @@ def _covered(starts: Tensor, ends: Tensor, count: int) -> Tensor:
         -1, torch.cat([starts, ends], -1).clamp(0, count), torch.cat([ones, -ones], -1)
     )
     return changes.cumsum(-1, dtype=torch.int32)[..., :count] > 0
-
-
-def _highest(ranks: Tensor, budget: int, reach: slice) -> Tensor:
-    """The blocks of the highest `ranks` above `-inf`, sorted, and then -1."""
-    best, places = ranks.topk(budget, sorted=False)
-    # `torch.topk` breaks a tie for the last place in any way, so put the lowest indices there.
-    last = best.amin(3, keepdim=True)
-    is_tied = best == last
-    ties, wanted = (x.cumsum(3, dtype=torch.int32).contiguous() for x in (ranks == last, is_tied))
-    places = torch.where(is_tied, searchsorted(ties, wanted), places) + reach.start
-    rising = places.masked_fill(best == -_INF, reach.stop).sort(3).values
-    return rising.masked_fill(rising == reach.stop, -1)

@@ -16,6 +16,7 @@ from ..._backends.ipu.ops import require_elements, zeros
 from ..._backends.portable import attention as gathering
 from ..._backends.portable import blocks, layout_lookup, non_finite, score_mods
 from ..._backends.portable.matmul_softmax import logsumexp
+from ..._backends.portable.score_mods import MASKED
 from ..._compat.tracing import running_on_ipu
 from ..._layout.index import BlockIndex
 from ...layout import Layout
@@ -30,17 +31,17 @@ def attention(
     if running_on_ipu():
         require_elements((*q.shape, v.shape[3]))
         if not layout.num_blocks:
-            return _of_no_keys(q, k, v, options)
+            lse = zeros(q.shape[:3], [q]).float() + MASKED if options.returns_lse else None
+            return AttentionOutput(zeros((*q.shape[:3], v.shape[3]), [q, k, v]), None, lse)
     is_traced = blocks.is_export_or_ipu_trace() or isinstance(q.shape[0], SymInt)
     gathers = (selects or (backend == "portable" and not is_traced)) and layout.num_blocks
     if not (gathers and q.shape[0]):
         attend = functools.partial(_in_three_steps, layout, options, backend)
-    elif is_traced:
-        attend = functools.partial(gathering.traced, index, options)
-    elif q.shape[2] < k.shape[2] or non_finite.can_branch(q):  # it may read little of a KV cache
-        return score_mods.as_output(*gathering.chunked(index, options, True, q, k, v))
+    elif not is_traced and (q.shape[2] < k.shape[2] or non_finite.can_branch(q)):
+        # Each chunk screens its own keys, which may be few of those in a KV cache.
+        return score_mods.as_output(*gathering.attend(index, options, False, True, q, k, v))
     else:
-        attend = functools.partial(gathering.chunked, index, options, False)
+        attend = functools.partial(gathering.attend, index, options, is_traced, False)
     masks = selects or score_mods.may_mask(options) or not layout_lookup.keeps_all(index)
     if masks and backend != "ipu" and not running_on_ipu():  # PopTorch cannot test for NaN
         return score_mods.as_output(*non_finite.isolate(attend, q, k, v))
@@ -68,12 +69,6 @@ def _in_three_steps(
         return [out.to(q.dtype)]
     lse = mapping.unfold(logsumexp(scores, layout._index))
     return score_mods.finish(out, lse, options, q.dtype)
-
-
-def _of_no_keys(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> AttentionOutput:
-    out = zeros((*q.shape[:3], v.shape[3]), [q, k, v])
-    lse = zeros(q.shape[:3], [q]).float() + score_mods.MASKED if options.returns_lse else None
-    return AttentionOutput(out, None, lse)
 
 
 class BatchHeadMapping:
