@@ -14,7 +14,8 @@ from ._backends.interface import TopKConfig
 from ._compat import autocast, tracing
 from ._layout import limits
 from ._layout.arithmetic import Pair
-from ._ops.attention.checks import bool_key_mask
+from ._ops.attention import checks as attention_checks
+from ._ops.attention.offsets import check_offsets
 from ._ops.topk import select
 from ._ops.topk.block_summaries import PooledKeys, summarise
 from ._utils import checks
@@ -198,20 +199,27 @@ class TopK:
         Raises:
             ValueError: The `first` and `local` keys exceed the budget, or `summaries` are stale.
         """
-        if summaries is not None:
-            self._check_summaries("summaries", summaries, k)
-            if summaries.length != k.shape[2]:
+        q, k, _ = attention_checks.operands(q, k, k, has_v=False)
+        pooled = None if summaries is None else self._pooled_keys("summaries", summaries, k)
+        if pooled is not None:
+            length, batch = pooled.length(self.block[1]), pooled.counts.shape[0]
+            if length != k.shape[2]:
                 cure = "call summarise after each change to the cache"
-                if summaries.length > k.shape[2]:
+                if length > k.shape[2]:
                     cure = (
                         "after rolling the cache back, summarise it without previous, "
                         "since a k shorter than previous is taken for new keys and added to it"
                     )
+                raise ValueError(f"summaries cover {length} keys, but k has {k.shape[2]}: {cure}")
+            if batch not in (1, q.shape[0]):
                 raise ValueError(
-                    f"summaries cover {summaries.length} keys, but k has {k.shape[2]}: {cure}"
+                    f"summaries were made with a key_mask for a batch of {batch}, "
+                    f"but q has {q.shape[0]}"
                 )
-        masks, parts = (key_mask, segment_ids), None if summaries is None else summaries._parts
-        indices = select.choose(q, k, mask, *masks, q_offset, k_offset, self._config(), parts)
+        mask = attention_checks.mask(mask, q, k)
+        starts = check_offsets(q_offset, k_offset, q, k, mask, needed=True, allowed=True)
+        masks = attention_checks.masks(key_mask, segment_ids, q, k)
+        indices = select.choose(q, k, mask, masks, starts, self._config(), pooled)
         return Selection(indices, self.block)
 
     def summarise(
@@ -242,25 +250,24 @@ class TopK:
             checks.tensor("key_mask", key_mask)
             is_shared = k.shape[0] == 1 and key_mask.dim()
             like = k.expand(key_mask.shape[0], -1, -1, -1) if is_shared else k
-            kept = bool_key_mask(key_mask, like, k)
-        if previous is not None:
-            self._check_summaries("previous", previous, k)
-            batch = previous._parts.counts.shape[0]
-            if kept is not None and batch != 1 and kept.shape[0] not in (1, batch):
+            kept = attention_checks.bool_key_mask(key_mask, like, k)
+        old = None if previous is None else self._pooled_keys("previous", previous, k)
+        if old is not None and kept is not None:
+            batch = old.counts.shape[0]
+            if batch != 1 and kept.shape[0] not in (1, batch):
                 raise ValueError(
                     f"previous was made with a key_mask for a batch of {batch}, "
                     f"but this one has {kept.shape[0]}"
                 )
-        width, earlier = self.block[1], None if previous is None else previous._parts
-        parts = summarise(k, kept, width, self.score == "bound", earlier)
-        return Summaries(parts, width, self.score)
+        width = self.block[1]
+        return Summaries(summarise(k, kept, width, self.score == "bound", old), width, self.score)
 
     def _config(self) -> TopKConfig:
         height, width = self.block
         blocks, bounds = self.keys // width, self.score == "bound"
         return TopKConfig(height, width, blocks, self.first, self.local, bounds, self.shared, False)
 
-    def _check_summaries(self, name: str, summaries: Any, k: Tensor) -> None:
+    def _pooled_keys(self, name: str, summaries: Any, k: Tensor) -> PooledKeys:
         if not isinstance(summaries, Summaries):
             raise TypeError(f"{name} must come from summarise, got {type(summaries).__name__}")
         if (summaries._width, summaries._score) != (self.block[1], self.score):
@@ -269,14 +276,14 @@ class TopK:
                 f"{(self.block[1], self.score)}, got {(summaries._width, summaries._score)}"
             )
         rest = summaries._parts.rest
-        checks.tensor("k", k)
         checks.same_device(name, rest, "k", k)
-        if k.dim() != 4 or (rest.shape[:2], rest.shape[3]) != (k.shape[:2], k.shape[3]):
-            batch, heads, _, head_dim = rest.shape
+        (batch, heads, _, head_dim), shape = rest.shape, k.shape
+        if batch != shape[0] or heads != shape[1] or head_dim != shape[3]:
             raise ValueError(
                 f"{name} is for keys of shape [{batch}, {heads}, length, {head_dim}], "
-                f"got k of shape {tuple(k.shape)}"
+                f"got k of shape {tuple(shape)}"
             )
+        return summaries._parts
 
 
 def _checked_block(block: Any) -> Pair:

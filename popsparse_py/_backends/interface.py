@@ -116,6 +116,11 @@ class Backend(Protocol):
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
         """Over each row's kept elements. `-inf` counts as masked; an empty row gives zeros."""
 
+    def supports_fused_attention(
+        self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
+    ) -> bool:
+        """Whether it has an `attention` method that covers this call. If not, it runs unfused."""
+
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
         """The block size at which to lower a pattern for attention on these operands."""
 
@@ -142,11 +147,6 @@ class NativeBackend(Backend, Protocol):
 
     def softmax_grad(self, probabilities: Tensor, grad: Tensor, index: BlockIndex) -> Tensor:
         """The gradient of softmax's input, from its output and the gradient of that."""
-
-    def supports_fused_attention(
-        self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
-    ) -> bool:
-        """Whether the two methods below cover this call. If not, it runs unfused."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions

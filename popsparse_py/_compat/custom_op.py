@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -30,20 +29,29 @@ _TAGS = (torch.Tag.cudagraph_unsafe,) if TORCH_VERSION >= (2, 8) else ()
 _library = torch.library.Library("popsparse_py", "FRAGMENT") if HAS_OPERATORS else None
 
 
-def custom_op(fake: Callable[..., Any], record: Any = None) -> Callable[[Callable[..., Any]], Any]:
+def custom_op(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """Decorates a function that returns new, contiguous tensors and mutates none.
 
-    The schema comes from its annotations, with the fields of the named tuple `record` in place of
-    its `*arguments`. `fake` is the meta kernel. The op has no derivative: call it from an
-    `autograd.Function`. Before torch 2.4 the function is returned unchanged.
+    The schema comes from its annotations. Where one is a named tuple, the op takes the fields, so
+    callers pass `*record`; the function and `fake`, its meta kernel, get the tuple back. The op has
+    no derivative: call it from an `autograd.Function`. Before torch 2.4 there is no op to call.
     """
 
     def register(function: Callable[..., Any]) -> Any:
         if _library is None:
             return function
+        *annotations, (_, returns) = function.__annotations__.items()
+        parameters, records = [], {}
+        for n, (name, annotation) in enumerate(annotations):
+            fields = {name: annotation}
+            if annotation not in _SCHEMA_TYPES:
+                records[n] = function.__globals__[annotation]
+                fields = {x: y.__forward_arg__ for x, y in records[n].__annotations__.items()}
+            parameters += [f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in fields.items()]
         name = function.__name__.strip("_").replace("_operator", "")
-        returns = _SCHEMA_TYPES[function.__annotations__["return"]]
-        schema = f"{name}({', '.join(_parameters(function, record))}) -> {returns}"
+        schema = f"{name}({', '.join(parameters)}) -> {_SCHEMA_TYPES[returns]}"
+        if records:
+            return _define(_library, schema, _packing(function, records), _packing(fake, records))
         return _define(_library, schema, function, fake)
 
     return register
@@ -85,13 +93,15 @@ def _define(library: Any, schema: str, function: Any, fake: Callable[..., Any]) 
     return getattr(torch.ops.popsparse_py, name).default
 
 
-def _parameters(function: Callable[..., Any], record: Any) -> Iterator[str]:
-    for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            for field, annotation in record.__annotations__.items():
-                yield f"{_SCHEMA_TYPES[annotation.__forward_arg__]} {field}"
-        else:
-            yield f"{_SCHEMA_TYPES[parameter.annotation]} {name}"
+def _packing(function: Callable[..., Any], records: dict[int, Any]) -> Callable[..., Any]:
+    def call(*flat: Any) -> Any:
+        arguments = list(flat)
+        for n, record in records.items():
+            own = slice(n, n + len(record._fields))
+            arguments[own] = [record._make(arguments[own])]
+        return function(*arguments)
+
+    return call
 
 
 class _Traced(torch.autograd.Function):

@@ -13,6 +13,8 @@ from .. import _backends
 from .._compat import autograd, dynamo, handles, tracing, versions
 from .._layout.index import BlockIndex
 from ..layout import Layout
+from ..patterns import Pattern
+from .attention import pattern_args
 
 
 def runner(function: Any, backend: str, *inputs: Tensor | None) -> Callable[..., Any]:
@@ -99,12 +101,19 @@ def call_outside_dynamo(function: Callable[..., Any], *arguments: Any) -> Any:
     if not tracing.is_exporting():
         return tracing.uncompiled(function)(*arguments)
     layouts = [n for n, x in enumerate(arguments) if isinstance(x, Layout)]
-    plain = [(x._token, x._buffer) if isinstance(x, Layout) else x for x in arguments]
+    plain = [_to_plain(x) for x in arguments]
     return _call_in_export(function.__module__, function.__name__, layouts, plain)
+
+
+def _to_plain(x: Any) -> Any:
+    if isinstance(x, tuple) and isinstance(x[0], Pattern):
+        return pattern_args.write(x)
+    return (x._token, x._buffer) if isinstance(x, Layout) else x
 
 
 def _call_in_export(module: str, name: str, layouts: list[int], plain: list[Any]) -> Any:
     with tracing.exporting():
+        plain = [pattern_args.read(x) if type(x) is pattern_args.PatternText else x for x in plain]
         arguments = [_layout_of(*x) if n in layouts else x for n, x in enumerate(plain)]
         return getattr(sys.modules[module], name)(*arguments)
 

@@ -15,9 +15,10 @@ from .._backends.interface import AttentionOptions
 from .._compat.autograd import random_seed
 from .._compat.tracing import dynamo_disable
 from .._layout import bitmask
+from .._ops.attention import checks
 from .._ops.attention.api import attention as local_attention
-from .._ops.attention.checks import without_positions as check_attention
 from .._ops.attention.merge import merge_attention
+from .._ops.attention.offsets import FROM_ZERO
 from .._ops.attention.pattern_queries import calls_function, fingerprint
 from ..layout import Layout
 from ..patterns import Pattern
@@ -83,16 +84,14 @@ def attention(
     if rank < 0:
         raise ValueError("group must be one that this process belongs to")
     device = q.device if isinstance(q, Tensor) else torch.device("cpu")
-    scoring: Any = {"scale": scale, "softcap": softcap, "relative_bias": relative_bias}
-    scoring["dropout_p"] = dropout_p
 
     def check() -> tuple[Any, tuple[int, dict[str, Any]]]:
         if isinstance(pattern, Layout):
             raise TypeError("pattern must be a Pattern or a list of them, got a Layout")
-        masks = {"key_mask": key_mask, "segment_ids": segment_ids}
-        checked = check_attention(
-            q, k, v, pattern, **masks, **scoring, sinks=sinks, return_lse=return_lse
-        )
+        operands = checks.operands(q, k, v)
+        keywords = key_mask, segment_ids, None, scale, dropout_p, softcap, relative_bias, sinks
+        options = checks.options(*operands[:2], FROM_ZERO, *keywords, return_lse)
+        checked: Any = *operands, checks.mask(pattern, q, k), options
         if q.shape[2] != k.shape[2]:
             raise ValueError(
                 f"q and k must be one shard of a sequence, got {q.shape[2]} and {k.shape[2]} tokens"
@@ -126,7 +125,10 @@ def attention(
             k_offset=span.start,
             sinks=sinks if is_whole else None,
             return_lse=return_lse or not is_whole,
-            **scoring,
+            scale=scale,
+            dropout_p=dropout_p,
+            softcap=softcap,
+            relative_bias=relative_bias,
         )
         for n, span in enumerate(keys.spans)
     ]

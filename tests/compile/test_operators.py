@@ -87,7 +87,7 @@ def test_opcheck_of_attention(backend, bias_requires_grad):
         else ["k", "scale_tensor", "relative_bias", "sinks"]
     )
     results = out, softmax_stats, out.cos(), lse.cos()
-    check(ops.attention_backward, HANDLE, backend, wanted, *operands, *results, *options)
+    check(ops.attention_backward, HANDLE, backend, wanted, [*operands, *results], *options)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])

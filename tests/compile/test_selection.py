@@ -131,19 +131,8 @@ def test_the_operators_keep_their_contract():
     key_mask, layout = torch.rand(2, 14) < 0.8, ps.Layout.from_pattern(P.full(), (9, 14), 4)
     for backend in ("cpu", "portable"):
         earlier = ps.TopK(99, 4, 1, 1, "bound").summarise(k[:, :, :13])._parts
-        for previous in ([None] * 4, earlier):
-            torch.library.opcheck(ops.summarise.default, (k, key_mask, 4, True, backend, *previous))
-        masks, offsets, unknown = (key_mask, None, None), (0, 0, None, None), (None,) * 4
-        arguments = (
-            layout._handle,
-            backend,
-            q,
-            k,
-            *masks,
-            *offsets,
-            [0, 5, 14],
-            [],
-            *unknown,
-            *ps.TopK(99, 4, 1, 1)._config(),
-        )
-        torch.library.opcheck(ops.choose.default, arguments)
+        for previous in ([], list(earlier[:3])):
+            torch.library.opcheck(ops.summarise.default, (k, key_mask, 4, True, backend, previous))
+        masks, offsets, borders = (key_mask, None, None), (0, 0, None, None), ([0, 5, 14], [])
+        records = *masks, *offsets, *borders, *ps.TopK(99, 4, 1, 1)._config()
+        torch.library.opcheck(ops.choose.default, (layout._handle, backend, q, k, [], *records))

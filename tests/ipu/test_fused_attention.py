@@ -1,5 +1,7 @@
 """Which calls the fused op takes, and what it gives where half precision is at its limits."""
 
+from unittest import mock
+
 import pytest
 import torch
 from ipu.standin import session
@@ -116,8 +118,10 @@ def test_one_result_may_reach_the_loss_without_a_gradient(target, use):
 
 def bare_op(q, k, v):
     """Its results are not tied to each other."""
-    out, lse = Ipu().attend(q, k, v, LAYOUT._index, AttentionOptions(scale=6**-0.5))
-    return out, lse[..., 0]
+    options = AttentionOptions(scale=6**-0.5, returns_lse=True)
+    with mock.patch("popsparse_py._backends.ipu.ops._tied", lambda x, other: x):
+        out, _, lse = Ipu().attention(q, k, v, LAYOUT._index, options)
+    return out, lse
 
 
 @pytest.mark.parametrize("use", USES)

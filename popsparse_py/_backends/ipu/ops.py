@@ -13,11 +13,10 @@ from torch import Tensor
 
 from ..._compat.tracing import running_on_ipu
 from ..._layout import serialization
-from ..._layout.arithmetic import Pair
 from ..._layout.index import BlockIndex
 from ..._utils import checks
-from ..interface import AttentionOptions
-from ..portable import Portable, blocks
+from ..interface import AttentionOptions, AttentionOutput
+from ..portable import Portable, blocks, score_mods
 from . import build
 
 _NARROW_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)
@@ -180,15 +179,14 @@ class Ipu:
     def supports_fused_attention(
         self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> bool:
-        """Whether `attend` covers this call. Unfused attention handles sizes of zero."""
+        """Whether `attention` covers this call. Unfused attention handles sizes of zero."""
         uncovered = options.bias, options.relative_bias, options.block_indices
         is_empty = 0 in (index.num_blocks, *q.shape, v.shape[3])
         return not (is_empty or options.dropout_p) and all(x is None for x in uncovered)
 
-    def attend(
+    def attention(
         self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the result before any sinks, and `lse` as `[B, H, Lq, 1]`."""
+    ) -> AttentionOutput:
         _require_trace(q)
         scale = float(options.scale)
         if options.scale_tensor is not None:
@@ -203,15 +201,14 @@ class Ipu:
             "Attention", inputs, index, examples, scale=scale, softcap=float(options.softcap)
         )
         lse = parts.sum(3, keepdim=True)
-        if not options.returns_lse:
-            return out, lse
         # PopART silently drops all the gradients of an op if one of its outputs reaches the loss
         # only through `detach` or a comparison.
-        return _tied(out, lse), _tied(lse, out)
+        if options.returns_lse:
+            out, lse = _tied(out, lse), _tied(lse, out)
+        return score_mods.as_output(*score_mods.finish(out, lse, options, q.dtype))
 
-    def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
-        # Smaller blocks would copy the keys more often, and make more views to compile.
-        return max(1, min(64, q.shape[2])), max(1, min(64, k.shape[2]))
+    # Smaller blocks would copy the keys more often, and make more views to compile.
+    pattern_block = staticmethod(Portable().pattern_block)
 
 
 class StandardOps(Portable):

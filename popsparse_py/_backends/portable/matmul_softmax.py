@@ -145,6 +145,9 @@ class Portable:
         means = blocks.sum_into(weighted.new_zeros(row_shape), rows, weighted.sum(3, keepdim=True))
         return (weighted - probabilities * means.index_select(1, rows)).to(grad.dtype)
 
+    def supports_fused_attention(self, *_: object) -> bool:
+        return False
+
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
         return max(1, min(64, q.shape[2])), max(1, min(64, k.shape[2]))
 

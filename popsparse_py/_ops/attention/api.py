@@ -7,24 +7,18 @@ from typing import Any, Sequence
 from torch import Tensor
 
 from ... import _backends
-from ..._backends.interface import (
-    AttentionOptions,
-    TopKConfig,
-)
-from ..._backends.ipu import Ipu
-from ..._backends.portable import blocks, score_mods
-from ..._compat import autocast, tracing
-from ..._layout.arithmetic import Pair
+from ..._backends.interface import AttentionOptions, TopKConfig
+from ..._backends.portable.blocks import is_export_or_ipu_trace
+from ..._compat import tracing
 from ...layout import Layout
 from ...patterns import Pattern
 from ...selection import Selection, TopK
 from .. import dispatch
 from ..export import keep_kernels
-from ..topk import select as choosing
-from . import checks, layout_cache, offsets, pattern_args, unfused
+from ..topk.select import block_indices
+from . import checks, layout_cache, unfused
 from .function import Attention, returned
-from .offsets import Positions
-from .pattern_args import PatternText
+from .offsets import Offsets, check_offsets
 
 
 def attention(
@@ -101,92 +95,50 @@ def attention(
         >>> ps.attention(q[:, :, 3:], q, v, P.sliding_window(2), q_offset=3).flatten()
         tensor([5.])
     """
-    sizes = checks.sizes(q, k, v)
-    if autocast.is_on_anywhere():
-        q, k, v = autocast.cast(q, k, v)
-    checks.types(q, k, v)
-    checked: Any = checks.mask(mask, sizes)
-    topk = None if select is None else _topk_config(select)
-    uses_offsets = relative_bias is not None or topk is not None
-    takes_offsets = uses_offsets or select is not None
-    starts = offsets.check(
-        q_offset, k_offset, q, sizes.queries, sizes.keys, checked, uses_offsets, takes_offsets
-    )
-    options = checks.options(
-        q,
-        k,
-        sizes,
-        starts,
-        key_mask=key_mask,
-        segment_ids=segment_ids,
-        scale=scale,
-        softcap=softcap,
-        relative_bias=relative_bias,
-        bias=bias,
-        sinks=sinks,
-        dropout_p=dropout_p,
-        return_lse=return_lse,
-    )
-    if key_mask is not None and blocks.is_export_or_ipu_trace():
-        q = checks.nan_unless_key_mask_is_valid(q, key_mask)
-    if select is not None and isinstance(select, Selection):
-        options = _with_block_indices(options, select.indices, select.block, q, k)
-    if not dispatch.custom_ops_unavailable():
-        return _attend(q, k, v, checked, starts, options, topk)
-    if tracing.is_exporting() and not isinstance(checked, Layout):
-        checked = pattern_args.write(checked)
-    return dispatch.call_outside_dynamo(_attend, q, k, v, checked, starts, options, topk)
+    q, k, v = checks.operands(q, k, v)
+    mask = checks.mask(mask, q, k)
+    if select is not None and not isinstance(select, (Selection, TopK)):
+        raise TypeError(f"select must be a Selection or a TopK, got {type(select).__name__}")
+    topk = select._config() if isinstance(select, TopK) else None
+    needed = relative_bias is not None or topk is not None
+    starts = check_offsets(q_offset, k_offset, q, k, mask, needed, needed or select is not None)
+    scoring = bias, scale, dropout_p, softcap, relative_bias, sinks
+    options = checks.options(q, k, starts, key_mask, segment_ids, *scoring, return_lse)
+    if key_mask is not None and is_export_or_ipu_trace():
+        q = checks.nan_if_additive(q, key_mask)
+    if isinstance(select, Selection):
+        options = checks.with_selection(options, select._indices, select._block, q, k)
+    return _attend(q, k, v, mask, starts, options, topk)
 
 
 def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Layout | Sequence[Pattern] | PatternText,
-    starts: Positions,
+    mask: Layout | Sequence[Pattern],
+    starts: Offsets,
     options: AttentionOptions,
     topk: TopKConfig | None,
 ) -> Tensor | tuple[Tensor, Tensor]:
+    if dispatch.custom_ops_unavailable():
+        return dispatch.call_outside_dynamo(_attend, q, k, v, mask, starts, options, topk)
     backend = _backends.name_for(q)
     if backend == "portable" and keep_kernels.covers(mask, options, topk):
         return keep_kernels.attention(q, k, v, mask, starts, options, topk)
-    if isinstance(mask, Layout):
-        layout = mask
-    else:
-        selects = topk is not None or options.block_indices is not None
-        layout = layout_cache.lower(mask, q, k, starts, backend, selects)
+    selects = topk is not None or options.block_indices is not None
+    layout = layout_cache.lower(mask, q, k, starts, backend, selects)
     if topk is not None:
-        indices = choosing.indices(q, k, mask, layout, starts, options, topk, None, backend)
-        options = _with_block_indices(options, indices, (topk.height, topk.width), q, k)
-    if options.block_indices is not None and blocks.is_export_or_ipu_trace():
+        masks = checks.Masks(options.key_mask, options.q_segments, options.k_segments)
+        indices = block_indices(layout, backend, q, k, mask, masks, starts, topk, None)
+        options = checks.with_selection(options, indices, (topk.height, topk.width), q, k)
+    if options.block_indices is not None and is_export_or_ipu_trace():
         q = checks.nan_if_over_budget(q, options.block_indices)
     inputs = q, k, v, options.scale_tensor, options.relative_bias, options.bias, options.sinks
     if tracing.is_compiling():
         return dispatch.runner(Attention, backend, *inputs)(layout, backend, q, k, v, *options)
     kernels = _backends.load(backend)
-    if isinstance(kernels, Ipu) and kernels.supports_fused_attention(q, v, layout._index, options):
-        out, lse = kernels.attend(q, k, v, layout._index, options)
-        return returned(score_mods.as_output(*score_mods.finish(out, lse, options, q.dtype)))
-    if backend not in _backends.NATIVE or not kernels.supports_fused_attention(
-        q, v, layout._index, options
-    ):
+    if not kernels.supports_fused_attention(q, v, layout._index, options):
         return returned(unfused.attention(q, k, v, layout, options, backend))
-    if dispatch.needs_grad(*inputs):
+    if dispatch.needs_grad(*inputs) and backend in _backends.NATIVE:
         return Attention.apply(layout, backend, q, k, v, *options)
     return returned(kernels.attention(q, k, v, layout._index, options))
-
-
-def _topk_config(select: Any) -> TopKConfig | None:
-    if not isinstance(select, (Selection, TopK)):
-        raise TypeError(f"select must be a Selection or a TopK, got {type(select).__name__}")
-    return select._config() if isinstance(select, TopK) else None
-
-
-def _with_block_indices(
-    options: AttentionOptions, indices: Tensor, block: Pair, q: Tensor, k: Tensor
-) -> AttentionOptions:
-    # Older versions of Dynamo cannot trace `_replace`.
-    fields: dict[str, Any] = dict(zip(AttentionOptions._fields, options))
-    fields["block_indices"] = checks.indices(indices, block[0], q, k)
-    fields["q_block_size"], fields["kv_block_size"] = block
-    return AttentionOptions(*fields.values())

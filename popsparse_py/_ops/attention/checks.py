@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,24 +14,27 @@ from ..._backends.portable.blocks import is_export_or_ipu_trace
 from ..._backends.portable.topk import OVER_BUDGET
 from ..._compat import autocast, autograd, tracing
 from ..._compat.custom_op import custom_op
+from ..._layout.arithmetic import Pair
 from ..._utils import checks
 from ...layout import Layout
 from ...patterns import Pattern
 from .. import dispatch
-from .offsets import Positions
+from .offsets import Offsets
 
 _NO_OPTIONS = AttentionOptions()._asdict()  # torch 2.0 cannot compile a named tuple's defaults
+_SELECTION = AttentionOptions._fields.index("block_indices")
 
 
-class Sizes(NamedTuple):
-    batch: int
-    heads: int
-    queries: int
-    keys: int
+class Masks(NamedTuple):
+    """Those of `AttentionOptions`."""
+
+    key_mask: Tensor | None
+    q_segments: Tensor | None
+    k_segments: Tensor | None
 
 
-def sizes(q: Tensor, k: Tensor, v: Tensor, has_v: bool = True) -> Sizes:
-    """A call that has no `v` passes `k` in its place."""
+def operands(q: Tensor, k: Tensor, v: Tensor, has_v: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+    """Checks them, and applies autocast. A call that has no `v` passes `k` in its place."""
     checks.tensor("q", q)
     checks.tensor("k", k)
     checks.tensor("v", v)
@@ -45,58 +48,60 @@ def sizes(q: Tensor, k: Tensor, v: Tensor, has_v: bool = True) -> Sizes:
     elif q_shape[1] == 0 or k_shape[1] == 0 or q_shape[1] % k_shape[1]:
         rule = "the heads of q must be a positive multiple of the heads of k"
     else:
-        return Sizes(q_shape[0], q_shape[1], q_shape[2], k_shape[2])
+        if autocast.is_on_anywhere():
+            q, k = autocast.cast(q, k)
+            v = autocast.cast(v)[0] if has_v else k
+        checks.floating("q", q)
+        checks.alike("k", k, "q", q)
+        checks.alike("v", v, "q", q)
+        return q, k, v
     if not has_v:
         raise ValueError(f"{rule}, got q {tuple(q_shape)} and k {tuple(k_shape)}")
     raise ValueError(f"{rule}, got q {tuple(q_shape)}, k {tuple(k_shape)} and v {tuple(v_shape)}")
 
 
-def types(q: Tensor, k: Tensor, v: Tensor) -> None:
-    checks.floating("q", q)
-    checks.alike("k", k, "q", q)
-    checks.alike("v", v, "q", q)
-
-
-def mask(given: Any, sizes: Sizes) -> Layout | Sequence[Pattern]:
+def mask(given: Any, q: Tensor, k: Tensor) -> Layout | tuple[Pattern, ...]:
     if isinstance(given, Pattern):
         return (given,)
+    (_, heads, queries, _), keys = q.shape, k.shape[2]
     if isinstance(given, Layout):
-        if given.shape != (sizes.queries, sizes.keys):
+        if given.shape != (queries, keys):
             raise ValueError(
-                f"mask must be a layout for {sizes.queries} queries and {sizes.keys} keys, "
+                f"mask must be a layout for {queries} queries and {keys} keys, "
                 f"got shape {given.shape}"
             )
-        if given.groups != 1 and given.groups != sizes.heads:
-            raise ValueError(
-                f"mask must have 1 group or one per head, {sizes.heads}, got {given.groups}"
-            )
-    elif not isinstance(given, (list, tuple)) or not all(isinstance(p, Pattern) for p in given):
+        if given.groups != 1 and given.groups != heads:
+            raise ValueError(f"mask must have 1 group or one per head, {heads}, got {given.groups}")
+        return given
+    if not isinstance(given, (list, tuple)) or not all(isinstance(p, Pattern) for p in given):
         raise TypeError(
             f"mask must be a Layout, a Pattern or a list of patterns, got {type(given).__name__}; "
             "Layout.from_dense_mask converts a tensor"
         )
-    elif len(given) != sizes.heads:
-        raise ValueError(
-            f"mask must list one pattern for each of {sizes.heads} heads, got {len(given)}"
-        )
-    return given
+    if len(given) != heads:
+        raise ValueError(f"mask must list one pattern for each of {heads} heads, got {len(given)}")
+    return tuple(given)
+
+
+def masks(key_mask: Any, segment_ids: Any, q: Tensor, k: Tensor) -> Masks:
+    kept = None if key_mask is None else bool_key_mask(key_mask, q, k)
+    of_queries, of_keys = (None, None) if segment_ids is None else _segments(segment_ids, q, k)
+    return Masks(kept, of_queries, of_keys)
 
 
 def options(
     q: Tensor,
     k: Tensor,
-    sizes: Sizes,
-    positions: Positions,
-    *,
+    starts: Offsets,
     key_mask: Any,
     segment_ids: Any,
-    scale: Any = None,
-    softcap: Any = None,
-    relative_bias: Any = None,
-    bias: Any = None,
-    sinks: Any = None,
-    dropout_p: Any = 0.0,
-    return_lse: Any = False,
+    bias: Any,
+    scale: Any,
+    dropout_p: Any,
+    softcap: Any,
+    relative_bias: Any,
+    sinks: Any,
+    lse: Any,
 ) -> AttentionOptions:
     """Checks the keyword arguments. It skips the defaults, which counts in a tiny call."""
     fields = _NO_OPTIONS.copy()
@@ -109,66 +114,58 @@ def options(
     if softcap is not None:
         fields["softcap"] = _softcap(softcap)
     if relative_bias is not None:
-        fields["relative_bias"] = _relative_bias(relative_bias, q, sizes)
-        distance = positions.distance(q)
-        fields["distances" if isinstance(distance, Tensor) else "distance"] = distance
+        fields["relative_bias"] = _relative_bias(relative_bias, q)
+        fields["distance"], fields["distances"] = starts.distance(q)
         fields["relative_bias_requires_grad"] = dispatch.needs_grad(relative_bias)
     if bias is not None:
-        fields["bias"] = _bias(bias, q, sizes)
+        fields["bias"] = _bias(bias, q, k)
         fields["bias_requires_grad"] = dispatch.needs_grad(bias)
     if key_mask is not None:
         fields["key_mask"] = bool_key_mask(key_mask, q, k)
     if segment_ids is not None:
         fields["q_segments"], fields["k_segments"] = _segments(segment_ids, q, k)
     if sinks is not None:
-        fields["sinks"] = _sinks(sinks, q, sizes)
+        fields["sinks"] = _sinks(sinks, q)
     if type(dropout_p) is not float or dropout_p != 0:
         fields["dropout_p"] = checks.share("dropout_p", dropout_p)
         if dropout_p and not tracing.running_on_ipu():
             fields["seed"] = autograd.random_seed(q.device)
-    if return_lse is not False:
-        if return_lse is not True:
-            raise TypeError(f"return_lse must be True or False, got {return_lse!r}")
+    if lse is not False:
+        if lse is not True:
+            raise TypeError(f"return_lse must be True or False, got {lse!r}")
         fields["returns_lse"] = True
     return AttentionOptions(*fields.values())
 
 
-def without_positions(
-    q: Tensor, k: Tensor, v: Tensor, patterns: Any, **keywords: Any
-) -> tuple[Tensor, Tensor, Tensor, Any, AttentionOptions]:
-    """Runs every check, for a caller that computes the offsets itself and takes no bias."""
-    checked_sizes = sizes(q, k, v)
-    if autocast.is_on_anywhere():
-        q, k, v = autocast.cast(q, k, v)
-    types(q, k, v)
-    checked = options(q, k, checked_sizes, Positions(0, 0), **keywords)
-    return q, k, v, mask(patterns, checked_sizes), checked
-
-
-def indices(given: Tensor, height: int, q: Tensor, k: Tensor) -> Tensor:
-    """Checks a `Selection`'s block indices, and returns them as `AttentionOptions` holds them."""
-    checks.same_device("select's indices", given, "q", q)
+def with_selection(
+    options: AttentionOptions, indices: Tensor, block: Pair, q: Tensor, k: Tensor
+) -> AttentionOptions:
+    """Checks a selection's block indices, and returns `options` with them."""
+    checks.same_device("select's indices", indices, "q", q)
     (batch, heads, queries, _), kv_heads = q.shape, k.shape[1]
-    given_batch, groups, rows, length = given.shape
-    wanted_rows = (queries + height - 1) // height
+    own_batch, groups, rows, length = indices.shape
+    wanted_rows = (queries + block[0] - 1) // block[0]
     if (
-        (given_batch != batch and given_batch != 1)
+        (own_batch != batch and own_batch != 1)
         or (groups != 1 and groups != kv_heads and groups != heads)
         or rows != wanted_rows
     ):
         raise ValueError(
             f"select's indices must be [{batch}, G, {wanted_rows}, K] for {queries} queries in "
-            f"rows of {height}, with G one of 1, {kv_heads} and {heads}, "
-            f"got shape {tuple(given.shape)}"
+            f"rows of {block[0]}, with G one of 1, {kv_heads} and {heads}, "
+            f"got shape {tuple(indices.shape)}"
         )
     if length == 0:
-        return q.new_full((1, 1, rows, 1), -1, dtype=torch.int32)
-    return given if given.dtype in (torch.int64, torch.int32) else given.int()
+        indices = q.new_full((1, 1, rows, 1), -1, dtype=torch.int32)
+    elif indices.dtype not in (torch.int64, torch.int32):
+        indices = indices.int()
+    fields: Any = list(options)  # older versions of Dynamo cannot trace `_replace`
+    return AttentionOptions(*fields[:_SELECTION], indices, *block, *fields[_SELECTION + 3 :])
 
 
-def nan_unless_key_mask_is_valid(q: Tensor, key_mask: Tensor | None) -> Tensor:
+def nan_if_additive(q: Tensor, key_mask: Tensor) -> Tensor:
     """For a traced program, which may be unable to raise: makes `q` NaN for an additive mask."""
-    if key_mask is None or not key_mask.dtype.is_signed:
+    if not key_mask.dtype.is_signed:
         return q
     key_mask = key_mask if key_mask.dtype is torch.int64 else key_mask.int()
     return q.masked_fill(_any(key_mask < 0), float("nan"))
@@ -213,25 +210,22 @@ def _softcap(softcap: Any) -> float:
     return min(max(number, 1e-30), 1e30)  # beyond these bounds it could only overflow
 
 
-def _relative_bias(given: Any, q: Tensor, sizes: Sizes) -> Tensor:
-    table = _small_floats("relative_bias", given, q)
-    if (
-        table.dim() != 2
-        or (table.shape[0] != 1 and table.shape[0] != sizes.heads)
-        or table.shape[1] % 2 == 0
-    ):
+def _relative_bias(given: Any, q: Tensor) -> Tensor:
+    table, heads = _small_floats("relative_bias", given, q), q.shape[1]
+    shape = tuple(table.shape)
+    if len(shape) != 2 or (shape[0] != 1 and shape[0] != heads) or shape[1] % 2 == 0:
         raise ValueError(
-            f"relative_bias must be [{sizes.heads} or 1, 2R + 1], for the distances from -R to R, "
-            f"got shape {tuple(table.shape)}"
+            f"relative_bias must be [{heads} or 1, 2R + 1], for the distances from -R to R, "
+            f"got shape {shape}"
         )
     return table
 
 
-def _sinks(given: Any, q: Tensor, sizes: Sizes) -> Tensor:
+def _sinks(given: Any, q: Tensor) -> Tensor:
     sinks = _small_floats("sinks", given, q)
-    if sinks.shape != (sizes.heads,):
+    if sinks.shape != (q.shape[1],):
         raise ValueError(
-            f"sinks must have shape ({sizes.heads},), one for each head, got {tuple(sinks.shape)}"
+            f"sinks must have shape ({q.shape[1]},), one for each head, got {tuple(sinks.shape)}"
         )
     return sinks
 
@@ -298,13 +292,13 @@ def _segments(ids: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     return of_queries, of_keys
 
 
-def _bias(bias: Tensor, q: Tensor, sizes: Sizes) -> Tensor:
+def _bias(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
     checks.tensor("bias", bias)
     checks.floating("bias", bias)
     checks.same_device("bias", bias, "q", q)
-    shape = (1,) * (4 - bias.dim()) + tuple(bias.shape)
+    shape, sizes = (1,) * (4 - bias.dim()) + tuple(bias.shape), (*q.shape[:3], k.shape[2])
     if len(shape) > 4 or any(size != 1 and size != full for size, full in zip(shape, sizes)):
-        raise ValueError(f"bias must broadcast to {tuple(sizes)}, got shape {tuple(bias.shape)}")
+        raise ValueError(f"bias must broadcast to {sizes}, got shape {tuple(bias.shape)}")
     compact = _keeping_infinities(bias) if tracing.running_on_ipu() else autograd.unexpanded(bias)
     if bias.dim() == 4:  # `compact[()]` would be an alias, which PopTorch does not lower
         return compact

@@ -25,14 +25,6 @@ def returned(results: AttentionOutput) -> Tensor | tuple[Tensor, Tensor]:
     return results.out if results.lse is None else (results.out, results.lse)
 
 
-def _is_fused(
-    backend: str, q: Tensor, v: Tensor, layout: Layout, options: AttentionOptions
-) -> bool:
-    return backend in _backends.NATIVE and _backends.load(backend).supports_fused_attention(
-        q, v, layout._index, options
-    )
-
-
 class Attention(torch.autograd.Function):
     """Takes the options flattened, since autograd sees only tensors that are direct arguments."""
 
@@ -56,36 +48,34 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         layout, backend, scalars = ctx.call
-        grad_out, backend = dispatch.grad_output(grads[0], backend)
-        grad_lse, backend = (
-            dispatch.grad_output(grads[1], backend) if grads[1:] else (None, backend)
-        )
-        q, k, v, out, softmax_stats, *tensors = ctx.saved_tensors
-        fields = list(scalars)
-        for n, tensor in zip(_TENSORS, tensors):
+        saved, fields = ctx.saved_tensors, list(scalars)
+        for n, tensor in zip(_TENSORS, saved[5:]):
             fields[n] = tensor
+        tensors = list(saved[:5])
+        for given in grads:
+            grad, backend = dispatch.grad_output(given, backend)
+            tensors.append(grad)
         wanted = [name for name, needed in zip(_INPUTS, ctx.needs_input_grad) if needed]
-        arguments: Any = backend, wanted, q, k, v, out, softmax_stats, grad_out, grad_lse, *fields
         if tracing.is_compiling():
-            found = _attention_backward_operator(layout._handle, *arguments)
+            found = _attention_backward_operator(layout._handle, backend, wanted, tensors, *fields)
         elif torch.is_grad_enabled():
-            found = _NoSecondDerivative.apply(layout, *arguments)
+            call = layout, backend, wanted, tensors, AttentionOptions(*fields)
+            found = _NoSecondDerivative.apply(call, *tensors, *fields)
         else:
-            found = _gradients(layout, *arguments)
+            found = _gradients(layout, backend, wanted, tensors, AttentionOptions(*fields))
         by_name = dict(zip(wanted, found))
         return tuple([by_name.get(name) for name in _INPUTS])
 
 
-def _gradients(layout: Layout, backend: str, wanted: list[str], *arguments: Any) -> list[Tensor]:
-    """The gradient of each input that `wanted` names. The arguments are the backward op's."""
-    q, k, v, out, softmax_stats, grad_out, grad_lse, *fields = arguments
-    options = AttentionOptions(*fields)
-    if _is_fused(backend, q, v, layout, options):
-        results = AttentionOutput(out, softmax_stats, None)
-        grad_output = AttentionGradOutput(grad_out, grad_lse)
-        grads = _backends.load(backend).attention_backward(
-            q, k, v, layout._index, options, results, grad_output, wanted
-        )
+def _gradients(
+    layout: Layout, backend: str, wanted: list[str], tensors: list[Any], options: AttentionOptions
+) -> list[Tensor]:
+    """The gradient of each input that `wanted` names."""
+    q, k, v, out, softmax_stats, grad_out, grad_lse = [*tensors, None][:7]
+    kernels = _backends.load(backend)
+    if kernels.supports_fused_attention(q, v, layout._index, options):
+        results = AttentionOutput(out, softmax_stats, None), AttentionGradOutput(grad_out, grad_lse)
+        grads = kernels.attention_backward(q, k, v, layout._index, options, *results, wanted)
         return [grads[name] for name in wanted]
     # Only tensors pass from a forward custom op to its backward one, so this recomputes.
     with autograd.recording():
@@ -106,8 +96,8 @@ class _NoSecondDerivative(torch.autograd.Function):
     """Raises in a second derivative. Autograd can skip the node that `once_differentiable` adds."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        return tuple(_gradients(*arguments))
+    def forward(ctx: Any, call: Any, *tensors: Any) -> tuple[Tensor, ...]:
+        return tuple(_gradients(*call))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> None:
@@ -116,51 +106,35 @@ class _NoSecondDerivative(torch.autograd.Function):
         )
 
 
-def _fake_attention(
-    layout: Tensor, backend: str, q: Tensor, k: Tensor, v: Tensor, *fields: Any
-) -> list[Tensor]:
+def _fake(layout: Tensor, backend: str, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Any:
     rows, dtype = q.shape[:3], acc_dtype(q.dtype)
-    lse = [q.new_empty(rows, dtype=dtype)] if AttentionOptions(*fields).returns_lse else []
+    lse = [q.new_empty(rows, dtype=dtype)] if options.returns_lse else []
     return [q.new_empty((*rows, v.shape[3])), q.new_empty((*rows, 2), dtype=dtype), *lse]
 
 
-@custom_op(_fake_attention, AttentionOptions)
+@custom_op(_fake)
 def _attention_operator(
-    layout: Tensor, backend: str, q: Tensor, k: Tensor, v: Tensor, *fields: Any
+    layout: Tensor, backend: str, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
 ) -> list[Tensor]:
     """The fields of `AttentionOutput`, without `lse` if there is none."""
-    options, mask = AttentionOptions(*fields), Layout._of_handle(layout)
-    if _is_fused(backend, q, v, mask, options):
-        results = _backends.load(backend).attention(q, k, v, mask._index, options)
+    kernels, mask = _backends.load(backend), Layout._of_handle(layout)
+    if kernels.supports_fused_attention(q, v, mask._index, options):
+        results = kernels.attention(q, k, v, mask._index, options)
     else:
         with torch.no_grad():
-            results = unfused.attention(q, k, v, mask, options, backend)
-        unused = q.new_zeros((*q.shape[:3], 2), dtype=acc_dtype(q.dtype))
-        results = results._replace(softmax_stats=unused)
+            out, _, lse = unfused.attention(q, k, v, mask, options, backend)
+        results = out, q.new_zeros((*q.shape[:3], 2), dtype=acc_dtype(q.dtype)), lse
     return [x.contiguous() for x in results if x is not None]
 
 
-def _fake_backward(
-    layout: Tensor, backend: str, wanted: list[str], q: Tensor, k: Tensor, v: Tensor, *rest: Any
-) -> list[Tensor]:
-    options = AttentionOptions(*rest[-len(AttentionOptions._fields) :])
-    inputs = {"q": q, "k": k, "v": v, **options._asdict()}
+def _fake_backward(layout: Tensor, backend: str, wanted: Any, tensors: Any, options: Any) -> Any:
+    inputs = dict(zip("qkv", tensors), **options._asdict())
     return [inputs[name].new_empty(inputs[name].shape) for name in wanted]
 
 
-@custom_op(_fake_backward, AttentionOptions)
+@custom_op(_fake_backward)
 def _attention_backward_operator(
-    layout: Tensor,
-    backend: str,
-    wanted: list[str],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    softmax_stats: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    *fields: Any,
+    layout: Tensor, backend: str, wanted: list[str], saved: list[Tensor], options: AttentionOptions
 ) -> list[Tensor]:
-    arguments: Any = backend, wanted, q, k, v, out, softmax_stats, grad_out, grad_lse, *fields
-    return [x.contiguous() for x in _gradients(Layout._of_handle(layout), *arguments)]
+    grads = _gradients(Layout._of_handle(layout), backend, wanted, saved, options)
+    return [x.contiguous() for x in grads]

@@ -20,12 +20,12 @@ from ..._layout.arithmetic import Pair
 from ..._layout.index import BlockIndex, Geometry
 from ..._layout.lowering import Offset, Spec
 from ...layout import Layout
-from ...patterns import Pattern
 from . import pattern_args
-from .offsets import Positions
+from .offsets import FROM_ZERO, Offsets
 from .pattern_args import PatternText
 
 _SELECTION_BLOCK = 256
+_ONE_FULL_BLOCK: Any = [np.array(x, np.int32) for x in ([0, 1], [0], [bitmask.FULL])]
 _MAX_ENTRIES = 64
 _MAX_BYTES = 2**27  # the latest entry stays whatever its size, as the next layer will want it
 
@@ -37,34 +37,22 @@ os.register_at_fork(
 )
 
 
-def lower(
-    patterns: Sequence[Pattern] | PatternText,
-    q: Tensor,
-    k: Tensor,
-    positions: Positions,
-    backend: str,
-    selects: bool,
-) -> Layout:
-    """The layout for `q` and `k`: a group for each pattern, at each batch element's offsets."""
-    if isinstance(patterns, PatternText):
-        specs, calls_function = pattern_args.read(patterns), len(patterns.functions) > 0
-    elif tracing.is_compiling():
-        text = pattern_args.write(patterns)
-        numbers = [0 if isinstance(x, Tensor) else x for x in positions]
-        tensors = [x if isinstance(x, Tensor) else None for x in positions]
-        handle = _lower_operator(
-            q.detach(), k.detach(), *text, *numbers, *tensors, backend, selects
-        )
+def lower(mask: Any, q: Tensor, k: Tensor, starts: Offsets, backend: str, selects: bool) -> Layout:
+    """Patterns as a layout for `q` and `k`: a group for each, at each batch element's offsets."""
+    if isinstance(mask, Layout):
+        return mask
+    if tracing.is_compiling():
+        text = pattern_args.write(mask)
+        handle = _lower_operator(q.detach(), k.detach(), *text, *starts, backend, selects)
         return Layout._in_graph(handle)
-    else:
-        specs, calls_function = [], False
-        for pattern in patterns:
-            specs.append(pattern._spec)
-            calls_function = calls_function or len(pattern._functions) > 0
+    specs, calls_function, is_full = [], False, True
+    for pattern in mask:
+        specs.append(pattern._spec)
+        calls_function = calls_function or len(pattern._functions) > 0
+        is_full = is_full and pattern._spec.name == "full"
     shape = int(q.shape[2]), int(k.shape[2])
     # Offsets on a device are read only if the blocks depend on them.
-    is_full = specs[0].name == "full" and all(spec.name == "full" for spec in specs)
-    offsets: Any = ((0, 0),) if is_full else positions.offsets()
+    offsets = (FROM_ZERO if is_full else starts).pairs()
     if not selects:
         block = _backends.load(backend).pattern_block(q, k)
     elif _is_one_whole_row(specs, shape, offsets):
@@ -96,9 +84,8 @@ def _is_one_whole_row(specs: Sequence[Spec], shape: Pair, offsets: Sequence[Offs
 @functools.lru_cache(64)
 def whole_row(keys: int) -> Layout:
     """The layout of one query that attends to all keys."""
-    offsets, cols, tile_ids = (np.array(x, np.int32) for x in ([0, 1], [0], [bitmask.FULL]))
     no_tiles = np.zeros((0, bitmask.byte_count((1, keys))), np.uint8)
-    return Layout(BlockIndex(Geometry((1, keys), (1, keys)), offsets, cols, tile_ids, no_tiles))
+    return Layout(BlockIndex(Geometry((1, keys), (1, keys)), *_ONE_FULL_BLOCK, no_tiles))
 
 
 def _remember(key: Hashable, layout: Layout) -> None:
@@ -113,21 +100,7 @@ def _remember(key: Hashable, layout: Layout) -> None:
 
 @custom_op(lambda *_: torch.empty(1, dtype=torch.int64, device="cpu"))
 def _lower_operator(
-    q: Tensor,
-    k: Tensor,
-    form: str,
-    numbers: list[int],
-    functions: list[Tensor],
-    q_offset: int,
-    k_offset: int,
-    q_offsets: Tensor | None,
-    k_offsets: Tensor | None,
-    backend: str,
-    selects: bool,
+    q: Tensor, k: Tensor, text: PatternText, starts: Offsets, backend: str, selects: bool
 ) -> Tensor:
     """A custom op of its own, so that the backward pass gets the forward pass's layout."""
-    text = PatternText(form, numbers, functions)
-    positions = Positions(
-        q_offset if q_offsets is None else q_offsets, k_offset if k_offsets is None else k_offsets
-    )
-    return handles.make(lower(text, q, k, positions, backend, selects)._index)
+    return handles.make(lower(pattern_args.read(text), q, k, starts, backend, selects)._index)

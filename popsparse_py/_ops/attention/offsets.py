@@ -15,78 +15,77 @@ from ...layout import Layout
 from ...patterns import Pattern
 
 
-class Positions(NamedTuple):
-    """The positions of the first query and the first key: each a number, or int64 `[B]`.
+class Offsets(NamedTuple):
+    """The positions of the first query and the first key. A tensor takes the place of its number.
 
     A tensor that came from the host stays there, where lowering can read it without a host sync.
     """
 
-    queries: int | Tensor
-    keys: int | Tensor
+    q_offset: int
+    k_offset: int
+    q_offsets: Tensor | None  # int64 [B]
+    k_offsets: Tensor | None
 
-    def offsets(self) -> tuple[Positions, ...]:
+    def pairs(self) -> tuple[Any, ...]:
         """As Python numbers: a pair for each batch element, or one pair for all."""
-        queries, keys = self
-        if type(queries) is int and type(keys) is int:
-            return (self,)
-        rows, cols = _as_numbers("q_offset", queries), _as_numbers("k_offset", keys)
+        if self.q_offsets is None and self.k_offsets is None:
+            return (self[:2],)
+        rows = [self[0]] if self.q_offsets is None else _as_numbers("q_offset", self.q_offsets)
+        cols = [self[1]] if self.k_offsets is None else _as_numbers("k_offset", self.k_offsets)
         count = max(len(rows), len(cols))
-        return tuple(map(Positions, rows * (count // len(rows)), cols * (count // len(cols))))
+        return tuple(zip(rows * (count // len(rows)), cols * (count // len(cols))))
 
-    def distance(self, q: Tensor) -> int | Tensor:
-        """The first key's position minus the first query's. A tensor is on `q`'s device."""
-        queries, keys = [device_tables.moved(x, q) if isinstance(x, Tensor) else x for x in self]
-        return keys - queries
+    def distance(self, q: Tensor) -> tuple[int, Any]:
+        """The `distance` and `distances` of `AttentionOptions`."""
+        if self.q_offsets is None and self.k_offsets is None:
+            return self.k_offset - self.q_offset, None
+        rows = self.q_offset if self.q_offsets is None else device_tables.moved(self.q_offsets, q)
+        cols = self.k_offset if self.k_offsets is None else device_tables.moved(self.k_offsets, q)
+        return 0, cols - rows
 
 
-_FROM_ZERO = Positions(0, 0)
+FROM_ZERO = Offsets(0, 0, None, None)
 
 
-def check(
-    q_offset: Any,
-    k_offset: Any,
-    q: Tensor,
-    queries: int,
-    keys: int,
-    mask: Layout | Sequence[Pattern],
-    are_needed: bool,
-    are_allowed: bool,
-) -> Positions:
-    """Checks both offsets.
+def check_offsets(
+    q_offset: Any, k_offset: Any, q: Tensor, k: Tensor, mask: Any, needed: bool, allowed: bool
+) -> Offsets:
+    """Checks both offsets against a mask: a layout, or patterns.
 
-    `are_needed`: something reads them even under `full()`. `are_allowed`: they may be given with
-    a layout, which has no use for them itself.
+    They are `needed` if something reads them even under `full()`, and `allowed` if they may be
+    given with a layout, which has no use for them itself.
     """
+    queries, keys = q.shape[2], k.shape[2]
     if q_offset is None and type(k_offset) is int and k_offset == 0 and queries == keys:
-        return _FROM_ZERO
-    must_read = not are_allowed if isinstance(mask, Layout) else _has_positions(mask)
-    of_keys = _position("k_offset", k_offset, q, must_read)
-    of_queries = of_keys if q_offset is None else _position("q_offset", q_offset, q, must_read)
-    if isinstance(mask, Layout) and not are_allowed:
-        if isinstance(of_queries, Tensor) or isinstance(of_keys, Tensor) or of_queries or of_keys:
+        return FROM_ZERO
+    is_refused = isinstance(mask, Layout) and not allowed
+    must_read = is_refused or _has_positions(mask)
+    col, cols = _position("k_offset", k_offset, q, must_read)
+    row, rows = (col, cols) if q_offset is None else _position("q_offset", q_offset, q, must_read)
+    if is_refused:
+        if rows is not None or cols is not None or row or col:
             raise ValueError(
                 f"a layout takes no offsets, got q_offset={q_offset} and k_offset={k_offset}: "
                 "give them to Layout.from_pattern, or pass the pattern itself. With a layout, "
                 "they apply only to relative_bias and select"
             )
-    elif q_offset is None and queries != keys and (are_needed or _has_positions(mask)):
-        aligned = f"k_offset + {keys - queries}"
+    elif q_offset is None and queries != keys and (needed or must_read):
+        aligned = col + keys - queries if cols is None else f"k_offset + {keys - queries}"
         raise ValueError(
-            f"q_offset is needed, as there are {queries} queries and {keys} keys: pass q_offset="
-            f"{aligned if isinstance(of_keys, Tensor) else of_keys + keys - queries} "
-            "to align their ends, as in decoding"
+            f"q_offset is needed, as there are {queries} queries and {keys} keys: "
+            f"pass q_offset={aligned} to align their ends, as in decoding"
         )
-    return Positions(of_queries, of_keys)
+    return Offsets(row, col, rows, cols)
 
 
 def _has_positions(mask: Layout | Sequence[Pattern]) -> bool:
     return not isinstance(mask, Layout) and any(pattern._spec.name != "full" for pattern in mask)
 
 
-def _position(name: str, value: Any, q: Tensor, must_read: bool) -> int | Tensor:
-    """A tensor stays on its device, with no host sync, unless lowering `must_read` it."""
+def _position(name: str, value: Any, q: Tensor, must_read: bool) -> tuple[int, Tensor | None]:
+    """A number, or 0 and a tensor. One on a device is read only if lowering `must_read` it."""
     if type(value) is int or not isinstance(value, Tensor):
-        return checks.integer(name, value, -MAX_POSITION, MAX_POSITION)
+        return checks.integer(name, value, -MAX_POSITION, MAX_POSITION), None
     checks.tensor(name, value)
     if value.dtype not in checks.INTEGER_DTYPES:
         checks.not_wide_unsigned(name, value)
@@ -110,9 +109,9 @@ def _position(name: str, value: Any, q: Tensor, must_read: bool) -> int | Tensor
     elif is_readable:
         numbers = _as_numbers(name, value)
         if len(numbers) == 1:
-            return numbers[0]
+            return numbers[0], None
     device = value.device if is_readable and value.is_cpu else q.device
-    return value.to(device, torch.int64).reshape(-1).expand(q.shape[0])
+    return 0, value.to(device, torch.int64).reshape(-1).expand(q.shape[0])
 
 
 def _is_readable(tensor: Tensor) -> bool:
@@ -120,10 +119,8 @@ def _is_readable(tensor: Tensor) -> bool:
     return values is not None and values.dim() == tensor.dim()
 
 
-def _as_numbers(name: str, position: int | Tensor) -> list[int]:
+def _as_numbers(name: str, position: Tensor) -> list[int]:
     """One number for each batch element, or a single one if they are all the same."""
-    if not isinstance(position, Tensor):
-        return [position]
     if not _is_readable(position):
         raise ValueError(
             f"{name} decides which blocks a pattern keeps, so as a tensor it cannot be exported, "

@@ -19,13 +19,13 @@ _NUMBER, _FUNCTION = "#", "?"
 class PatternText(NamedTuple):
     form: str  # the specs as nested brackets, with a symbol in place of each number and function
     numbers: list[int]
-    functions: Sequence[Tensor | int]  # handles or, in an export, tokens
+    functions: list[Tensor]  # handles or, in an export, their tokens
 
 
 def write(patterns: Sequence[Pattern]) -> PatternText:
     words: list[str] = []
     numbers: list[int] = []
-    tokens: list[int] = []
+    tokens: list[Any] = []
 
     def add(item: Any) -> None:
         if isinstance(item, tuple):
@@ -51,7 +51,8 @@ def write(patterns: Sequence[Pattern]) -> PatternText:
     return PatternText(" ".join(words), numbers, tokens if tracing.is_exporting() else functions)
 
 
-def read(text: PatternText) -> list[Spec]:
+def read(text: PatternText) -> list[Pattern]:
+    """The patterns, for lowering only: each holds the handles of all their functions."""
     supplies = {_NUMBER: iter(text.numbers), _FUNCTION: map(handles.resolve, text.functions)}
     unfinished: list[list[Any]] = [[]]
     for word in text.form.split():
@@ -64,7 +65,7 @@ def read(text: PatternText) -> list[Spec]:
             unfinished[-1].append(next(supplies[word]))
         else:
             unfinished[-1].append(int(word) if word.isdigit() else word)
-    return [_spec(*fields) for fields in unfinished[0]]
+    return [Pattern(_spec(*fields), tuple(text.functions)) for fields in unfinished[0]]
 
 
 def _spec(name: str, arguments: tuple[Any, ...], parts: tuple[Any, ...]) -> Spec:

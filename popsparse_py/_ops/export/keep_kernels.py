@@ -12,12 +12,10 @@ from torch import Tensor
 
 from ..._backends.interface import AttentionOptions, TopKConfig
 from ..._compat import tracing, versions
-from ..._layout.lowering import Spec
 from ...layout import Layout
 from ...patterns import Pattern
-from ..attention import layout_cache, pattern_args
-from ..attention.offsets import Positions
-from ..attention.pattern_args import PatternText
+from ..attention import layout_cache
+from ..attention.offsets import FROM_ZERO, Offsets
 from . import mask_args
 
 _ops = torch.ops.popsparse_py
@@ -100,38 +98,36 @@ def quantized_linear(
     return _ops.quantized_linear_v1.default(input, weight, scale, bias, stored)
 
 
-def covers(
-    mask: Layout | Sequence[Pattern] | PatternText,
-    options: AttentionOptions,
-    rule: TopKConfig | None,
-) -> bool:
-    """Whether to emit this attention, or this block selection, as one custom op."""
+def covers(mask: Any, options: AttentionOptions, rule: TopKConfig | None) -> bool:
+    """Whether to emit this attention as one custom op. `mask` is a layout or patterns."""
     if not is_on():
         return False
     for name, value, default in zip(options._fields, options, AttentionOptions()):
         if name not in _STORED_OPTIONS and (isinstance(value, Tensor) or value != default):
             return False
     # TopK reads document boundaries from the pattern, but a function is stored as a layout.
-    return rule is None or isinstance(mask, Layout) or _specs(mask) is not None
+    return rule is None or not calls_function(mask)
 
 
 def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Layout | Sequence[Pattern] | PatternText,
-    starts: Positions,
+    mask: Layout | Sequence[Pattern],
+    starts: Offsets,
     options: AttentionOptions,
     rule: TopKConfig | None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    if not isinstance(mask, Layout) and _specs(mask) is None:  # a program cannot hold a function
+    if calls_function(mask):  # a program cannot hold a function
         mask = layout_cache.lower(mask, q, k, starts, "cpu", options.block_indices is not None)
-        starts = Positions(0, 0) if options.relative_bias is None else starts
+        starts = FROM_ZERO if options.relative_bias is None else starts
     out, *lse = _ops.attention_v1.default(
         q,
         k,
         v,
-        *_mask_arguments(mask, starts, options),
+        *_write_mask(mask),
+        *starts,
+        *(options.key_mask, options.q_segments, options.k_segments),
         "" if rule is None else _write_rule(rule),
         options.block_indices,
         options.q_block_size,
@@ -148,35 +144,20 @@ def attention(
 
 
 def choose(
-    q: Tensor,
-    k: Tensor,
-    mask: Layout | Sequence[Pattern] | PatternText,
-    starts: Positions,
-    options: AttentionOptions,
-    rule: TopKConfig,
+    q: Tensor, k: Tensor, mask: Any, starts: Offsets, masks: Sequence[Any], rule: TopKConfig
 ) -> Tensor:
-    masks = _mask_arguments(mask, starts, options)
-    return _ops.choose_v1.default(q.detach(), k.detach(), *masks, _write_rule(rule))
+    arguments = *_write_mask(mask), *starts, *masks, _write_rule(rule)
+    return _ops.choose_v1.default(q.detach(), k.detach(), *arguments)
 
 
-def _specs(patterns: Sequence[Pattern] | PatternText) -> list[Spec] | None:
-    """Returns the patterns' specs, or None if one of the patterns calls a function."""
-    if isinstance(patterns, PatternText):
-        return None if patterns.functions else pattern_args.read(patterns)
-    return None if any(x._functions for x in patterns) else [x._spec for x in patterns]
+def calls_function(mask: Layout | Sequence[Pattern]) -> bool:
+    return not isinstance(mask, Layout) and any(pattern._functions for pattern in mask)
 
 
-def _mask_arguments(
-    mask: Layout | Sequence[Pattern] | PatternText, starts: Positions, options: AttentionOptions
-) -> list[Any]:
-    """Returns the arguments that `attention_v1` and `choose_v1` share."""
+def _write_mask(mask: Layout | Sequence[Pattern]) -> tuple[Tensor | None, str]:
     if isinstance(mask, Layout):
-        stored: Any = mask_args.write_layout(mask), ""
-    else:
-        stored = None, mask_args.write_patterns(_specs(mask) or ())
-    numbers = [0 if isinstance(x, Tensor) else x for x in starts]
-    tensors = [x if isinstance(x, Tensor) else None for x in starts]
-    return [*stored, *numbers, *tensors, options.key_mask, options.q_segments, options.k_segments]
+        return mask_args.write_layout(mask), ""
+    return None, mask_args.write_patterns([pattern._spec for pattern in mask])
 
 
 def _write_rule(rule: TopKConfig) -> str:

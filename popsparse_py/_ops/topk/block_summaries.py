@@ -35,7 +35,7 @@ class PooledKeys(NamedTuple):
     values: Tensor
     counts: Tensor
     rest: Tensor  # [B or 1, Hkv, fewer keys than a block, D]
-    kept: Tensor | None  # bool [B, Lk], with no padding: the key mask that they were pooled under
+    kept: Tensor | None = None  # bool [B, Lk], unpadded: the key mask that they were pooled under
 
     def length(self, width: int) -> int:
         return (self.values.shape[2] - _PADDING) * width + self.rest.shape[2] - _PADDING
@@ -46,15 +46,18 @@ def summarise(
 ) -> PooledKeys:
     """`k` and `kept` are the whole cache or, if shorter than `previous`, only its new part."""
     if dispatch.custom_ops_unavailable():
-        return PooledKeys(
-            *dispatch.call_outside_dynamo(summarise, k, kept, width, bounds, previous)
-        )
+        found = dispatch.call_outside_dynamo(summarise, k, kept, width, bounds, previous)
+        return PooledKeys(*found)
     backend = _backends.name_for(k)
     if not tracing.is_compiling():
         return _extend(k, kept, width, bounds, backend, previous)
-    fields: Any = (None, None, None, None) if previous is None else previous
-    values, counts, rest, *masks = _summarise_operator(k, kept, width, bounds, backend, *fields)
-    return PooledKeys(values, counts, rest, masks[0] if masks else None)
+    found = _summarise_operator(k, kept, width, bounds, backend, to_list(previous))
+    return PooledKeys(*[*found, None][:4])
+
+
+def to_list(pooled: PooledKeys | None) -> list[Tensor]:
+    """The form that custom ops take and return."""
+    return [] if pooled is None else [x for x in pooled if x is not None]
 
 
 def for_selection(
@@ -96,10 +99,8 @@ def _extend(
     length, cache = old.length(width), k
     if k.shape[2] >= length:
         _require_current(old, k, width, bounds, backend, [length - 1])
-        k, kept = (
-            k.narrow(2, length, k.shape[2] - length),
-            None if kept is None else kept[:, length:],
-        )
+        k = k.narrow(2, length, k.shape[2] - length)
+        kept = None if kept is None else kept[:, length:]
     if kept is not None or old.kept is not None:
         kept = _cat(_or_ones(old.kept, k, length), _or_ones(kept, k, k.shape[2]), 1)
     values, counts, rest = old.values, old.counts, torch.cat([old.rest, k], 2)
@@ -184,13 +185,11 @@ def _cat(first: Tensor, second: Tensor, dim: int) -> Tensor:
     return torch.cat([x.expand(batch, *x.shape[1:]) for x in (first, second)], dim)
 
 
-def _fake(
-    k: Tensor, kept: Tensor | None, width: int, bounds: bool, backend: str, *fields: Any
-) -> list[Tensor]:
-    (_, heads, length, head_dim), old = k.shape, PooledKeys(*fields)
-    if old.values is not None and length < old.length(width):
-        length += old.length(width)
-    masks = [x for x in (kept, old.kept) if x is not None]
+def _fake(k: Tensor, kept: Any, width: int, bounds: bool, backend: str, old: Any) -> list[Tensor]:
+    _, heads, length, head_dim = k.shape
+    if old and length < PooledKeys(*old).length(width):
+        length += PooledKeys(*old).length(width)
+    masks = [x for x in (kept, *old[3:]) if x is not None]
     batch, count = max(x.shape[0] for x in [k, *masks]), _PADDING + length // width
     return [
         k.new_empty((batch, heads, count, head_dim * (1 + bounds)), dtype=acc_dtype(k.dtype)),
@@ -202,18 +201,7 @@ def _fake(
 
 @custom_op(_fake)
 def _summarise_operator(
-    k: Tensor,
-    kept: Tensor | None,
-    width: int,
-    bounds: bool,
-    backend: str,
-    old_values: Tensor | None,
-    old_counts: Tensor | None,
-    old_rest: Tensor | None,
-    old_kept: Tensor | None,
+    k: Tensor, kept: Tensor | None, width: int, bounds: bool, backend: str, old: list[Tensor]
 ) -> list[Tensor]:
-    """The fields of `PooledKeys`, without `kept` if there is none."""
-    fields: Any = old_values, old_counts, old_rest, old_kept
-    old = None if old_values is None else PooledKeys(*fields)
-    results = _extend(k, kept, width, bounds, backend, old)
-    return [x.clone(memory_format=torch.contiguous_format) for x in results if x is not None]
+    results = _extend(k, kept, width, bounds, backend, PooledKeys(*old) if old else None)
+    return [x.clone(memory_format=torch.contiguous_format) for x in to_list(results)]

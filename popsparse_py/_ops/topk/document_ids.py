@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._backends.interface import AttentionOptions
 from ..._backends.portable import blocks
 from ..._compat import tracing
 from ..._layout.index import BlockIndex
 from ..._layout.lowering import Spec
-from ..attention.offsets import Positions
+from ..attention.checks import Masks
+from ..attention.offsets import Offsets
 
 
 class Borders(NamedTuple):
@@ -48,20 +48,14 @@ def _has_documents(spec: Spec) -> bool:
 
 
 def as_segments(
-    given: Borders,
-    q: Tensor,
-    index: BlockIndex,
-    starts: Positions,
-    options: AttentionOptions,
-    width: int,
-) -> AttentionOptions:
-    """Returns `options` with its segments split at the borders that lie inside a key block."""
-    queries, keys = index.shape
-    offsets: Any = starts.offsets()
+    given: Borders, q: Tensor, index: BlockIndex, starts: Offsets, masks: Masks, width: int
+) -> Masks:
+    """Returns `masks` with its segments split at the borders that lie inside a key block."""
+    (queries, keys), offsets = index.shape, starts.pairs()
     cuts = [_inside_blocks(given, start, keys, width) for _, start in offsets]
     most = max(map(len, cuts))
     if most == 0:
-        return options
+        return masks
     # Documents that share no block may share an id, since the layout still separates them.
     of_queries = [
         own.searchsorted(np.arange(queries) + (row - col), "right")
@@ -83,9 +77,9 @@ def as_segments(
         # An odd factor keeps distinct ids distinct, even if the product overflows.
         return side if ids is None else ids.to(side.dtype) * (2 * most + 1) + side
 
-    return options._replace(
-        q_segments=segments(blocks.ROWS, np.array(of_queries), options.q_segments),
-        k_segments=segments(blocks.COLUMNS, of_keys, options.k_segments),
+    return masks._replace(
+        q_segments=segments(blocks.ROWS, np.array(of_queries), masks.q_segments),
+        k_segments=segments(blocks.COLUMNS, of_keys, masks.k_segments),
     )
 
 
