@@ -29,7 +29,7 @@ def sequence_number(node: Any, default: int) -> int:
 
 def materialized(grad: Tensor) -> Tensor:
     """Returns `grad_output` in plain memory. It may be sparse, or a lazy zero or negation."""
-    if tracing.is_compiling():
+    if tracing.is_compiling() or is_batched(grad):
         return grad
     if grad.layout is not torch.strided:
         return grad.to_dense()

@@ -77,9 +77,7 @@ def grad_output(grad: Tensor, backend: str) -> tuple[Tensor, str]:
             "this backward pass runs under a transform or a tracer, but its forward pass did not: "
             'run that with use_backend("portable")'
         )
-    if autograd.is_batched(grad):
-        return grad, "portable"
-    return autograd.materialized(grad), backend
+    return autograd.materialized(grad), "portable" if autograd.is_batched(grad) else backend
 
 
 def custom_ops_unavailable() -> bool:

@@ -138,20 +138,12 @@ def _saved_factors(ctx: Any) -> tuple[Tensor | None, Tensor | None]:
         raise RuntimeError(f"{error} {hint}.") from None
 
 
-def _fake_spmm(
-    values: Tensor,
-    dense: Tensor,
-    layout: Tensor,
-    outer: int,
-    transpose: bool,
-    dense_first: bool,
-    backend: str,
-) -> Tensor:
-    *leading, rows, cols = dense.shape
+def fake_spmm(values: Tensor, dense: Tensor, layout: Tensor, outer: int, *flags: Any) -> Tensor:
+    (*leading, rows, cols), dense_first = dense.shape, flags[1]
     return dense.new_empty((*leading, *((rows, outer) if dense_first else (outer, cols))))
 
 
-@custom_op(_fake_spmm)
+@custom_op(fake_spmm)
 def _spmm_operator(
     values: Tensor,
     dense: Tensor,

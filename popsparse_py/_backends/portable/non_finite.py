@@ -127,7 +127,7 @@ class _SignalBadRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
-        (is_spoilt, has_keys), grads = ctx.saved_tensors, [_strided(x) for x in given]
+        (is_spoilt, has_keys), grads = ctx.saved_tensors, [autograd.materialized(x) for x in given]
         is_bad = _any_row(bad_rows, grads) | (is_spoilt & _any_row(lambda x: x != 0, grads))
         signal = (is_bad & has_keys).to(grads[0].dtype) * _FLAG
         return None, None, signal, *[torch.where(is_bad, 0.0, x) for x in grads]
@@ -144,7 +144,7 @@ class _CheckGradOutput(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [_strided(x) for x in given]
+        grads = [autograd.materialized(x) for x in given]
         if not all(map(can_branch, grads)) or all(map(is_finite, grads)):
             return None, None, None, None, *grads
         is_bad = _any_row(bad_rows, grads)
@@ -153,7 +153,3 @@ class _CheckGradOutput(torch.autograd.Function):
             results = _attend_with_flags(ctx.attend, *inputs)
         nans = torch.autograd.grad(results, inputs, [torch.where(is_bad, x, 0.0) for x in grads])
         return None, *nans, *[torch.where(is_bad, 0.0, x) for x in grads]
-
-
-def _strided(grad: Tensor) -> Tensor:
-    return grad if autograd.is_batched(grad) else autograd.materialized(grad)

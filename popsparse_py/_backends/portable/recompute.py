@@ -152,7 +152,7 @@ class _Recomputed(torch.autograd.Function):
                 yield Chunk(pullback, [*operands, *results], [operands[n] for n in wanted])
 
         results = [(tensors[n].shape, tensors[n].dtype) for n in wanted]
-        grad_outputs = [x if autograd.is_batched(x) else autograd.materialized(x) for x in grads]
+        grad_outputs = map(autograd.materialized, grads)
         derivative = ChunkedOp(chunks, op.operands + len(grads), results)
         found = run(derivative, *tensors[: op.operands], *grad_outputs, *tensors[op.operands :])
         by_position = dict(zip(wanted, found))

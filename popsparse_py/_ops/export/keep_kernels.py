@@ -98,7 +98,7 @@ def quantized_linear(
     return _ops.quantized_linear_v1.default(input, weight, scale, bias, stored)
 
 
-def covers(mask: Any, options: AttentionOptions, rule: TopKConfig | None) -> bool:
+def covers(mask: Any, options: AttentionOptions, topk: TopKConfig | None) -> bool:
     """Whether to emit this attention as one custom op. `mask` is a layout or patterns."""
     if not is_on():
         return False
@@ -106,7 +106,7 @@ def covers(mask: Any, options: AttentionOptions, rule: TopKConfig | None) -> boo
         if name not in _STORED_OPTIONS and (isinstance(value, Tensor) or value != default):
             return False
     # TopK reads document boundaries from the pattern, but a function is stored as a layout.
-    return rule is None or not calls_function(mask)
+    return topk is None or not calls_function(mask)
 
 
 def attention(
@@ -116,7 +116,7 @@ def attention(
     mask: Layout | Sequence[Pattern],
     starts: Offsets,
     options: AttentionOptions,
-    rule: TopKConfig | None,
+    topk: TopKConfig | None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     if calls_function(mask):  # a program cannot hold a function
         mask = layout_cache.lower(mask, q, k, starts, "cpu", options.block_indices is not None)
@@ -128,7 +128,7 @@ def attention(
         *_write_mask(mask),
         *starts,
         *(options.key_mask, options.q_segments, options.k_segments),
-        "" if rule is None else _write_rule(rule),
+        "" if topk is None else _write_topk(topk),
         options.block_indices,
         options.q_block_size,
         options.kv_block_size,
@@ -144,9 +144,9 @@ def attention(
 
 
 def choose(
-    q: Tensor, k: Tensor, mask: Any, starts: Offsets, masks: Sequence[Any], rule: TopKConfig
+    q: Tensor, k: Tensor, mask: Any, starts: Offsets, masks: Sequence[Any], topk: TopKConfig
 ) -> Tensor:
-    arguments = *_write_mask(mask), *starts, *masks, _write_rule(rule)
+    arguments = *_write_mask(mask), *starts, *masks, _write_topk(topk)
     return _ops.choose_v1.default(q.detach(), k.detach(), *arguments)
 
 
@@ -160,14 +160,14 @@ def _write_mask(mask: Layout | Sequence[Pattern]) -> tuple[Tensor | None, str]:
     return None, mask_args.write_patterns([pattern._spec for pattern in mask])
 
 
-def _write_rule(rule: TopKConfig) -> str:
-    """Returns the keystored of `TopK`, as JSON."""
-    keystored = {
-        "keys": rule.blocks * rule.width,
-        "block": (rule.height, rule.width),
-        "local": rule.local,
-        "first": rule.first,
-        "score": "bound" if rule.bounds else "mean",
-        "shared": rule.shared,
+def _write_topk(topk: TopKConfig) -> str:
+    """Returns the keywords of `TopK`, as JSON."""
+    keywords = {
+        "keys": topk.blocks * topk.width,
+        "block": (topk.height, topk.width),
+        "local": topk.local,
+        "first": topk.first,
+        "score": "bound" if topk.bounds else "mean",
+        "shared": topk.shared,
     }
-    return json.dumps(keystored, default=int)
+    return json.dumps(keywords, default=int)

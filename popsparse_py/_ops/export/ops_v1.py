@@ -11,7 +11,6 @@ import functools
 import json
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._backends.interface import acc_dtype
@@ -22,6 +21,7 @@ from ...selection import Selection, TopK
 from .. import int8_linear, matmul
 from ..attention.api import attention
 from ..softmax import softmax
+from ..topk.select import fake_indices
 from .mask_args import read_layout, read_patterns
 
 # A layout, or else patterns. Offsets in tensors take the place of the numbers.
@@ -31,17 +31,10 @@ _MASK_ARGUMENTS = (
 )
 
 
-def _empty_product(
-    values: Tensor, dense: Tensor, layout: Tensor, outer: int, transpose: bool, dense_first: bool
-) -> Tensor:
-    *leading, rows, cols = dense.shape
-    return dense.new_empty((*leading, *((rows, outer) if dense_first else (outer, cols))))
-
-
 @stored_custom_op(
     "matmul_v1(Tensor values, Tensor dense, Tensor layout, int outer, bool transpose, "
     "bool dense_first) -> Tensor",
-    _empty_product,
+    matmul.fake_spmm,
 )
 def _matmul_v1(
     values: Tensor, dense: Tensor, stored: Tensor, outer: int, transpose: bool, dense_first: bool
@@ -115,7 +108,7 @@ def _attention_v1(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
         q,
         k,
         v,
-        **_keystored(*masks),
+        **_keywords(*masks),
         select=_read_rule(rule) if rule else selection,
         scale=scale if scale_tensor is None else scale_tensor,
         softcap=softcap or None,
@@ -127,33 +120,18 @@ def _attention_v1(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
     return [x.contiguous() for x in (results if return_lse else [results])]
 
 
-def _empty_indices(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
-    rule = _read_rule(rest[-1])
-    height, width = rule.block
-    heads, rows = (k if rule.shared else q).shape[1], (q.shape[2] + height - 1) // height
-    count = torch.sym_min(rule.keys // width, (k.shape[2] + width - 1) // width)
-    return q.new_empty((q.shape[0], heads, rows, count), dtype=torch.int64)
-
-
 @stored_custom_op(
-    f"choose_v1(Tensor q, Tensor k, {_MASK_ARGUMENTS}, str rule) -> Tensor", _empty_indices
+    f"choose_v1(Tensor q, Tensor k, {_MASK_ARGUMENTS}, str rule) -> Tensor",
+    lambda q, k, *rest: fake_indices(q, k, _read_rule(rest[-1])._config()),
 )
 def _choose_v1(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
     *masks, rule = rest
-    return _read_rule(rule).choose(q, k, **_keystored(*masks)).indices.contiguous()
+    return _read_rule(rule).choose(q, k, **_keywords(*masks)).indices.contiguous()
 
 
-def _keystored(
-    layout: Tensor | None,
-    patterns: str,
-    q_offset: int,
-    k_offset: int,
-    q_offsets: Tensor | None,
-    k_offsets: Tensor | None,
-    key_mask: Tensor | None,
-    q_segments: Tensor | None,
-    k_segments: Tensor | None,
-) -> dict[str, Any]:
+def _keywords(layout: Tensor | None, patterns: str, *rest: Any) -> dict[str, Any]:
+    """From `_MASK_ARGUMENTS` to those of `attention` and `TopK.choose`."""
+    q_offset, k_offset, q_offsets, k_offsets, key_mask, q_segments, k_segments = rest
     has_segments = q_segments is not None or k_segments is not None
     return {
         "mask": read_patterns(patterns) if layout is None else read_layout(layout),

@@ -85,15 +85,14 @@ def _run(index: Any, backend: str, q: Tensor, k: Tensor, pooled: Any, records: A
     return module.choose(q, k, index, options, config, pooled)
 
 
-def _fake(layout: Tensor, backend: str, q: Tensor, k: Tensor, *rest: Any) -> Tensor:
-    config = rest[-1]
+def fake_indices(q: Tensor, k: Tensor, config: TopKConfig) -> Tensor:
     rows = (q.shape[2] + config.height - 1) // config.height
     count = (k.shape[2] + config.width - 1) // config.width
     groups, budget = (k if config.shared else q).shape[1], torch.sym_min(config.blocks, count)
     return q.new_empty((q.shape[0], groups, rows, budget), dtype=torch.int64)
 
 
-@custom_op(_fake)
+@custom_op(lambda layout, backend, q, k, *rest: fake_indices(q, k, rest[-1]))
 def _choose_operator(
     layout: Tensor,
     backend: str,
