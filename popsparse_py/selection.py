@@ -237,7 +237,7 @@ class TopK:
             The pooled keys of the whole cache.
 
         Raises:
-            ValueError: `previous` is stale. This compares a fixed number of old keys, not them all.
+            ValueError: `previous` is stale. In a long cache, only a sample of keys is compared.
         """
         checks.tensor("k", k)
         if k.dim() != 4 or k.shape[1] == 0:

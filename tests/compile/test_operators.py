@@ -42,7 +42,7 @@ def test_opcheck_of_layout_operators():
     check(ops.from_dense, strided(2, 1, 5, 7), HANDLE, SIZES)
     check(ops.to_dense, values(), HANDLE, SIZES)
     check(ops.kept_keys, torch.randint(2, (3, 4)).mT)
-    check(ops.layer_layout, *layer.buffers(), layer._state._handle, [4, 4, 1, 4, 4, 0])
+    check(ops.layer_layout, *layer.buffers(), layer._state._handle, [4, 4, 1, 4, 4, 0, 1])
     check(ops.lower, q, q, *pattern_args.write([P.sliding_window(2)]), *offsets, "cpu", False)
     # Never cached, so its handles differ from call to call and cannot be compared.
     pattern = P.sliding_window(2) | P.from_function(torch.eq)

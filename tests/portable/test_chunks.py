@@ -109,6 +109,27 @@ def test_a_tracer_follows_the_chunks(trace):
     dense.assert_close(found, dense.attention(x, x, x, MASK))
 
 
+@pytest.mark.skipif(not versions.HAS_EXPORT, reason="needs torch 2.7 or later")
+def test_an_export_with_a_selection_and_a_dynamic_batch(set_chunk_elements):
+    class Model(torch.nn.Module):
+        def forward(self, x, indices, key_mask, attention=ps.attention, mask=LAYOUT):
+            options = {"select": ps.Selection(indices, 2), "key_mask": key_mask, "softcap": 3}
+            options.update(relative_bias=table, bias=x[..., :1], return_lse=True)
+            return attention(x, shared, shared, mask, **options)
+
+    def inputs(batch):
+        indices = torch.randint(-1, 4, (batch, 4, 4, 2))
+        return torch.randn(batch, 4, 7, 2), indices, torch.rand(batch, 7) < 0.8
+
+    set_chunk_elements(attention=2400)
+    table, shared, batch = torch.randn(4, 5), torch.randn(1, 2, 7, 2), torch.export.Dim("batch")
+    program = torch.export.export(Model(), inputs(2), dynamic_shapes=[{0: batch}] * 3)
+    assert str(program.graph).count("aten.exp.") == 2  # one for each chunk
+    for given in inputs(1), inputs(3):
+        expected = Model()(*given, dense.attention, MASK)
+        torch.testing.assert_close(program.module()(*given), expected, check_dtype=False)
+
+
 def test_which_transforms_follow_a_function():
     def ask(x):
         answers.append(tracing.follow_functions())

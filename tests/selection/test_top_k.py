@@ -182,6 +182,33 @@ def test_stale_pooled_keys_are_refused(score, width, length, how):
         rule.choose(q[:, :, -1:], k, CAUSAL, q_offset=length - 1, summaries=pooled)
 
 
+@pytest.mark.parametrize("position", [0, 333, 1000, 1999])
+def test_any_edit_of_a_short_cache_is_found_at_once(position):
+    k = operands(2001)[1]
+    pooled = RULE.summarise(k[:, :, :2000])
+    k[1, 0, position] += 1
+    with pytest.raises(ValueError, match="pooled keys are stale"):
+        RULE.summarise(k, previous=pooled)
+
+
+@pytest.mark.parametrize("length", range(3008, 3014))
+@pytest.mark.parametrize("changed", [1, 8])
+def test_a_step_on_a_long_cache_finds_that_its_last_keys_changed(length, changed):
+    rule, k = ps.TopK(128, (1, 32), 2, 0), operands(length + 1)[1]
+    pooled = rule.summarise(k[:, :, :length], previous=rule.summarise(k[:, :, :3000]))
+    assert rule.summarise(k, previous=pooled).length == length + 1
+    k[:, :, length - changed :] += 1
+    with pytest.raises(ValueError, match="pooled keys are stale"):
+        rule.summarise(k, previous=pooled)
+
+
+def test_pooled_keys_follow_a_cache_that_was_cast():
+    q, k = operands()
+    pooled = RULE.summarise(k.double(), previous=RULE.summarise(k[:, :, :89]))
+    found = RULE.choose(q.double(), k.double(), CAUSAL, summaries=pooled).indices
+    assert torch.equal(found, RULE.choose(q, k, CAUSAL).indices)
+
+
 def test_an_edit_deep_in_a_long_cache_is_found_as_decoding_goes_on():
     k = operands(3000)[1]
     pooled = RULE.summarise(k[:, :, :2500])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
+import operator
 import os
 import threading
 from typing import Any, Hashable, Sequence
@@ -18,7 +20,6 @@ from ..._compat.custom_op import custom_op
 from ..._layout import bitmask, limits, lowering
 from ..._layout.arithmetic import Pair
 from ..._layout.index import BlockIndex, Geometry
-from ..._layout.lowering import Offset, Spec
 from ...layout import Layout
 from . import pattern_args
 from .offsets import FROM_ZERO, Offsets
@@ -45,20 +46,20 @@ def lower(mask: Any, q: Tensor, k: Tensor, starts: Offsets, backend: str, select
         text = pattern_args.write(mask)
         handle = _lower_operator(q.detach(), k.detach(), *text, *starts, backend, selects)
         return Layout._in_graph(handle)
-    specs, calls_function, is_full = [], False, True
+    specs, names, calls_function = [], set(), False
     for pattern in mask:
         specs.append(pattern._spec)
+        names.add(pattern._spec.name)
         calls_function = calls_function or len(pattern._functions) > 0
-        is_full = is_full and pattern._spec.name == "full"
-    shape = int(q.shape[2]), int(k.shape[2])
+    queries, keys = shape = int(q.shape[2]), int(k.shape[2])
     # Offsets on a device are read only if the blocks depend on them.
-    offsets = (FROM_ZERO if is_full else starts).pairs()
+    offsets = (FROM_ZERO if names == {"full"} else starts).pairs()
     if not selects:
         block = _backends.load(backend).pattern_block(q, k)
-    elif _is_one_whole_row(specs, shape, offsets):
-        return whole_row(shape[1])
+    elif queries == 1 and _keeps_all_keys(names, keys, offsets):
+        return whole_row(keys)  # lowering that would cost as much as a top-k step
     else:  # its blocks are only looked up, so the fewer the better
-        block = max(1, min(shape[0], _SELECTION_BLOCK)), max(1, min(shape[1], _SELECTION_BLOCK))
+        block = max(1, min(queries, _SELECTION_BLOCK)), max(1, min(keys, _SELECTION_BLOCK))
     # A function may answer differently next time.
     key = None if calls_function else (shape, block, offsets, *specs)
     with _lock:
@@ -73,12 +74,11 @@ def lower(mask: Any, q: Tensor, k: Tensor, starts: Offsets, backend: str, select
     return layout
 
 
-def _is_one_whole_row(specs: Sequence[Spec], shape: Pair, offsets: Sequence[Offset]) -> bool:
-    """Whether one query attends to all keys. Lowering that would cost as much as a top-k step."""
-    if shape[0] != 1 or not 0 < shape[1] <= limits.MAX_BLOCK_ELEMENTS:
+def _keeps_all_keys(names: set[str], keys: int, offsets: Sequence[Pair]) -> bool:
+    """Whether the first query attends to all keys, and they fit in one block."""
+    if not (names <= {"full", "causal"} and 0 < keys <= limits.MAX_BLOCK_ELEMENTS):
         return False
-    keeps_last_key = all(row >= col + shape[1] - 1 for row, col in offsets)
-    return all(spec.name == "full" or (spec.name == "causal" and keeps_last_key) for spec in specs)
+    return "causal" not in names or min(itertools.starmap(operator.sub, offsets)) >= keys - 1
 
 
 @functools.lru_cache(64)

@@ -17,9 +17,9 @@ from .. import dispatch
 
 # Dynamo specializes on sizes of 0 and 1, so each growing dimension starts with unused entries.
 _PADDING = 2
-# A check for stale pooled keys reads about so many keys, and so many features of each.
-_CHECKED_KEYS, _CHECKED_FEATURES = 128, 16
-_ENOUGH_EQUAL, _LONG = 4, 2048  # in keys
+# In a cache of over `_LONG` keys, a check for stale pooled keys reads only a sample of the blocks.
+_LONG, _SAMPLED_KEYS, _CHECKED_FEATURES = 2048, 128, 16
+_ENOUGH_EQUAL = 4  # if so many of the newest keys are unchanged, a decoding step reads no block
 _STALE = (
     "the pooled keys are stale, as keys that they cover have changed: after a beam search, call "
     "summaries.reorder(beams); after any other change to the cache, summarise it without previous"
@@ -34,7 +34,7 @@ class PooledKeys(NamedTuple):
 
     values: Tensor
     counts: Tensor
-    rest: Tensor  # [B or 1, Hkv, fewer keys than a block, D]
+    rest: Tensor  # [B or 1, Hkv, fewer keys than a block, D], padded with the keys before them
     kept: Tensor | None = None  # bool [B, Lk], unpadded: the key mask that they were pooled under
 
     def length(self, width: int) -> int:
@@ -77,8 +77,8 @@ def for_selection(
         starts = (-distances).tolist() if distances is not None and _is_on_host(distances) else []
         _require_current(pooled, k, width, config.bounds, backend, starts or [-options.distance])
     count = counts.shape[1] - _PADDING
-    values = values.narrow(2, _PADDING, count).to(acc_dtype(k.dtype))
-    counts = counts.narrow(1, _PADDING, count)
+    values, counts = values.narrow(2, _PADDING, count), counts.narrow(1, _PADDING, count)
+    values = values if values.dtype is acc_dtype(k.dtype) else values.to(acc_dtype(k.dtype))
     # With no mask then, any key that is masked now shows in its block's count.
     if kept is None or (kept.numpy() == key_mask.numpy()).all():  # NumPy is faster for bools
         return BlockSummaries(values, counts)
@@ -93,7 +93,8 @@ def _extend(
     global _verified
     if old is None:
         values, counts = _pool(k, kept, width, bounds, backend)
-        rest = _padded(k[:, :, k.shape[2] // width * width :], 2)
+        count = _PADDING + k.shape[2] % width
+        rest = _padded(k[:, :, -count:], 2)[:, :, -count:].clone()
         kept = None if kept is None else kept.clone()  # the caller may write to it
         return PooledKeys(_padded(values, 2), _padded(counts, 1), rest, kept)
     length, cache = old.length(width), k
@@ -108,7 +109,7 @@ def _extend(
         keys, done = rest[:, :, _PADDING:], length // width * width
         new = _pool(keys, None if kept is None else kept[:, done:], width, bounds, backend)
         values, counts = _cat(values, new.values, 2), _cat(counts, new.counts, 1)
-        rest = _padded(keys[:, :, keys.shape[2] // width * width :], 2)
+        rest = rest[:, :, keys.shape[2] // width * width :].clone()
     if cache.shape[2] > length and not cache.is_inference():  # which has no version counter
         _verified = weakref.ref(rest), weakref.ref(cache), tracing.write_count(cache)
     return PooledKeys(values, counts, rest, kept)
@@ -123,24 +124,27 @@ def _require_current(
     spread over the cache. Those move as it grows, so an edit that one step misses is found later.
     """
     values, counts, rest, kept = pooled
-    is_on_host, count = _is_on_host(k), values.shape[2] - _PADDING
+    is_on_host, count = backend == "cpu" or _is_on_host(k), values.shape[2] - _PADDING
     if not is_on_host and (kept is not None or blocks.is_export_or_ipu_trace()):
         return  # selection then pools `k` itself
     done, extra = count * width, rest.shape[2] - _PADDING
+    is_step = kept is None and recent == [done + extra - 1] and k.shape[2] <= done + extra + 1
+    is_quick = is_step and done > _LONG and k.dtype is rest.dtype
+    may_suffice = is_quick and is_on_host and _PADDING + extra >= _ENOUGH_EQUAL
+    if may_suffice and torch.equal(k.narrow(2, done - _PADDING, _PADDING + extra), rest):
+        return
     now, then = k.narrow(2, done, extra), rest.narrow(2, _PADDING, extra)
     if kept is not None:  # a masked slot may have been filled since
         now, then = (torch.where(kept[:, None, done:, None], x, 0) for x in (now, then))
     _require_equal(now, then, k.dtype != rest.dtype, is_on_host)
-    # A decoding step on a long cache checks the blocks only if it could compare few keys above.
-    is_step = kept is None and recent == [done + extra - 1] and k.shape[2] <= done + extra + 1
-    if (is_step and extra >= _ENOUGH_EQUAL and done > _LONG) or not (count and k.numel()):
+    if (is_quick and extra >= _ENOUGH_EQUAL) or not (count and k.numel()):
         return
     anchors = {min(max(position // width, 0), count - 1) for position in recent}
-    step = -(-count // max(2, _CHECKED_KEYS // width))
+    step = -(-count // max(2, _SAMPLED_KEYS // width)) if done > _LONG else 1
     picks: Any = slice(max(anchors) % step, count, step)
     if kept is not None:  # the last block of each sequence, before any padding
         anchors.update(counts[:, _PADDING:].cumsum(1).argmax(1).tolist())
-    if is_on_host and (len(anchors) > 1 or width < 16):
+    if step > 1 and is_on_host and (len(anchors) > 1 or width < 16):
         near = {max(n - back, 0) for n in anchors for back in range(-(-16 // width))}
         picks = sorted(near.union(range(count)[picks]))
     features = min(_CHECKED_FEATURES, k.shape[3])
