@@ -85,7 +85,10 @@ private:
   template <int Vectors>
   void multiply(const Band &band, const IntWord *inputs, Index first, Sum *to) const {
     const Index blockSize = sparse_.height * sparse_.width, period = period_;
-    const Index nextBand = band.blocks.size() * blockSize;
+    // The next block row is fetched in the order of memory, a share for each pass over this one.
+    const std::int8_t *ahead =
+        weights_ + band.blocks.end * blockSize +
+        (band.rowInBlock * sparse_.width + first * kVectorWeights) * band.blocks.size();
     Words sums[Vectors] = {}, offsets[Vectors] = {};
     for (Index block = band.blocks.begin; block < band.blocks.end; ++block) {
       const std::int8_t *const weights =
@@ -94,11 +97,12 @@ private:
       POPSPARSE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         if (v * kVectorWeights % 64 == 0)
-          __builtin_prefetch(weights + nextBand + v * kVectorWeights);
+          __builtin_prefetch(ahead + v * kVectorWeights);
         const Words some = loadWeights(weights + v * kVectorWeights);
         sums[v] = addDots(sums[v], some, load(own + ((first + v) * kLanes<Sum> & (period - 1))));
         offsets[v] = addOffsets(offsets[v], some);
       }
+      ahead += Vectors * kVectorWeights;
     }
     POPSPARSE_UNROLL
     for (int v = 0; v < Vectors; ++v)
