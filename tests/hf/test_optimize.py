@@ -16,6 +16,7 @@ from support import tiny_transformers as tiny
 from support.tiny_transformers import assert_close, generate, transformers
 
 KEYS = 128
+SMALL = ps.TopK(48, local=8, first=0)
 
 
 @pytest.fixture(autouse=True)
@@ -26,12 +27,9 @@ def without_bfloat16(monkeypatch):
 @pytest.fixture
 def early_budget(monkeypatch):
     """Makes "auto" select in sequences that are short enough to test."""
-    selectors = ps.TopK(KEYS), ps.TopK(KEYS + 32, shared=True)
     monkeypatch.setattr(budget, "STEP", 200)
     monkeypatch.setattr(budget, "TAIL", 8)
-    monkeypatch.setattr(
-        budget, "selector", lambda step, in_tail: selectors[in_tail] if step else None
-    )
+    monkeypatch.setattr(budget, "selector", lambda step: SMALL if step > 0 else None)
 
 
 def plain(kind="llama", auto="AutoModelForCausalLM", **settings):
@@ -135,14 +133,12 @@ def test_auto_is_exact_until_its_first_step_and_in_an_encoder(early_budget):
 
 
 def test_the_budget_of_auto():
-    assert budget.runs(0, 2048, 64) == [(2048, None)]
-    assert budget.runs(0, 8192, 64) == [
-        (2048, None),
-        (6080, ps.TopK(1024)),
-        (64, budget.selector(3, True)),
-    ]
-    assert budget.runs(32767, 1, 64) == [(1, budget.selector(15, True))]
-    assert budget.selector(15, False).keys == 4096
+    second, third, fourth = map(ps.TopK, (1024, 1152, 1536))
+    assert budget.runs(0, 2048, 0, 3) == [(2048, None)]
+    whole = [(2048, None), (2048, second), (2048, third), (1981, fourth), (64, None), (3, fourth)]
+    assert budget.runs(0, 8192, 3, 3) == whole
+    assert budget.runs(8000, 4, 3, 3) == [(4, fourth)]
+    assert budget.runs(8000, 1, 0, 8) == budget.runs(3000, 1, 0, 3) == [(1, None)]
 
 
 def test_chunks_and_turns_equal_one_pass():

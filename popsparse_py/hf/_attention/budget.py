@@ -1,4 +1,4 @@
-"""The top-k budget of `select="auto"`, which follows each query's position."""
+"""The top-k budget of `optimize(keys="auto")`, which follows each query's position."""
 
 from __future__ import annotations
 
@@ -10,27 +10,32 @@ from ...selection import TopK
 AUTO = "auto"
 # The budget changes at multiples of this position. Before the first, selection would not pay.
 STEP = 2048
-# The last queries of a call ask the question, and decoded ones answer it, so they get more keys.
+# The last queries of a prompt ask the question, so they attend to every key.
 TAIL = 64
 
 
 @functools.lru_cache(64)
-def selector(step: int, in_tail: bool) -> TopK | None:
+def selector(step: int) -> TopK | None:
     """For the queries from position `step * STEP`. None means exact attention."""
-    keys = max(1024, (step + 1) * STEP // 8)
-    if in_tail:
-        keys *= 2
-    return None if step * STEP < 2 * keys else TopK(keys, shared=in_tail)
+    return TopK(max(1024, (step + 1) * STEP * 3 // 16)) if step > 0 else None
 
 
-def runs(first: int, count: int, tail: int) -> list[tuple[int, TopK | None]]:
-    """Splits `count` queries from position `first` into runs: each one's length and selector."""
+def for_decoding(position: int, group: int) -> TopK | None:
+    """Exact attention reads each key once for a GQA `group`, but a selection once for each head."""
+    select = selector(position // STEP)
+    return select if select is not None and position > (group + 1) * select.keys else None
+
+
+def runs(first: int, count: int, drafts: int, group: int) -> list[tuple[int, TopK | None]]:
+    """Splits `count` queries from position `first` into runs: each one's length and selector.
+
+    The last `drafts`, and a single query before them, attend as they would in decoding steps.
+    """
     end = first + count
-    edges = {first, max(end - tail, first), end, *range(first - first % STEP + STEP, end, STEP)}
-    starts = sorted(edges)
-    pieces = [
-        (stop - start, selector(max(start, 0) // STEP, start >= end - tail))
-        for start, stop in zip(starts, starts[1:])
-    ]
-    groups = itertools.groupby(pieces, lambda piece: piece[1])
-    return [(sum(length for length, _ in group), select) for select, group in groups]
+    decoded = end - drafts if count - drafts > 1 else first
+    tail = max(decoded - TAIL, first)
+    edges = sorted({first, tail, *range(first - first % STEP + STEP, tail, STEP)})
+    pieces = [(stop - start, selector(start // STEP)) for start, stop in zip(edges, edges[1:])]
+    pieces += [(decoded - tail, None), *((1, for_decoding(n, group)) for n in range(decoded, end))]
+    groups = itertools.groupby((x for x in pieces if x[0]), lambda piece: piece[1])
+    return [(sum(length for length, _ in same), select) for select, same in groups]

@@ -81,7 +81,8 @@ def step(
         or autocast.is_on_anywhere()
     ):
         return None
-    kernels, configs = _backends.load("cpu"), [_config(sparsity, keys - n) for n in starts]
+    kernels, group = _backends.load("cpu"), query.shape[1] // key.shape[1]
+    configs = [_config(sparsity, keys - start, group) for start in starts]
     if not any(configs):
         options = AttentionOptions(key_mask=mask.key_mask, scale=scale)
         out = kernels.attention(query, key, value, whole_row(keys)._index, options).out
@@ -117,11 +118,11 @@ def _starts(mask: Mask) -> list[int]:
     return [0] * batch if positions.starts is None else positions.starts.tolist()
 
 
-def _config(sparsity: Sparsity, keys: int) -> Any:
+def _config(sparsity: Sparsity, keys: int, group: int) -> Any:
     """The `TopKConfig` for a query with so many keys, or None if it attends to them all."""
     select = sparsity.select
     if sparsity.is_auto:
-        select = budget.selector((keys - 1) // budget.STEP, True)
+        select = budget.for_decoding(keys - 1, group)
     if (
         select is None
         or sparsity.dense_tail

@@ -93,8 +93,8 @@ def _attend_with_budget(inputs: AttentionInputs) -> Tensor:
     if positions.starts is not None and len(x.query) > 1:
         return torch.cat([_attend_with_budget(row) for row in _rows(inputs)])
     first = positions.q_slot - (0 if positions.starts is None else int(positions.starts))
-    outs = []
-    for count, select in budget.runs(first, x.query.shape[2], budget.TAIL + scoring.drafts):
+    outs, group = [], x.query.shape[1] // x.key.shape[1]
+    for count, select in budget.runs(first, x.query.shape[2], scoring.drafts, group):
         own, inputs = _split_queries(inputs, count)
         outs.append(attend_batch(own, DENSE._replace(select=select)))
     return torch.cat(outs, 1)
