@@ -137,8 +137,8 @@ def _as_rms_norm(module: Any) -> FusedRMSNorm | None:
     if list(module.state_dict()) != ["weight"] or module.weight.dim() != 1:
         return None
     width = len(module.weight)
-    # Two sizes, of which only the last is the width. The smallest rows show the epsilon.
-    x = (_trial(2, width + 1, width) + 1) * torch.logspace(-7, 3, width + 1).unsqueeze(1)
+    # The smallest rows show the epsilon.
+    x = (_trial(2, 21, width) + 1) * torch.logspace(-7, 3, 21).unsqueeze(1)
     weight = _trial(width)
     found = torch.func.functional_call(module, {"weight": weight}, (x,))
     epsilons = [value for value in vars(module).values() if isinstance(value, float)]

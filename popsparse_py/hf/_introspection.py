@@ -29,7 +29,7 @@ INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
 
 def _method_frames() -> Iterator[FrameType]:
-    """From the innermost outwards, as is everything that is found from them."""
+    """The frames of running methods. Like everything below, from the innermost outwards."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",):

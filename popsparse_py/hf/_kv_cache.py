@@ -38,8 +38,9 @@ class GrowingLayer(DynamicLayer):
         vars(self).update(vars(plain))
         self._release()
 
-    def __copy__(self) -> GrowingLayer:
-        return GrowingLayer(self)  # two layers must not append to one buffer
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy must not append to this layer's buffers, and in a pickle the views are copies."""
+        return vars(GrowingLayer(self))
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
@@ -49,9 +50,10 @@ class GrowingLayer(DynamicLayer):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         length, count = self.get_seq_length(), key_states.shape[-2]
-        if not self._is_current() or not self._has_room(length + count, key_states):
-            if length and not _is_like(self.keys, key_states):
-                return super().update(key_states, value_states, *args, **kwargs)
+        # Otherwise `copy_` would cast or broadcast, where `cat` promotes or raises.
+        if length and (self.keys.dtype, len(self.keys)) != (key_states.dtype, len(key_states)):
+            return super().update(key_states, value_states, *args, **kwargs)
+        if not length or not self._is_current() or length + count > self._buffers[0].shape[-2]:
             self._allocate(length, length + count, key_states, value_states)
         self._buffers[0].narrow(-2, length, count).copy_(key_states)
         self._buffers[1].narrow(-2, length, count).copy_(value_states)
@@ -65,7 +67,7 @@ class GrowingLayer(DynamicLayer):
             self._show(self.get_seq_length())
 
     def reorder_cache(self, beam_idx: Any) -> None:
-        if not self._is_current() or len(beam_idx) != len(self._views[0]) or self._is_read_only():
+        if not self._is_current() or len(beam_idx) != len(self._views[0]):
             return super().reorder_cache(beam_idx)
         sources = beam_idx.tolist()
         moved = [row for row, source in enumerate(sources) if source != row]
@@ -86,31 +88,17 @@ class GrowingLayer(DynamicLayer):
         views = self._views
         return views is not None and self.keys is views[0] and self.values is views[1]
 
-    def _is_read_only(self) -> bool:
-        return self._buffers[0].is_inference() and not torch.is_inference_mode_enabled()
-
-    def _has_room(self, length: int, new: Tensor) -> bool:
-        buffer = self._buffers[0]
-        return length <= buffer.shape[-2] and _is_like(buffer, new) and not self._is_read_only()
-
     def _allocate(self, length: int, needed: int, *new: Tensor) -> None:
         if not self._is_current():
             self._release()
         size = needed + max(_LEAST_ROOM, needed // 8)
-        self._buffers = [x.new_empty((*x.shape[:-2], size, x.shape[-1])) for x in new]
+        with torch.inference_mode(False):  # so that a later turn may write outside that mode
+            self._buffers = [x.new_empty((*x.shape[:-2], size, x.shape[-1])) for x in new]
         for buffer, old in zip(self._buffers, (self.keys, self.values) if length else ()):
             buffer.narrow(-2, 0, length).copy_(old)
 
     def _show(self, length: int) -> tuple[Tensor, Tensor]:
-        keys, values = self._buffers
-        self._views = self.keys, self.values = (
-            keys.narrow(-2, 0, length),
-            values.narrow(-2, 0, length),
-        )
+        keys, values = (buffer.narrow(-2, 0, length) for buffer in self._buffers)
+        self._views = self.keys, self.values = keys, values
         setattr(self.keys, POOLED, self._pooled)
         return self._views
-
-
-def _is_like(old: Any, new: Tensor) -> bool:
-    """Otherwise `copy_` would cast or broadcast, where `cat` promotes or raises."""
-    return old.dtype is new.dtype and old.shape[0] == new.shape[0]

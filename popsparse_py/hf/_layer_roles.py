@@ -57,13 +57,13 @@ def _assign_roles(layer: nn.Module) -> None:
 
 
 def _roles(
-    module: nn.Module, caller: Any = None, name: str = "", outer: Role | None = None
+    module: Any, caller: Any = None, name: str = "", outer: Role | None = None
 ) -> Iterator[tuple[nn.Module, Role]]:
     """Of `caller` and of every other layer in `module` that uses the interface."""
     kind, outer = type(module), outer or Role(False, None, True)
     is_cross = outer.is_cross or bool(_CROSS.search(name) or _CROSS_CLASS.search(kind.__name__))
     may_omit_mask = not is_eager_only(module) if is_model(module) else outer.may_omit_mask
-    if module is caller or _introspection.uses_interface(kind):  # type: ignore[arg-type]
+    if module is caller or _introspection.uses_interface(kind):
         is_marked = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
         is_marked = is_marked and not _SELF.search(name)
         yield module, Role(is_cross or is_marked, outer.number, may_omit_mask)
@@ -154,11 +154,8 @@ def require_decoder(layer: nn.Module, name: str) -> None:
     if hasattr(layer, "popsparse_beside_decoder"):
         return
 
-    def owner(models: list[Any]) -> Any:
-        return next((x for x in models if layer in x.modules() and _has_decoder(x)), None)
-
-    # A tower may also be called directly.
-    model = owner(_introspection.calling_modules()) or owner(_introspection.live_models())
+    owners = (x for x in _modules_around() if layer in x.modules() and _has_decoder(x, layer))
+    model = next(owners, None)
     if model is None:
         raise ValueError(
             f"the pattern {registry.REGISTERED[name].description} is causal, but "
@@ -169,14 +166,23 @@ def require_decoder(layer: nn.Module, name: str) -> None:
         module.popsparse_beside_decoder = True  # type: ignore[assignment]
 
 
-def _has_decoder(model: nn.Module) -> bool:
+def _modules_around() -> Iterator[nn.Module]:
+    yield from _introspection.calling_modules()
+    yield from _introspection.live_models()  # a tower may also be called directly
+
+
+def _has_decoder(model: nn.Module, bidirectional: nn.Module) -> bool:
     config = getattr(model, "config", None)
-    return getattr(config, "is_causal", True) and any(
-        getattr(x, "is_causal", False)
-        or getattr(x, "is_decoder", False)
-        or (is_model(x) and x.config is not config and makes_causal_masks(x))  # as CLIP's text
-        for x in model.modules()
-    )
+    # Some encoders set `is_causal` by mistake: BridgeTower beside `is_decoder=False`, and LightGlue
+    # in the very layer that has just proved bidirectional.
+    mistaken = type(bidirectional) if getattr(bidirectional, "is_causal", False) else ()
+    for x in model.modules() if getattr(config, "is_causal", True) else ():
+        is_causal = getattr(x, "is_causal", False) and not isinstance(x, mistaken)
+        if is_model(x) and x.config is not config and makes_causal_masks(x):  # as CLIP's text
+            is_causal = getattr(x.config, "is_decoder", True)
+        if getattr(x, "is_decoder", is_causal):
+            return True
+    return False
 
 
 @assume_constant_result

@@ -20,6 +20,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _NAME = "ps.hf.optimize"
 _HALF = torch.bfloat16, torch.float16
+_FLOAT_INPUTS = "_embeds", "hidden_state", "hidden_states", "_features", "_values"
 
 
 def optimize(
@@ -67,8 +68,7 @@ def optimize(
     if int8:
         replace.replace(model, quantize.plan(model, None, True)[1])  # the last step that can fail
     for part, own in settings.items():  # outer models first, since they pass it on
-        _saving.install(own)
-        part.set_attn_implementation(own.name)
+        part.set_attn_implementation(_saving.install(own, with_name=False))
     model.eval().requires_grad_(False)
     _choose_dtype(model, parts)
     _fusion.fuse(model)
@@ -76,7 +76,8 @@ def optimize(
         from ._kv_cache import grow_in_place
 
         model.register_forward_pre_hook(grow_in_place, with_kwargs=True)
-        model.register_forward_pre_hook(cast_embeddings, with_kwargs=True)
+        for part in parts:  # `generate` calls an encoder directly
+            part.register_forward_pre_hook(cast_inputs, with_kwargs=True)
         vars(model)["popsparse_is_optimized"] = True
     if compile:
         _compile(model)
@@ -145,10 +146,10 @@ def _cast(model: Any, parts: list[Any], dtype: torch.dtype) -> None:
         part.config.dtype = dtype
 
 
-def cast_embeddings(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def cast_inputs(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """A forward pre-hook, for callers that use the earlier dtype. Pickled models name it."""
     for name, x in kwargs.items():
-        if isinstance(x, Tensor) and name.endswith(("_embeds", "hidden_state", "hidden_states")):
+        if isinstance(x, Tensor) and x.is_floating_point() and name.endswith(_FLOAT_INPUTS):
             kwargs[name] = x.to(model.dtype)
 
 

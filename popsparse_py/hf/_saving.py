@@ -26,11 +26,14 @@ _HUB_OPTIONS = "cache_dir", "local_files_only", "proxies", "revision", "subfolde
 _WATCHED: set[str] = set()  # what the settings so far need of every model
 
 
-def install(settings: Settings, *, with_name: bool = True) -> None:
-    """Registers the settings under their name, and under the name that a saved folder holds."""
+def install(settings: Settings, *, with_name: bool = True) -> str:
+    """Registers the settings under their name, and under the name that a saved folder holds.
+
+    Returns the second if there is one, since no later registration changes what it means.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    entries = [settings] if with_name else []
+    entries = [settings] if with_name or settings.record is None else []
     if settings.record is not None:
         entries.append(copy.copy(settings))
         entries[-1].name = _saved_name(settings)
@@ -40,10 +43,12 @@ def install(settings: Settings, *, with_name: bool = True) -> None:
         AttentionMaskInterface.register(entry.name, functools.partial(_create_mask, entry.name))
     if not _WATCHED:
         nn.modules.module.register_module_module_registration_hook(_on_new_submodule)
-    needs = {"configs", "drafts"} if settings.may_depend_on_call else {"configs"}
+    counts_drafts = settings.uniform is None or settings.uniform.depends_on_call()
+    needs = {"configs", "drafts"} if counts_drafts else {"configs"}
     if not needs <= _WATCHED:
         _WATCHED.update(needs)
-        _watch_live_models()
+        _watch(_introspection.live_models())
+    return entries[-1].name
 
 
 def restore(path: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Any]:
@@ -153,20 +158,16 @@ def _track(config: Any) -> None:
         _track(part)
 
 
-def _watch(model: Any) -> None:
-    _track(model.config)
-    if "drafts" in _WATCHED:
-        _speculation.watch(model)
-
-
-def _watch_live_models() -> None:
-    for model in _introspection.live_models():
-        _watch(model)
+def _watch(models: list[Any]) -> None:
+    for model in models:
+        _track(model.config)
+        if "drafts" in _WATCHED:
+            _speculation.watch(model)
 
 
 def _on_new_submodule(parent: Any, name: str, part: nn.Module | None) -> None:
     if not is_compiling() and _layer_roles.is_model(parent):
-        _watch(parent)
+        _watch([parent])
     _layer_roles.check_new_submodule(parent, name, part)
 
 
@@ -174,5 +175,5 @@ def _create_mask(name: str, **request: Any) -> mask.Mask | None:
     config = None if is_compiling() else request.get("config")
     if config is not None and not isinstance(vars(config).get(_KEY), _LiveEntry):
         _track(config)
-        _watch_live_models()  # it was unpickled, and may be a part of a larger model
+        _watch(_introspection.live_models())  # it was unpickled, and may be part of a larger model
     return mask.create(name, request)

@@ -5,7 +5,7 @@ So a new packing or padding compiles nothing. The backward pass recomputes the f
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,24 +13,31 @@ from torch import Tensor
 from ..._compat import autocast, autograd
 from ..._compat.custom_op import custom_op
 from .. import _eviction
-from .inputs import AttentionInputs, CachePositions, Operands, Scoring, Window
+from .inputs import TENSORS, AttentionInputs, Window
 from .registry import DENSE, REGISTERED
 
 DENSE_LAYER = -1  # the number of a layer that the pattern leaves whole
-_OPERANDS = len(Operands._fields)
 
 
-def attend(inputs: AttentionInputs, name: str, layer_number: int) -> Tensor:
-    x, (q_slot, k_slot, starts, has_gaps, documents), window, scoring = inputs
+class _Arguments(NamedTuple):
+    tensors: list[Tensor | None]
+    name: str
+    numbers: list[int]
+    scale: float
+    softcap: float
+    dropout_p: float
+
+
+def attend(x: AttentionInputs, name: str, layer_number: int) -> Tensor:
     if autocast.is_on_anywhere():
         query, key, value = autocast.cast(x.query, x.key, x.value)
         x = x._replace(query=query, key=key, value=value)
-    q_slot = q_slot + torch.zeros((), dtype=torch.int64, device=x.query.device)
-    seed = autograd.random_seed(x.query.device) if scoring.dropout_p else None
+    q_slot = x.q_slot + torch.zeros((), dtype=torch.int64, device=x.query.device)
+    seed = autograd.random_seed(x.query.device) if x.dropout_p else None
     # Dynamo refuses a function that is given one tensor twice.
-    tensors = [None if t is None else t.view_as(t) for t in (*x, q_slot, starts, documents, seed)]
-    numbers = [layer_number, k_slot, int(has_gaps), scoring.index_width, scoring.drafts, *window]
-    rest = name, numbers, float(scoring.scale), float(scoring.softcap), float(scoring.dropout_p)
+    tensors = [None if t is None else t.view_as(t) for t in (*tuple(x)[:TENSORS], q_slot, seed)]
+    numbers = [layer_number, x.k_slot, int(x.has_gaps), x.index_width, x.drafts, *x.window]
+    rest = name, numbers, float(x.scale), float(x.softcap), float(x.dropout_p)
     return _Attend.apply(rest, *tensors)
 
 
@@ -52,25 +59,21 @@ class _Attend(torch.autograd.Function):
 
 
 def _run(tensors: list[Any], name: str, numbers: list[int], *floats: float) -> Tensor:
-    q_slot, starts, documents, seed = tensors[_OPERANDS:]
-    layer_number, k_slot, has_gaps, index_width, drafts, *window = numbers
-    scale, softcap, dropout_p = floats
-    if documents is not None and (documents == documents[:, :1]).all():
-        documents = None
-    x = Operands(*tensors[:_OPERANDS])
-    positions = CachePositions(int(q_slot), k_slot, starts, False, documents)
-    scoring = Scoring(scale, softcap, dropout_p, index_width, drafts)
-    inputs = AttentionInputs(x, positions, Window(*window), scoring)
-    if has_gaps and x.key_mask is not None:  # as far as Dynamo could tell
+    *own, q_slot, seed = tensors
+    layer_number, *integers, before, after, chunk = numbers
+    x = AttentionInputs._make([*own, int(q_slot), *integers, Window(before, after, chunk), *floats])
+    if x.documents is not None and (x.documents == x.documents[:, :1]).all():
+        x = x._replace(documents=None)
+    if x.has_gaps and x.key_mask is not None:  # as far as Dynamo could tell
         # A new view, since work is memoised on the mask, and Inductor reuses its buffers.
-        inputs = inputs.with_padding(positions, x.key_mask.view_as(x.key_mask))
+        x = x._replace(key_mask=x.key_mask.view_as(x.key_mask)).simplified()
     sparsity = DENSE if layer_number == DENSE_LAYER else REGISTERED[name].of_layer(layer_number)
     device = x.query.device
     devices = [device] * (device.type != "cpu")
     with torch.random.fork_rng(devices, seed is not None, device_type=device.type):
         if seed is not None:
             torch.manual_seed(int(seed))
-        return _eviction.attend_checked(inputs, sparsity).contiguous()
+        return _eviction.attend_checked(x, sparsity).contiguous()
 
 
 def _empty_result(tensors: list[Any], *_: Any) -> Tensor:
@@ -78,38 +81,24 @@ def _empty_result(tensors: list[Any], *_: Any) -> Tensor:
     return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
-@custom_op(_empty_result)
-def _transformers_attention_operator(
-    tensors: list[Tensor | None],
-    name: str,
-    numbers: list[int],
-    scale: float,
-    softcap: float,
-    dropout_p: float,
-) -> Tensor:
+@custom_op(_empty_result, _Arguments)
+def _transformers_attention_operator(*arguments: Any) -> Tensor:
     with torch.no_grad():
-        return _run(tensors, name, numbers, scale, softcap, dropout_p)
+        return _run(*arguments)
 
 
 def _empty_gradients(grad: Tensor, wanted: list[int], tensors: list[Any], *_: Any) -> list[Tensor]:
     return [tensors[n].new_empty(tensors[n].shape) for n in wanted]
 
 
-@custom_op(_empty_gradients)
+@custom_op(_empty_gradients, _Arguments)
 def _transformers_attention_backward_operator(
-    grad: Tensor,
-    wanted: list[int],
-    tensors: list[Tensor | None],
-    name: str,
-    numbers: list[int],
-    scale: float,
-    softcap: float,
-    dropout_p: float,
+    grad: Tensor, wanted: list[int], *arguments: Any
 ) -> list[Tensor]:
     with autograd.recording():
         inputs: list[Any] = [
             None if x is None else x.detach().requires_grad_(n in wanted)
-            for n, x in enumerate(tensors)
+            for n, x in enumerate(arguments[0])
         ]
-        out = _run(inputs, name, numbers, scale, softcap, dropout_p)
+        out = _run(inputs, *arguments[1:])
         return [x.contiguous() for x in torch.autograd.grad(out, [inputs[n] for n in wanted], grad)]

@@ -17,11 +17,13 @@ from ..._compat.tracing import (
 )
 from .. import _introspection
 from .dense_mask import MASKED, position_ids
+from .inputs import AttentionInputs
 
 _MIXED = (
     "this model selects or compresses keys across packed documents, so each would depend on its "
     "neighbours: pad the documents instead, or try marking them with cu_seq_lens_q"
 )
+_PACKED_LENGTHS: set[int] = set()  # of earlier calls, since a KV cache does not record documents
 
 
 def from_ends(ends: Tensor, batch: int, length: int, device: Any) -> Tensor:
@@ -105,13 +107,36 @@ def _callers_documents_operator(like: Tensor, real: Tensor | None) -> Tensor:
     return like.long() if documents is None else documents.contiguous()
 
 
-def require_own_indices(ids: Tensor, indices: Tensor, width: int) -> None:
-    """Raises if the model selected a block of another document's keys for a query."""
-    own, batch = ids[:, None, :, None], torch.arange(len(ids), device=ids.device).view(-1, 1, 1, 1)
-    first, last = (
-        ids[batch, (indices.long() * width + n).clamp(0, ids.shape[1] - 1)] for n in (0, width - 1)
-    )
-    require((indices < 0) | ((first <= own) & (own <= last)), _MIXED)
+def check(x: AttentionInputs) -> None:
+    """Raises if the documents follow a KV cache, or the model selected keys across them."""
+    if x.q_slot != 0:
+        raise ValueError(
+            "packed documents, which cu_seq_lens_q or restarting position_ids mark, need an "
+            "empty cache"
+        )
+    if x.window.after == 0:
+        _PACKED_LENGTHS.add(x.query.shape[2])
+    if x.indices is not None:
+        ids, keys = x.documents, x.indices.long() * x.index_width
+        own, rows = ids[:, None, :, None], torch.arange(len(ids)).view(-1, 1, 1, 1)
+        ends = keys, keys + x.index_width - 1
+        first, last = (ids[rows, end.clamp(0, ids.shape[1] - 1)] for end in ends)
+        require((x.indices < 0) | ((first <= own) & (own <= last)), _MIXED)
+
+
+def require_unpacked_cache(x: AttentionInputs, shape: tuple[int, ...]) -> None:
+    """Raises if a call continues the last document of a packed one, as its positions show."""
+    if x.q_slot in _PACKED_LENGTHS:
+        given = next(_introspection.forward_locals(), {}).get("position_ids")
+        positions, real = position_ids(given, shape[0], shape[2]), x.key_mask
+        cached = x.q_slot - x.k_slot
+        if real is not None:  # a padded query's position means nothing
+            cached = real[:, :cached].sum(1) * x.real_queries(1)[:, 0]
+        if positions is not None and (positions[:, 0] < cached).any():
+            raise ValueError(
+                "a KV cache does not record packed documents, so the next token would attend to "
+                "all of them: to generate, pad the documents instead"
+            )
 
 
 def require_own_keys(ids: Tensor, bias: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from ..._compat.tracing import is_compiling
 from .. import _introspection, _layer_roles
 from . import documents, registry
-from .inputs import CachePositions, Window
+from .inputs import AttentionInputs, Window
 
 
 def create(name: str, request: dict[str, Any]) -> Mask | None:
@@ -21,6 +21,8 @@ def create(name: str, request: dict[str, Any]) -> Mask | None:
     if isinstance(given, Mask):  # `generate` makes it ahead for a static cache
         return given
     mask = Mask(name, request)
+    if not torch.compiler.is_compiling() and mask.callers_documents is None:
+        documents.require_unpacked_cache(mask.positions, mask.shape)
     if not is_compiling() and mask.is_omitted_by_eager() and mask.callers_documents is None:
         # A model that knows no other attention may rely on getting None, as from eager's function.
         model = next(filter(_layer_roles.is_model, _introspection.calling_modules()), None)
@@ -111,7 +113,8 @@ class Mask(LazyTensor):
         shape, dtype = (batch, 1, queries, request["kv_length"]), request.get("dtype")
         super().__init__(name, shape, dtype or torch.float32, request.get("device", "cpu"))
         self._request, self.own = request, _introspection.ModelMask(request["mask_function"])
-        self.positions, self.key_mask = _read_padding(request)
+        self.positions = _read_positions(request, self.own.window)
+        self.key_mask = self.positions.key_mask
         self.memo: dict[Any, Any] = {}  # what one layer works out for the next
         # Kept here, since gradient checkpointing reruns a layer without its callers.
         self.callers_documents = documents.of_callers(
@@ -123,7 +126,7 @@ class Mask(LazyTensor):
         (batch, _, queries, _), found = self.shape, self.memo.get("documents")
         if found is None:
             given = None
-            if queries > 1 and (is_compiling() or self.callers_documents is None):
+            if is_compiling() or self.callers_documents is None:
                 given = documents.from_positions(position_ids, batch, queries, self._real_queries())
             found = [
                 x for x in (self.own.documents, self.callers_documents, given) if x is not None
@@ -134,9 +137,8 @@ class Mask(LazyTensor):
 
     def _real_queries(self) -> Tensor | None:
         queries, keys = self.shape[2:]
-        if self.key_mask is None or queries == 1 or not (self.own.is_causal or queries == keys):
-            return None
-        return self.positions.real_queries(self.key_mask, queries)
+        is_self_attention = queries > 1 and (self.own.is_causal or queries == keys)
+        return self.positions.real_queries(queries) if is_self_attention else None
 
     def masks_only_padding(self) -> bool:
         return self.own.is_understood and self.own.window == Window() and self.own.documents is None
@@ -178,14 +180,15 @@ class ConcatMask(LazyTensor):
         return torch.cat([self.first.as_tensor(), rest], 3)
 
 
-def _read_padding(request: dict[str, Any]) -> tuple[CachePositions, Tensor | None]:
+def _read_positions(request: dict[str, Any], window: Window) -> AttentionInputs:
     q_slot, k_slot = request.get("q_offset", 0), request.get("kv_offset", 0)
     if isinstance(q_slot, Tensor):  # a static cache's, which it goes on to change in place
         is_traced = torch.compiler.is_compiling()
         q_slot = request["q_offset"] = q_slot.clone() if is_traced else int(q_slot)
     padding, batch = request.get("attention_mask"), request["batch_size"]
+    positions = AttentionInputs(q_slot=q_slot, k_slot=k_slot, window=window)
     if padding is None:
-        return CachePositions(q_slot, k_slot), None
+        return positions
     if padding.dim() != 2 or padding.shape[0] != batch:
         raise ValueError(
             f"attention_mask must be [{batch}, length], or have four dimensions, "
@@ -198,4 +201,4 @@ def _read_padding(request: dict[str, Any]) -> tuple[CachePositions, Tensor | Non
     starts = key_mask.byte().argmax(1)
     if k_slot != 0:
         starts = starts + k_slot - padding.narrow(1, 0, k_slot).sum(1)
-    return CachePositions(q_slot, k_slot, starts).with_padding(key_mask)
+    return positions._replace(key_mask=key_mask, starts=starts).simplified()

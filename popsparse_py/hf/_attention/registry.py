@@ -64,8 +64,6 @@ class Settings:
         # None if the layers differ.
         self.uniform = None if callable(pattern) or callable(select) else self.of_layer(0)
         self.is_dense = self.uniform is not None and self.uniform.is_dense()
-        may_select_by_rows = callable(select) or (select is not None and select.block[0] > 1)
-        self.may_depend_on_call = self._dense_tail > 0 or self._is_auto or may_select_by_rows
         self.description = f"{name!r} ({_described(pattern)}"
         self.description += ")" if select is None else f" with {_described(select)})"
         self.record = self._to_json()
@@ -106,7 +104,7 @@ class Settings:
         select = record["select"] if record["select"] in (None, AUTO) else TopK(**record["select"])
         pattern = read_patterns(json.dumps(record["pattern"]))
         settings = cls(record["name"], pattern, select, record["dense_tail"])
-        settings.record = record
+        settings.record = record  # its digest must survive later changes to `TopK`'s fields
         return settings
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from typing import Any
 
 import torch
@@ -14,98 +13,95 @@ from ..._ops.attention.api import attention
 from ..._ops.attention.pattern_queries import calls_function, is_diagonal
 from ...selection import Selection
 from . import budget, dense_mask, documents
-from .inputs import AttentionInputs, CachePositions, Operands, Window, gather
+from .inputs import AttentionInputs, Window, gather
 from .registry import DENSE, Sparsity
 
 
-def attend(inputs: AttentionInputs, sparsity: Sparsity) -> Tensor:
+def attend(x: AttentionInputs, sparsity: Sparsity) -> Tensor:
     """Returns `[B, Lq, H, Dv]`. It reads the masks' values, so it cannot be traced."""
-    x = inputs.operands
-    if inputs.positions.documents is not None:
-        if inputs.positions.q_slot != 0:
-            raise ValueError(
-                "packed documents, which cu_seq_lens_q or restarting position_ids mark, need an "
-                "empty cache"
-            )
-        if x.indices is not None:
-            width = inputs.scoring.index_width
-            documents.require_own_indices(inputs.positions.documents, x.indices, width)
-        queries, keys = x.query.shape[2], x.key.shape[2]
+    queries, keys = x.query.shape[2], x.key.shape[2]
+    has_budget = sparsity.is_auto and _has_budget(x)
+    if x.documents is not None:
+        documents.check(x)
         if keys > queries:  # the unused slots of a static cache
-            inputs = inputs._replace(operands=x.split("keys", [queries, keys - queries])[0])
-        if _splits_documents(inputs, sparsity):
-            inputs = inputs._replace(scoring=inputs.scoring._replace(drafts=0))
-            return torch.cat([_attend_documents(row, sparsity) for row in _rows(inputs)])
-    if sparsity.is_auto and _has_budget(inputs):
-        return _attend_with_budget(inputs)
-    if inputs.scoring.drafts and not sparsity.is_dense():
-        return _attend_with_drafts(inputs, sparsity)
+            x = x.split("keys", [queries, keys - queries])[0]
+        if has_budget or _splits_documents(x, sparsity):
+            return torch.cat([_attend_documents(row, sparsity) for row in _rows(x)])
+    if has_budget:
+        return _attend_with_budget(x)
+    if x.drafts and not sparsity.is_dense():
+        return _attend_with_drafts(x, sparsity)
     if dense_mask.masks_through_bias(x, sparsity):  # each row needs a layout of its own
-        return torch.cat([attend_batch(row, sparsity) for row in _rows(inputs)])
-    return attend_batch(inputs, sparsity)
+        return torch.cat([attend_batch(row, sparsity) for row in _rows(x)])
+    return attend_batch(x, sparsity)
 
 
-def is_traceable(inputs: AttentionInputs, sparsity: Sparsity) -> bool:
+def is_traceable(x: AttentionInputs, sparsity: Sparsity) -> bool:
     """Whether `attend_batch` suffices whatever the masks hold, and does not copy a KV cache."""
-    x, positions = inputs.operands, inputs.positions
     has_cache = x.query.shape[2] != x.key.shape[2]
     is_checked = has_cache or x.indices is not None
-    if positions.documents is not None and (is_checked or _splits_documents(inputs, sparsity)):
+    if x.documents is not None and (is_checked or _splits_documents(x, sparsity)):
         return False
-    if sparsity.is_auto and inputs.window.after == 0:
+    if sparsity.is_auto and x.window.after == 0:
         return False
-    if inputs.scoring.drafts or (sparsity.select is not None and x.bias is not None):
+    if x.drafts or (sparsity.select is not None and x.bias is not None):
         return False
-    return sparsity.is_dense() or x.key_mask is None or (positions.has_gaps and not has_cache)
+    return sparsity.is_dense() or x.key_mask is None or (x.has_gaps and not has_cache)
 
 
-def attend_in_export(inputs: AttentionInputs, sparsity: Sparsity) -> Tensor:
+def attend_in_export(x: AttentionInputs, sparsity: Sparsity) -> Tensor:
     """A program cannot split a batch by its values, so it checks that there is no need."""
-    x, ids = inputs.operands, inputs.positions.documents
     has_cache = x.query.shape[2] != x.key.shape[2]
-    if ids is not None and (has_cache or _splits_documents(inputs, sparsity)):
+    if x.documents is not None and (has_cache or _splits_documents(x, sparsity)):
         fault = "this exported attention cannot take packed documents: pad them instead"
-        assert_in_graph((ids == ids.narrow(1, 0, 1)).all(), fault)
-        inputs = inputs._replace(positions=inputs.positions._replace(documents=None))
+        assert_in_graph((x.documents == x.documents.narrow(1, 0, 1)).all(), fault)
+        x = x._replace(documents=None)
     if sparsity.select is not None and x.bias is not None:
         fault = "an exported TopK cannot take a mask of four dimensions: pass [batch, length]"
         assert_in_graph((x.bias > dense_mask.MASKED).all(), fault)
-    return attend_batch(inputs, sparsity)
+    return attend_batch(x, sparsity)
 
 
-def _splits_documents(inputs: AttentionInputs, sparsity: Sparsity) -> bool:
+def _splits_documents(x: AttentionInputs, sparsity: Sparsity) -> bool:
     """Segment ids suffice where it does not matter at which position a document starts."""
     if sparsity.select is not None or sparsity.dense_tail > 0:
         return True
-    return not all(map(is_diagonal, inputs.window.limit(sparsity.patterns)))
+    return not all(map(is_diagonal, x.window.limit(sparsity.patterns)))
 
 
-def _has_budget(inputs: AttentionInputs) -> bool:
+def _has_budget(x: AttentionInputs) -> bool:
     """Whether `"auto"` may select: in a long causal sequence, whose scores are plain products."""
-    x, positions, window, _ = inputs
-    is_plain = x.bias is None and x.indices is None and positions.documents is None
-    is_long = positions.k_slot == 0 and positions.q_slot + x.query.shape[2] > budget.STEP
-    return is_long and is_plain and window == Window(after=0) and x.query.is_cpu
+    is_plain = x.bias is None and x.indices is None and x.window == Window(after=0)
+    is_long = x.k_slot == 0 and x.q_slot + x.query.shape[2] > budget.STEP
+    return is_long and is_plain and x.query.is_cpu
 
 
-def _attend_with_budget(inputs: AttentionInputs) -> Tensor:
-    x, positions, _, scoring = inputs
-    if positions.starts is not None and len(x.query) > 1:
-        return torch.cat([_attend_with_budget(row) for row in _rows(inputs)])
-    first = positions.q_slot - (0 if positions.starts is None else int(positions.starts))
-    outs, group = [], x.query.shape[1] // x.key.shape[1]
-    for count, select in budget.runs(first, x.query.shape[2], scoring.drafts, group):
-        own, inputs = _split_queries(inputs, count)
-        outs.append(attend_batch(own, DENSE._replace(select=select)))
-    return torch.cat(outs, 1)
+def _attend_with_budget(x: AttentionInputs) -> Tensor:
+    batch, heads, queries, _ = x.query.shape
+    is_padded = x.starts is not None or x.has_gaps or _ends_in_padding(x)
+    if is_padded and batch > 1:
+        return torch.cat([_attend_with_budget(row) for row in _rows(x)])
+    first, count, real = x.q_slot, queries, x.real_queries(queries)
+    if is_padded:  # the budget follows the positions
+        first, count = int(x.key_mask[0, :first].sum()), int(real.sum())
+    runs = budget.runs(first, count, x.drafts, heads // x.key.shape[1])
+    if all(select is None for _, select in runs):
+        return attend_batch(x, DENSE)
+    if is_padded:
+        x = x.gather("queries", real[0].nonzero().T).gather("keys", x.key_mask[0].nonzero().T)
+        x = x.with_padding(None, first)
+    parts = zip(x.split("queries", [size for size, _ in runs]), runs)
+    out = torch.cat([attend_batch(own, DENSE._replace(select=k)) for own, (_, k) in parts], 1)
+    if is_padded:
+        out = out.new_zeros(1, queries, *out.shape[2:]).index_put_((real,), out[0])
+    return out
 
 
-def _attend_with_drafts(inputs: AttentionInputs, sparsity: Sparsity) -> Tensor:
+def _attend_with_drafts(x: AttentionInputs, sparsity: Sparsity) -> Tensor:
     """The queries before the drafts end the prompt, and each draft attends as in its own step."""
-    queries, select = inputs.operands.query.shape[2], sparsity.select
-    known = max(queries - inputs.scoring.drafts, 1)
-    inputs = inputs._replace(scoring=inputs.scoring._replace(drafts=0))
-    prompt, drafts = _split_queries(inputs, known)
+    queries, select = x.query.shape[2], sparsity.select
+    count = min(x.drafts, queries - 1)
+    prompt, drafts = x._replace(drafts=0).split("queries", [queries - count, count])
     if sparsity.dense_tail or select is None:
         decoding = sparsity._replace(dense_tail=queries)
     else:
@@ -113,117 +109,99 @@ def _attend_with_drafts(inputs: AttentionInputs, sparsity: Sparsity) -> Tensor:
     return torch.cat([attend(prompt, sparsity), attend(drafts, decoding)], 1)
 
 
-def _rows(inputs: AttentionInputs) -> list[AttentionInputs]:
-    rows, whole = [], inputs.positions
-    for n, operands in enumerate(inputs.operands.split("batch", [1] * len(inputs.operands.query))):
-        starts, ids = (None if x is None else x[n : n + 1] for x in (whole.starts, whole.documents))
-        positions = whole._replace(starts=starts, documents=ids)
-        rows.append(inputs._replace(operands=operands, positions=positions))
-    return rows
+def _rows(x: AttentionInputs) -> list[AttentionInputs]:
+    return x.split("batch", [1] * len(x.query))
 
 
 def _attend_documents(row: AttentionInputs, sparsity: Sparsity) -> Tensor:
-    x, ids = row.operands, row.positions.documents
+    ids, row, outs = row.documents, row._replace(documents=None, drafts=0), []
     lengths = ids[0].unique_consecutive(return_counts=True)[1].tolist()
-    firsts, outs = itertools.accumulate(lengths, initial=0), []
     # Without the bias, which is split by queries, one split of the keys serves every document.
-    key_parts = x._replace(bias=None).split("keys", lengths)
-    for own, keys, first, length in zip(x.split("queries", lengths), key_parts, firsts, lengths):
-        if x.indices is None:
-            bias = own.bias
+    key_parts = row._replace(bias=None).split("keys", lengths)
+    for own, keys in zip(row.split("queries", lengths), key_parts):
+        first, bias = own.q_slot, own.bias
+        if row.indices is None:
             if bias is not None and bias.shape[3] > 1:
-                bias = bias.narrow(3, first, length)
+                bias = bias.narrow(3, first, own.query.shape[2])
             own = own._replace(key=keys.key, value=keys.value, bias=bias)
-            q_slot, real = 0, keys.key_mask
+            own = own.with_padding(keys.key_mask, 0)
         else:  # they index the whole row's keys
-            q_slot, real = first, ids == ids[0, first]
-            real = real if x.key_mask is None else real & x.key_mask
-        positions = CachePositions(q_slot, 0, None if real is None else real.byte().argmax(1))
-        outs.append(attend(row._replace(operands=own).with_padding(positions, real), sparsity))
+            real = ids == ids[0, first]
+            own = own.with_padding(real if row.key_mask is None else real & row.key_mask, first)
+        outs.append(attend(own, sparsity))
     return torch.cat(outs, 1)
 
 
-def attend_batch(inputs: AttentionInputs, sparsity: Sparsity) -> Tensor:
+def attend_batch(x: AttentionInputs, sparsity: Sparsity) -> Tensor:
     """Returns `[B, Lq, H, Dv]` from one call of `attention`, or two with a dense tail."""
-    queries, tail = inputs.operands.query.shape[2], sparsity.dense_tail
-    if _must_unpad(inputs, sparsity):
-        return _attend_unpadded(inputs, sparsity)
+    queries, tail = x.query.shape[2], sparsity.dense_tail
+    if _must_unpad(x, sparsity):
+        return _attend_unpadded(x, sparsity)
     if tail == 0:
-        return _attend(inputs, sparsity)
+        return _attend(x, sparsity)
     if queries <= tail:
-        return _attend(inputs, DENSE)
-    body, end = _split_queries(inputs, queries - tail)
+        return _attend(x, DENSE)
+    body, end = x.split("queries", [queries - tail, tail])
     return torch.cat([_attend(body, sparsity), _attend(end, DENSE)], 1)
 
 
-def _split_queries(inputs: AttentionInputs, count: int) -> tuple[AttentionInputs, AttentionInputs]:
-    """The first `count` queries and the others, each with all the keys."""
-    x = inputs.operands
-    first, rest = x.split("queries", [count, x.query.shape[2] - count])
-    later = inputs.positions._replace(q_slot=inputs.positions.q_slot + count)
-    return inputs._replace(operands=first), inputs._replace(operands=rest, positions=later)
-
-
-def _must_unpad(inputs: AttentionInputs, sparsity: Sparsity) -> bool:
+def _must_unpad(x: AttentionInputs, sparsity: Sparsity) -> bool:
     """Whether an offset for each batch element cannot make up for the padding."""
-    x, positions, window, _ = inputs
     queries, select, tail = x.query.shape[2], sparsity.select, sparsity.dense_tail
     if is_exporting():  # whose offsets cannot be tensors, and whose length may be below the tail
-        counts_positions = not sparsity.is_dense() or window.chunk != -1
+        counts_positions = not sparsity.is_dense() or x.window.chunk != -1
         if tail > 0 or (counts_positions and x.key_mask is not None):
             return True
     if sparsity.is_dense():
         return False
     if queries <= tail:
-        return positions.has_gaps and window.is_local()
-    is_shifted = positions.starts is not None
-    if positions.has_gaps or (is_shifted and any(map(calls_function, sparsity.patterns))):
+        return x.has_gaps and x.window.is_local()
+    is_shifted = x.starts is not None
+    if x.has_gaps or (is_shifted and any(map(calls_function, sparsity.patterns))):
         return True  # a user's function may not expect negative positions
-    if select is not None and (is_shifted or positions.k_slot % select.block[1] != 0):
+    if select is not None and (is_shifted or x.k_slot % select.block[1] != 0):
         return True  # blocks of keys start with the sequence
-    if x.key_mask is None or not (tail > 0 or (queries > 1 and sparsity.selects_by_rows())):
-        return False
-    return not positions.real_queries(x.key_mask, queries)[:, -1].all()
+    return (tail > 0 or (queries > 1 and sparsity.selects_by_rows())) and _ends_in_padding(x)
 
 
-def _attend_unpadded(inputs: AttentionInputs, sparsity: Sparsity) -> Tensor:
+def _ends_in_padding(x: AttentionInputs) -> bool:
+    return x.key_mask is not None and not x.real_queries(x.query.shape[2])[:, -1].all()
+
+
+def _attend_unpadded(x: AttentionInputs, sparsity: Sparsity) -> Tensor:
     """Moves each batch element's real tokens to the front, so that only right padding is left."""
-    x, positions, window, scoring = inputs
-    queries, real = x.query.shape[2], x.key_mask
-    if real is None:
-        real = x.key.new_ones((x.query.shape[0], x.key.shape[2]), dtype=torch.bool)
+    batch, _, queries, _ = x.query.shape
+    if x.key_mask is None:
+        x = x._replace(key_mask=x.key.new_ones((batch, x.key.shape[2]), dtype=torch.bool))
     width = 1 if sparsity.select is None else sparsity.select.block[1]
     if torch.compiler.is_compiling():
-        moves = _move_keys(real, positions, width)
+        moves = _move_keys(x, width)
     else:  # every layer of a forward pass gets the same key mask
-        memo, topic = vars(real).setdefault("popsparse_moves", {}), (positions.q_slot, width)
-        moves = memo[topic] = memo.get(topic) or _move_keys(real, positions, width)
-    sources, targets, key_mask, q_offset, k_offset = moves
-    x = x._replace(key_mask=None).gather("keys", sources)._replace(key_mask=key_mask)
-    if x.indices is not None:
-        x = x._replace(indices=_moved_indices(x.indices, scoring.index_width, targets))
-    moved, scoring = CachePositions(q_offset, k_offset), scoring._replace(index_width=1)
+        memo, topic = vars(x.key_mask).setdefault("popsparse_moves", {}), (x.q_slot, width)
+        moves = memo[topic] = memo.get(topic) or _move_keys(x, width)
+    sources, targets, key_mask, q_slot, k_slot = moves
+    moved = x._replace(key_mask=None, starts=None).gather("keys", sources)
+    moved = moved._replace(key_mask=key_mask, q_slot=q_slot, k_slot=k_slot)
+    if x.indices is not None:  # as single keys, since its blocks do not survive the move
+        moved = moved._replace(indices=_moved_indices(x, targets), index_width=1)
     if queries == 1:
-        inputs = AttentionInputs(x, moved, window, scoring)
-        return _attend(inputs, DENSE if sparsity.dense_tail else sparsity)
+        return _attend(moved, DENSE if sparsity.dense_tail else sparsity)
 
-    real = positions.real_queries(real, queries)
+    real = x.real_queries(queries)
     sources, targets, _ = _to_front(real, 0, queries)
-    if positions.documents is not None:
-        moved = moved._replace(documents=positions.documents.gather(1, sources))
-    inputs = AttentionInputs(x.gather("queries", sources), moved, window, scoring)
-    out = _attend_right_padded(inputs, sparsity, real.sum(1, keepdim=True))
+    if x.documents is not None:
+        moved = moved._replace(documents=x.documents.gather(1, sources))
+    out = _attend_right_padded(moved.gather("queries", sources), sparsity, real.sum(1, True))
     out = gather(out, 1, targets.clamp(max=queries - 1))
     return out.masked_fill(~real.unsqueeze(2).unsqueeze(3), 0)
 
 
-def _move_keys(real: Tensor, positions: CachePositions, width: int) -> tuple[Any, ...]:
+def _move_keys(x: AttentionInputs, width: int) -> tuple[Any, ...]:
     """The results of `_to_front`, and then the positions of the first query and the first slot."""
-    keys = real.shape[1]
-    if not isinstance(positions.q_slot, Tensor) and positions.q_slot == 0:
+    real, keys = x.key_mask, x.key_mask.shape[1]
+    if not isinstance(x.q_slot, Tensor) and x.q_slot == 0:
         return *_to_front(real, 0, keys), 0, 0
-    is_cached = torch.arange(keys, device=real.device) < positions.q_slot - positions.k_slot
-    first = positions.first_key(real)
+    is_cached, first = torch.arange(keys, device=real.device) < x.q_slot - x.k_slot, x.first_key()
     shift = first % width  # leaves room for the dropped keys of the first block
     moves = _to_front(real, shift.unsqueeze(1), keys + width - 1)
     return *moves, first + (real & is_cached).sum(1), first - shift
@@ -241,92 +219,81 @@ def _to_front(real: Tensor, shift: Any, size: int) -> tuple[Tensor, Tensor, Tens
     return sources.clamp(min=0), targets, sources >= 0
 
 
-def _moved_indices(indices: Tensor, width: int, targets: Tensor) -> Tensor:
-    """The model's selection as single keys, since its blocks do not survive the move."""
-    keys = (indices.unsqueeze(4) * width + torch.arange(width, device=indices.device)).flatten(3)
-    keys = keys.expand(targets.shape[0], -1, -1, -1)
+def _moved_indices(x: AttentionInputs, targets: Tensor) -> Tensor:
+    keys = x.indices.unsqueeze(4) * x.index_width + torch.arange(x.index_width, device=x.key.device)
+    keys = keys.flatten(3).expand(targets.shape[0], -1, -1, -1)
     inside = keys.clamp(0, targets.shape[1] - 1)
     return targets.gather(1, inside.flatten(1)).view_as(keys).masked_fill(inside != keys, -1)
 
 
-def _attend_right_padded(inputs: AttentionInputs, sparsity: Sparsity, counts: Tensor) -> Tensor:
+def _attend_right_padded(x: AttentionInputs, sparsity: Sparsity, counts: Tensor) -> Tensor:
     """`counts`, `[B, 1]`, says how many queries are real. The dense tail is the last of those."""
-    x, positions, window, scoring = inputs
     queries, tail, device = x.query.shape[2], sparsity.dense_tail, x.query.device
     if not is_exporting() and queries <= tail:
-        return _attend(inputs, DENSE)
+        return _attend(x, DENSE)
     in_tail = torch.arange(queries, device=device) - (counts - tail)  # negative before the tail
-    if sparsity.selects_by_rows():  # the tail and the padding must not vote
-        assert x.key_mask is not None
+    segments = x.documents
+    if sparsity.selects_by_rows():  # the tail and the padding must not affect the selection
         segments = (in_tail >= 0).long(), torch.zeros_like(x.key_mask, dtype=torch.int64)
-        inputs = inputs._replace(positions=positions._replace(documents=segments))
-    out = _attend(inputs, sparsity)
+    out = _attend(x._replace(documents=segments), sparsity)
     if tail == 0:
         return out
     rows = (counts - tail + torch.arange(tail, device=device)).clamp(min=0)
-    distances = torch.zeros_like(counts.flatten())
-    i = (distances + positions.q_slot).unsqueeze(1) + rows
-    j = (distances + positions.k_slot).unsqueeze(1) + torch.arange(x.key.shape[2], device=device)
-    end, kept = x.gather("queries", rows), window.keeps(i.unsqueeze(2), j.unsqueeze(1))
-    end = with_mask(end, kept.unsqueeze(1))
-    dense = _attend(AttentionInputs(end, CachePositions(), Window(), scoring), DENSE)
-    dense = gather(dense, 1, in_tail.clamp(0, tail - 1))
+    zeros = torch.zeros_like(counts.flatten())
+    i = (zeros + x.q_slot).unsqueeze(1) + rows
+    j = (zeros + x.k_slot).unsqueeze(1) + torch.arange(x.key.shape[2], device=device)
+    end = x.gather("queries", rows)._replace(q_slot=0, k_slot=0, window=Window())
+    end = dense_mask.add_to_bias(end, x.window.keeps(i.unsqueeze(2), j.unsqueeze(1)).unsqueeze(1))
+    dense = gather(_attend(end, DENSE), 1, in_tail.clamp(0, tail - 1))
     return dense.where((in_tail >= 0).unsqueeze(2).unsqueeze(3), out)
 
 
-def with_mask(x: Operands, mask: Tensor) -> Operands:
-    """Adds a 4-D mask to the bias."""
-    bias = dense_mask.additive(mask, x.query, x.key.shape[2])
-    return x._replace(bias=bias if x.bias is None else x.bias + bias)
-
-
-def as_sinks(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
-    """Sums up a dense call as one sink and its value for each query, to join another call."""
-    out, lse = _attention(inputs, DENSE, True)
-    lse, sinks = lse.clamp(min=torch.finfo(lse.dtype).min), inputs.operands.sinks  # or inf - inf
-    if sinks is None:
-        return lse, out
-    return lse.logaddexp(sinks), _weighted(out, lse - sinks)
+def with_appended_keys(x: AttentionInputs, appended: AttentionInputs) -> AttentionInputs:
+    """Reduces dense attention over `appended` to one sink and its value for each query of `x`."""
+    if x.documents is not None and appended.bias is not None:
+        documents.require_own_keys(x.documents, appended.bias)
+    out, lse = _attention(appended, DENSE, True)
+    lse = lse.clamp(min=torch.finfo(lse.dtype).min)  # or inf - inf
+    if x.sinks is not None:
+        out, lse = _weighted(out, lse - x.sinks), lse.logaddexp(x.sinks)
+    return x._replace(sinks=lse, sink_values=out)
 
 
 def _weighted(values: Tensor, log_odds: Tensor) -> Tensor:
     return values * log_odds.sigmoid().unsqueeze(3).to(values.dtype)
 
 
-def _attend(inputs: AttentionInputs, sparsity: Sparsity) -> Tensor:
-    x = inputs.operands
+def _attend(x: AttentionInputs, sparsity: Sparsity) -> Tensor:
     if x.sinks is None:
-        return _attention(inputs, sparsity, False).transpose(1, 2)
-    out, lse = _attention(inputs, sparsity, True)  # its `sinks` cannot differ by query
+        return _attention(x, sparsity, False).transpose(1, 2)
+    out, lse = _attention(x, sparsity, True)  # its `sinks` cannot differ by query
     out = _weighted(out, lse - x.sinks)
     if x.sink_values is not None:
         out = out + _weighted(x.sink_values, x.sinks - lse)
     return out.transpose(1, 2)
 
 
-def _attention(inputs: AttentionInputs, sparsity: Sparsity, return_lse: bool) -> Any:
-    x, (q_offset, k_offset, starts, _, segments), window, scoring = inputs
-    patterns, select = window.limit(sparsity.patterns), sparsity.select
-    if starts is not None and not all(map(is_diagonal, patterns)):
-        q_offset, k_offset = q_offset - starts, k_offset - starts
+def _attention(x: AttentionInputs, sparsity: Sparsity, return_lse: bool) -> Any:
+    patterns, q_offset, k_offset = x.window.limit(sparsity.patterns), x.q_slot, x.k_slot
+    if x.starts is not None and not all(map(is_diagonal, patterns)):
+        q_offset, k_offset = q_offset - x.starts, k_offset - x.starts
     mask: Any = patterns[0] if len(patterns) == 1 else patterns
     if dense_mask.masks_through_bias(x, sparsity):  # so the batch was split into rows
         q_offset, k_offset = int(q_offset), int(k_offset)
-        layout = dense_mask.to_layout(patterns, x, q_offset, k_offset)
-        mask = mask if layout is None else layout
+        mask = dense_mask.narrowed(mask, x, q_offset, k_offset)
     return attention(
         x.query,
         x.key,
         x.value,
         mask,
         key_mask=x.key_mask,
-        segment_ids=segments,
+        segment_ids=x.documents,
         bias=x.bias,
-        scale=scoring.scale,
-        softcap=scoring.softcap or None,
-        dropout_p=scoring.dropout_p,
+        scale=x.scale,
+        softcap=x.softcap or None,
+        dropout_p=x.dropout_p,
         q_offset=q_offset,
         k_offset=k_offset,
-        select=select if x.indices is None else Selection(x.indices, (1, scoring.index_width)),
+        select=sparsity.select if x.indices is None else Selection(x.indices, (1, x.index_width)),
         return_lse=return_lse,
     )
