@@ -83,7 +83,7 @@ def test_cu_seq_lens_that_do_not_fit_raise(kind):
         ours(**{**batch, "cu_seq_lens_q": batch["cu_seq_lens_q"] * 2})
 
 
-def test_a_mask_of_four_dimensions_is_added_and_learnt():
+def test_a_mask_of_four_dimensions_is_added_and_gets_a_gradient():
     ours, eager = build("llama", P.band(3, 2))
     ids = torch.randint(1, 50, (2, 9))
     mask = torch.randn(2, 4, 9, 9).masked_fill(torch.rand(2, 1, 9, 9).triu(1) > 0.5, -1e4)
@@ -135,7 +135,7 @@ def gemma_3(**options):
     return build(config, P.full(), "AutoModelForImageTextToText", **options)
 
 
-def test_a_rule_spends_nothing_on_later_keys_beside_an_image():
+def test_a_topk_spends_nothing_on_later_keys_beside_an_image():
     ours, _ = gemma_3(select=ps.TopK(16, (1, 4), 2, 1))
     ids, types = torch.randint(1, 50, (2, 60)), torch.zeros(2, 60, dtype=torch.int64)
     types[0, 4:8] = 1

@@ -44,7 +44,7 @@ def tiny(class_name, pattern, **options):
         "MoonshineStreamingModel",  # a window that counts only beside a mask
     ],
 )
-def test_where_eager_gets_no_mask_nothing_is_hidden(class_name):
+def test_where_eager_gets_no_mask_nothing_is_masked(class_name):
     outputs = []
     for model in tiny(class_name, P.full()):
         torch.manual_seed(0)
@@ -52,7 +52,14 @@ def test_where_eager_gets_no_mask_nothing_is_hidden(class_name):
     assert_close(*outputs)
 
 
-def test_a_mask_that_hides_nothing_may_have_any_size():
+@pytest.mark.parametrize("class_name", ["BridgeTowerModel", "LightGlueForKeypointMatching"])
+def test_an_encoder_that_says_it_is_causal_refuses_a_causal_pattern(class_name):
+    ours, _ = tiny(class_name, SINKS)
+    with pytest.raises(ValueError, match="its model has no causal layer"):
+        ours(**sweep.inputs_for(ours))
+
+
+def test_a_mask_that_masks_nothing_may_have_any_size():
     ours, eager = build("bert", P.full())
     ids = torch.randint(1, 50, (1, 6))
     steps = []

@@ -80,7 +80,8 @@ def test_int8_stays_close_and_survives_saving(kind, auto, tmp_path):
     assert 0 < error(fast(ids).logits, model(ids).logits) < 0.08
     fast.save_pretrained(tmp_path)
     loaded = ps.hf.optimize(ps.hf.from_pretrained(type(model), tmp_path))
-    for twin in loaded, pickle.loads(pickle.dumps(fast)), copy.deepcopy(fast):
+    pickled = [] if tiny.IS_OLDEST else [pickle.loads(pickle.dumps(fast))]  # 5.4 pickles no Llama
+    for twin in [loaded, copy.deepcopy(fast), *pickled]:
         assert torch.equal(twin(ids).logits, fast(ids).logits)
 
 
@@ -119,8 +120,46 @@ def test_padding_and_speculation_change_nothing(keys, early_budget):
     for logits, ids in zip(together, tiny.samples(batch)):
         assert_close(logits, generate(fast, ids)[1][0])
     ids = tokens(30).repeat(1, 10)
-    assert_close(generate(fast, ids, prompt_lookup_num_tokens=3), generate(fast, ids))
+    guessed = generate(fast, ids, prompt_lookup_num_tokens=3, eos_token_id=50)  # 5.4 needs an end
+    assert_close(guessed, generate(fast, ids))
     assert error(fast(ids).logits, model(ids).logits) > 1e-3
+
+
+def test_the_budget_counts_the_real_tokens_of_each_sequence_or_document(early_budget):
+    fast, batch = optimized(plain(), int8=False), tiny.padded((9, 21, 5), 300)
+    given = batch["input_ids"], batch["attention_mask"]
+    evicting = generate(fast, *given, past_key_values=ps.hf.EvictingCache(fast))
+    assert_close(evicting, generate(fast, *given))
+    kept = batch["attention_mask"]
+    kept[0, 280:] = kept[1, 40:90] = kept[2] = 0
+    batch["position_ids"] = (kept.cumsum(1) - 1).clamp(min=0)
+    assert_close(fast(**batch).logits[kept == 1], tiny.each_alone(fast, tiny.samples(batch)[:2]))
+    batch, documents = tiny.packed([[30, 270]])
+    assert_close(fast(**batch).logits[0], tiny.each_alone(fast, documents))
+
+
+def test_models_whose_patterns_had_one_name_each_keep_their_own():
+    ids, first = tokens(20), ps.hf.optimize(tiny.build("llama", tiny.SINKS)[0], int8=False)
+    expected = first(ids).logits
+    ps.hf.optimize(tiny.build("llama", P.sliding_window(7))[0], int8=False)
+    assert torch.equal(first(ids).logits, expected)
+
+
+def test_a_pickled_cache_can_be_reordered():
+    fast, ids = optimized(plain(), int8=False), tokens(9, 2)
+    cache = transformers.DynamicCache(config=fast.config)
+    fast(ids[:, :8], past_key_values=cache)
+    cache = pickle.loads(pickle.dumps(cache))
+    cache.reorder_cache(torch.tensor([1, 0]))
+    step = fast(ids.flip(0)[:, 8:], past_key_values=cache).logits
+    assert_close(step, fast(ids.flip(0)).logits[:, 8:])
+
+
+def test_recognizing_a_norm_takes_memory_linear_in_its_width():
+    model = plain(hidden_size=512, num_hidden_layers=1)
+    with tiny.LargestTensor() as largest:
+        ps.hf.optimize(model, int8=False)
+    assert "FusedRMSNorm" in kinds(model) and largest.numel < 512 * 512
 
 
 def test_auto_is_exact_until_its_first_step_and_in_an_encoder(early_budget):
@@ -238,6 +277,13 @@ def test_a_processor_with_bfloat16_gets_it_but_the_rotary_frequencies_do_not(mon
 @pytest.mark.parametrize("int8, dtype", [(True, torch.bfloat16), (False, torch.float32)])
 def test_other_processors_run_no_products_in_bfloat16(int8, dtype):
     assert optimized(plain().bfloat16(), int8=int8)(tokens(3)).logits.dtype is dtype
+
+
+def test_a_speech_model_still_takes_features_in_its_earlier_dtype():
+    sizes = {**tiny.SETTINGS["bart"], "num_mel_bins": 4, "max_source_positions": 4}
+    model, features = plain("whisper", "AutoModel", **sizes), torch.randn(1, 4, 8)
+    found = optimized(copy.deepcopy(model).half()).encoder(input_features=features.half())[0]
+    assert error(found, model.encoder(features)[0]) < 0.08
 
 
 def test_compile_builds_one_graph_for_all_layers(monkeypatch):

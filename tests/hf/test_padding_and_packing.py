@@ -135,6 +135,17 @@ def test_positions_may_start_above_zero_skip_and_repeat():
         ours(ids, position_ids=positions, past_key_values=ours(ids).past_key_values)
 
 
+@pytest.mark.parametrize("kind", ["llama", "llama4_text"])
+def test_decoding_on_from_packed_documents_is_refused(kind):
+    model, (batch, _) = build(kind, P.full())[0], packed([[7, 5]])
+    cache = model(**batch).past_key_values
+    with pytest.raises(ValueError, match="does not record packed documents"):
+        model(torch.tensor([[1]]), position_ids=torch.tensor([[5]]), past_key_values=cache)
+    batch = padded((7,))  # the same length and positions, but one document
+    actual = generate(model, batch["input_ids"], batch["attention_mask"])[1]
+    assert_close(actual, generate(model, *samples(batch))[1])
+
+
 def test_a_dense_tail_after_gaps_keeps_to_the_model_s_own_chunks():
     model, _ = build("llama4_text", SINKS, dense_tail=6, num_hidden_layers=1)
     batch = with_gaps()

@@ -22,15 +22,15 @@ from support.tiny_transformers import (
     transformers,
 )
 
-RULE = ps.TopK(12, (1, 4), local=2, first=1)
+TOPK = ps.TopK(12, (1, 4), local=2, first=1)
 ROWS = ps.TopK(16, (4, 4), local=1, first=1)
 SETTINGS = {
-    "select": (P.full(), RULE, 0),
+    "select": (P.full(), TOPK, 0),
     "select in rows": (P.full(), ROWS, 0),
     "select in a pattern": (P.sliding_window(19), ps.TopK(16, (1, 4), 2, 1, "bound", True), 0),
     "tail": (SINKS, None, 3),
-    "select and tail": (P.full(), RULE, 5),
-    "by layer": (lambda n: [SINKS, P.full()][n], lambda n: [None, RULE][n], 2),
+    "select and tail": (P.full(), TOPK, 5),
+    "by layer": (lambda n: [SINKS, P.full()][n], lambda n: [None, TOPK][n], 2),
 }
 every_setting = pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
 
@@ -92,7 +92,7 @@ def test_packed_documents_train_as_each_does(setting):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("kind, window", [("llama", None), ("mistral", 22)])
-def test_decoding_with_a_rule_equals_one_unpadded_pass(kind, window, cache):
+def test_decoding_with_a_topk_equals_one_unpadded_pass(kind, window, cache):
     rule = ps.TopK(16, (1, 4), local=2, first=1)
     ours, _ = build(kind, P.full(), select=rule, sliding_window=window)
     batch = padded((0, 3, 10), 30)
@@ -103,9 +103,9 @@ def test_decoding_with_a_rule_equals_one_unpadded_pass(kind, window, cache):
 
 
 def test_with_a_tail_decoding_is_dense():
-    ours, reference = models((P.full(), RULE, 4))
+    ours, reference = models((P.full(), TOPK, 4))
     tokens, logits = generate(ours, torch.randint(1, 50, (1, 30)))
-    use_dense_reference(reference, P.full(), RULE, 4 + 6)
+    use_dense_reference(reference, P.full(), TOPK, 4 + 6)
     assert_close(logits, reference(tokens[:, :-1]).logits[:, -7:])
 
 
@@ -123,7 +123,7 @@ def test_beams_and_samples_do_not_depend_on_the_padding(setting):
         assert torch.equal(*results)
 
 
-@pytest.mark.parametrize("pattern, select", [(SINKS, None), (P.full(), RULE)])
+@pytest.mark.parametrize("pattern, select", [(SINKS, None), (P.full(), TOPK)])
 def test_a_left_padded_batch_takes_one_call(pattern, select, monkeypatch):
     batches = []
 
@@ -196,7 +196,7 @@ def test_a_model_that_chooses_its_keys_runs_on_its_lists(kind, monkeypatch):
     assert_close(generate(ours, ids, mask), generate(eager, ids, mask))
     assert {type(selection) for selection in selections} == {ps.Selection}
     with pytest.raises(ValueError, match="select must be None"):
-        chooser(kind, P.full(), select=RULE)[0](ids)
+        chooser(kind, P.full(), select=TOPK)[0](ids)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -212,8 +212,8 @@ def test_a_pattern_narrows_a_model_s_own_choice_from_each_sample_s_start(cache):
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_a_rule_chooses_among_the_keys_that_a_mask_of_four_dimensions_keeps(is_compiled):
-    ours, reference = models((P.full(), RULE, 0), num_hidden_layers=1)
+def test_a_topk_selects_among_the_keys_that_a_mask_of_four_dimensions_keeps(is_compiled):
+    ours, reference = models((P.full(), TOPK, 0), num_hidden_layers=1)
     if is_compiled:
         torch._dynamo.reset()
         ours.model.layers[0].self_attn.compile(backend="eager")

@@ -108,8 +108,9 @@ def _attend_evicting(
     x = _as_self_attention(layer, x, mask, causal, sparsity, extras)._replace(key=key)
     memo = mask.memo if isinstance(mask, Mask) else {}
     out = handle.attend(x, sparsity, memo)
+    keeps_all = sparsity.is_auto and not x.window.is_local()  # the budget needs a whole cache
     # A mask tensor does not show what later queries need.
-    if isinstance(mask, Mask) and causal and not counts_slots:
+    if isinstance(mask, Mask) and causal and not counts_slots and not keeps_all:
         handle.evict(x, sparsity, memo)
     return out
 
