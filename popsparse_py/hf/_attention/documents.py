@@ -129,9 +129,10 @@ def require_unpacked_cache(x: AttentionInputs, shape: tuple[int, ...]) -> None:
     if x.q_slot in _PACKED_LENGTHS:
         given = next(_introspection.forward_locals(), {}).get("position_ids")
         positions, real = position_ids(given, shape[0], shape[2]), x.key_mask
-        cached = x.q_slot - x.k_slot
-        if real is not None:  # a padded query's position means nothing
-            cached = real[:, :cached].sum(1) * x.real_queries(1)[:, 0]
+        cached = x.q_slot if x.starts is None else x.q_slot - x.starts
+        if real is not None:
+            cached = x.first_key() + real[:, : x.q_slot - x.k_slot].sum(1)
+            cached = cached * x.real_queries(1)[:, 0]  # a padded query's position means nothing
         if positions is not None and (positions[:, 0] < cached).any():
             raise ValueError(
                 "a KV cache does not record packed documents, so the next token would attend to "
