@@ -179,7 +179,7 @@ def _has_decoder(model: nn.Module, bidirectional: nn.Module) -> bool:
     for x in model.modules() if getattr(config, "is_causal", True) else ():
         is_causal = getattr(x, "is_causal", False) and not isinstance(x, mistaken)
         if is_model(x) and x.config is not config and makes_causal_masks(x):  # CLIP's text tower
-            is_causal = getattr(x.config, "is_decoder", not hasattr(x.config, "image_size"))
+            is_causal = getattr(x.config, "is_decoder", hasattr(x.config, "vocab_size"))
         if getattr(x, "is_decoder", is_causal):
             return True
     return False
