@@ -5,7 +5,7 @@ So a new packing or padding compiles nothing. The backward pass recomputes the f
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,15 +17,6 @@ from .inputs import TENSORS, AttentionInputs, Window
 from .registry import DENSE, REGISTERED
 
 DENSE_LAYER = -1  # the number of a layer that the pattern leaves whole
-
-
-class _Arguments(NamedTuple):
-    tensors: list[Tensor | None]
-    name: str
-    numbers: list[int]
-    scale: float
-    softcap: float
-    dropout_p: float
 
 
 def attend(x: AttentionInputs, name: str, layer_number: int) -> Tensor:
@@ -81,24 +72,38 @@ def _empty_result(tensors: list[Any], *_: Any) -> Tensor:
     return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
-@custom_op(_empty_result, _Arguments)
-def _transformers_attention_operator(*arguments: Any) -> Tensor:
+@custom_op(_empty_result)
+def _transformers_attention_operator(
+    tensors: list[Tensor | None],
+    name: str,
+    numbers: list[int],
+    scale: float,
+    softcap: float,
+    dropout_p: float,
+) -> Tensor:
     with torch.no_grad():
-        return _run(*arguments)
+        return _run(tensors, name, numbers, scale, softcap, dropout_p)
 
 
 def _empty_gradients(grad: Tensor, wanted: list[int], tensors: list[Any], *_: Any) -> list[Tensor]:
     return [tensors[n].new_empty(tensors[n].shape) for n in wanted]
 
 
-@custom_op(_empty_gradients, _Arguments)
+@custom_op(_empty_gradients)
 def _transformers_attention_backward_operator(
-    grad: Tensor, wanted: list[int], *arguments: Any
+    grad: Tensor,
+    wanted: list[int],
+    tensors: list[Tensor | None],
+    name: str,
+    numbers: list[int],
+    scale: float,
+    softcap: float,
+    dropout_p: float,
 ) -> list[Tensor]:
     with autograd.recording():
         inputs: list[Any] = [
             None if x is None else x.detach().requires_grad_(n in wanted)
-            for n, x in enumerate(arguments[0])
+            for n, x in enumerate(tensors)
         ]
-        out = _run(inputs, *arguments[1:])
+        out = _run(inputs, name, numbers, scale, softcap, dropout_p)
         return [x.contiguous() for x in torch.autograd.grad(out, [inputs[n] for n in wanted], grad)]
