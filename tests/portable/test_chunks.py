@@ -123,7 +123,7 @@ def test_an_export_with_a_selection_and_a_dynamic_batch(set_chunk_elements):
 
     set_chunk_elements(attention=2400)
     table, shared, batch = torch.randn(4, 5), torch.randn(1, 2, 7, 2), torch.export.Dim("batch")
-    program = torch.export.export(Model(), inputs(2), dynamic_shapes=[{0: batch}] * 3)
+    program = torch.export.export(Model(), inputs(2), dynamic_shapes=[{0: batch}] * 3, strict=False)
     assert str(program.graph).count("aten.exp.") == 2  # one for each chunk
     for given in inputs(1), inputs(3):
         expected = Model()(*given, dense.attention, MASK)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class RowLengths(NamedTuple):
 class ChunkSpec(NamedTuple):
     """Block rows of some heads and batch elements. The heads are whole GQA groups, or in one."""
 
-    batch: range | None  # None in a trace, whose batch may be dynamic and is never split
+    batch: Any  # a range, or None in a trace, whose batch may be dynamic and is never split
     heads: range
     rows: range  # or, with an `order`, positions in it that name rising rows
     order: np.ndarray | None  # depends only on the lengths of these batch elements and heads

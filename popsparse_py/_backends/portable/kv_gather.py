@@ -259,7 +259,7 @@ class ChunkGather:
 
 
 def _selected_keys(indices: Tensor, width: int, keys: int) -> tuple[Tensor, Tensor]:
-    """`[B or 1, G, rows, K * width]` each: the keys, and which of them are no key and so are 0."""
+    """`[B or 1, G, rows, K * width]` each: the keys, and which only fill their row and are 0."""
     indices = indices if tracing.running_on_ipu() else indices.long()
     indices = indices.masked_fill((indices < 0) | (indices >= -(-keys // width)), -1)
     if tracing.running_on_ipu():  # where comparing all pairs is simpler than a sort

@@ -118,7 +118,7 @@ def _at(table: Tensor, places: Tensor) -> Tensor:
 
 
 class _Ranges:
-    """The arguments of `topk.best_blocks`."""
+    """Scores blocks from each query's three ranges, for `topk.best_blocks`."""
 
     def __init__(
         self, q: Tensor, scorer: topk.Scorer, index: BlockIndex, options: Any, config: TopKConfig

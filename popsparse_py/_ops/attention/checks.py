@@ -26,7 +26,7 @@ _SELECTION = AttentionOptions._fields.index("block_indices")
 
 
 class Masks(NamedTuple):
-    """Those of `AttentionOptions`."""
+    """The fields of `AttentionOptions` that top-k selection reads."""
 
     key_mask: Tensor | None
     q_segments: Tensor | None
@@ -101,7 +101,7 @@ def options(
     softcap: Any,
     relative_bias: Any,
     sinks: Any,
-    lse: Any,
+    return_lse: Any,
 ) -> AttentionOptions:
     """Checks the keyword arguments. It skips the defaults, which counts in a tiny call."""
     fields = _NO_OPTIONS.copy()
@@ -130,9 +130,9 @@ def options(
         fields["dropout_p"] = checks.share("dropout_p", dropout_p)
         if dropout_p and not tracing.running_on_ipu():
             fields["seed"] = autograd.random_seed(q.device)
-    if lse is not False:
-        if lse is not True:
-            raise TypeError(f"return_lse must be True or False, got {lse!r}")
+    if return_lse is not False:
+        if return_lse is not True:
+            raise TypeError(f"return_lse must be True or False, got {return_lse!r}")
         fields["returns_lse"] = True
     return AttentionOptions(*fields.values())
 
