@@ -81,6 +81,7 @@ class Layout:
     grouped: bool
     num_blocks: int
     _index: BlockIndex
+    _rotation: int  # the index's, which Dynamo cannot reach
     _handle: Tensor  # represents the index in a torch.compile graph
     _check: Any = None  # on the copy that a layer multiplies by: raises once that is out of date
     # In an export, on the copy that a layer multiplies by: the layer's buffer, as it is traced.

@@ -18,6 +18,7 @@ from .timing import Run
 
 PRECISIONS = {"float32": 4, "bfloat16": 2, "int8": 1}  # with the bytes of a weight
 
+_FORWARDS: dict[str, Any] = {"torch": functional.linear, "oneDNN": dense.onednn_linear}
 # Each name ends in its precision. float32 comes first: bfloat16 is very slow on older processors.
 METHODS: dict[str, dict[str, Callable[..., Run]]] = {
     "inference": {
@@ -43,7 +44,7 @@ METHODS: dict[str, dict[str, Callable[..., Run]]] = {
     "training": {
         f"{library} {precision}": partial(dense.training, forward)
         for precision in ("float32", "bfloat16")
-        for library, forward in [("torch", functional.linear), ("oneDNN", dense.onednn_linear)]
+        for library, forward in _FORWARDS.items()
     },
 }
 

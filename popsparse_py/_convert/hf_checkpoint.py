@@ -126,7 +126,7 @@ def untie(model: nn.Module, layers: Collection[Any]) -> None:
             own = owner.get_expanded_tied_weights_keys().items()
             owner._tied_weights_keys = {key: source for key, source in own if key not in broken}
             owner.all_tied_weights_keys = {x: y for x, y in ties.items() if x not in broken}
-        for key in filter(is_converted, {*broken, *map(ties.get, broken)}):
+        for key in filter(is_converted, broken | {ties[key] for key in broken}):
             path, _, name = key.rpartition(".")
             if name == "bias":  # saving refuses a tensor that is shared and not tied
                 names[path].bias = copy.deepcopy(names[path].bias)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Mapping, cast
 
 import torch
 from torch import Tensor, nn
@@ -58,9 +58,9 @@ def load_sparse(model: replace.Model, state_dict: Mapping[str, Tensor]) -> repla
             continue
         layout, is_int8 = found
         if replace.is_sparse(layer) and replace.is_int8(layer) == is_int8:
-            parts = _copying.parts_of(layer)
-            for prefix in prefixes if layout != layer.layout else ():
-                zeros = _checkpoint.placeholders(parts, layer.layout, saved, prefix, layout)
+            parts, own = _copying.parts_of(layer), cast(Layout, layer.layout)
+            for prefix in prefixes if layout != own else ():
+                zeros = _checkpoint.placeholders(parts, own, saved, prefix, layout)
                 expected.update({prefix + name: x for name, x in zeros.items()})
                 expected[prefix + "layout"] = torch.from_numpy(_int8.encode(layout, is_int8))
             continue

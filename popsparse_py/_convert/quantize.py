@@ -90,7 +90,10 @@ def plan(model: nn.Module, include: Any, dense: bool) -> tuple[Report, dict[Any,
             key = weight if isinstance(weight, nn.Parameter) else layer, form
             if key not in rounded:
                 rounded[key] = _rounded(f"layer {name!r}", layer, weight)
-            replacements[layer] = replace.quantized_like(layer, *rounded[key], weight.dtype)
+            integers, scale, layout = rounded[key]
+            replacements[layer] = replace.quantized_like(
+                layer, integers, scale, layout, weight.dtype
+            )
             replacements[layer].straight_through = has_adapters
         sizes = bytes_of(layer), bytes_of(replacements.get(layer, layer))
         report[name] = LayerReport(layer.layout.density if is_sparse else 1.0, *sizes, reason)

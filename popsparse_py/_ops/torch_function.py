@@ -79,7 +79,7 @@ def _transpose(input: Any, dim0: Any, dim1: Any) -> Any:
     return input if same else input.mT
 
 
-_HANDLERS: dict[Any, Callable[..., Any]] = {
+_HANDLERS: dict[Any, Any] = {
     **dict.fromkeys([torch.matmul, torch.linalg.matmul, Tensor.matmul], _matmul),
     **dict.fromkeys([torch.mm, Tensor.mm], _product_of_rank("mm", 2)),
     **dict.fromkeys([torch.bmm, Tensor.bmm], _product_of_rank("bmm", 3)),

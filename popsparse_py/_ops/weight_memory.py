@@ -82,7 +82,7 @@ def find(tensor: Any) -> WeightMemory | None:
         reference = _by_address.get(tensor.data_ptr())
     except RuntimeError:  # it has no storage, as under `torch.func`
         return None
-    memory = reference and reference()
+    memory = None if reference is None else reference()
     return memory if memory is not None and memory.holds(tensor) else None
 
 

@@ -54,7 +54,8 @@ class Fused(nn.Module):
             return getattr(self.original, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        x, out = args[0] if len(args) == 1 and not kwargs else None, None
+        x: Any = args[0] if len(args) == 1 and not kwargs else None
+        out = None
         if _takes_kernel(x) and not self.training:
             rows = x if dispatch.is_one_matrix(x.shape) else x.flatten(0, -2)
             out = self._run_kernel(rows)
@@ -157,7 +158,7 @@ def _as_gated_mlp(module: Any) -> FusedGatedMLP | None:
     if len(layers) != 3 or owners != layers.keys():
         return None
     for names in itertools.permutations(layers):
-        gate, up, down = map(layers.get, names)
+        gate, up, down = (layers[name] for name in names)
         if gate.layout.shape != up.layout.shape or down.in_features != gate.out_features:
             continue
         # The gates of these rows tell activations apart, and pass any limit that the module sets.

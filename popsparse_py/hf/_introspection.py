@@ -72,8 +72,12 @@ def live_models() -> list[Any]:
     return [x for x in models if "config" in vars(x)]
 
 
+def uses_interface(module: Any) -> bool:
+    return _uses_interface(module.__class__)
+
+
 @functools.lru_cache(None)
-def uses_interface(kind: type) -> bool:
+def _uses_interface(kind: type) -> bool:
     """Whether a method of the class looks its attention up in `AttentionInterface`."""
     members = (x for base in kind.__mro__ if base is not nn.Module for x in vars(base).values())
     codes = (getattr(inspect.unwrap(x), "__code__", None) for x in members if inspect.isfunction(x))

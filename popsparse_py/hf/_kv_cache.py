@@ -34,6 +34,9 @@ class GrowingLayer(DynamicLayer):
     Whoever assigns other tensors to them, as most inherited methods do, makes it start anew.
     """
 
+    keys: Any
+    values: Any
+
     def __init__(self, plain: DynamicLayer) -> None:
         vars(self).update(vars(plain))
         self._release()

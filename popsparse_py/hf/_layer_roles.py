@@ -63,7 +63,7 @@ def _roles(
     kind, outer = type(module), outer or Role(False, None, True)
     is_cross = outer.is_cross or bool(_CROSS.search(name) or _CROSS_CLASS.search(kind.__name__))
     may_omit_mask = not is_eager_only(module) if is_model(module) else outer.may_omit_mask
-    if module is caller or _introspection.uses_interface(kind):
+    if module is caller or _introspection.uses_interface(module):
         is_marked = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
         is_marked = is_marked and not _SELF.search(name)
         yield module, Role(is_cross or is_marked, outer.number, may_omit_mask)

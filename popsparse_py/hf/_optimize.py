@@ -155,7 +155,7 @@ def cast_inputs(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
 
 def _compile(module: nn.Module, in_layer: bool = False) -> None:
     """Leaves attention out, since each layer's index into the KV cache would need its own graph."""
-    has_attention = any(_introspection.uses_interface(type(x)) for x in module.modules())
+    has_attention = any(map(_introspection.uses_interface, module.modules()))
     if has_attention:
         for child in module.children():
             _compile(child, in_layer or isinstance(module, nn.ModuleList))

@@ -72,7 +72,7 @@ class CopyTracker:
             return
         if weight.is_floating_point():
             moved = np.not_equal(own._index.coordinates(), other._index.coordinates()).any(0)
-            self._first_block = int(moved.argmax()) if len(weight) == len(moved) else 0
+            self._first_block = int(moved.argmax()) if len(weight) == moved.size else 0
             self.snapshot = self._blocks_of(weight).clone()
 
     def accept_write(self) -> None:

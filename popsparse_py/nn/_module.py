@@ -311,7 +311,7 @@ def replace_blocks(layer: LayoutModule, layout: Layout, values: Mapping[str, Ten
     for name, part in _copying.parts_of(layer).items():
         autograd.fail_earlier_graphs(part, CHANGED_MID_STEP)
         part.grad = None
-        torch.no_grad()(part.set_)(values[name])
+        torch.no_grad()(part.set_)(values[name])  # type: ignore[call-overload]
     buffer: Any = layer._buffers["layout"]
     device = layer._state.buffer.device if buffer is None else buffer.device
     layer._place_layout(layout, device, same_weight=True)

@@ -90,7 +90,8 @@ def compare(model: nn.Module, reference: nn.Module, batches: Iterable[Any]) -> C
 @torch.no_grad()
 def _measure(models: tuple[nn.Module, nn.Module], batches: Iterable[Any]) -> Comparison:
     devices = [next(x.parameters(), torch.empty(0)).device for x in models]
-    totals, timings, first = torch.zeros(5, dtype=torch.float64), [], []
+    totals, timings = torch.zeros(5, dtype=torch.float64), []
+    first: list[Any] = []  # to time again, if there are few batches
     for given in batches:
         own = [_batches.Batch.of(given, device) for device in devices]
         found, expected = (dict(_batches.tensors(x.run(each, {}))) for x, each in zip(own, models))
@@ -99,8 +100,10 @@ def _measure(models: tuple[nn.Module, nn.Module], batches: Iterable[Any]) -> Com
             if target.is_floating_point():
                 if path not in found or found[path].shape != target.shape:
                     raise ValueError(f"model has no output {path} of shape {tuple(target.shape)}")
-                rows = (padding.rows(x.to(target.device), path) for x in (found[path], target))
-                totals += _sums(*rows, is_logits=path[-1:] == ("logits",))
+                ours, theirs = (
+                    padding.rows(x.to(target.device), path) for x in (found[path], target)
+                )
+                totals += _sums(ours, theirs, is_logits=path[-1:] == ("logits",))
         del found, expected
         timings.append(list(map(_seconds, own, models, devices)))
         first += [own] * (len(first) < _LEAST_TIMINGS)
@@ -109,9 +112,11 @@ def _measure(models: tuple[nn.Module, nn.Module], batches: Iterable[Any]) -> Com
     repeats = max(math.ceil(_LEAST_TIMINGS / len(timings)) - 1, 0)
     for own in itertools.chain(*[first] * repeats):
         timings.append(list(map(_seconds, own, models, devices)))
-    ours, theirs = map(statistics.median, zip(*timings))
+    seconds, reference_seconds = map(statistics.median, zip(*timings))
     divergence, agreement = (totals[2:4] / totals[4]).tolist() if totals[4] else (None, None)
-    return Comparison(float((totals[0] / totals[1]).sqrt()), divergence, agreement, theirs / ours)
+    return Comparison(
+        float((totals[0] / totals[1]).sqrt()), divergence, agreement, reference_seconds / seconds
+    )
 
 
 def _sums(found: Tensor, expected: Tensor, is_logits: bool) -> Tensor:

@@ -217,11 +217,12 @@ class StandardOps(Portable):
     def spmm(
         self, values: Tensor, index: BlockIndex, dense: Tensor, transpose: bool, dense_first: bool
     ) -> Tensor:
-        backend = super() if index.num_blocks and dense.numel() else Ipu()
+        backend: Any = super() if index.num_blocks and dense.numel() else Ipu()
         return backend.spmm(values, index, dense, transpose, dense_first)
 
     def sddmm(self, a: Tensor, b: Tensor, index: BlockIndex) -> Tensor:
-        return (super() if index.num_blocks and a.numel() else Ipu()).sddmm(a, b, index)
+        backend: Any = super() if index.num_blocks and a.numel() else Ipu()
+        return backend.sddmm(a, b, index)
 
     def softmax(self, values: Tensor, index: BlockIndex) -> Tensor:
         if not values.numel():

@@ -166,7 +166,7 @@ class Scorer:
         if self.by_query:
             return
         if options.k_segments is not None:  # to a single query, segments are a key mask
-            own = options.k_segments == options.q_segments
+            own: Any = options.k_segments == options.q_segments
             self.key_mask = own if self.key_mask is None else own & self.key_mask
         kept = self.key_mask
         # Finding the blocks that were pooled under another mask would synchronize with a device.
@@ -216,7 +216,8 @@ def _pool_blocks(k: Tensor, kept: Tensor | None, width: int, bounds: bool) -> Te
     """`[B, Hkv, blocks, D or 2D]`. The last block may be partial."""
     kept = k.new_ones((1, k.shape[2]), dtype=torch.bool) if kept is None else kept
     elements = max(k.shape[0], kept.shape[0]) * k.shape[1] * k.shape[3]
-    return torch.cat([_pool(*x, bounds) for x in _in_chunks(k, kept[:, None], width, elements)], 2)
+    chunks = _in_chunks(k, kept[:, None], width, elements)
+    return torch.cat([_pool(keys, mask, bounds) for keys, mask in chunks], 2)
 
 
 def _repooled(given: BlockSummaries, k: Tensor, kept: Tensor, config: TopKConfig) -> Tensor:

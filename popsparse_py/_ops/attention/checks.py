@@ -160,7 +160,8 @@ def with_selection(
     elif indices.dtype not in (torch.int64, torch.int32):
         indices = indices.int()
     fields: Any = list(options)  # older versions of Dynamo cannot trace `_replace`
-    return AttentionOptions(*fields[:_SELECTION], indices, *block, *fields[_SELECTION + 3 :])
+    fields = [*fields[:_SELECTION], indices, *block, *fields[_SELECTION + 3 :]]
+    return AttentionOptions(*fields)
 
 
 def nan_if_additive(q: Tensor, key_mask: Tensor) -> Tensor:

@@ -71,7 +71,8 @@ def _gradients(
     layout: Layout, backend: str, wanted: list[str], tensors: list[Any], options: AttentionOptions
 ) -> list[Tensor]:
     """The gradient of each input that `wanted` names."""
-    q, k, v, out, softmax_stats, grad_out, grad_lse = [*tensors, None][:7]
+    padded: list[Any] = [*tensors, None]
+    q, k, v, out, softmax_stats, grad_out, grad_lse = padded[:7]
     kernels = _backends.load(backend)
     if kernels.supports_fused_attention(q, v, layout._index, options):
         results = AttentionOutput(out, softmax_stats, None), AttentionGradOutput(grad_out, grad_lse)

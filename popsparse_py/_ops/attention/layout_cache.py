@@ -85,7 +85,8 @@ def _keeps_all_keys(names: set[str], keys: int, offsets: Sequence[Pair]) -> bool
 def whole_row(keys: int) -> Layout:
     """The layout of one query that attends to all keys."""
     no_tiles = np.zeros((0, bitmask.byte_count((1, keys))), np.uint8)
-    return Layout(BlockIndex(Geometry((1, keys), (1, keys)), *_ONE_FULL_BLOCK, no_tiles))
+    offsets, cols, tile_ids = _ONE_FULL_BLOCK
+    return Layout(BlockIndex(Geometry((1, keys), (1, keys)), offsets, cols, tile_ids, no_tiles))
 
 
 def _remember(key: Hashable, layout: Layout) -> None:

@@ -120,6 +120,14 @@ def _attention_v1(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
     return [x.contiguous() for x in (results if return_lse else [results])]
 
 
+@functools.lru_cache(256)
+def _read_rule(text: str) -> TopK:
+    try:
+        return TopK(**json.loads(text))
+    except (RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"the program's rule is corrupt: {error}") from None
+
+
 @stored_custom_op(
     f"choose_v1(Tensor q, Tensor k, {_MASK_ARGUMENTS}, str rule) -> Tensor",
     lambda q, k, *rest: fake_indices(q, k, _read_rule(rest[-1])._config()),
@@ -140,14 +148,6 @@ def _keywords(layout: Tensor | None, patterns: str, *rest: Any) -> dict[str, Any
         "key_mask": key_mask,
         "segment_ids": (q_segments, k_segments) if has_segments else None,
     }
-
-
-@functools.lru_cache(256)
-def _read_rule(text: str) -> TopK:
-    try:
-        return TopK(**json.loads(text))
-    except (RecursionError, TypeError, ValueError) as error:
-        raise ValueError(f"the program's rule is corrupt: {error}") from None
 
 
 def _factors(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

@@ -52,7 +52,8 @@ def summarise(
     if not tracing.is_compiling():
         return _extend(k, kept, width, bounds, backend, previous)
     found = _summarise_operator(k, kept, width, bounds, backend, to_list(previous))
-    return PooledKeys(*[*found, None][:4])
+    fields: Any = [*found, None][:4]
+    return PooledKeys(*fields)
 
 
 def to_list(pooled: PooledKeys | None) -> list[Tensor]:

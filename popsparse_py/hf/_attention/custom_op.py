@@ -26,7 +26,8 @@ def attend(x: AttentionInputs, name: str, layer_number: int) -> Tensor:
     q_slot = x.q_slot + torch.zeros((), dtype=torch.int64, device=x.query.device)
     seed = autograd.random_seed(x.query.device) if x.dropout_p else None
     # Dynamo refuses a function that is given one tensor twice.
-    tensors = [None if t is None else t.view_as(t) for t in (*tuple(x)[:TENSORS], q_slot, seed)]
+    given: Any = *tuple(x)[:TENSORS], q_slot, seed
+    tensors = [None if t is None else t.view_as(t) for t in given]
     numbers = [layer_number, x.k_slot, int(x.has_gaps), x.index_width, x.drafts, *x.window]
     rest = name, numbers, float(x.scale), float(x.softcap), float(x.dropout_p)
     return _Attend.apply(rest, *tensors)

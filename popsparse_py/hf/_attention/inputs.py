@@ -85,7 +85,7 @@ class AttentionInputs(NamedTuple):
 
     def gather(self, axis: str, index: Tensor) -> AttentionInputs:
         """Takes the "queries" or "keys" that `index`, `[B, n]`, lists for each batch element."""
-        gathered = {}
+        gathered: dict[str, Any] = {}
         for name, dim in _AXES[axis]:
             x = getattr(self, name)
             if x is not None and not (name == "bias" and x.shape[dim] == 1):
