@@ -43,7 +43,7 @@ private:
   /// `Size`.
   template <Index Distance, Index Size, std::size_t... Lane>
   static POPSPARSE_INLINE void butterflies(Vec<float> (&x)[kVectors],
-                                           std::index_sequence<Lane...> lanes) {
+                                           [[maybe_unused]] std::index_sequence<Lane...> lanes) {
     constexpr int apart = Distance / kLanes<float>;
     POPSPARSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
