@@ -13,17 +13,23 @@ TORCH_ENVS ?= .venv-torch
 # Each test process gets one core; the tests of threading choose their own thread counts.
 PYTEST := -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
+# These compile GPU kernels, graphs or C++, or download a model.
+SLOW := tests/cuda/test_compilation.py tests/compile/test_fullgraph.py tests/ipu/test_build.py \
+	tests/hf/test_pretrained.py tests/models/test_transformers_models.py
 NATIVE := setup.py $(shell find custom_ops/core custom_ops/cpu -name '*.?pp')
 INSTALL := POPSPARSE_DEVELOP=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
-.PHONY: demo bench test test-py38 test-torch test-torch-all test-hf-oldest test-triton-oldest sweep \
+.PHONY: demo bench test test-slow test-py38 test-torch test-torch-all test-hf-oldest test-triton-oldest sweep \
 	test-cuda test-ipu test-emulated test-package sanitize docs lint format clean
 
 demo bench: .venv/built
 	$(BIN)/popsparse $@ $(ARGS)
 
 test: .venv/built .venv/tools
-	$(ONE_THREAD) $(BIN)/python $(PYTEST)
+	$(ONE_THREAD) $(BIN)/python $(PYTEST) $(addprefix --ignore=,$(SLOW))
+
+test-slow: .venv/built .venv/tools
+	$(ONE_THREAD) $(BIN)/python $(PYTEST) --dist loadfile $(SLOW)
 
 test-py38: .venv-py38/built
 	$(ONE_THREAD) $(OLD_BIN)/python $(PYTEST)
