@@ -6,6 +6,8 @@ import hypothesis
 import pytest
 import torch
 
+from popsparse_py._compat import versions
+
 from support import targets
 
 if not torch.cuda.is_available():
@@ -13,6 +15,7 @@ if not torch.cuda.is_available():
 # Inductor then skips its trial builds and its vector headers, which take most of a minute.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 gc.set_threshold(50_000)  # torch and transformers hold millions of objects, each visited often
+_STEPS = {kind: kind.step for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)}
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -56,6 +59,14 @@ def target(request):
     if missing:
         (pytest.fail if request.config.getoption("targets") else pytest.skip)(missing)
     return chosen
+
+
+@pytest.fixture(autouse=True)
+def _optimizer_hooks():
+    """Undoes what an earlier test's `torch.compile` does in torch 2.0: it ends all step hooks."""
+    for kind in _STEPS if versions.TORCH_VERSION < (2, 1) else ():
+        kind.step = torch.optim.Optimizer.profile_hook_step(_STEPS[kind])
+        kind.step.hooked = True
 
 
 @pytest.fixture(autouse=True)

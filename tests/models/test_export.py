@@ -146,3 +146,25 @@ def test_the_examples_of_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("".join(examples), {})
     assert (tmp_path / "model.pt2").exists() and (tmp_path / "model.onnx").exists()
+
+
+class Guarded(nn.Module):
+    """Each op that turns bad input into NaN."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+        ps.quantize(self, dense=True)
+
+    def forward(self, x, key_mask):
+        x = self.linear(x)
+        return ps.attention(x, x, x, P.causal(), key_mask=key_mask, select=ps.TopK(4, (1, 2), 1, 0))
+
+
+def test_a_program_that_can_give_nan_is_saved(tmp_path):
+    model, inputs = Guarded(), (torch.randn(2, 1, 6, 8), torch.ones(2, 6, dtype=torch.long))
+    torch.export.save(torch.export.export(model, inputs, strict=False), tmp_path / "program.pt2")
+    run = torch.export.load(tmp_path / "program.pt2").module()
+    torch.testing.assert_close(run(*inputs), model(*inputs))
+    inputs[0][0, 0, 5, 0] = float("inf")
+    assert run(*inputs).isnan().any(3).flatten().tolist() == [False] * 5 + [True] + [False] * 6

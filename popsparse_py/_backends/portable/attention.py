@@ -6,7 +6,6 @@ The blocks to gather are a selection's, or else the layout's. Chunks bound the m
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any, Iterator, Sequence
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor
 from ..._compat import autocast
 from ..._layout.index import BlockIndex
 from ..interface import AttentionOptions, acc_dtype
-from . import non_finite, recompute, score_mods
+from . import blocks, non_finite, recompute, score_mods
 from .kv_gather import ChunkGather, GatherPlan
 from .score_mods import MASKED
 
@@ -119,7 +118,7 @@ def _attend(
             is_bad = non_finite.bad_rows(v)
             reached = gather.multiply(weights, is_bad.to(v.dtype)) > 0
             out = gather.multiply(weights, torch.where(is_bad, 0.0, v))
-            out = out.masked_fill(reached, math.nan)
+            out = out.masked_fill(reached, blocks.nan(out))
         else:
             out = gather.multiply(weights, v)
     out = gather.by_query(out)

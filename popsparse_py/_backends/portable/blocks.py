@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Hashable
+from typing import Any, Callable, Hashable
 
 import numpy as np
 import torch
@@ -19,6 +19,11 @@ ROWS, COLUMNS = 0, 1  # the axes of a shape, a block or a grid
 def is_export_or_ipu_trace() -> bool:
     """Whether the graph is for another runtime, which has fewer ops and plans its own memory."""
     return tracing.running_on_ipu() or tracing.is_exporting()
+
+
+def nan(like: Tensor) -> Any:
+    """NaN, as a fill value. torch 2.7 cannot save an exported program that holds the number."""
+    return like.new_zeros(()) / 0 if tracing.is_exporting() else float("nan")
 
 
 def _on_host(array: np.ndarray) -> Tensor:

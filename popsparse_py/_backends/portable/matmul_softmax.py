@@ -176,4 +176,4 @@ def quantized_rows(input: Tensor) -> tuple[Tensor, Tensor]:
     scales = (maxima / x.new_full((), INT8_LARGEST)).clamp(min=torch.finfo(torch.float32).tiny)
     is_not_finite, integers = ~maxima.isfinite(), x * scales.reciprocal()
     integers = (integers + _ROUNDER) - _ROUNDER if is_exported else integers.round()
-    return integers.masked_fill(is_not_finite, 0), scales.masked_fill(is_not_finite, float("nan"))
+    return integers.masked_fill(is_not_finite, 0), scales.masked_fill(is_not_finite, blocks.nan(x))

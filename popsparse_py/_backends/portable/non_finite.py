@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ..._compat import autograd, tracing
 from ..interface import acc_dtype
+from . import blocks
 
 # From `q`, `k` and `v` to `out` and perhaps `lse`, which has a last dimension of 1.
 Attend = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
@@ -81,7 +82,7 @@ def _attend_with_flags(
     reached, by_key, has_keys = (flags > 0).split([bad_v.shape[-1], 1, 1], -1)
     by_query = bad_q & has_keys
     spoilt = reached | by_query, by_key | by_query
-    fills: Any = [x.detach() for x in first_pass] or [math.nan] * 2
+    fills: Any = [x.detach() for x in first_pass] or [blocks.nan(x) for x in (out, *lse)]
     results = [torch.where(*x).contiguous() for x in zip(spoilt, fills, (out, *lse))]
     if not has_backward:
         return results

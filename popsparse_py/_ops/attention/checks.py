@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import _backends
 from ..._backends.interface import AttentionOptions, acc_dtype
 from ..._backends.ipu.ops import widen_half
-from ..._backends.portable.blocks import is_export_or_ipu_trace
+from ..._backends.portable.blocks import is_export_or_ipu_trace, nan
 from ..._backends.portable.topk import OVER_BUDGET
 from ..._compat import autocast, autograd, tracing
 from ..._compat.custom_op import custom_op
@@ -169,12 +169,12 @@ def nan_if_additive(q: Tensor, key_mask: Tensor) -> Tensor:
     if not key_mask.dtype.is_signed:
         return q
     key_mask = key_mask if key_mask.dtype is torch.int64 else key_mask.int()
-    return q.masked_fill(_any(key_mask < 0), float("nan"))
+    return q.masked_fill(_any(key_mask < 0), nan(q))
 
 
 def nan_if_over_budget(q: Tensor, block_indices: Tensor) -> Tensor:
     """Likewise, if top-k selection had to drop first or local keys."""
-    return q.masked_fill(_any(block_indices.narrow(3, 0, 1) == OVER_BUDGET), float("nan"))
+    return q.masked_fill(_any(block_indices.narrow(3, 0, 1) == OVER_BUDGET), nan(q))
 
 
 def _any(flags: Tensor) -> Tensor:
