@@ -94,6 +94,33 @@ public:
     return out.source;
   }
 
+  py::tuple rotaryProjection(const py::tuple &qLayer, const py::tuple &kLayer,
+                             const py::tuple &vLayer, py::handle tokens, py::handle cosines,
+                             py::handle sines) const {
+    const Int8LayerInputs q(read_, qLayer), k(read_, kLayer), v(read_, vLayer);
+    const Operand input = read_("the input", tokens), cos = read_("cos", cosines),
+                  sin = read_("sin", sines);
+    const Index batch = input.size[1], length = input.size[2], dim = cos.size[3];
+    input.require(std::min(input.dtype, DType::BFloat16), {1, batch, length, q.layout->cols})
+        .requireContiguous();
+    cos.require(input.dtype, {1, cos.size[1] == 1 ? 1 : batch, length, dim});
+    sin.require(input.dtype, sizesOf(cos));
+    const Index width = input.size[3];
+    const Tensor rows = {input.data, input.dtype, {1, 1, batch * length, width}, {0, 0, width, 1}};
+    RotaryProjection problem = {{q, k, v}, {}, rows, cos, sin};
+    py::tuple results(3);
+    for (int n = 0; n < 3; ++n) {
+      const Layout &layout = *problem.layers[n].layout;
+      if (dim == 0 || dim % 2 || layout.rows % dim || layout.rows == 0 || layout.cols != width)
+        throw py::value_error("the projections and RoPE have sizes that do not fit");
+      const Operand out = read_.result(input, input.dtype, {batch, layout.rows / dim, length, dim});
+      problem.outs[n] = out, results[n] = out.source;
+    }
+    if (batch * length > 0)
+      release([&](int threads) { kernels_.int8->rotaryProjection(problem, threads); });
+    return results;
+  }
+
   py::object rmsNorm(py::handle rows, py::handle weights, float epsilon, float offset) const {
     const Operand weight = read_("weight", weights);
     weight.require(std::min(weight.dtype, DType::BFloat16), {1, 1, 1, kAnySize});
@@ -278,6 +305,7 @@ PYBIND11_MODULE(_native, module) {
       .def("matmul", &Runner::spmm)
       .def("quantized_linear", &Runner::quantizedLinear)
       .def("gated_mlp", &Runner::gatedMlp)
+      .def("rotary_projection", &Runner::rotaryProjection)
       .def("rms_norm", &Runner::rmsNorm)
       .def("sampled", &Runner::sddmm)
       .def("softmax", &Runner::softmax)

@@ -63,6 +63,14 @@ struct GatedMlp {
   float linearTerm, cubicTerm;
 };
 
+/// Projects the B * L rows of `input` to queries, keys and values, each [B, heads, L, D], and applies
+/// RoPE to the first two: x * cos + (-second half of x, first half of x) * sin.
+struct RotaryProjection {
+  Int8Layer layers[3];
+  Tensor outs[3], input;
+  Tensor cos, sin; ///< [1, B or 1, L, D]
+};
+
 /// out = input / sqrt(mean(input^2) + epsilon) * (weight + weightOffset), along each row.
 struct RmsNorm {
   Tensor input, weight, out;
@@ -152,6 +160,7 @@ struct Kernels {
 struct Int8Kernels {
   void (*linear)(const QuantizedLinear &, int threads);
   void (*gatedMlp)(const GatedMlp &, int threads);
+  void (*rotaryProjection)(const RotaryProjection &, int threads);
 };
 
 /// Each returns false if it leaves the problem to `Kernels`.

@@ -116,6 +116,16 @@ class CpuKernels:
         gate, up, down = [_int8_layer(*operands) for operands in layers]
         return self._native.gated_mlp(gate, up, down, input, linear_term, cubic_term)
 
+    def rotary_projection(
+        self, layers: Any, input: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries and keys with RoPE, and values, for the operands of those three int8 layers.
+
+        `input` is `[B, L, width]`, `cos` and `sin` `[B or 1, L, D]`, and the results `[B, H, L, D]`.
+        """
+        q, k, v = [_int8_layer(*operands) for operands in layers]
+        return self._native.rotary_projection(q, k, v, input.contiguous(), cos, sin)
+
     def rms_norm(self, input: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
         """Normalizes each row, and multiplies it by `weight + offset`."""
         return self._native.rms_norm(input, weight, epsilon, offset)

@@ -12,7 +12,7 @@ from .._convert import find_modules, quantize, replace
 from .._utils import checks
 from ..patterns import full
 from ..selection import TopK
-from . import _fusion, _introspection, _layer_roles, _saving
+from . import _introspection, _layer_roles, _saving
 from ._attention import registry
 from ._attention.budget import AUTO
 
@@ -28,8 +28,8 @@ def optimize(
 ) -> Model:
     """Makes a transformers model fast for inference on this CPU, in place. It needs no data.
 
-    The model gets our attention, int8 linear layers, fused RMSNorms and gated MLPs, and a KV cache
-    that grows in place. It is frozen and put in evaluation mode. A text model is cast to bfloat16
+    The model gets our attention, int8 linear layers, fused RMSNorms, RoPE and gated MLPs, and a KV
+    cache that grows in place. It is frozen and put in evaluation mode. A text model is cast to bfloat16
     if the processor has instructions for that. Otherwise a half-precision model is cast to float32,
     unless all its products are int8. `forward`, `generate` and `save_pretrained` work as before,
     and a second call with the same arguments changes nothing.
@@ -59,6 +59,9 @@ def optimize(
         >>> model.generate(torch.tensor([[1, 5, 6]]), min_new_tokens=2, max_new_tokens=2).shape
         torch.Size([1, 5])
     """
+    from ._fusion import fuse
+    from ._kv_cache import grow_in_place
+
     _check(model, int8, compile)
     select = keys if keys is None or keys == AUTO else TopK(checks.integer("keys", keys, 1))
     parts: list[Any] = [x for x in model.modules() if find_modules.is_pretrained(x)]
@@ -71,10 +74,8 @@ def optimize(
         part.set_attn_implementation(_saving.install(own, with_name=False))
     model.eval().requires_grad_(False)
     _choose_dtype(model, parts)
-    _fusion.fuse(model)
+    fuse(model)
     if not hasattr(model, "popsparse_is_optimized"):
-        from ._kv_cache import grow_in_place
-
         model.register_forward_pre_hook(grow_in_place, with_kwargs=True)
         for part in parts:  # `generate` calls an encoder directly
             part.register_forward_pre_hook(cast_inputs, with_kwargs=True)
@@ -155,9 +156,11 @@ def cast_inputs(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
 
 def _compile(module: nn.Module, in_layer: bool = False) -> None:
     """Leaves attention out, since each layer's index into the KV cache would need its own graph."""
+    from ._fusion import Fused
+
     has_attention = any(map(_introspection.uses_interface, module.modules()))
     if has_attention:
         for child in module.children():
             _compile(child, in_layer or isinstance(module, nn.ModuleList))
-    elif in_layer and len(list(module.children())) > 1 and not isinstance(module, _fusion.Fused):
+    elif in_layer and len(list(module.children())) > 1 and not isinstance(module, Fused):
         module.compile(dynamic=True)

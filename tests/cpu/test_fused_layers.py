@@ -1,4 +1,4 @@
-"""The kernels for RMSNorm and the gated MLP, on each instruction set."""
+"""The kernels for RMSNorm, the gated MLP and the projections with RoPE, on each instruction set."""
 
 import pytest
 import torch
@@ -47,10 +47,26 @@ def test_gated_mlp(kernels, rows, is_gelu, set_threads):
     assert (errors < 0.05).all() and (errors > 1e-4).sum() <= rows // 100
 
 
+@pytest.mark.parametrize("batch, length, tables", [(1, 1, 1), (3, 7, 1), (2, 450, 2), (2, 0, 2)])
+@torch.no_grad()
+def test_rotary_projection(kernels, batch, length, tables, set_threads):
+    set_threads(2)
+    layers, operands = int8_layers((16, 18), (16, 6), (16, 12))
+    x, (cos, sin) = torch.randn(batch, length, 16), torch.randn(2, tables, length, 6)
+    expected = [layer(x).unflatten(2, (-1, 6)).transpose(1, 2) for layer in layers]
+    for n, heads in enumerate(expected[:2]):
+        turned = torch.cat([-heads[..., 3:], heads[..., :3]], 3)
+        expected[n] = heads * cos[:, None] + turned * sin[:, None]
+    torch.testing.assert_close(list(kernels.rotary_projection(operands, x, cos, sin)), expected)
+
+
 def test_sizes_that_do_not_fit_are_refused(kernels):
     with pytest.raises(ValueError, match="do not fit"):
         kernels.gated_mlp(int8_layers((4, 8), (4, 9), (8, 4))[1], torch.ones(1, 4), 1, 0)
     with pytest.raises(ValueError, match="the input must have the shape"):
         kernels.gated_mlp(int8_layers((4, 8), (4, 8), (8, 4))[1], torch.ones(1, 5), 1, 0)
+    x, table = torch.ones(1, 1, 4), torch.ones(1, 1, 4)
+    with pytest.raises(ValueError, match="do not fit"):
+        kernels.rotary_projection(int8_layers((4, 8), (4, 6), (4, 4))[1], x, table, table)
     with pytest.raises(ValueError, match="the input must have the shape"):
         kernels.rms_norm(torch.ones(2, 4), torch.ones(5), 0.1, 0)

@@ -50,7 +50,7 @@ def error(found, expected):
 
 
 def kinds(model):
-    return {type(module).__name__ for module in model.modules()}
+    return {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
 
 
 @pytest.mark.parametrize("kind", tiny.DECODERS)
@@ -256,10 +256,43 @@ def test_only_known_formulas_are_fused(kind, activation, is_fused):
     assert error(fast(ids).logits, model(ids).logits) < 0.02
 
 
-def test_a_fused_mlp_follows_later_changes():
+@pytest.mark.parametrize(
+    "kind, settings, is_fused",
+    [
+        ("llama", {"attention_bias": True}, True),
+        ("mistral", {"sliding_window": 4}, True),
+        ("gemma2", {}, False),  # a soft cap
+        ("olmo", {"clip_qkv": 8.0}, False),
+        ("helium", {}, False),  # RoPE on interleaved pairs
+        ("ministral3", {}, False),  # a scale that follows the position
+    ],
+)
+def test_only_plain_rotary_attention_is_fused(kind, settings, is_fused, monkeypatch):
+    sizes = {"hidden_size": 32, "head_dim": 8, "num_attention_heads": 4, "num_key_value_heads": 2}
+    rest = {"vocab_size": 50, "intermediate_size": 32, "num_hidden_layers": 2, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **rest, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    fast, batch, calls = optimized(model.eval()), tiny.padded((0, 4, 9)), []
+    project = CpuKernels.rotary_projection
+    monkeypatch.setattr(CpuKernels, "rotary_projection", lambda *x: calls.append(1) or project(*x))
+    found = generate(fast, batch["input_ids"], batch["attention_mask"])
+    assert len(calls) == is_fused * 2 * found[1].shape[1]
+    for layer in fast.model.layers:  # a hook makes a module run its own code
+        layer.self_attn.q_proj.register_forward_hook(lambda *_: None)
+    assert_close(found, generate(fast, batch["input_ids"], batch["attention_mask"]))
+
+
+def test_transformers_still_finds_a_fused_attention_by_its_class():
+    fast = optimized(plain())
+    fast.set_attn_implementation("eager")
+    assert len(fast(tokens(5), output_attentions=True).attentions) == len(fast.model.layers)
+
+
+@pytest.mark.parametrize("name", ["mlp.up_proj", "self_attn.o_proj"])
+def test_a_fused_module_follows_later_changes(name):
     fast, ids, seen = optimized(plain()), tokens(9), []
     before = fast(ids).logits
-    fast.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: seen.append(1))
+    fast.model.layers[0].get_submodule(name).register_forward_hook(lambda *_: seen.append(1))
     assert error(fast(ids).logits, before) < 0.02 and seen == [1]
     assert error(ps.densify(fast)(ids).logits, before) < 0.08
 

@@ -22,7 +22,7 @@ from .registry import Sparsity
 POOLED = "popsparse_pooled_keys"  # the attribute that leads from a cache's keys to `PooledKeyCache`
 
 # Any other keyword may change the result.
-_IGNORED = {"position_ids", "use_cache", "cache_position", "return_dict", "output_hidden_states"}
+IGNORED_KEYWORDS = {"position_ids", "use_cache", "cache_position", "return_dict", "output_hidden_states"}
 
 
 class PooledKeyCache:
@@ -67,6 +67,7 @@ def step(
     starts, keys = mask.memo.get("step"), key.shape[2]
     if starts is None:
         starts = mask.memo["step"] = _starts(mask)
+    others = extras.keys() - IGNORED_KEYWORDS
     if (
         len(starts) != query.shape[0]
         or keys != mask.shape[3]
@@ -74,7 +75,7 @@ def step(
         or sparsity is None
         or sparsity.has_pattern
         or type(scale) is not float
-        or any(x is not None and x is not False for x in map(extras.get, extras.keys() - _IGNORED))
+        or any(x is not None and x is not False for x in map(extras.get, others))
         or not query.dtype is key.dtype is value.dtype
         or _backends.name_for(query) != "cpu"
         or dispatch.needs_grad(query, value)

@@ -2,17 +2,10 @@
 // cache.
 #pragma once
 
-#include "linear.hpp"
+#include "row_chunks.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
-
-inline Tensor rowsOf(Tensor matrix, Range rows) {
-  const Index bytes = matrix.dtype == DType::Float32 ? 4 : 2;
-  matrix.data = static_cast<char *>(matrix.data) + rows.begin * matrix.stride[2] * bytes;
-  matrix.size[2] = rows.size();
-  return matrix;
-}
 
 /// gates = activation(gates) * ups, for a whole number of vectors.
 inline void applyGate(const GatedMlp &problem, float *gates, const float *ups, Index count) {
@@ -25,18 +18,10 @@ inline void applyGate(const GatedMlp &problem, float *gates, const float *ups, I
 }
 
 inline void gatedMlp(const GatedMlp &problem, int threads) {
-  // Fewer rows would not repay the packing of the weights.
-  constexpr Index mostRows = 384;
-  const Index rows = problem.input.size[2], hidden = problem.gate.layout->rows;
-  const Index chunks = rows <= mostRows ? 1 : roundUp(ceilDiv(rows, mostRows), threads);
-  const Index step = roundUp(ceilDiv(rows, chunks), IntTile::kWidth<IntWord>);
-  const Index stride = paddedStride<float>(hidden);
-  forEachProblem(ceilDiv(rows, step), threads, [&](Index chunk, int ownThreads) {
-    const Range own = piece(chunk, step, rows);
+  const Index hidden = problem.gate.layout->rows, stride = paddedStride<float>(hidden);
+  forEachRowChunk(problem.input.size[2], threads, [&](Range own, int ownThreads) {
     const Buffer<float> gates(own.size() * stride), ups(own.size() * stride);
-    const auto matrix = [&](float *data) {
-      return Tensor{data, DType::Float32, {1, 1, own.size(), hidden}, {0, 0, stride, 1}};
-    };
+    const auto matrix = [&](float *data) { return floatMatrix(data, own.size(), hidden, stride); };
     const Tensor input = rowsOf(problem.input, own);
     quantizedLinear({problem.gate, input, matrix(gates)}, ownThreads);
     quantizedLinear({problem.up, input, matrix(ups)}, ownThreads);

@@ -129,7 +129,7 @@ __attribute__((noinline)) void multiplyListed(Index rows, ListedRows<W> a, Strid
 template <class W, class Rows, class T = SumOf<W>>
 POPSPARSE_INLINE Vec<T> dotEach(const W *x, Rows row, Index depth) {
   constexpr int lanes = kLanes<T>;
-  const W *rows[lanes];
+  decltype(row(0)) rows[lanes];
   POPSPARSE_UNROLL
   for (int n = 0; n < lanes; ++n)
     rows[n] = row(n);

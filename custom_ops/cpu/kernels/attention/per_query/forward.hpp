@@ -18,7 +18,7 @@ public:
       : first_(first), heads_(heads), rows_(heads * queries), scores_(first, rows_),
         dim_(scores_.dim), valueDim_(scores_.valueDim), q_(rows_ * dim_),
         weights_(rows_ * kQueryKeys), out_(rows_ * valueDim_), recent_(rows_ * valueDim_),
-        peaks_(rows_), sums_(rows_) {
+        peaks_(rows_), sums_(rows_), isAlone_(rows_ == 1 && hasWholeVectors(first)) {
     zero<T>(recent_, rows_ * valueDim_);
   }
 
@@ -40,7 +40,11 @@ public:
     zero<T>(out_, rows_ * valueDim_);
     Index chunks = 0;
     list.forEachChunk(kQueryKeys, [&](const KeyChunk &chunk) {
-      add(chunk, queries);
+      if (isAlone_)
+        withElements<T>(first_.keys(),
+                        [&](const auto *keys) { addAlone(chunk, queries.begin, keys); });
+      else
+        add(chunk, queries);
       if (++chunks % kChunksPerFlush == 0)
         flush();
     });
@@ -54,6 +58,11 @@ public:
 
 private:
   static constexpr Index kChunksPerFlush = 32;
+
+  static bool hasWholeVectors(const Head &head) {
+    return head.keys().colStride == 1 && head.values().colStride == 1 &&
+           head.dim % kLanes<T> == 0 && head.valueDim % kLanes<T> == 0;
+  }
 
   template <class F> POPSPARSE_INLINE void forEachRow(Range queries, const F &f) const {
     forEachQueryOfHeads(first_, heads_, queries, f);
@@ -90,6 +99,37 @@ private:
       scores_.scoring.drop(chunk, head, query, weights);
     });
     addValues(chunk);
+  }
+
+  /// `add` for a single row, which would not repay widening its keys first. Fetching the next chunk
+  /// is spread over the arithmetic, since a burst of prefetches stalls it.
+  template <class Element> void addAlone(const KeyChunk &chunk, Index query, const Element *keys) {
+    constexpr Index lanes = kLanes<T>;
+    const Matrix valueMatrix = first_.values();
+    const Element *const values = static_cast<const Element *>(valueMatrix.data) + valueMatrix.offset;
+    const Index keyStride = first_.keys().rowStride, padded = roundUp(chunk.count, lanes);
+    const auto expect = [&](Index first, const Element *rows, Index stride, Index dim) {
+      for (Index n = first; n < lesser(first + lanes, chunk.following); ++n)
+        prefetchRow(rows + chunk.keys[chunk.count + n] * stride, dim);
+    };
+    const Element *keyRows[kQueryKeys], *valueRows[kQueryKeys];
+    for (Index n = 0; n < padded; ++n) {
+      const Index key = chunk.keys[lesser(n, chunk.count - 1)];
+      keyRows[n] = keys + key * keyStride, valueRows[n] = values + key * valueMatrix.rowStride;
+    }
+    for (Index n = 0; n < padded; n += lanes) {
+      expect(n, keys, keyStride, dim_);
+      store(weights_ + n, dotEach<T>(q_, ListedRows<Element>{keyRows + n}, dim_));
+    }
+    scores_.modify(chunk, first_, query, lowBits(chunk.count), weights_);
+    weigh(0, weights_, padded);
+    scores_.scoring.drop(chunk, first_, query, weights_);
+    const Index step = chunk.following > 0 ? lanes : chunk.count;
+    for (Index n = 0; n < chunk.count; n += step) {
+      expect(n, values, valueMatrix.rowStride, valueDim_);
+      addListedRows<T>(weights_ + n, 1, valueRows + n, lesser(step, chunk.count - n), valueDim_,
+                       recent_);
+    }
   }
 
   /// One step of the online softmax: the scores become weights relative to the row's peak.
@@ -130,6 +170,7 @@ private:
   const Index dim_, valueDim_;
   const Buffer<T> q_, weights_, out_, recent_, peaks_;
   const Buffer<double> sums_;
+  const bool isAlone_;
   Prefetcher prefetcher_;
 };
 

@@ -11,19 +11,19 @@ namespace popsparse_py::cpu {
 namespace {
 
 /// out[d] += the sum of weights[k * stride] * rows[k][d] over `count` rows.
-template <class T>
-POPSPARSE_INLINE void addListedRows(const T *weights, Index stride, const T *const *rows,
+template <class T, class Element>
+POPSPARSE_INLINE void addListedRows(const T *weights, Index stride, const Element *const *rows,
                                     Index count, Index dim, T *out) {
   Index d = 0;
   for (Index vectors; (vectors = lesser((dim - d) / kLanes<T>, RowTile::kVectors)) > 0;
        d += vectors * kLanes<T>)
     withConstant<RowTile::kVectors>(vectors, [&](auto constant) __attribute__((always_inline)) {
       multiplyTile<1, decltype(constant)::value>(Scalars<T>{weights, 0, stride},
-                                                 ListedRows<T>{rows, d}, count, out + d, 0, true);
+                                                 ListedRows<Element>{rows, d}, count, out + d, 0, true);
     });
   for (; d < dim; ++d)
     for (Index k = 0; k < count; ++k)
-      out[d] += weights[k * stride] * rows[k][d];
+      out[d] += weights[k * stride] * loadOne<T>(rows[k] + d);
 }
 
 /// A bit for each key of the chunk that the query in this lane sees.
@@ -70,11 +70,17 @@ public:
   }
 
   /// Fills whole vectors of `scores` and `slopes`, as `RowScoring` says. `q` is the query's padded
-  /// row. Not inlined: see `Scoring::apply`.
-  __attribute__((noinline)) void compute(const KeyChunk &chunk, const Head &head, Index query,
-                                         const T *q, std::uint64_t seen, T *scores) {
+  /// row.
+  void compute(const KeyChunk &chunk, const Head &head, Index query, const T *q, std::uint64_t seen,
+               T *scores) {
     for (Index n = 0; n < chunk.count; n += kLanes<T>)
       store(scores + n, dotEach<T>(q, ListedRows<T>{keyRows + n}, dim));
+    modify(chunk, head, query, seen, scores);
+  }
+
+  /// Not inlined: see `Scoring::apply`.
+  __attribute__((noinline)) void modify(const KeyChunk &chunk, const Head &head, Index query,
+                                        std::uint64_t seen, T *scores) {
     scoring.apply(chunk, head, query, seen, scores, slopes);
   }
 };
