@@ -73,6 +73,26 @@ class Pattern:
     def __invert__(self) -> Pattern:
         return Pattern(self._spec.invert(), self._functions)
 
+    def shifted(self, n: int) -> Pattern:
+        """Keeps `(i, j)` when both are at least `n` and this pattern keeps `(i - n, j - n)`.
+
+        Args:
+            n: How many leading positions to skip, such as class and register tokens.
+
+        Returns:
+            The pattern.
+
+        Examples:
+            >>> pattern = P.block_diagonal(2).shifted(1) | P.global_tokens(1)
+            >>> print(ps.Layout.from_pattern(pattern, (5, 5), 1).draw())
+            █████
+            ███··
+            ███··
+            █··██
+            █··██
+        """
+        return Pattern(Spec("shifted", (_count("n", n, 0),), (self._spec,)), self._functions)
+
     def __bool__(self) -> bool:
         raise TypeError("a pattern has no truth value: combine with &, | and ~, not and, or, not")
 
@@ -110,7 +130,7 @@ class _Function:
 
 
 def _to_stored(spec: Spec) -> tuple[Any, ...]:
-    """The form in pickles: the name, followed by the arguments or by the parts in this form."""
+    """The form in pickles: the name, then the arguments, then the parts in this form."""
     arguments = (x.of_tensors if isinstance(x, _Function) else x for x in spec.arguments)
     return (spec.name, *arguments, *map(_to_stored, spec.parts))
 
@@ -119,6 +139,8 @@ def _from_stored(stored: tuple[Any, ...]) -> Spec:
     name, *rest = stored
     if name in COMBINATIONS:
         return Spec(name, (), tuple(map(_from_stored, rest)))
+    if name == "shifted":
+        return Spec(name, (rest[0],), (_from_stored(rest[1]),))
     return Spec(name, tuple(map(_Function, rest) if name == "from_function" else rest))
 
 
@@ -133,6 +155,10 @@ def _describe(spec: Spec, nested: bool = False) -> str:
     if spec.name in COMBINATIONS:
         text = f" {spec.name} ".join(_describe(part, nested=True) for part in spec.parts)
         return f"({text})" if nested else text
+    if spec.name == "shifted":
+        (part,), (n,) = spec.parts, spec.arguments
+        text = _describe(part)
+        return f"({text}).shifted({n})" if part.name in COMBINATIONS else f"{text}.shifted({n})"
     return f"{spec.name}({', '.join(map(repr, spec.arguments))})"
 
 

@@ -13,6 +13,7 @@ from popsparse_py import patterns as P
 from popsparse_py._layout import lowering
 from popsparse_py._layout.index import Geometry
 from popsparse_py._layout.lowering import quadtree, random_choice
+from popsparse_py._ops.export import mask_args
 from popsparse_py._utils import checks
 
 
@@ -90,6 +91,35 @@ def test_each_pattern_and_its_complement(pattern, keeps):
         assert_lowers_exactly(~pattern, lambda i, j: ~keeps(i, j), rng)
 
 
+def shifted(pattern, keeps, n):
+    return pattern.shifted(n), lambda i, j: (i >= n) & (j >= n) & keeps(i - n, j - n)
+
+
+@pytest.mark.parametrize("pattern, keeps", DEFINITIONS)
+def test_each_pattern_shifted(pattern, keeps):
+    rng = random.Random(0)
+    for n in (0, 1, 5, 37, 500):
+        assert_lowers_exactly(*shifted(pattern, keeps, n), rng)
+
+
+def test_a_shifted_function_sees_no_skipped_position():
+    def keeps(i, j):
+        assert min(i.min(), j.min()) >= 0 and max(i.max(), j.max()) < 7
+        return i == j
+
+    expected = torch.block_diag(torch.zeros(3, 3), torch.eye(7)).bool()
+    assert torch.equal(mask_of(P.from_function(keeps).shifted(3), 10, 4), expected)
+
+
+def test_a_shifted_pattern_is_a_value():
+    pattern = (P.causal() & P.strided(2).shifted(3)).shifted(1) | ~P.full().shifted(2)
+    assert eval(repr(pattern), vars(P)) == pattern == pickle.loads(pickle.dumps(pattern))
+    assert mask_args.read_patterns(mask_args.write_patterns([pattern._spec])) == pattern
+    assert P.causal().shifted(1) != P.causal().shifted(2)
+    with pytest.raises(ValueError, match="n must be at least 0"):
+        P.causal().shifted(-1)
+
+
 def combination(rng, depth):
     if depth == 0:
         return rng.choice(DEFINITIONS)
@@ -99,6 +129,7 @@ def combination(rng, depth):
             (a & b, lambda i, j: f(i, j) & g(i, j)),
             (a | b, lambda i, j: f(i, j) | g(i, j)),
             (~a, lambda i, j: ~f(i, j)),
+            shifted(a, f, rng.randrange(20)),
         ]
     )
 
@@ -116,6 +147,7 @@ def test_random_patterns_do_not_depend_on_how_they_are_lowered(pattern):
     rng = random.Random(0)
     for _ in range(20):
         assert_lowers_exactly(pattern, lambda i, j: whole[i + 9, j + 9], rng)
+        assert_lowers_exactly(*shifted(pattern, lambda i, j: whole[i + 9, j + 9], 13), rng)
 
 
 def columns_of(pattern, size, block):

@@ -1,4 +1,4 @@
-"""The base class of predicates on positions, and their combinations: `&`, `|` and `~`."""
+"""The base class of predicates on positions, and their combinations: `&`, `|`, `~` and shifts."""
 
 from __future__ import annotations
 
@@ -86,6 +86,40 @@ class And(Predicate):
                 tiles &= part.tiles(boxes, block)
             elif matters.any():
                 tiles[matters] &= part.tiles(boxes.take(matters), block)
+        return tiles
+
+
+class Shifted(Predicate):
+    """`part` at `(i - n, j - n)`, where neither is negative."""
+
+    def __init__(self, n: int, part: Predicate) -> None:
+        self.n, self.part = n, part
+        self.calls_function = part.calls_function
+
+    def _for_part(self, boxes: Boxes) -> Boxes:
+        return Boxes(*(np.maximum(bound - self.n, 0) for bound in boxes))
+
+    def _reaches(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        return np.minimum(i, j) >= self.n
+
+    def judge(self, boxes: Boxes) -> Verdict:
+        some, every = self.part.judge(self._for_part(boxes))
+        return Verdict(
+            some & self._reaches(boxes.bottom, boxes.right),
+            every & self._reaches(boxes.top, boxes.left),
+        )
+
+    def tiles(self, boxes: Boxes, block: Pair) -> np.ndarray:
+        tiles = np.zeros((len(boxes.top), bitmask.byte_count(block)), np.uint8)
+        reached = self._reaches(boxes.bottom, boxes.right)
+        if reached.any():
+            tiles[reached] = self.part.tiles(self._for_part(boxes.take(reached)), block)
+        # The tile of a box that was cut off starts at the cut, so move it into place.
+        cut = np.flatnonzero(reached & ~self._reaches(boxes.top, boxes.left))
+        i = np.arange(block[0])[:, None] - np.maximum(self.n - boxes.top[cut, None, None], 0)
+        j = np.arange(block[1]) - np.maximum(self.n - boxes.left[cut, None, None], 0)
+        moved = bitmask.unpack(tiles[cut], block)[np.arange(len(cut))[:, None, None], i, j]
+        tiles[cut] = bitmask.pack(moved & (i >= 0) & (j >= 0))
         return tiles
 
 

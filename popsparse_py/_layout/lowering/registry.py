@@ -10,7 +10,7 @@ import numpy as np
 from .. import arithmetic, limits
 from . import random_choice
 from .neighborhood import neighborhood
-from .predicates import And, Boxes, Not, Predicate, any_of
+from .predicates import And, Boxes, Not, Predicate, Shifted, any_of
 from .primitives import Band, Cells, Coarse, Documents, Function, Lines, Strided
 from .spec import RANDOM, Spec
 
@@ -32,6 +32,9 @@ def predicate_for(spec: Spec, regions: Sequence[Region]) -> Predicate:
         side = -(-length // block)
         in_blocks = {Region(*(_blocks_of(run, block, side) for run in both)) for both in regions}
         return _random(spec, side, frozenset(in_blocks))
+    if spec.name == "shifted":
+        (n,) = spec.arguments
+        regions = [Region(*(_shifted_back(run, n) for run in both)) for both in regions]
     parts = (predicate_for(part, regions) for part in spec.parts)
     return _PREDICATES[spec.name](*spec.arguments, *parts)
 
@@ -46,6 +49,10 @@ def columns_in_use(specs: Sequence[Spec], first_row: int, cols: np.ndarray) -> n
         for spec in set(specs):
             in_use |= predicate_for(spec, [region]).judge(boxes).some
     return in_use
+
+
+def _shifted_back(positions: range, n: int) -> range:
+    return range(max(positions.start - n, 0), max(positions.stop - n, 0))
 
 
 def _blocks_of(positions: range, block: int, side: int) -> range:
@@ -127,6 +134,7 @@ _PREDICATES: dict[str, Callable[..., Predicate]] = {
     "neighborhood_2d": neighborhood,
     "neighborhood_3d": neighborhood,
     "prefix_lm": lambda n: any_of([_band(-1, 0), Lines(1, lambda x: np.minimum(x, n))]),
+    "shifted": Shifted,
     "sliding_window": lambda size: Band(0, size - 1),
     "strided": Strided,
 }

@@ -13,9 +13,9 @@ _DIAGONAL = ("full", "band", "causal", "sliding_window", "nearly_diagonal", "str
 class Spec(NamedTuple):
     """Pickles hold these, so a name and its arguments never change their meaning."""
 
-    name: str  # of a function in `patterns`, or one of COMBINATIONS
+    name: str  # of a function in `patterns`, or "shifted", or one of COMBINATIONS
     arguments: tuple[Any, ...] = ()  # of that function, checked
-    parts: tuple[Spec, ...] = ()  # the operands of a combination
+    parts: tuple[Spec, ...] = ()  # the operands of a combination, or what is shifted
 
     def join(self, symbol: str, other: Spec) -> Spec:
         """Returns `self & other` or `self | other`, flattened."""
@@ -44,7 +44,7 @@ class Spec(NamedTuple):
 
 def looks_back(spec: Spec) -> bool:
     """Whether it has a causal part: one that keeps earlier positions and no later ones."""
-    if spec.name in ("&", "|"):
+    if spec.name in ("&", "|", "shifted"):
         return any(map(looks_back, spec.parts))
     if spec.name == "band":
         return spec.arguments[0] != 0 and spec.arguments[1] == 0

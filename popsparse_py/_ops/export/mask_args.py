@@ -58,7 +58,7 @@ def read_layout(tensor: Tensor) -> Layout:
 
 
 def write_patterns(specs: Sequence[Spec]) -> str:
-    """Returns JSON: for each pattern, a list of its name and then its arguments or its parts."""
+    """Returns JSON: for each pattern, a list of its name and then its arguments and its parts."""
 
     def listed(spec: Spec) -> list[Any]:
         return [spec.name, *spec.arguments, *map(listed, spec.parts)]
@@ -81,6 +81,9 @@ def _pattern(name: str, *rest: Any) -> Pattern:
     if name == "~":
         (part,) = rest
         return ~_pattern(*part)
+    if name == "shifted":
+        n, part = rest
+        return _pattern(*part).shifted(n)
     if name in _JOINS:
         return functools.reduce(_JOINS[name], [_pattern(*part) for part in rest])
     if name not in _MAKERS:
