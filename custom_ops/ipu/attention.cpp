@@ -4,7 +4,12 @@
 // values go over block columns: summing them row by row would take a float copy of each.
 #include <algorithm>
 #include <limits>
+#include <numeric>
+#include <optional>
 
+#include <popops/Encoding.hpp>
+
+#include "dropout.hpp"
 #include "sweep.hpp"
 
 namespace popsparse_py {
@@ -17,22 +22,55 @@ using std::size_t;
 namespace pe = popops::expr;
 using Limits = std::numeric_limits<float>;
 
-// Finite, since PopLibs fuses no expression that holds an infinity.
-constexpr float kMaskedScore = Limits::lowest(), kLeastPeak = kMaskedScore / 2;
+// Masks are arithmetic, since a Select is a branch for each score. They are finite, since PopLibs
+// fuses no expression that holds an infinity. A key that is not finite gets the score kSpoilt,
+// which shows in the peak of each row that attends to it. Any mask outweighs that, and all of them
+// together do not overflow.
+constexpr float kSpoilt = 0x1p124f, kMasked = -4 * kSpoilt, kLeastPeak = -2 * kSpoilt;
 
 // The places of a sweep's operands. Those from `Lse` on are for gradients.
-enum Operand { Q, K, V, KeyMask, QuerySegments, KeySegments, Lse, GradOut, RowTerms };
+enum Operand {
+  Q,
+  K,
+  V,
+  KeyBias,
+  QuerySegments,
+  KeySegments,
+  QueryCodes,
+  KeyCodes,
+  Selection,
+  KeyBlocks,
+  Lse,
+  GradOut,
+  RowTerms
+};
 
-// Turns [batch, heads, length, n] into tables of strips. Heads that have one layout count as
-// samples.
-class Tables {
+// Float [batch, keyHeads, columns, 1]: 0, kSpoilt, or kMasked where the key mask hides the key.
+Tensor biasOfKeys(const Builder &builder, const Attention &inputs) {
+  const Tensor bias = builder.reduce(inputs.k, {3}, Operation::ADD);
+  builder.mapInPlace(
+      pe::Select(pe::Const(0.0f), pe::_3, pe::IsFinite(pe::Add(pe::_1, pe::_2))),
+      {bias, builder.reduce(inputs.v, {3}, Operation::ADD), builder.scalar(kSpoilt)});
+  if (inputs.keyMask.valid())
+    builder.fillMasked(bias, inputs.keyMask.reshape({bias.dim(0), 1, bias.dim(2), 1}), kMasked);
+  return bias;
+}
+
+// What all passes share. It turns [batch, heads, length, n] into tables of strips, in which heads
+// that have one layout count as samples.
+class Problem {
 public:
-  Tables(const Builder &builder, const Layout &layout, const Attention &inputs)
-      : builder_(builder), layout_(layout.view()), inputs_(inputs),
-        folded_(layout_.groups == 1 ? inputs.k.dim(1) : 1) {}
+  Problem(const Builder &builder, const Layout &layout, const Attention &inputs)
+      : inputs(inputs), builder_(builder), layout_(layout.view()),
+        folded_(layout_.groups == 1 ? inputs.k.dim(1) : 1), keyBias_(biasOfKeys(builder, inputs)) {
+    if (inputs.dropout)
+      dropout.emplace(builder, inputs);
+    if (inputs.selection.valid())
+      keyBlocks_ = blocksOfKeys();
+  }
 
-  Tensor ofQueries(const Tensor &x) const { return of(x, inputs_.q, layout_.blockHeight); }
-  Tensor ofKeys(const Tensor &x) const { return of(x, inputs_.k, layout_.blockWidth); }
+  Tensor ofQueries(const Tensor &x) const { return of(x, inputs.q, layout_.blockHeight); }
+  Tensor ofKeys(const Tensor &x) const { return of(x, inputs.k, layout_.blockWidth); }
 
   /// A new table in the form of another, with rows of `n`.
   Tensor like(const Tensor &table, const poplar::Type &type, size_t n) const {
@@ -50,27 +88,36 @@ public:
     const By queries = axis == Axis::Rows ? By::Line : By::Crossing;
     const By keys = axis == Axis::Rows ? By::Crossing : By::Line;
     const size_t height = layout_.blockHeight, width = layout_.blockWidth;
-    const size_t depth = std::max(inputs_.q.dim(3), inputs_.v.dim(3));
-    const size_t grids = forGradients.empty() ? 2 : inputs_.softcap ? 4 : 3;
+    const size_t depth = std::max(inputs.q.dim(3), inputs.v.dim(3));
+    const size_t grids = (forGradients.empty() ? 2 : inputs.softcap ? 4 : 3) + (dropout ? 2 : 0);
     // Beside the grids: a mask on their tiles, a product's copy of the strips, and its partials.
-    const size_t perSlot =
+    size_t perSlot =
         height * width * (grids * sizeof(float) + 1) +
-        (axis == Axis::Rows ? width : height) * depth * builder_.bytesOf(inputs_.q.elementType());
-    Sweep sweep{linesOf(layout_, axis, inputs_.q.dim(1) / folded_, inputs_.k.dim(1) / folded_),
-                {{ofQueries(inputs_.q), queries},
-                 {ofKeys(inputs_.k), keys},
-                 {ofKeys(inputs_.v), keys},
-                 {ofKeys(inputs_.keyMask), keys},
-                 {ofQueries(inputs_.querySegments), queries},
-                 {ofKeys(inputs_.keySegments), keys}},
+        (axis == Axis::Rows ? width : height) * depth * builder_.bytesOf(inputs.q.elementType());
+    if (keyBlocks_.valid()) // both sides of a comparison, and its result
+      perSlot += height * keyBlocks_.dim(2) * inputs.selection.dim(3) * (2 * sizeof(int) + 1);
+    Sweep sweep{linesOf(layout_, axis, inputs.q.dim(1) / folded_, inputs.k.dim(1) / folded_),
+                {{ofQueries(inputs.q), queries},
+                 {ofKeys(inputs.k), keys},
+                 {ofKeys(inputs.v), keys},
+                 {ofKeys(keyBias_), keys},
+                 {ofQueries(inputs.querySegments), queries},
+                 {ofKeys(inputs.keySegments), keys},
+                 {ofQueries(dropout ? dropout->queryCodes : Tensor()), queries},
+                 {ofKeys(dropout ? dropout->keyCodes : Tensor()), keys},
+                 {ofQueries(inputs.selection), queries},
+                 {keyBlocks_, keys}},
                 {},
                 (axis == Axis::Rows ? height : width) * depth * 2 * sizeof(float),
                 perSlot,
-                true};
+                inputs.querySegments.valid()};
     for (const Tensor &table : forGradients)
       sweep.operands.push_back({table, queries});
     return sweep;
   }
+
+  const Attention &inputs;
+  std::optional<Dropout> dropout;
 
 private:
   // `x` may also be invalid, or have one number for each token, with or without heads.
@@ -83,10 +130,21 @@ private:
     return builder_.strips(full.reshape({batch * folded_, heads / folded_, length, n}), size);
   }
 
+  // A table of the selection's block for each run of keys, where no run leaves either kind of
+  // block.
+  Tensor blocksOfKeys() const {
+    const size_t width = layout_.blockWidth, run = std::gcd(width, inputs.selectionWidth);
+    const size_t lines = layout_.gridCols();
+    const Tensor blocks = builder_.variable(poplar::INT, {1, lines, width / run, 1});
+    popops::iota(builder_.graph, blocks.flatten(), 0, builder_.prog, builder_.debug);
+    builder_.mapInPlace(pe::Divide(pe::_1, pe::Const(int(inputs.selectionWidth / run))), {blocks});
+    return blocks.broadcast(inputs.k.dim(1) / folded_, 1);
+  }
+
   const Builder &builder_;
   const LayoutView &layout_;
-  const Attention &inputs_;
   size_t folded_;
+  Tensor keyBias_, keyBlocks_;
 };
 
 Tensor flipped(const Tensor &matrices) { return matrices.dimShuffle({0, 2, 1}); }
@@ -94,19 +152,12 @@ Tensor flipped(const Tensor &matrices) { return matrices.dimShuffle({0, 2, 1}); 
 // A pass as matrices, [groups, queries, keys]. One side is a line, and the other its slots.
 class Grid {
 public:
-  Grid(const Builder &build, const Pass &pass, Axis axis, const Attention &inputs)
-      : build_(build), pass_(pass), inputs_(inputs),
-        kept_(axis == Axis::Rows ? sideBySide(pass.kept) : stacked(pass.kept)) {
-    const auto both = pe::And(pe::_1, pe::_2);
-    if (has(KeyMask)) {
-      build.mapInPlace(both, {kept_, flipped(at(KeyMask))});
-      // Hidden keys and values may be NaN, which a weight of zero would not hide.
-      build.fillMasked(at(K), at(KeyMask), 0);
-      build.fillMasked(at(V), at(KeyMask), 0);
-    }
-    if (has(QuerySegments))
-      build.mapInPlace(both, {kept_, build.map(pe::Equal(pe::_1, pe::_2),
-                                               {at(QuerySegments), flipped(at(KeySegments))})});
+  Grid(const Builder &build, const Pass &pass, Axis axis, const Problem &problem)
+      : build_(build), pass_(pass), axis_(axis), problem_(problem), inputs_(problem.inputs) {
+    // A weight of zero would not hide a NaN.
+    const Tensor isPlain = build.map(pe::Equal(pe::_1, pe::Const(0.0f)), {at(KeyBias)});
+    build.fillMasked(at(K), isPlain, 0);
+    build.fillMasked(at(V), isPlain, 0);
   }
 
   bool has(Operand operand) const { return pass_.in[operand].valid(); }
@@ -120,27 +171,40 @@ public:
           {products, build_.scalar(inputs_.scale), build_.scalar(1 / inputs_.softcap)});
       tanh_ = products;
     }
-    return build_.map(
-        pe::Select(pe::Mul(pe::_1, pe::_2), pe::Const(kMaskedScore), pe::_3),
-        {products, build_.scalar(inputs_.softcap ? inputs_.softcap : inputs_.scale), kept_});
-  }
-
-  Tensor probabilities() {
-    const Tensor grid = scores(), peaks = at(Lse).slice(0, 1, 2), logSums = at(Lse).slice(1, 2, 2);
-    // An empty row's is minus infinity.
-    build_.mapInPlace(pe::Select(pe::Const(0.0f), pe::_1, pe::Gt(pe::Const(kLeastPeak), pe::_1)),
-                      {logSums});
-    // One at a time, since a large peak would swallow the other part.
-    build_.mapInPlace(pe::Sub(pe::_1, pe::_2), {grid, peaks});
-    build_.mapInPlace(pe::Sub(pe::_1, pe::_2), {grid, logSums});
-    // A product of another shape may round a score to above its peak.
-    build_.mapInPlace(pe::Exp(pe::Select(pe::Const(0.0f), pe::_1, pe::Gt(pe::_1, pe::Const(0.0f)))),
-                      {grid});
+    const Tensor grid = scaledAndMasked(products);
+    build_.mapInPlace(pe::Add(pe::_1, pe::_2), {grid, flipped(at(KeyBias))});
+    if (has(Selection))
+      maskUnselected(grid);
     return grid;
   }
 
-  Tensor gradOfProbabilities() const {
-    return build_.multiply(at(GradOut), flipped(at(V)), poplar::FLOAT);
+  Tensor probabilities() {
+    const Tensor grid = scores(), logSums = at(Lse).slice(1, 2, 2);
+    // In two parts, since a large peak would swallow the other. An empty row's is minus infinity.
+    build_.mapInPlace(pe::Sub(pe::_1, pe::_2), {grid, at(Lse).slice(0, 1, 2)});
+    // A product of another shape may round a score to above its peak.
+    build_.mapInPlace(pe::Exp(pe::Min(pe::_1, pe::Const(0.0f))), {grid});
+    const auto reciprocal = pe::Exp(pe::Sub(pe::Const(0.0f), pe::_1));
+    const auto isEmpty = pe::Gt(pe::Const(kLeastPeak), pe::_1);
+    build_.mapInPlace(
+        pe::Mul(pe::_1, pe::_2),
+        {grid, build_.map(pe::Select(pe::Const(0.0f), reciprocal, isEmpty), {logSums})});
+    return grid;
+  }
+
+  /// In place, with the same mask for every grid of the pass.
+  void applyDropout(const Tensor &grid) {
+    if (!problem_.dropout)
+      return;
+    if (!factors_.valid())
+      factors_ = problem_.dropout->factors(build_, at(QueryCodes), flipped(at(KeyCodes)));
+    build_.mapInPlace(pe::Mul(pe::_1, pe::_2), {grid, factors_});
+  }
+
+  Tensor gradOfProbabilities() {
+    const Tensor grad = build_.multiply(at(GradOut), flipped(at(V)), poplar::FLOAT);
+    applyDropout(grad);
+    return grad;
   }
 
   /// Overwrites `grad`, that of the probabilities. `means` has its weighted mean for each query.
@@ -150,69 +214,107 @@ public:
     if (inputs_.softcap)
       build_.mapInPlace(pe::Mul(pe::_1, pe::Sub(pe::Const(1.0f), pe::Mul(pe::_2, pe::_2))),
                         {grad, tanh_});
-    const auto scaled = pe::Mul(pe::Mul(pe::_1, pe::_2), pe::_3);
-    build_.mapInPlace(pe::Select(scaled, pe::Const(0.0f), pe::_4),
-                      {grad, probabilities, build_.scalar(inputs_.scale), kept_});
+    build_.mapInPlace(pe::Mul(pe::Mul(pe::_1, pe::_2), pe::_3),
+                      {grad, probabilities, build_.scalar(inputs_.scale)});
     return build_.cast(grad, inputs_.q.elementType());
   }
 
 private:
+  // The layout and the segments give each score a ceiling: kSpoilt, or else kMasked.
+  Tensor scaledAndMasked(const Tensor &products) const {
+    const Tensor scale = build_.scalar(inputs_.softcap ? inputs_.softcap : inputs_.scale);
+    const auto scaled = pe::Mul(pe::_1, pe::_2);
+    if (!pass_.kept.valid())
+      return build_.map(scaled, {products, scale});
+    const Tensor kept = axis_ == Axis::Rows ? sideBySide(pass_.kept) : stacked(pass_.kept);
+    if (has(QuerySegments))
+      build_.mapInPlace(pe::And(pe::_1, pe::_2),
+                        {kept, build_.map(pe::Equal(pe::_1, pe::_2),
+                                          {at(QuerySegments), flipped(at(KeySegments))})});
+    const auto ceiling = pe::Add(pe::Mul(pe::_3, pe::Const(kSpoilt - kMasked)), pe::Const(kMasked));
+    const Tensors operands{products, scale, build_.cast(kept, poplar::FLOAT)};
+    if (inputs_.softcap)
+      return build_.map(pe::Min(scaled, ceiling), operands);
+    build_.mapInPlace(pe::Min(scaled, ceiling), operands);
+    return products;
+  }
+
+  void maskUnselected(const Tensor &grid) const {
+    const size_t groups = grid.dim(0), queries = grid.dim(1), runs = at(KeyBlocks).dim(1);
+    const Tensor matches =
+        build_.map(pe::Equal(pe::_1, pe::_2),
+                   {at(Selection).reshape({groups, queries, 1, inputs_.selection.dim(3)}),
+                    at(KeyBlocks).reshape({groups, 1, runs, 1})});
+    const Tensor bias = build_.map(
+        pe::Mul(pe::Sub(pe::Const(1.0f), pe::Cast(pe::_1, poplar::FLOAT)), pe::Const(kMasked)),
+        {build_.reduce(matches, {3}, Operation::LOGICAL_OR)});
+    build_.mapInPlace(pe::Add(pe::_1, pe::_2),
+                      {grid.reshape({groups, queries, runs, grid.dim(2) / runs}), bias});
+  }
+
   const Builder &build_;
   const Pass &pass_;
+  Axis axis_;
+  const Problem &problem_;
   const Attention &inputs_;
-  Tensor kept_, tanh_;
+  Tensor tanh_, factors_;
 };
 
 // The result, and the peaks followed by the logarithms of the sums.
-Tensors attend(const Builder &build, const Pass &pass, const Attention &inputs) {
-  Grid grid(build, pass, Axis::Rows, inputs);
-  const poplar::Type type = inputs.q.elementType();
+Tensors attend(const Builder &build, const Pass &pass, const Problem &problem) {
+  Grid grid(build, pass, Axis::Rows, problem);
+  const poplar::Type type = problem.inputs.q.elementType();
   const Tensor weights = grid.scores(), peaks = build.reduce(weights, {2}, Operation::MAX);
   // An empty row then has weights of 0, while the sum of any other is at least 1.
   build.mapInPlace(pe::Max(pe::_1, pe::Const(kLeastPeak)), {peaks});
   build.mapInPlace(pe::Sub(pe::_1, pe::_2), {weights, peaks});
   build.mapInPlace(pe::Exp(pe::_1), {weights});
   const Tensor sums = build.reduce(weights, {2}, Operation::ADD);
+  build.mapInPlace(pe::Select(pe::_3, pe::_1, pe::Gt(pe::_2, pe::Const(kSpoilt / 2))),
+                   {sums, peaks, build.scalar(Limits::quiet_NaN())});
+  grid.applyDropout(weights);
   // Dividing afterwards is less work, and keeps a long row's weights within the range of half.
   const Tensor out = build.multiply(build.cast(weights, type), grid.at(V), poplar::FLOAT);
-  build.mapInPlace(pe::Mul(pe::_1, pe::_2),
-                   {out, build.map(pe::Inv(pe::Max(pe::_1, pe::Const(1.0f))), {sums})});
-  // Poplar can be told to stop at the logarithm of 0.
+  // Poplar can be told to stop at a division by 0, or at its logarithm.
   const auto isEmpty = pe::Equal(pe::_1, pe::Const(0.0f));
-  build.mapInPlace(
-      pe::Select(pe::_2, pe::Log(pe::Select(pe::Const(1.0f), pe::_1, isEmpty)), isEmpty),
-      {sums, build.scalar(-Limits::infinity())});
+  const auto nonZero = pe::Select(pe::Const(1.0f), pe::_1, isEmpty);
+  build.mapInPlace(pe::Mul(pe::_1, pe::_2), {out, build.map(pe::Inv(nonZero), {sums})});
+  build.mapInPlace(pe::Select(pe::_2, pe::Log(nonZero), isEmpty),
+                   {sums, build.scalar(-Limits::infinity())});
   return {build.cast(out, type), poplar::concat(peaks, sums, 1)};
 }
 
 // The gradient of q, and the means. `RowTerms` is the gradient of lse, if it has one.
-Tensors gradientsOfRows(const Builder &build, const Pass &pass, const Attention &inputs) {
-  Grid grid(build, pass, Axis::Rows, inputs);
+Tensors gradientsOfRows(const Builder &build, const Pass &pass, const Problem &problem) {
+  Grid grid(build, pass, Axis::Rows, problem);
   const Tensor probabilities = grid.probabilities(), grad = grid.gradOfProbabilities();
   const Tensor means =
       build.reduce(build.map(pe::Mul(pe::_1, pe::_2), {probabilities, grad}), {2}, Operation::ADD);
-  if (grid.has(RowTerms))
-    build.mapInPlace(pe::Sub(pe::_1, pe::_2), {means, grid.at(RowTerms)});
+  if (grid.has(RowTerms)) // that of an empty row's minus infinity may well be NaN
+    build.mapInPlace(
+        pe::Select(pe::_1, pe::Sub(pe::_1, pe::_2), pe::Gt(pe::Const(kLeastPeak), pe::_3)),
+        {means, grid.at(RowTerms), grid.at(Lse).slice(1, 2, 2)});
   const Tensor ofProducts = grid.gradOfProducts(probabilities, grad, means);
-  return {build.multiply(ofProducts, grid.at(K), inputs.q.elementType()), means};
+  return {build.multiply(ofProducts, grid.at(K), problem.inputs.q.elementType()), means};
 }
 
 // The gradients of k and v. `RowTerms` is the means.
-Tensors gradientsOfColumns(const Builder &build, const Pass &pass, const Attention &inputs) {
-  Grid grid(build, pass, Axis::Columns, inputs);
-  const poplar::Type type = inputs.q.elementType();
+Tensors gradientsOfColumns(const Builder &build, const Pass &pass, const Problem &problem) {
+  Grid grid(build, pass, Axis::Columns, problem);
+  const poplar::Type type = problem.inputs.q.elementType();
   const Tensor probabilities = grid.probabilities();
-  const Tensor gradV =
-      build.multiply(flipped(build.cast(probabilities, type)), grid.at(GradOut), type);
   const Tensor ofProducts =
       grid.gradOfProducts(probabilities, grid.gradOfProbabilities(), grid.at(RowTerms));
-  return {build.multiply(flipped(ofProducts), grid.at(Q), type), gradV};
+  const Tensor gradK = build.multiply(flipped(ofProducts), grid.at(Q), type);
+  grid.applyDropout(probabilities);
+  return {gradK, build.multiply(flipped(build.cast(probabilities, type)), grid.at(GradOut), type)};
 }
 
-Body bodyOf(Tensors (*compute)(const Builder &, const Pass &, const Attention &),
-            const Attention &inputs) {
-  return
-      [=, &inputs](const Builder &build, const Pass &pass) { return compute(build, pass, inputs); };
+Body bodyOf(Tensors (*compute)(const Builder &, const Pass &, const Problem &),
+            const Problem &problem) {
+  return [=, &problem](const Builder &build, const Pass &pass) {
+    return compute(build, pass, problem);
+  };
 }
 
 } // namespace
@@ -222,15 +324,15 @@ Attended attention(poplar::Graph &graph, const Layout &layout, const Attention &
                    const poplar::DebugContext &debug) {
   checkAttention(layout, inputs);
   const Builder builder(graph, prog, options, debug);
-  const Tables tables(builder, layout, inputs);
-  Sweep sweep = tables.sweep(Axis::Rows);
+  const Problem problem(builder, layout, inputs);
+  Sweep sweep = problem.sweep(Axis::Rows);
   const Tensor queries = sweep.operands[Q].tensor;
-  const Tensor out = tables.like(queries, queries.elementType(), inputs.v.dim(3));
+  const Tensor out = problem.like(queries, queries.elementType(), inputs.v.dim(3));
   const Tensor lse =
       builder.variable(poplar::FLOAT, {queries.dim(0), queries.dim(1), 2, queries.dim(2)});
   sweep.results = {{out, By::Line}, {lse, By::Line, -Limits::infinity()}};
-  run(builder, layout.view(), sweep, bodyOf(attend, inputs));
-  return {tables.joined(out, inputs.q), tables.joined(transposed(lse), inputs.q)};
+  run(builder, layout.view(), sweep, bodyOf(attend, problem));
+  return {problem.joined(out, inputs.q), problem.joined(transposed(lse), inputs.q)};
 }
 
 AttentionGradients attentionGrad(poplar::Graph &graph, const Layout &layout,
@@ -239,29 +341,30 @@ AttentionGradients attentionGrad(poplar::Graph &graph, const Layout &layout,
                                  const Options &options, const poplar::DebugContext &debug) {
   checkAttentionGrad(layout, inputs, lse, gradOut, gradLse);
   const Builder builder(graph, prog, options, debug);
-  const Tables tables(builder, layout, inputs);
+  const Problem problem(builder, layout, inputs);
   const Tensor &q = inputs.q;
   const poplar::Type type = q.elementType();
   const Tensor upstream = gradOut.valid()
                               ? gradOut
                               : builder.constant(type, {q.dim(0), q.dim(1), 1, inputs.v.dim(3)}, 0)
                                     .broadcast(q.dim(2), 2);
-  Tensors forGradients{tables.ofQueries(lse), tables.ofQueries(upstream),
-                       tables.ofQueries(gradLse)};
+  Tensors forGradients{problem.ofQueries(lse), problem.ofQueries(upstream),
+                       problem.ofQueries(gradLse)};
 
-  Sweep rows = tables.sweep(Axis::Rows, forGradients);
-  const Tensor gradQ = tables.like(rows.operands[Q].tensor, type, q.dim(3));
-  const Tensor means = tables.like(gradQ, poplar::FLOAT, 1);
+  Sweep rows = problem.sweep(Axis::Rows, forGradients);
+  const Tensor gradQ = problem.like(rows.operands[Q].tensor, type, q.dim(3));
+  const Tensor means = problem.like(gradQ, poplar::FLOAT, 1);
   rows.results = {{gradQ, By::Line}, {means, By::Line}};
-  run(builder, layout.view(), rows, bodyOf(gradientsOfRows, inputs));
+  run(builder, layout.view(), rows, bodyOf(gradientsOfRows, problem));
 
   forGradients.back() = means;
-  Sweep columns = tables.sweep(Axis::Columns, forGradients);
-  const Tensor gradK = tables.like(columns.operands[K].tensor, type, q.dim(3));
-  const Tensor gradV = tables.like(gradK, type, inputs.v.dim(3));
+  Sweep columns = problem.sweep(Axis::Columns, forGradients);
+  const Tensor gradK = problem.like(columns.operands[K].tensor, type, q.dim(3));
+  const Tensor gradV = problem.like(gradK, type, inputs.v.dim(3));
   columns.results = {{gradK, By::Line}, {gradV, By::Line}};
-  run(builder, layout.view(), columns, bodyOf(gradientsOfColumns, inputs));
-  return {tables.joined(gradQ, q), tables.joined(gradK, inputs.k), tables.joined(gradV, inputs.k)};
+  run(builder, layout.view(), columns, bodyOf(gradientsOfColumns, problem));
+  return {problem.joined(gradQ, q), problem.joined(gradK, inputs.k),
+          problem.joined(gradV, inputs.k)};
 }
 
 } // namespace popsparse_py

@@ -124,7 +124,8 @@ Tensor Builder::reduce(const Tensor &tensor, const Shape &dims, popops::Operatio
   Shape shape = tensor.shape();
   for (const size_t dim : dims)
     shape[dim] = 1;
-  return popops::reduce(graph, tensor, poplar::FLOAT, dims, operation, prog, debug).reshape(shape);
+  const poplar::Type type = tensor.elementType() == poplar::BOOL ? poplar::BOOL : poplar::FLOAT;
+  return popops::reduce(graph, tensor, type, dims, operation, prog, debug).reshape(shape);
 }
 
 Tensor Builder::multiply(const Tensor &a, const Tensor &b, const poplar::Type &type) const {

@@ -49,7 +49,7 @@ public:
   void mapInPlace(const popops::expr::Expr &expression, const Tensors &operands) const;
   /// In place, if `kept` is valid. A product with the mask would let a NaN through.
   void fillMasked(const poplar::Tensor &tensor, const poplar::Tensor &kept, float fill) const;
-  /// Of floats. The reduced dimensions stay, with a size of 1.
+  /// To float, or from bool to bool. The reduced dimensions stay, with a size of 1.
   poplar::Tensor reduce(const poplar::Tensor &tensor, const Shape &dims,
                         popops::Operation operation) const;
   /// [groups, m, k] x [groups, k, n]

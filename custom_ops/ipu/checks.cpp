@@ -112,6 +112,20 @@ void checkAttention(const Layout &layout, const Attention &inputs) {
   checkIfValid("keyMask", inputs.keyMask, ofKeys, poplar::BOOL, "bool");
   checkIfValid("querySegments", inputs.querySegments, ofQueries, poplar::INT, "int");
   checkIfValid("keySegments", inputs.keySegments, ofKeys, poplar::INT, "int");
+  if (inputs.selection.valid()) {
+    checkRank("selection", inputs.selection.shape());
+    checkIfValid("selection", inputs.selection,
+                 {inputs.q.dim(0), inputs.q.dim(1), inputs.q.dim(2), inputs.selection.dim(3)},
+                 poplar::INT, "int");
+    if (inputs.selectionWidth < 1 || inputs.selectionWidth > inputs.k.dim(2))
+      throw std::invalid_argument("selectionWidth must be from 1 to the number of keys");
+  }
+  // The weights that stay are scaled up, and must fit in half.
+  if (!(inputs.dropout >= 0 && inputs.dropout <= 0.999f))
+    throw std::invalid_argument("dropout must be from 0 to 0.999");
+  if (inputs.dropout && !inputs.seed.valid())
+    throw std::invalid_argument("dropout needs a seed");
+  checkIfValid("seed", inputs.seed, {2}, poplar::INT, "int");
 }
 
 void checkAttentionGrad(const Layout &layout, const Attention &inputs, const poplar::Tensor &lse,

@@ -118,17 +118,30 @@ ForwardRule widenRule() {
       /*isCast=*/true};
 }
 
-// From `first` on: q, k and v, then the key mask if there is one, and then any two of segments.
+// From `first` on: q, k and v, and then those of the key mask, the two of segments, the selection
+// and the seed that there are. Attributes announce the last two.
 Attention attentionInputs(const Lowering &op, std::size_t first) {
   Attention inputs{op.in[first], op.in[first + 1], op.in[first + 2], op.config.scale,
                    op.config.softcap};
-  const std::size_t masks = op.in.size() - first - 3;
+  Tensors rest(op.in.begin() + first + 3, op.in.end());
+  const auto takeLast = [&] {
+    if (rest.empty())
+      throw std::invalid_argument("PopsparsePyAttention lacks its selection or its seed");
+    const Tensor last = rest.back();
+    rest.pop_back();
+    return last;
+  };
+  if (op.config.dropout)
+    inputs.dropout = op.config.dropout, inputs.seed = takeLast();
+  if (op.config.selectionWidth)
+    inputs.selectionWidth = op.config.selectionWidth, inputs.selection = takeLast();
+  const std::size_t masks = rest.size();
   if (masks > 3)
-    throw std::invalid_argument("PopsparsePyAttention takes at most six inputs");
+    throw std::invalid_argument("PopsparsePyAttention takes at most three masks");
   if (masks % 2)
-    inputs.keyMask = op.in[first + 3];
+    inputs.keyMask = rest[0];
   if (masks >= 2)
-    inputs.querySegments = op.in.end()[-2], inputs.keySegments = op.in.back();
+    inputs.querySegments = rest[masks - 2], inputs.keySegments = rest[masks - 1];
   return inputs;
 }
 
@@ -155,7 +168,7 @@ ForwardRule attentionRule() {
   };
   std::vector<popart::GradInOutMapper> inputs{
       upstream(), {1, 1, popart::GradOpInType::GradOut}, {2, 1, popart::GradOpInType::Out}};
-  for (int n = 0; n < 6; ++n)
+  for (int n = 0; n < 8; ++n)
     inputs.push_back({3 + n, n, popart::GradOpInType::In});
   return {"PopsparsePyAttention",
           3,

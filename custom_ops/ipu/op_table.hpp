@@ -23,7 +23,8 @@ struct Config {
   std::size_t maxTemporaryBytes;
   Product product;
   std::uint32_t fillBits;
-  float scale, softcap;
+  float scale, softcap, dropout;
+  std::size_t selectionWidth;
   /// As for PopART's own product: 0 and "" leave them to the session.
   float availableMemory;
   std::string partialsType;

@@ -45,6 +45,8 @@ Config readConfig(const ForwardRule &rule, const Attributes &attributes) {
           std::uint32_t(number("fill_bits")),
           real("scale", 1),
           real("softcap", 0),
+          real("dropout", 0),
+          std::size_t(number("selection_width")),
           real(popart::sAvailMemAttribute, 0),
           attributes.getAttribute<Attributes::String>(popart::sPartialsTypeAttribute, "")};
 }
@@ -102,6 +104,8 @@ public:
     os.appendAttribute("fill_bits", std::int64_t(config.fillBits));
     os.appendAttribute("scale_bits", bitsOf(config.scale));
     os.appendAttribute("softcap_bits", bitsOf(config.softcap));
+    os.appendAttribute("dropout_bits", bitsOf(config.dropout));
+    os.appendAttribute("selection_width", std::int64_t(config.selectionWidth));
     os.appendAttribute("available_memory_bits", bitsOf(config.availableMemory));
     os.appendAttribute("partials_type", config.partialsType);
   }

@@ -102,6 +102,13 @@ struct Attention {
   poplar::Tensor keyMask = {};
   /// Int [batch, rows] and [batch, columns]. A query sees only the keys of its own segment.
   poplar::Tensor querySegments = {}, keySegments = {};
+  /// Int [batch, heads, rows, n]. A query sees only the blocks of keys that it lists, in any order.
+  /// This saves no work: all of the layout's scores are computed, and the others are then masked.
+  poplar::Tensor selection = {};
+  std::size_t selectionWidth = 1; ///< The keys in each of those blocks.
+  float dropout = 0;              ///< The probability of dropping a weight, from 0 to 0.999.
+  /// Int [2], not negative, with dropout. Draw it anew for each step. Zeros turn dropout off.
+  poplar::Tensor seed = {};
 };
 
 struct Attended {
@@ -111,7 +118,8 @@ struct Attended {
   poplar::Tensor lse;
 };
 
-/// softmax(scores) x v over the kept elements, without ever holding all the scores.
+/// softmax(scores) x v over the kept elements, without ever holding all the scores. A key or value
+/// that is not finite makes NaN of the rows that attend to it, and of no other.
 Attended attention(poplar::Graph &graph, const Layout &layout, const Attention &inputs,
                    poplar::program::Sequence &prog, const Options &options = {},
                    const poplar::DebugContext &debug = {});

@@ -151,8 +151,13 @@ def test_attention_gives_each_rows_peak_and_the_logarithm_of_its_sum(standin):
         ((X, X, X, IDS), {}, "keyMask must be bool"),
         ((X, X, X, KEPT[:, :3]), {}, r"keyMask must have shape \[1, 4\]"),
         ((X, X, X, KEPT, IDS), {}, "querySegments must be int"),
-        ((X, X, X, KEPT, IDS, IDS, IDS), {}, "at most six inputs"),
+        ((X, X, X, KEPT, IDS, IDS, IDS), {}, "at most three masks"),
         ((X, X, X), {"softcap": -1.0}, "softcap must be 0, or positive"),
+        ((X, X, X), {"dropout": 0.5}, "lacks its selection or its seed"),
+        ((X, X, X, IDS), {"dropout": 0.5}, r"seed must have shape \[2\]"),
+        ((X, X, X, IDS[0, :2]), {"dropout": 1.0}, "dropout must be from 0 to 0.999"),
+        ((X, X, X, X[:, :1].int()), {"selection_width": 2}, "selection must have shape"),
+        ((X, X, X, X.int()), {"selection_width": 5}, "selectionWidth must be from 1"),
     ],
 )
 def test_attention_refuses_what_does_not_fit(standin, inputs, attributes, words):

@@ -61,12 +61,109 @@ def test_one_op_and_its_gradient_cover_these_options(standin, dtype, names):
 
 @pytest.mark.parametrize(
     "options",
-    [{"bias": torch.ones(13)}, {"relative_bias": torch.ones(1, 3)}, {"dropout_p": 0.5}],
+    [{"bias": torch.ones(13)}, {"relative_bias": torch.ones(1, 3)}, {"dropout_p": 1.0}],
     ids=lambda options: next(iter(options)),
 )
 def test_the_other_options_are_composed(standin, options):
     standin.run(lambda *qkv, **rest: ps.attention(*qkv, LAYOUT, **rest), operands(), **options)
     assert ops() == ["PopsparsePyMatMul", "PopsparsePySampled", "PopsparsePySoftmax"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("bound", [None, 3000])
+def test_dropout_is_fused_and_its_gradient_repeats_the_mask(standin, dtype, bound):
+    q, k, _ = operands(dtype)
+    v, upstream = torch.eye(13).repeat(2, 2, 1, 1).to(dtype), torch.randn(2, 4, 13, 13).to(dtype)
+    with ps.ipu.limit_temporary_memory(bound):
+        out, grads = standin.run(
+            lambda *qkv: ps.attention(*qkv, LAYOUT, dropout_p=0.25), [q, k, v], upstream
+        )
+    assert ops() == FUSED
+    exact = [x.double().requires_grad_() for x in (q, k, v)]
+    weights = dense.attention(*exact[:2], v.double(), LAYOUT.to_dense_mask())
+    assert 0.68 < (out != 0).sum() / (weights != 0).sum() < 0.82
+    expected = (weights * (out != 0) / 0.75) @ exact[2].repeat_interleave(2, 1)
+    wanted = torch.autograd.grad(expected, exact, upstream.double())
+    for ours, theirs in zip([out, *grads], [expected.detach(), *wanted]):
+        dense.assert_close(ours, theirs, slack=2)
+
+
+def test_dropout_treats_every_query_and_key_independently(standin):
+    q, v = torch.zeros(2, 2, 64, 1), torch.eye(64).repeat(2, 2, 1, 1)
+    out, _ = standin.run(lambda q, v: ps.attention(q, q, v, P.full(), dropout_p=0.5), [q, v])
+    signs = (out != 0).flatten(0, 2) * 2.0 - 1
+    for lines in (signs, signs.T):  # each sum has a deviation of 1
+        agreement = (lines @ lines.T).fill_diagonal_(0) / lines.shape[1] ** 0.5
+        assert agreement.abs().max() < 5.5 and 0.9 < agreement.std() < 1.1
+
+
+def test_dropout_is_off_where_popart_turns_its_own_off(standin):
+    def attend(*qkv):
+        with mock.patch("torch.nn.functional.dropout", lambda x, p: x):
+            return ps.attention(*qkv, LAYOUT, dropout_p=0.5)
+
+    mask = LAYOUT.to_dense_mask()
+    dense.assert_matches(standin, attend, lambda *qkv: dense.attention(*qkv, mask), operands())
+
+
+@pytest.mark.parametrize("block", [(1, 1), (1, 2), (3, 3), (2, 8), (20, 20)])
+def test_a_selection_is_fused(standin, block):
+    rows, count = (-(-13 // side) for side in block)
+    indices = torch.randint(-1, count + 1, (2, 2, rows, 3))
+    listed = (indices[..., None] == torch.arange(13) // block[1]).any(3)
+    mask = listed.repeat_interleave(2, 1)[:, :, torch.arange(13) // block[0]]
+
+    def attend(*qkv, indices):
+        return ps.attention(*qkv, LAYOUT, select=ps.Selection(indices, block))
+
+    def reference(*qkv, indices):
+        return dense.attention(*qkv, mask & LAYOUT.to_dense_mask())
+
+    dense.assert_matches(standin, attend, reference, operands(), indices=indices)
+    assert ops() == FUSED
+
+
+IS_LATE = torch.arange(13) >= 6
+APART = {
+    "layout": (ps.Layout.from_dense_mask(IS_LATE[:, None] == IS_LATE, 4), {}),
+    "segments": (P.full(), {"segment_ids": IS_LATE.long().repeat(2, 1), "softcap": 2}),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("operand, value", [(1, "nan"), (2, "nan"), (1, "inf"), (2, "-inf")])
+@pytest.mark.parametrize("mask, options", APART.values(), ids=APART)
+def test_a_nan_reaches_only_the_rows_that_attend_to_it(
+    standin, mask, options, operand, value, dtype
+):
+    def run():
+        out, (grad_q, *_) = standin.run(
+            lambda *qkv, **rest: ps.attention(*qkv, mask, **rest), inputs, upstream, **options
+        )
+        return out, grad_q
+
+    inputs, upstream = operands(dtype), torch.randn(2, 4, 13, 3).to(dtype)
+    clean = run()
+    inputs[operand][:, :, 7, 1] = float(value)
+    for found, expected in zip(run(), clean):
+        assert torch.equal(found[:, :, :6], expected[:, :, :6])
+        assert found[:, :, 6:].isnan().all()
+
+
+def test_a_nan_that_no_row_attends_to_changes_no_gradient(target):
+    mask = LAYOUT.to_dense_mask() & ~IS_LATE
+    layout = ps.Layout.from_dense_mask(mask, 4)
+
+    def attend(q, k, v, late):
+        return ps.attention(q, *(x.masked_fill(late, float("nan")) for x in (k, v)), layout)
+
+    dense.assert_matches(
+        target,
+        attend,
+        lambda *x, late: dense.attention(*x, mask),
+        operands(),
+        late=IS_LATE[:, None],
+    )
 
 
 def test_rows_that_see_nothing_give_zeros_in_half(target):

@@ -8,8 +8,10 @@ import struct
 import sys
 from typing import Any, Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..._compat.tracing import running_on_ipu
 from ..._layout import serialization
@@ -20,6 +22,9 @@ from ..portable import Portable, blocks, score_mods
 from . import build
 
 _NARROW_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)
+_LEAST_DROPOUT = 2**-32  # the fused op's hashes have 32 bits
+_MOST_FUSED_DROPOUT = 0.999  # the weights that stay are scaled up, and must fit in float16
+_SEED_BITS = 24  # in each word, so that float32 sums them exactly
 
 _max_temporary_bytes = contextvars.ContextVar("max_temporary_bytes", default=0)  # 0: the default
 
@@ -149,6 +154,25 @@ def _tied(x: Tensor, other: Tensor) -> Tensor:
     return torch.cat([x.reshape(-1), link])[: x.numel()].reshape(x.shape)
 
 
+def _dropout_seed(like: Tensor) -> Tensor:
+    """int32 `[2]`, from PopART's own dropout, so that the fused op's behaves as that does.
+
+    It follows `randomSeed`, and a recomputation repeats it. Under `inferenceModel` it is zero,
+    which turns dropout off.
+    """
+    ones = blocks.unfolded(np.ones((2, _SEED_BITS), np.float32), like)
+    bits = (functional.dropout(ones, 0.5) > 1).float()
+    return (bits * blocks.constant(2 ** np.arange(_SEED_BITS, dtype=np.float32), like)).sum(1).int()
+
+
+def _by_query(indices: Tensor, height: int, sizes: Sequence[int]) -> Tensor:
+    """A selection as int32 `[B, H, Lq, K]`, for those first three `sizes`."""
+    (batch, heads, queries), (_, groups, rows, count) = sizes, indices.shape
+    shape = batch, groups, heads // groups, rows, min(height, queries), count
+    spread = indices.int().unsqueeze(2).unsqueeze(4).expand(shape)
+    return spread.reshape(batch, heads, -1, count).narrow(2, 0, queries)
+
+
 class Ipu:
     """The `ipu` backend: custom ops, which PopART differentiates."""
 
@@ -180,9 +204,10 @@ class Ipu:
         self, q: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
     ) -> bool:
         """Whether `attention` covers this call. Unfused attention handles sizes of zero."""
-        uncovered = options.bias, options.relative_bias, options.block_indices
+        uncovered = options.bias, options.relative_bias
         is_empty = 0 in (index.num_blocks, *q.shape, v.shape[3])
-        return not (is_empty or options.dropout_p) and all(x is None for x in uncovered)
+        covers_rate = options.dropout_p <= _MOST_FUSED_DROPOUT
+        return covers_rate and not is_empty and all(x is None for x in uncovered)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
@@ -197,9 +222,14 @@ class Ipu:
         masks = options.key_mask, options.q_segments, options.k_segments
         inputs, rows = [q, k, v, *[x for x in masks if x is not None]], q.shape[:3]
         examples = [q.new_zeros((*rows, v.shape[3])), q.new_zeros((*rows, 2), dtype=torch.float32)]
-        out, parts = _add_op(
-            "Attention", inputs, index, examples, scale=scale, softcap=float(options.softcap)
-        )
+        numbers = {"scale": scale, "softcap": float(options.softcap)}
+        if options.block_indices is not None:
+            inputs.append(_by_query(options.block_indices, options.q_block_size, rows))
+            numbers["selection_width"] = min(options.kv_block_size, k.shape[2])
+        if options.dropout_p >= _LEAST_DROPOUT:
+            inputs.append(_dropout_seed(q))
+            numbers["dropout"] = float(options.dropout_p)
+        out, parts = _add_op("Attention", inputs, index, examples, **numbers)
         lse = parts.sum(3, keepdim=True)
         # PopART silently drops all the gradients of an op if one of its outputs reaches the loss
         # only through `detach` or a comparison.

@@ -39,6 +39,14 @@ def constant(array: np.ndarray, like: Tensor) -> Tensor:
     return torch.from_numpy(array).to(like.device, memory_format=torch.contiguous_format)
 
 
+def unfolded(array: np.ndarray, like: Tensor) -> Tensor:
+    """A `constant` that seems to depend on `like`. The IPU then computes what follows from it,
+    where PopTorch and PopART would fold that into constants, which may be far larger."""
+    first = like.detach().reshape(-1)[:1].float()
+    known = constant(array, like)
+    return known + (first > first).to(known.dtype)
+
+
 def arange(start: int, stop: int, like: Tensor) -> Tensor:
     """int64, made on the device of `like`, except for PopTorch, which needs a constant."""
     if tracing.running_on_ipu():

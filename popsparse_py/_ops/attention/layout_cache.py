@@ -54,7 +54,7 @@ def lower(mask: Any, q: Tensor, k: Tensor, starts: Offsets, backend: str, select
     queries, keys = shape = int(q.shape[2]), int(k.shape[2])
     # Offsets on a device are read only if the blocks depend on them.
     offsets = (FROM_ZERO if names == {"full"} else starts).pairs()
-    if not selects:
+    if not selects or backend == "ipu":  # whose fused op masks the layout's blocks by a selection
         block = _backends.load(backend).pattern_block(q, k)
     elif queries == 1 and _keeps_all_keys(names, keys, offsets):
         return whole_row(keys)  # lowering that would cost as much as a top-k step

@@ -41,12 +41,20 @@ std::optional<Type> inferTypes(Expr &node, const Tensors &inputs) {
   for (Expr &operand : node.operands)
     if (operand.kind == Expr::Const)
       operand.type = *shared;
+  const auto isOneOf = [&](std::initializer_list<Expr::Kind> kinds) {
+    return std::count(kinds.begin(), kinds.end(), node.kind);
+  };
+  require(!isOneOf({Expr::BitwiseOr, Expr::BitwiseXor, Expr::Shr}) ||
+              shared == poplar::UNSIGNED_INT,
+          "operations on bits take only unsigned");
   if (node.kind != Expr::Cast)
-    node.type = node.kind == Expr::Equal || node.kind == Expr::Gt ? poplar::BOOL : *shared;
+    node.type =
+        isOneOf({Expr::IsFinite, Expr::Equal, Expr::Gt, Expr::Gte}) ? poplar::BOOL : *shared;
   return node.type;
 }
 
-double apply(Expr::Kind kind, double a, double b, double c) {
+double apply(Expr::Kind kind, Type type, double a, double b, double c) {
+  const bool wraps = type == poplar::UNSIGNED_INT;
   switch (kind) {
   case Expr::Exp:
     return std::exp(float(a));
@@ -57,18 +65,32 @@ double apply(Expr::Kind kind, double a, double b, double c) {
   case Expr::Tanh:
     return std::tanh(float(a));
   case Expr::Add:
-    return a + b;
+    return wraps ? unsigned(a) + unsigned(b) : a + b;
   case Expr::Sub:
     return a - b;
   case Expr::Mul:
   case Expr::And:
-    return a * b;
+    return wraps ? unsigned(a) * unsigned(b) : a * b;
+  case Expr::Divide:
+    return wraps || type == poplar::INT ? std::trunc(a / b) : a / b;
+  case Expr::BitwiseOr:
+    return unsigned(a) | unsigned(b);
+  case Expr::BitwiseXor:
+    return unsigned(a) ^ unsigned(b);
+  case Expr::Shr:
+    return unsigned(a) >> unsigned(b);
+  case Expr::IsFinite:
+    return std::isfinite(a);
+  case Expr::Min:
+    return std::fmin(a, b);
   case Expr::Max:
     return std::fmax(a, b);
   case Expr::Equal:
     return a == b;
   case Expr::Gt:
     return a > b;
+  case Expr::Gte:
+    return a >= b;
   case Expr::Select:
     return c ? a : b;
   default:
@@ -91,7 +113,7 @@ Values evaluate(const Expr &node, const Tensors &inputs, size_t count) {
     x.push_back(used(evaluate(operand, inputs, count), operand.type));
   Values &a = x[0], &b = x[1 % x.size()], &c = x.back();
   for (size_t n = 0; n < count; ++n)
-    a[n] = rounded(apply(node.kind, a[n], b[n], c[n]), node.type);
+    a[n] = rounded(apply(node.kind, node.type, a[n], b[n], c[n]), node.type);
   return used(std::move(a), node.type);
 }
 
@@ -110,7 +132,8 @@ size_t operations(const Expr &root) {
 bool isMisprinted(const Expr &node) {
   char text[32];
   std::snprintf(text, sizeof text, "%.9g", float(node.number));
-  return node.kind == Expr::Const && std::strchr(text, 'e') && !std::strchr(text, '.');
+  return node.kind == Expr::Const && node.type != poplar::UNSIGNED_INT && std::strchr(text, 'e') &&
+         !std::strchr(text, '.');
 }
 
 // ExpressionGenerator.cpp

@@ -1,6 +1,7 @@
 // Products, reductions and slices, with the tile mappings of their results.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "calls.hpp"
 
@@ -58,6 +59,15 @@ Load besideTheTable(const Graph &graph, const Tensor &table, size_t rows) {
   return scaled(elementsOf(graph, table.slice(0, 1, 0)), rows * bytesOf(graph, table));
 }
 
+void addIota(const Tensor &out, Type type, double first, Sequence &prog) {
+  require(out.elementType() == type && out.shape().size() == 1, "iota needs a vector of its type");
+  addCall("iota", prog, {}, out, [=] {
+    Values values(out.numElements());
+    std::iota(values.begin(), values.end(), first);
+    return values;
+  });
+}
+
 } // namespace
 
 // poputil/TileMapping.cpp: grains of 8 bytes, and 128 bytes or more on a tile.
@@ -112,9 +122,20 @@ Tensor poplin::matMulGrouped(Graph &graph, const Tensor &a, const Tensor &b, Seq
   return out;
 }
 
+void popops::iota(Graph &, const Tensor &out, unsigned first, Sequence &prog,
+                  const DebugContext &) {
+  addIota(out, poplar::UNSIGNED_INT, first, prog);
+}
+
+void popops::iota(Graph &, const Tensor &out, int first, Sequence &prog, const DebugContext &) {
+  addIota(out, poplar::INT, first, prog);
+}
+
 Tensor popops::reduce(Graph &graph, const Tensor &in, const Type &outType, const Shape &dims,
                       Operation operation, Sequence &prog, const DebugContext &) {
   require(operation == Operation::ADD || outType == in.elementType(), "MAX cannot change type");
+  require((operation == Operation::LOGICAL_OR) == (in.elementType() == poplar::BOOL),
+          "bool reduces only by LOGICAL_OR");
   Shape shape;
   std::vector<unsigned> order;
   for (unsigned axis = 0; axis < in.shape().size(); ++axis)

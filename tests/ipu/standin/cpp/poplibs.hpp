@@ -36,13 +36,20 @@ struct Expr {
     Inv,
     Log,
     Tanh,
+    IsFinite,
     Add,
     Sub,
     Mul,
+    Divide,
+    Min,
     Max,
+    BitwiseOr,
+    BitwiseXor,
+    Shr,
     And,
     Equal,
     Gt,
+    Gte,
     Select
   } kind;
   std::vector<Expr> operands;
@@ -58,13 +65,20 @@ inline Expr Exp(const Expr &a) { return {Expr::Exp, {a}}; }
 inline Expr Inv(const Expr &a) { return {Expr::Inv, {a}}; }
 inline Expr Log(const Expr &a) { return {Expr::Log, {a}}; }
 inline Expr Tanh(const Expr &a) { return {Expr::Tanh, {a}}; }
+inline Expr IsFinite(const Expr &a) { return {Expr::IsFinite, {a}}; }
 inline Expr Add(const Expr &a, const Expr &b) { return {Expr::Add, {a, b}}; }
 inline Expr Sub(const Expr &a, const Expr &b) { return {Expr::Sub, {a, b}}; }
 inline Expr Mul(const Expr &a, const Expr &b) { return {Expr::Mul, {a, b}}; }
 inline Expr Max(const Expr &a, const Expr &b) { return {Expr::Max, {a, b}}; }
+inline Expr Min(const Expr &a, const Expr &b) { return {Expr::Min, {a, b}}; }
+inline Expr Divide(const Expr &a, const Expr &b) { return {Expr::Divide, {a, b}}; }
+inline Expr BitwiseOr(const Expr &a, const Expr &b) { return {Expr::BitwiseOr, {a, b}}; }
+inline Expr BitwiseXor(const Expr &a, const Expr &b) { return {Expr::BitwiseXor, {a, b}}; }
+inline Expr Shr(const Expr &a, const Expr &b) { return {Expr::Shr, {a, b}}; }
 inline Expr And(const Expr &a, const Expr &b) { return {Expr::And, {a, b}}; }
 inline Expr Equal(const Expr &a, const Expr &b) { return {Expr::Equal, {a, b}}; }
 inline Expr Gt(const Expr &a, const Expr &b) { return {Expr::Gt, {a, b}}; }
+inline Expr Gte(const Expr &a, const Expr &b) { return {Expr::Gte, {a, b}}; }
 /// `c ? a : b`
 inline Expr Select(const Expr &a, const Expr &b, const Expr &c) {
   return {Expr::Select, {a, b, c}};
@@ -72,7 +86,7 @@ inline Expr Select(const Expr &a, const Expr &b, const Expr &c) {
 
 } // namespace expr
 
-enum class Operation { ADD, MAX };
+enum class Operation { ADD, MAX, LOGICAL_OR };
 
 poplar::Tensor map(poplar::Graph &graph, const expr::Expr &expression,
                    const std::vector<poplar::Tensor> &inputs, poplar::program::Sequence &prog,
@@ -83,6 +97,10 @@ void mapInPlace(poplar::Graph &graph, const expr::Expr &expression,
                 const poplar::DebugContext & = {});
 poplar::Tensor cast(poplar::Graph &graph, const poplar::Tensor &in, const poplar::Type &type,
                     poplar::program::Sequence &prog, const poplar::DebugContext & = {});
+void iota(poplar::Graph &graph, const poplar::Tensor &out, unsigned first,
+          poplar::program::Sequence &prog, const poplar::DebugContext & = {});
+void iota(poplar::Graph &graph, const poplar::Tensor &out, int first,
+          poplar::program::Sequence &prog, const poplar::DebugContext & = {});
 poplar::Tensor reduce(poplar::Graph &graph, const poplar::Tensor &in, const poplar::Type &outType,
                       const std::vector<std::size_t> &dims, Operation operation,
                       poplar::program::Sequence &prog, const poplar::DebugContext & = {});
