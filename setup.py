@@ -1,5 +1,7 @@
 """Builds the CPU kernels: the same sources, compiled once for each instruction set.
 
+Two libraries link those same objects: the Python module, and the operators for onnxruntime.
+
 POPSPARSE_DEVELOP=1 makes warnings errors, and adds the `wide` kernels that the tests use.
 POPSPARSE_SANITIZE=1 builds with AddressSanitizer and UndefinedBehaviorSanitizer. That is slow, so
 on x86-64 it builds only `avx2` and `wide`, which has the shapes of the AVX-512 sets.
@@ -26,7 +28,11 @@ SANITIZE = (
     if os.environ.get("POPSPARSE_SANITIZE") == "1"
     else []
 )
-FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-fvisibility=hidden", "-Wall", "-Wextra"]
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra", *SANITIZE]
+FLAGS += ["-Werror"] if DEVELOP else []
+OPENMP = ["-fopenmp"]
+# It is no Python module, so its name has no ABI tag, and a dot that keeps it from being imported.
+OPERATORS_FILE = "libpopsparse.onnxruntime.so"
 # The kernels pass vectors only between their own functions.
 KERNEL_FLAGS = ["-fno-trapping-math", "-Wno-psabi"]
 # The float kernels rely on fused multiply-adds. The int8 ones round alike everywhere without them.
@@ -75,7 +81,19 @@ def instruction_sets() -> list[InstructionSet]:
 
 
 class BuildKernels(build_ext):
-    def build_extension(self, ext: Extension) -> None:
+    def build_extensions(self) -> None:
+        kernels = self.build_kernels()
+        for ext in self.extensions:
+            ext.extra_objects = kernels
+        super().build_extensions()
+
+    def get_ext_filename(self, fullname: str) -> str:
+        *packages, name = fullname.split(".")
+        if name == operators.name.rpartition(".")[2]:
+            return str(Path(*packages, OPERATORS_FILE))
+        return super().get_ext_filename(fullname)
+
+    def build_kernels(self) -> list[str]:
         def compile_kernels(target: InstructionSet, source: str) -> str:
             (built,) = self.compiler.compile(
                 [f"custom_ops/cpu/{source}.cpp"],
@@ -85,7 +103,7 @@ class BuildKernels(build_ext):
                     ("POPSPARSE_VECTOR_BYTES", str(target.vector_bytes)),
                 ],
                 extra_postargs=[
-                    *ext.extra_compile_args,
+                    *FLAGS,
                     *KERNEL_FLAGS,
                     f"-ffp-contract={CONTRACTION[source]}",
                     *target.flags,
@@ -100,8 +118,7 @@ class BuildKernels(build_ext):
                 if not target.is_optional or self.knows(target.flags)
                 for source in target.sources
             ]
-        ext.extra_objects = [job.result() for job in jobs]
-        super().build_extension(ext)
+        return [job.result() for job in jobs]
 
     def knows(self, flags: list[str]) -> bool:
         """Whether the compiler takes these flags, and the assembler their instructions."""
@@ -119,6 +136,7 @@ class ShipIpuSources(build_py):
             self.copy_tree(folder, str(Path(self.build_lib, "popsparse_py", folder)))
 
 
+DEPENDS = ["setup.py", *glob("custom_ops/c*/**/*.?pp", recursive=True)]
 native = Extension(
     "popsparse_py._native",
     [
@@ -126,16 +144,21 @@ native = Extension(
         "custom_ops/cpu/runtime.cpp",
         "custom_ops/core/sub_block_mask.cpp",
     ],
-    depends=["setup.py", *glob("custom_ops/c*/**/*.?pp", recursive=True)],
-    extra_compile_args=[
-        *FLAGS,
-        *SANITIZE,
-        "-isystem",
-        pybind11.get_include(),
-        *(["-Werror"] if DEVELOP else []),
-    ],
-    extra_link_args=["-fopenmp", *SANITIZE],
+    depends=DEPENDS,
+    extra_compile_args=[*FLAGS, *OPENMP, "-isystem", pybind11.get_include()],
+    extra_link_args=[*OPENMP, *SANITIZE],
+    language="c++",
+)
+operators = Extension(
+    "popsparse_py._onnxruntime_operators",
+    ["custom_ops/onnxruntime/library.cpp", "custom_ops/onnxruntime/session_pool.cpp"],
+    depends=[*DEPENDS, *glob("custom_ops/onnxruntime/*.hpp")],
+    extra_compile_args=FLAGS,
+    extra_link_args=SANITIZE,
     language="c++",
 )
 
-setup(ext_modules=[native], cmdclass={"build_ext": BuildKernels, "build_py": ShipIpuSources})
+setup(
+    ext_modules=[native, operators],
+    cmdclass={"build_ext": BuildKernels, "build_py": ShipIpuSources},
+)

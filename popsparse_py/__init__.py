@@ -23,7 +23,7 @@ from .sub_block_mask import MaskTensor, SubBlockMask, create_mask_tensor
 from .tensor import BlockSparseTensor, masked_matmul
 
 if TYPE_CHECKING:
-    from . import csr, distributed, hf, interop, io, ipu, nn, pruning
+    from . import csr, distributed, hf, interop, io, ipu, nn, onnx, pruning
     from ._convert.load_sparse import load_sparse
     from ._convert.quantize import quantize
     from ._convert.sparsify import densify, sparsify
@@ -57,6 +57,7 @@ __all__ = [
     "masked_matmul",
     "merge_attention",
     "nn",
+    "onnx",
     "patterns",
     "pruning",
     "quantize",
@@ -70,7 +71,7 @@ _moved.publish(
 )
 
 # These are imported on first use.
-_MODULES = ("csr", "distributed", "hf", "interop", "io", "ipu", "nn", "pruning")
+_MODULES = ("csr", "distributed", "hf", "interop", "io", "ipu", "nn", "onnx", "pruning")
 _FUNCTIONS = {
     "compare": "pruning._compare",
     "densify": "_convert.sparsify",

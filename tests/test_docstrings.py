@@ -11,7 +11,7 @@ import torch
 
 import popsparse_py as ps
 
-OPTIONAL = ("transformers", "peft", "scipy", "matplotlib", "onnxscript")
+OPTIONAL = ("transformers", "peft", "scipy", "matplotlib", "onnxscript", "onnxruntime")
 
 
 def public(module=ps, prefix="ps"):

@@ -17,7 +17,7 @@ LAYERS = [
     ("_ops",),
     ("nn", "interop", "io", "distributed", "ipu"),
     ("_convert",),
-    ("pruning", "hf"),
+    ("pruning", "hf", "onnx"),
     ("_bench",),
     ("_cli",),
 ]

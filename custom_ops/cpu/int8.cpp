@@ -5,6 +5,7 @@
 
 namespace popsparse_py::cpu {
 
-const Int8Kernels int8::POPSPARSE_ISA = {quantizedLinear, gatedMlp, rotaryProjection};
+const Int8Kernels int8::POPSPARSE_ISA = {quantizedLinear, gatedMlp, rotaryProjection,
+                                         kPreparedKernels<Int8Strips>};
 
 } // namespace popsparse_py::cpu

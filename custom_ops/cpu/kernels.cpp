@@ -1,8 +1,10 @@
 // Compiled once for each instruction set, with POPSPARSE_ISA naming the table to define and
 // POPSPARSE_VECTOR_BYTES the vector width. Everything in kernels/ has internal linkage; otherwise
 // the linker could give one instruction set another's copy of a function.
+#include "kernels/activations.hpp"
 #include "kernels/attention/backward.hpp"
 #include "kernels/attention/forward.hpp"
+#include "kernels/matmul/float_strips.hpp"
 #include "kernels/matmul/sddmm.hpp"
 #include "kernels/matmul/spmm.hpp"
 #include "kernels/rms_norm.hpp"
@@ -37,6 +39,9 @@ const Kernels POPSPARSE_ISA = {
     },
     rmsNorm,
     peakLoop,
+    kPreparedKernels<FloatStrips>,
+    {applyToEach<relu>, applyToEach<gelu>, applyToEach<geluTanh>, applyToEach<silu>,
+     applyToEach<hyperbolicTangent<float>>},
 };
 
 } // namespace popsparse_py::cpu

@@ -1,5 +1,5 @@
-// What the Python module hands to the kernels. Plain data only: this header is shared by code
-// compiled for different instruction sets.
+// What the Python module and the onnxruntime library hand to the kernels. Plain data only: this
+// header is shared by code compiled for different instruction sets.
 #pragma once
 
 #include "../core/layout_view.hpp"
@@ -55,6 +55,19 @@ struct QuantizedLinear : Int8Layer {
   Tensor input, out;
 };
 
+/// Applies a function to each of `count` floats, in place.
+using Activation = void (*)(float *, Index count);
+
+/// out = activation(input @ weight.T + bias), for a float32 or int8 weight that never changes.
+struct PreparedLinear {
+  const Layout *layout;
+  const void *weights; ///< From `PreparedKernels::prepare`.
+  Tensor scale, bias;  ///< Both are optional.
+  Index rotation;
+  Activation activation; ///< Optional.
+  Tensor input, out;
+};
+
 /// out = down(activation(gate(input)) * up(input)). The activation is
 /// x * sigmoid(linearTerm * x + cubicTerm * x^3), which covers SiLU and the tanh form of GELU.
 struct GatedMlp {
@@ -63,8 +76,8 @@ struct GatedMlp {
   float linearTerm, cubicTerm;
 };
 
-/// Projects the B * L rows of `input` to queries, keys and values, each [B, heads, L, D], and applies
-/// RoPE to the first two: x * cos + (-second half of x, first half of x) * sin.
+/// Projects the B * L rows of `input` to queries, keys and values, each [B, heads, L, D], and
+/// applies RoPE to the first two: x * cos + (-second half of x, first half of x) * sin.
 struct RotaryProjection {
   Int8Layer layers[3];
   Tensor outs[3], input;
@@ -144,6 +157,18 @@ struct Summarise {
   Summaries summaries;
 };
 
+struct PreparedKernels {
+  /// The size of the prepared weights, or 0 if these kernels do not suit the layout.
+  Index (*bytes)(const Layout &);
+  /// `weight` is contiguous, and `to` is aligned to a cache line.
+  void (*prepare)(const Layout &, const Tensor &weight, void *to);
+  void (*linear)(const PreparedLinear &, int threads);
+};
+
+struct Activations {
+  Activation relu, gelu, geluTanh, silu, tanh;
+};
+
 struct Kernels {
   void (*spmm)(const Layout &, const Spmm &, int threads);
   void (*sddmm)(const Layout &, const Sddmm &, int threads);
@@ -155,12 +180,15 @@ struct Kernels {
   void (*rmsNorm)(const RmsNorm &, int threads);
   /// Runs nothing but multiply-adds, and returns how many float operations that was.
   double (*peakLoop)(Index steps, int threads);
+  PreparedKernels prepared;
+  Activations activations;
 };
 
 struct Int8Kernels {
   void (*linear)(const QuantizedLinear &, int threads);
   void (*gatedMlp)(const GatedMlp &, int threads);
   void (*rotaryProjection)(const RotaryProjection &, int threads);
+  PreparedKernels prepared;
 };
 
 /// Each returns false if it leaves the problem to `Kernels`.

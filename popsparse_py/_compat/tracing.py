@@ -70,6 +70,16 @@ def _dynamo_exports() -> bool:
     return exports
 
 
+def is_exporting_onnx() -> bool:
+    """Whether `torch.onnx.export` is tracing the caller. torch's own flag holds for all threads."""
+    return is_exporting() and _is_in_onnx_export() and (is_compiling() or is_recorded())
+
+
+@assume_constant_result
+def _is_in_onnx_export() -> bool:
+    return torch.onnx.is_in_onnx_export()  # which Dynamo would take to be False
+
+
 def exporting() -> ContextManager[None]:
     """Sets the flag of `is_exporting`, as torch does in only some stages of a strict export."""
     return torch._export.utils._compiling_state_context()

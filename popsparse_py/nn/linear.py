@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parameter import is_lazy
 
-from .._compat.tracing import running_on_ipu
+from .._compat.tracing import is_exporting_onnx, running_on_ipu
 from .._ops.broadcast import spmm
+from .._ops.export import onnx_linear
 from .._utils import checks
 from ..layout import Layout
 from ..tensor import BlockSparseTensor
@@ -96,6 +97,8 @@ class BlockSparseLinear(LayoutModule):
         is_plain = "weight" in own and "bias" in own
         weight, bias = (own["weight"], own["bias"]) if is_plain else (self.weight, self.bias)
         layout = self._state.current(self._buffers["layout"], True)
+        if is_exporting_onnx() and onnx_linear.covers(layout, input):
+            return onnx_linear.linear(weight, None, bias, input, layout)
         # Making a BlockSparseTensor would add a fifth to a tiny call.
         out = spmm(weight, input, layout, transpose=True, dense_first=True)
         if self._probe is not None and torch.is_grad_enabled() and not running_on_ipu():

@@ -8,6 +8,8 @@ from typing import Any, Iterator
 import torch
 from torch import Tensor, nn
 
+from .._compat.tracing import is_exporting_onnx
+from .._ops.export import onnx_linear
 from .._ops.int8_linear import quantized_linear, straight_through_linear
 from .._utils import checks
 from ..layout import Layout
@@ -84,6 +86,8 @@ class QuantizedBlockSparseLinear(LayoutModule):
     def forward(self, input: Tensor) -> Tensor:
         """Maps `[..., in_features]` to `[..., out_features]`, in the input's dtype."""
         weight, scale, bias, layout = self._operands()
+        if is_exporting_onnx() and onnx_linear.covers(layout, input):
+            return onnx_linear.linear(weight, scale, bias, input, layout)
         if self.straight_through and torch.is_grad_enabled() and not scale.requires_grad:
             return straight_through_linear(weight, scale, bias, input, layout)
         return quantized_linear(weight, scale, bias, input, layout)

@@ -16,12 +16,15 @@ def rotate(x: Tensor, size: int) -> Tensor:
     if size == 1:
         return x
     rows, groups = x.shape[0], x.shape[1] // size
-    signs = [(-1.0) ** sum([i >> n & i >> n + 1 & 1 for n in (0, 2, 4)]) for i in range(size)]
-    x = x.reshape(rows, groups, size) * (x.new_tensor(signs) / size)
+    x = x.reshape(rows, groups, size) * (x.new_tensor(signs(size)) / size)
     for distance in [2**level for level in range(int(math.log2(size)))]:
         first, second = x.reshape(rows, groups * size // (2 * distance), 2, distance).unbind(2)
         x = torch.stack([first + second, first - second], 2)
     return x.flatten(1)
+
+
+def signs(size: int) -> list[float]:
+    return [(-1.0) ** sum([i >> n & i >> n + 1 & 1 for n in (0, 2, 4)]) for i in range(size)]
 
 
 def rotate_back(x: Tensor, size: int) -> Tensor:

@@ -14,7 +14,7 @@ from ...layout import Layout
 from ...patterns import Pattern
 from ...selection import Selection, TopK
 from .. import dispatch
-from ..export import keep_kernels
+from ..export import keep_kernels, onnx_attention
 from ..topk.select import block_indices
 from . import checks, layout_cache, unfused
 from .function import Attention, returned
@@ -125,6 +125,8 @@ def _attend(
     backend = _backends.name_for(q)
     if backend == "portable" and keep_kernels.covers(mask, options, topk):
         return keep_kernels.attention(q, k, v, mask, starts, options, topk)
+    if backend == "portable" and onnx_attention.covers(mask, options, topk):
+        return onnx_attention.attention(q, k, v, mask, starts, options)
     selects = topk is not None or options.block_indices is not None
     layout = layout_cache.lower(mask, q, k, starts, backend, selects)
     if topk is not None:

@@ -1,1 +1,1 @@
-"""`keep_kernels`, and the versioned custom ops that exported programs call."""
+"""What operations become in an export: versioned custom ops, or nodes of ONNX."""

@@ -70,6 +70,7 @@ def is_on() -> bool:
         not tracing.is_compiling()  # a strict export asks again in its next stage
         and _request.enabled
         and tracing.is_exporting()
+        and not tracing.is_exporting_onnx()
         and tracing.is_recorded()
         and not tracing.under_transform()
     )

@@ -56,7 +56,7 @@ def from_positions(given: Any, batch: int, length: int, real: Tensor | None) -> 
         return None
     real = torch.ones_like(positions, dtype=torch.bool) if real is None else real
     real = real.to(positions.device)
-    lowest = positions.where(real, positions.amax()).amin(1, keepdim=True)
+    lowest = positions.where(real, positions.amax(1, keepdim=True)).amin(1, keepdim=True)
     rises = ((positions > lowest) & real).any(1, keepdim=True)  # some models pass only zeros
     restarts = (positions == lowest) & real & (real.cumsum(1) > 1) & rises
     return restarts.cumsum(1) if torch.compiler.is_compiling() or restarts.any() else None

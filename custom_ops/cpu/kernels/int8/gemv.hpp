@@ -22,7 +22,7 @@ public:
         out_(matrixOf(problem.out, 0, 0)), blockWords_(wordsFor<IntWord>(sparse.width)),
         period_(greater(blockWords_, kLanes<IntWord>)),
         inputs_(rows_ * sparse.gridCols() * period_) {
-    const RowQuantizer quantizer(sparse, problem);
+    const RowQuantizer quantizer(sparse, problem.input, problem.rotation);
     const Index blocks = sparse.gridCols();
     const Buffer<IntWord> once(period_ > blockWords_ ? blocks * blockWords_ + kLanes<IntWord> : 0);
     for (Index row = 0; row < rows_; ++row) {

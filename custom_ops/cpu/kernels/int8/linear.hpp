@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemv.hpp"
+#include "strips.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -19,37 +20,19 @@ public:
   }
 
   void gather(const Band &band, IntWord *to, Index stride) const {
-    const Index width = sparse_.width;
-    if (width % kElementsOf<IntWord>)
-      zero(to, band.rows * stride);
-    if (width % 16 == 0)
-      gatherBy<16>(band, to, stride);
-    else if (width % 8 == 0)
-      gatherBy<8>(band, to, stride);
-    else if (width % 4 == 0)
-      gatherBy<4>(band, to, stride);
-    else
-      gatherBy<1>(band, to, stride);
+    gatherWeights(sparse_, problem_.weight, band, to, stride);
   }
 
   void pack(Range rows, Index width, IntWord *panels, int threads) const {
-    constexpr Index lanes = kLanes<IntWord>;
-    const Index depth = panelWords<IntWord>(sparse_), stride = paddedStride<IntWord>(depth);
+    const Index depth = panelWords<IntWord>(sparse_);
     // Threads take whole cache lines of a panel.
     const Index step = width % kCacheLine<IntWord> == 0 ? kCacheLine<IntWord> : width;
     parallelFor(ceilDiv(rows.size(), step), threads, [&](Index task) {
-      const RowQuantizer quantizer(sparse_, problem_);
-      const Buffer<IntWord> words(lanes * stride);
       const Range own = piece(task, step, rows.size());
-      for (Index first = own.begin; first < own.end; first += lanes) {
-        const Index count = lesser(lanes, own.end - first), row = rows.begin + first;
-        for (Index n = 0; n < count; ++n)
-          inputScales_[row + n] = quantizer.run(row + n, words + n * stride);
-        zero(words + count * stride, (lanes - count) * stride);
-        copyTransposed<Sum>(&words[0], stride,
-                            panels + first / width * width * depth + first % width, width, lanes,
-                            depth);
-      }
+      RowQuantizer(sparse_, problem_.input, problem_.rotation)
+          .runTransposed({rows.begin + own.begin, rows.begin + own.end},
+                         panels + own.begin / width * width * depth + own.begin % width, width,
+                         inputScales_ + rows.begin + own.begin);
     });
   }
 
@@ -57,19 +40,6 @@ public:
 
 private:
   using Sum = SumOf<IntWord>;
-
-  template <int Count> void gatherBy(const Band &band, IntWord *words, Index stride) const {
-    const Index width = sparse_.width, blockSize = sparse_.height * width, rows = band.rows;
-    const std::int8_t *from = static_cast<const std::int8_t *>(problem_.weight.data) +
-                              band.blocks.begin * blockSize + band.rowInBlock * width;
-    for (Index n = band.blocks.size(); n > 0; --n) {
-      Integer *const to = reinterpret_cast<Integer *>(words);
-      for (Index c = 0; c < width; c += Count)
-        for (Index r = 0; r < rows; ++r)
-          copyWeights<Count>(from + r * width + c, to + r * stride * kElementsOf<IntWord> + c);
-      from += blockSize, words += wordsFor<IntWord>(width);
-    }
-  }
 
   const SparseRows &sparse_;
   const QuantizedLinear &problem_;
@@ -124,6 +94,11 @@ private:
 inline void quantizedLinear(const QuantizedLinear &problem, int threads) {
   const SparseRows sparse(*problem.layout, 0);
   const Index rows = problem.input.size[2];
+  if (Int8Strips::repaysPacking(*problem.layout, rows)) {
+    const PreparedLinear unprepared = {problem.layout,   nullptr, problem.scale, problem.bias,
+                                       problem.rotation, nullptr, problem.input, problem.out};
+    return StripProduct<Int8Strips>(unprepared, problem.weight).run(threads);
+  }
   const double weights = double(sparse.blockCount()) * sparse.height * sparse.width;
   threads =
       threadsFor(weights * (rows + 1) / 4 + 8.0 * (sparse.rows + sparse.cols) * rows, threads);

@@ -11,8 +11,8 @@ namespace {
 /// Rotates and quantizes rows of the input, so that each block column starts at a word.
 class RowQuantizer {
 public:
-  RowQuantizer(const SparseRows &sparse, const QuantizedLinear &problem)
-      : sparse_(sparse), input_(matrixOf(problem.input, 0, 0)), rotation_(problem.rotation),
+  RowQuantizer(const SparseRows &sparse, const Tensor &input, Index rotation)
+      : sparse_(sparse), input_(matrixOf(input, 0, 0)), rotation_(rotation),
         length_(sparse.paddedCols()), floats_(roundUp(length_, kLargestRotation)),
         isSpread_(sparse.width % kElementsOf<IntWord>), together_(isSpread_ ? length_ : 0) {}
 
@@ -29,6 +29,20 @@ public:
       for (Index c = 0; c < spread; ++c)
         to[block * spread + c] = c < width ? together_[block * width + c] : 0;
     return scale;
+  }
+
+  /// Writes some rows as columns of a panel, padded with zeros to whole vectors, and their scales.
+  void runTransposed(Range rows, IntWord *panel, Index width, float *scales) const {
+    constexpr Index lanes = kLanes<IntWord>;
+    const Index depth = panelWords<IntWord>(sparse_), stride = paddedStride<IntWord>(depth);
+    const Buffer<IntWord> words(lanes * stride);
+    for (Index first = 0; first < rows.size(); first += lanes) {
+      const Index count = lesser(lanes, rows.size() - first);
+      for (Index n = 0; n < count; ++n)
+        scales[first + n] = run(rows.begin + first + n, words + n * stride);
+      zero(words + count * stride, (lanes - count) * stride);
+      copyTransposed<SumOf<IntWord>>(&words[0], stride, panel + first, width, lanes, depth);
+    }
   }
 
 private:
