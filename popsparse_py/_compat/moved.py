@@ -23,7 +23,7 @@ _MOVED = {
     "_ops.keeping": {"keep_kernels": "keep_kernels"},
     "_ops.merging": {"merge_attention": "merge_attention"},
     "_ops.summaries": {"Summarised": "_ops.topk.block_summaries.PooledKeys"},
-    "hf._loading": {"_Request": "hf._from_pretrained._Request"},
+    "hf._loading": {"_Request": "hf._quantizer.Config"},
     "ipu._build": {"include_dir": "ipu.include_dir", "load": "ipu.load"},
     "ipu._memory": {"limit_temporary_memory": "ipu.limit_temporary_memory"},
     "nn._distributed": {"_RequireSameLayouts": "nn._ddp._RequireSameLayouts"},

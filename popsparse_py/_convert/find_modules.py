@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import re
 import sys
 from fnmatch import fnmatchcase
@@ -40,6 +41,33 @@ def is_conv1d(module: nn.Module) -> bool:
 def is_pretrained(module: nn.Module) -> bool:
     """Whether `module` is a transformers model."""
     return isinstance(module, _loaded_class("transformers.modeling_utils", "PreTrainedModel"))
+
+
+def is_config(value: Any) -> bool:
+    """Whether `value` is a config of transformers, whose version 4 has only this name for them."""
+    return isinstance(value, _loaded_class("transformers.configuration_utils", "PretrainedConfig"))
+
+
+def live_models() -> list[Any]:
+    """Every transformers model in the process. This is slow."""
+    kind = _loaded_class("transformers.modeling_utils", "PreTrainedModel")
+    # Not `isinstance`, which would wake lazy proxies.
+    return [x for x in gc.get_objects() if issubclass(type(x), kind) and "config" in vars(x)]
+
+
+def pretrained_models(module: nn.Module) -> list[Any]:
+    """The transformers models in `module`, and those that it is a part of, with all theirs."""
+    roots = [module]
+    # transformers flags each module that it builds. Both tests only save the slow search.
+    if any("_is_hf_initialized" in vars(x) for x in module.modules()) and _may_have_parent(module):
+        roots += [x for x in live_models() if any(part is module for part in x.modules())]
+    return list(dict.fromkeys(x for root in roots for x in root.modules() if is_pretrained(x)))
+
+
+def _may_have_parent(module: nn.Module) -> bool:
+    """Whether it is in a dictionary like that of a module's children."""
+    holders = (x for x in gc.get_referrers(module) if isinstance(x, dict))
+    return any(all(isinstance(x, (nn.Module, type(None))) for x in y.values()) for y in holders)
 
 
 def heads(model: nn.Module) -> set[nn.Module]:

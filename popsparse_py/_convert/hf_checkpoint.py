@@ -13,6 +13,9 @@ from torch import Tensor, nn
 
 from .find_modules import is_pretrained
 
+MARKERS = ".layout", ".absmax"  # the key that only a sparse layer has, and only an int8 table
+_ADDED = "layout", "scale", "absmax"
+
 
 def choose_save_format(model: Any, sparse: list[str]) -> None:
     """Makes `save_pretrained` write the model's own keys if it would garble a `sparse` layer.
@@ -28,7 +31,7 @@ def choose_save_format(model: Any, sparse: list[str]) -> None:
 
 def _survives_saving(model: Any, layers: list[str]) -> bool:
     """Whether the tensors of these layers are saved untouched, under keys that lead back here."""
-    keys = [f"{layer}.{name}" for layer in layers for name in ("weight", "layout", "scale")]
+    keys = [f"{layer}.{name}" for layer in layers for name in ("weight", *_ADDED)]
     try:
         from transformers.core_model_loading import revert_weight_conversion
 
@@ -52,9 +55,11 @@ def restore(
 
 
 def own_keys(
-    model: Any, keys: Iterable[str], key_mapping: dict[str, str] | None = None
+    model: Any, keys: Iterable[str], key_mapping: dict[str, str] | None = None, rules: Any = None
 ) -> dict[str, tuple[str, str | None, Any]]:
     """Finds the model's key for each saved key, as `from_pretrained` does.
+
+    `rules` are transformers' conversions, by default those for this model and `key_mapping`.
 
     Returns:
         By saved key: the model's key and, for a tensor that is to be merged, split or transposed,
@@ -66,7 +71,8 @@ def own_keys(
     from transformers import conversion_mapping
     from transformers import core_model_loading as loading
 
-    rules = conversion_mapping.get_model_conversion_mapping(model, key_mapping)
+    if rules is None:
+        rules = conversion_mapping.get_model_conversion_mapping(model, key_mapping)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     converter_of: Any = {pattern: rule for rule in converters for pattern in rule.source_patterns}
@@ -80,7 +86,7 @@ def own_keys(
         found[key] = name, pattern, converter_of.get(pattern)
     names = {name for name, _, _ in found.values()}
     for key, (name, pattern, _) in found.items():
-        if pattern is not None and name.rpartition(".")[0] + ".layout" in names:
+        if pattern is not None and any(name.rpartition(".")[0] + x in names for x in MARKERS):
             raise ValueError(
                 f"cannot load {key}: save_pretrained merged or split this sparse layer as if it "
                 "were dense. Save the model again, with save_original_format=False"
@@ -91,7 +97,7 @@ def own_keys(
 def _known_keys(own: Mapping[str, Any]) -> set[str]:
     """The model's keys, and those that it would have with int8 layers."""
     prefixes = [key[: -len("weight")] for key in own if key.endswith("weight")]
-    return {*own, *(prefix + name for prefix in prefixes for name in ("layout", "scale"))}
+    return {*own, *(prefix + name for prefix in prefixes for name in _ADDED)}
 
 
 def _from_original_format(model: Any, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:

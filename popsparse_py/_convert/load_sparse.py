@@ -11,18 +11,19 @@ from torch.nn.parameter import is_lazy
 from .._compat import modules
 from ..layout import Layout
 from ..nn import _checkpoint, _copying, _int8
-from . import find_modules, hf_checkpoint, replace
+from . import find_modules, hf_checkpoint, replace, tables
 
 # The entries of a layer's state that its replacement redefines. The others carry over.
-_REDEFINED = {"weight", "bias", "layout", "scale", "_extra_state", *replace.MASK_NAMES}
+_REDEFINED = {"weight", "bias", "layout", "scale", "absmax", "_extra_state", *replace.MASK_NAMES}
 
 
 def load_sparse(model: replace.Model, state_dict: Mapping[str, Tensor]) -> replace.Model:
     """Loads a sparse model's `state_dict`, converting each layer that has a layout in it.
 
-    Each such linear layer or 1 x 1 convolution becomes float or int8, as it was saved. Its hooks,
-    custom attributes, mode and `requires_grad` carry over. Tied weights stay tied unless their
-    saved values differ. A converted layer has a new weight, so make the optimizer afterwards.
+    Each such linear layer or 1 x 1 convolution becomes float or int8, as it was saved, and so does
+    an embedding table that was int8. Its hooks, custom attributes, mode and `requires_grad` carry
+    over. Tied weights stay tied unless their saved values differ. A converted layer has a new
+    weight, so make the optimizer afterwards.
 
     Args:
         model: A dense or sparse model, not on `meta`. It keeps its dtype and device.
@@ -55,16 +56,20 @@ def load_sparse(model: replace.Model, state_dict: Mapping[str, Tensor]) -> repla
         prefixes = [name + "." if name else "" for name in names]
         found = saved_form(layer, prefixes, saved)
         if found is None:
-            continue
-        layout, is_int8 = found
-        if replace.is_sparse(layer) and replace.is_int8(layer) == is_int8:
-            parts, own = _copying.parts_of(layer), cast(Layout, layer.layout)
+            if not tables.was_saved_in_int8(layer, prefixes, saved) or tables.is_int8(layer):
+                continue
+            _require_plain(names[0], layer, "an int8 table", for_inference=True)
+            replacements[layer] = tables.empty_like(layer)
+        elif replace.is_sparse(layer) and replace.is_int8(layer) == found[1]:
+            parts, own, layout = _copying.parts_of(layer), cast(Layout, layer.layout), found[0]
             for prefix in prefixes if layout != own else ():
                 zeros = _checkpoint.placeholders(parts, own, saved, prefix, layout)
                 expected.update({prefix + name: x for name, x in zeros.items()})
-                expected[prefix + "layout"] = torch.from_numpy(_int8.encode(layout, is_int8))
+                expected[prefix + "layout"] = torch.from_numpy(_int8.encode(*found))
             continue
-        replacements[layer], paths[layer] = _empty(names[0], layer, layout, is_int8), prefixes[0]
+        else:
+            replacements[layer] = _empty(names[0], layer, *found)
+        paths[layer] = prefixes[0]
         for prefix in prefixes:
             for key in layer.state_dict():
                 if key.partition(".")[0] in _REDEFINED:
@@ -110,14 +115,18 @@ def saved_form(
     return layouts.pop(), is_int8
 
 
-def _empty(name: str, layer: Any, layout: Layout, is_int8: bool) -> nn.Module:
-    """An uninitialized replacement for `layer`, of the saved kind."""
-    reason = replace.lost_behavior(layer, for_inference=is_int8)
+def _require_plain(name: str, layer: Any, kind: str, for_inference: bool) -> None:
+    reason = replace.lost_behavior(layer, for_inference=for_inference)
     if reason is not None:
         raise ValueError(
-            f"layer {name!r} was saved as a block-sparse {'int8' if is_int8 else 'float'} layer, "
-            f"but cannot become one, since {reason}: put a plain layer in its place first"
+            f"layer {name!r} was saved as {kind}, but cannot become one, since {reason}: put a "
+            "plain layer in its place first"
         )
+
+
+def _empty(name: str, layer: Any, layout: Layout, is_int8: bool) -> nn.Module:
+    """An uninitialized replacement for `layer`, of the saved kind."""
+    _require_plain(name, layer, f"a block-sparse {'int8' if is_int8 else 'float'} layer", is_int8)
     like, shape = _copying.current_weight(layer), (layout.num_blocks, *layout.block)
     if not is_int8:
         dtype = layer.dtype if replace.is_int8(layer) else like.dtype
@@ -135,7 +144,7 @@ def _keep_ties(
     first: dict[Any, Any] = {}
     for layer, new in replacements.items():
         key = layer.weight if isinstance(layer.weight, nn.Parameter) else layer
-        other = first.setdefault((key, type(new), new.layout), layer)
+        other = first.setdefault((key, type(new), getattr(new, "layout", None)), layer)
         names = ["weight", "scale"] if replace.is_int8(new) else ["weight"]
         pairs = ((saved[prefixes[layer] + name], saved[prefixes[other] + name]) for name in names)
         if other is not layer and all(a.dtype is b.dtype and a.equal(b.to(a)) for a, b in pairs):

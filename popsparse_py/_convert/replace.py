@@ -16,7 +16,8 @@ from .._utils import interrupts, optional
 from ..layout import Layout
 from ..nn import BlockSparseLinear, QuantizedBlockSparseLinear, _copying, _module, _optimizer_hooks
 from ..nn import convolution as conv
-from . import find_modules, hf_checkpoint
+from ..nn.embedding import QuantizedEmbedding
+from . import find_modules, hf_checkpoint, hf_config, tables
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,6 +34,11 @@ def is_sparse(layer: nn.Module) -> bool:
 
 def is_int8(layer: nn.Module) -> bool:
     return isinstance(layer, QuantizedBlockSparseLinear)
+
+
+def is_converted(layer: nn.Module) -> bool:
+    """Whether `layer` is one of ours: block-sparse, or an int8 embedding table."""
+    return is_sparse(layer) or tables.is_int8(layer)
 
 
 def is_dense(layer: nn.Module) -> bool:
@@ -65,7 +71,11 @@ def lost_behavior(layer: Any, *, for_inference: bool = False) -> str | None:
     # Convolutions do their work in `_conv_forward`.
     for name in ["forward", *(name for name in vars(stock) if name.endswith("_forward"))]:
         if getattr(getattr(layer, name), "__func__", None) is not getattr(stock, name):
+            if stock is nn.Embedding and tables.is_scaled(layer):
+                continue
             return f"this {type(layer).__name__} has a forward of its own"
+    if stock is nn.Embedding and layer.max_norm is not None:
+        return "it has a max_norm"
     chains = layer.parametrizations.values() if parametrize.is_parametrized(layer) else []
     is_mask = all(isinstance(step, FakeSparsity) for chain in chains for step in chain)
     if modules.has_norm_hook(layer) or not (is_mask or for_inference):
@@ -90,15 +100,19 @@ def quantized_like(
 
 
 def dense_like(name: str, layer: Any) -> nn.Module:
-    """The dense replacement of a sparse layer, of the class that the model first had."""
+    """The dense replacement of a converted layer, of the class that the model first had."""
     reason = lost_behavior(layer)
     if reason is not None:
         raise TypeError(f"cannot make layer {name!r} dense, since {reason}: remove that first")
+    if tables.is_int8(layer):
+        return tables.dense_like(layer)
     return _dense(layer, layer.to_dense().weight.detach().flatten(1), contiguous=True)
 
 
 def placeholder_like(layer: Any) -> nn.Module:
     """A dense layer of the same shape and dtype, whose weight is a view of one zero."""
+    if tables.is_int8(layer):
+        return tables.placeholder_like(layer)
     zero = layer.weight.new_zeros((), dtype=layer.dtype if is_int8(layer) else layer.weight.dtype)
     return _dense(layer, zero.expand(layer.layout.shape), contiguous=False)
 
@@ -121,7 +135,7 @@ def replace(model: Any, replacements: Mapping[Any, Any]) -> None:
             "model must not be wrapped in DistributedDataParallel, which would not reduce the "
             "new weights: convert it first, and then wrap it"
         )
-    if find_modules.has_adapters(model) and not all(map(is_sparse, replacements)):
+    if find_modules.has_adapters(model) and not all(map(is_converted, replacements)):
         raise ValueError(
             "model has peft adapters, which need their dense layers: call merge_and_unload "
             "first, or make the base model sparse and then call ps.hf.get_peft_model"
@@ -149,10 +163,14 @@ def replace(model: Any, replacements: Mapping[Any, Any]) -> None:
 
 
 def update_save_format(model: nn.Module) -> None:
-    """Tells each transformers model in `model` which of its layers are now sparse."""
-    for owner in filter(find_modules.is_pretrained, model.modules()):
-        sparse = [name for name, layer in owner.named_modules() if is_sparse(layer)]
-        hf_checkpoint.choose_save_format(owner, sparse)
+    """Tells each transformers model in or around `model` which of its layers are converted."""
+    layers = {
+        owner: [name for name, layer in owner.named_modules() if is_converted(layer)]
+        for owner in find_modules.pretrained_models(model)
+    }
+    for owner, names in layers.items():
+        hf_checkpoint.choose_save_format(owner, names)
+    hf_config.update_marks(layers, [owner for owner, names in layers.items() if names])
 
 
 def swap(model: nn.Module, replacements: Mapping[Any, Any]) -> None:
@@ -179,7 +197,9 @@ def follow_upcast(model: nn.Module) -> None:
 
 def _stock_class(layer: nn.Module) -> Any:
     classes = *_SPARSE_CONVOLUTIONS, *_SPARSE, *conv.KINDS, find_modules.conv1d_class(), nn.Linear
-    return next(each for each in classes if isinstance(layer, each))
+    return next(
+        each for each in (*classes, QuantizedEmbedding, nn.Embedding) if isinstance(layer, each)
+    )
 
 
 def _custom_names(layer: nn.Module) -> list[str]:

@@ -10,6 +10,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from . import tables
 from .replace import is_int8, is_sparse
 
 # A report prints at most this many unconvertible weights, each at least this share of the model.
@@ -98,6 +99,8 @@ def nbytes(tensor: Tensor) -> int:
 
 def bytes_of(layer: Any) -> int:
     """The size of a layer's weight, layout and scales."""
+    if tables.is_int8(layer):
+        return nbytes(layer.weight) + nbytes(layer.absmax)
     scales = nbytes(layer.scale) if is_int8(layer) else 0
     return nbytes(layer.weight) + _layout_bytes(layer) + scales
 

@@ -12,7 +12,7 @@ from .._compat import modules
 from .._utils import checks
 from ..layout import Layout
 from ..nn import _copying, _weights
-from . import find_modules, replace
+from . import find_modules, replace, tables
 from .report import LayerReport, Report, bytes_of, model_bytes, nbytes
 from .weight_readers import weight_readers
 
@@ -120,8 +120,9 @@ def sparsify(
 def densify(model: replace.Model) -> replace.Model:
     """Replaces each block-sparse layer with a dense layer of its original class, in place.
 
-    An int8 layer leaves its rounded weights, as floats. Hooks, custom attributes, ties, modes and
-    `requires_grad` carry over. The weights are new parameters, so make the optimizer afterwards.
+    An int8 layer or embedding table leaves its rounded weights, as floats. Hooks, custom
+    attributes, ties, modes and `requires_grad` carry over. The weights are new parameters, so make
+    the optimizer afterwards.
 
     Args:
         model: The model, which is unchanged if this raises.
@@ -144,13 +145,23 @@ def densify(model: replace.Model) -> replace.Model:
     replacements = {}
     weights: dict[Any, Any] = {}  # tied weights stay tied
     for name, layer in model.named_modules():
-        if replace.is_sparse(layer):
+        if replace.is_converted(layer):
             dense = replacements[layer] = replace.dense_like(name, layer)
-            scale = layer.scale if replace.is_int8(layer) else None
-            source = layer.weight, scale, layer.layout, type(dense)
-            dense.weight = weights.setdefault(source, dense.weight)
+            dense.weight = weights.setdefault(_source(layer), dense.weight)
     replace.replace(model, replacements)
     return model
+
+
+def _source(layer: Any) -> Any:
+    """All that a dense weight is computed from. Tied tables have equal copies of `absmax`."""
+    if tables.is_int8(layer):
+        return layer.weight, tuple(layer.absmax.tolist())
+    return (
+        layer.weight,
+        layer.scale if replace.is_int8(layer) else None,
+        layer.layout,
+        layer._replaces_conv1d,
+    )
 
 
 def _reason_to_skip(layer: Any) -> str | None:

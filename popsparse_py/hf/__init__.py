@@ -5,6 +5,7 @@ transformers and peft are imported only when one of these is used.
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
@@ -22,9 +23,35 @@ from ._optimize import optimize
 if TYPE_CHECKING:
     from ._cache import EvictingCache
 
-__all__ = ["EvictingCache", "from_pretrained", "get_peft_model", "optimize", "register"]
+__all__ = ["EvictingCache", "enable", "from_pretrained", "get_peft_model", "optimize", "register"]
 
 publish(__name__, optimize)
+
+
+def enable() -> None:
+    """Lets the usual loaders open folders with sparse layers, int8 layers or a saved attention.
+
+    From then on, transformers' own `from_pretrained` loads them, and so does whatever calls it:
+    `pipeline`, sentence-transformers and peft. peft's own functions then also adapt sparse layers,
+    as `get_peft_model` does. Other folders and models load as before. It may be called again.
+
+    Examples:
+        >>> from transformers import AutoModel, GPT2Config
+        >>> model = AutoModel.from_config(GPT2Config(n_embd=32, n_layer=1, n_head=2))
+        >>> report = ps.sparsify(model, block=8, density=0.5)
+        >>> model.save_pretrained("sparse-gpt2")
+        >>> ps.hf.enable()
+        >>> AutoModel.from_pretrained("sparse-gpt2").h[0].mlp.c_fc.layout.density
+        0.5
+    """
+    _require_transformers()
+    from . import _quantizer
+
+    _quantizer.register()
+    with contextlib.suppress(ImportError):  # peft is optional
+        from . import _adapters
+
+        _adapters.register()
 
 
 def register(
@@ -38,7 +65,7 @@ def register(
 
     Positions count the real tokens of each sequence or packed document. Cross attention is left
     whole, and so are bidirectional layers under a causal pattern. `save_pretrained` stores these
-    settings unless they hold a function, and `from_pretrained` restores them.
+    settings unless they hold a function, and loading restores them after `enable`.
 
     Args:
         name: The value for `attn_implementation`. Registering it again changes every model that
@@ -69,10 +96,10 @@ def register(
 def from_pretrained(
     model_class: Any, path: str | os.PathLike[str], *, strict: bool = True, **kwargs: Any
 ) -> Any:
-    """Loads a folder that `save_pretrained` wrote, with its sparse layers and its attention.
+    """Calls `enable`, and loads a folder that `save_pretrained` wrote, with stricter checks.
 
-    Each layer becomes float or int8, as it was saved, and its dense weight is never allocated.
-    A folder with no sparse layer loads as with `model_class.from_pretrained`.
+    Unlike transformers' own loader, it also opens a sparse folder whose `config.json` does not name
+    this package, as in earlier releases. A dense folder loads as it does with that loader.
 
     Args:
         model_class: A model class of transformers, or an `Auto` class.
@@ -85,8 +112,8 @@ def from_pretrained(
         The model, in eval mode.
 
     Raises:
-        ValueError: If a sparse folder does not match the class, is damaged or holds an adapter, or
-            is loaded with a `quantization_config`, tensor parallelism or several devices.
+        ValueError: If a sparse folder does not match the class or is damaged, or is loaded with a
+            `quantization_config`, tensor parallelism or several devices.
 
     Examples:
         >>> from transformers import GPT2Config, GPT2Model
@@ -105,15 +132,16 @@ def from_pretrained(
         raise TypeError(f"model_class must be a model's class or an Auto class, got {found}")
     from . import _from_pretrained
 
-    options = _saving.restore(path, kwargs)
-    return _from_pretrained.from_pretrained(model_class, path, strict, options)
+    enable()
+    return _from_pretrained.from_pretrained(model_class, path, strict, kwargs)
 
 
 def get_peft_model(model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:
     """Adds an adapter as `peft.get_peft_model` does, also on block-sparse and int8 layers.
 
     The targets and the adapter's tensors are those of the dense model, and so are those of later
-    adapters. Gradients pass straight through the rounding of int8 layers.
+    adapters. Gradients pass straight through the rounding of int8 layers. After `enable`, peft's
+    own function does the same, except for prompt learning.
 
     Args:
         model: The model, which is changed in place.

@@ -14,31 +14,58 @@ from typing import Any, Callable, Iterator
 
 import peft
 from peft.tuners import lora
-from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer, check_adapters_to_merge
+from peft.tuners.tuners_utils import (
+    BaseTuner,
+    BaseTunerLayer,
+    check_adapters_to_merge,
+    check_target_module_exists,
+)
 from torch import nn
 
-from .._convert import find_modules, replace
+from .._convert import find_modules, replace, tables
 from .._convert.quantize import dequantized
-from .._convert.replace import is_int8, is_sparse
+from .._convert.replace import is_converted, is_int8
 
 _Module: Any = nn.Module  # a mixin's other bases are unknown to the type checker
 _STANDS_FOR = "popsparse_stands_for"  # an attribute, so that peft's deep copies have it too
 _PLAIN_INITS = True, False, "gaussian"  # the values of `init_lora_weights` that read no weight
 
 
-def get_peft_model(model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:
-    if not any(map(is_sparse, model.modules())):
-        return peft.get_peft_model(model, config, *args, **kwargs)
+@functools.lru_cache(None)
+def register() -> None:
+    """Routes each tuner in peft's table, by which all of its loaders build them, through ours."""
+    for method, tuner in peft.PEFT_TYPE_TO_TUNER_MAPPING.items():
+        if issubclass(tuner, BaseTuner):  # and not a prompt's encoder
+            members = {"__new__": _new_tuner, "__module__": __name__}
+            peft.PEFT_TYPE_TO_TUNER_MAPPING[method] = type(tuner.__name__, (tuner,), members)
+
+
+def _new_tuner(
+    entry: Any, model: Any, peft_config: Any, adapter_name: str, *args: Any, **kwargs: Any
+) -> Any:
+    """Builds an instance of peft's own class, which the table's `entry` derives from."""
+    build = functools.partial(entry.__base__, model, peft_config, adapter_name, *args, **kwargs)
+    if not any(map(is_converted, model.modules())):
+        return build()
+    config = peft_config[adapter_name] if isinstance(peft_config, dict) else peft_config
     with _placeholders(model, config):
+        tuner = build()
+    _adopt_wrappers(model, undo=tuner.unload)
+    # Every later adapter comes this way.
+    vars(tuner)["inject_adapter"] = functools.partial(_inject_adapter, tuner)
+    vars(tuner)["merge_and_unload"] = functools.partial(_merge_and_unload, tuner)
+    return tuner
+
+
+def get_peft_model(model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:
+    if not any(map(is_converted, model.modules())):
+        return peft.get_peft_model(model, config, *args, **kwargs)
+    register()
+    with _placeholders(model, config) if config.is_prompt_learning else contextlib.nullcontext():
         adapted = peft.get_peft_model(model, config, *args, **kwargs)
-    _adopt_wrappers(model, undo=lambda: adapted.unload())
-    # On the instances, since peft has a class for each task. Every later adapter comes this way.
-    tuner = adapted.base_model
+    # On the instance, since peft has a class for each task.
     vars(adapted)["load_adapter"] = functools.partial(_load_adapter, adapted)
-    if isinstance(tuner, BaseTuner):
-        vars(tuner)["inject_adapter"] = functools.partial(_inject_adapter, tuner)
-        vars(tuner)["merge_and_unload"] = functools.partial(_merge_and_unload, tuner)
-    else:  # prompt learning
+    if config.is_prompt_learning:
         vars(adapted)["add_adapter"] = functools.partial(_add_prompt, adapted)
     return adapted
 
@@ -57,7 +84,7 @@ def _load_adapter(model: Any, model_id: Any, adapter_name: str, *args: Any, **kw
         copies = {
             name.replace(f".modules_to_save.{adapter_name}", "") + ".layout": (name, layer)
             for name, layer in model.named_modules()
-            if is_sparse(layer) and f".modules_to_save.{adapter_name}." in f"{name}."
+            if replace.is_sparse(layer) and f".modules_to_save.{adapter_name}." in f"{name}."
         }
         if error.args[0] not in copies:
             raise
@@ -82,7 +109,7 @@ def _adopt_wrappers(model: nn.Module, undo: Callable[[], Any]) -> None:
     """Gives peft's new wrappers of sparse layers our classes. Refuses those that have none."""
     foreign: dict[str, Any] = {}
     for name, wrapper in model.named_modules():
-        if isinstance(wrapper, BaseTunerLayer) and is_sparse(wrapper.get_base_layer()):
+        if isinstance(wrapper, BaseTunerLayer) and is_converted(wrapper.get_base_layer()):
             wrapper.__class__ = _CLASSES.get(type(wrapper), type(wrapper))
             if not isinstance(wrapper, _OnSparseLayer):
                 foreign[name] = wrapper
@@ -93,6 +120,14 @@ def _adopt_wrappers(model: nn.Module, undo: Callable[[], Any]) -> None:
             f"layer {min(foreign)!r} is block-sparse, so only target_modules may name it, and not "
             "target_parameters or trainable_token_indices"
         )
+
+
+def _may_target(config: Any, name: str) -> bool:
+    """Without names, peft chooses the targets itself."""
+    targets = getattr(config, "target_modules", None)
+    if targets is None or (isinstance(targets, str) and targets.lower() == "all-linear"):
+        return True
+    return bool(check_target_module_exists(config, name.replace(".base_layer", "")))
 
 
 def _check_config(config: Any) -> None:
@@ -106,15 +141,15 @@ def _check_config(config: Any) -> None:
     if refused:
         raise ValueError(
             f"block-sparse layers take plain LoRA, and not {' or '.join(refused)}: call ps.densify "
-            "first, or name only dense layers and call peft's own get_peft_model"
+            "first, or name only dense layers in target_modules"
         )
 
 
 @contextlib.contextmanager
 def _placeholders(model: nn.Module, config: Any) -> Iterator[None]:
     """Hides the sparse layers behind dense placeholders while peft adds the adapter `config`."""
-    sparse: list[Any] = list(filter(is_sparse, model.modules()))
-    if sparse and not config.is_prompt_learning:
+    sparse: dict[Any, str] = {x: name for name, x in model.named_modules() if is_converted(x)}
+    if not config.is_prompt_learning and any(_may_target(config, x) for x in sparse.values()):
         _check_config(config)
     replace.follow_upcast(model)
     placeholders = {layer: replace.placeholder_like(layer) for layer in sparse}
@@ -133,7 +168,8 @@ def _placeholders(model: nn.Module, config: Any) -> Iterator[None]:
 def _sparse_layer(name: str, placeholder: Any) -> nn.Module:
     """The layer behind `placeholder`, with the `requires_grad` and mode that peft gave that."""
     layer = vars(placeholder)[_STANDS_FOR]
-    if is_int8(layer) and find_modules.is_adapter_copy(name):  # it is to train in full
+    has_integers = is_int8(layer) or tables.is_int8(layer)
+    if has_integers and find_modules.is_adapter_copy(name):  # it is to train in full
         holder = nn.Sequential(layer)
         replace.replace(holder, {layer: dequantized(layer)})
         layer = holder[0]
@@ -150,7 +186,7 @@ class _OnSparseLayer(_Module):
     base_layer: Any
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        if is_sparse(self.base_layer) and self._has_unmerged(adapter_names):
+        if is_converted(self.base_layer) and self._has_unmerged(adapter_names):
             raise ValueError(
                 "an adapter is dense, so a block-sparse layer cannot hold it: use "
                 "merge_and_unload, which makes the adapted layers dense, or call ps.densify first"
@@ -161,14 +197,14 @@ class _OnSparseLayer(_Module):
         self, merge: bool, safe_merge: bool, adapter_names: list[str] | None
     ) -> nn.Module:
         if merge:
-            if is_sparse(self.base_layer) and self._has_unmerged(adapter_names):
+            if is_converted(self.base_layer) and self._has_unmerged(adapter_names):
                 dense = replace.dense_like("base_layer", self.base_layer)
                 replace.replace(self, {self.base_layer: dense})
             self.merge(safe_merge, adapter_names)
         return self.base_layer
 
     def _has_unmerged(self, adapter_names: list[str] | None) -> bool:
-        return any(name in self.lora_A for name in check_adapters_to_merge(self, adapter_names))
+        return any(name in self.r for name in check_adapters_to_merge(self, adapter_names))
 
 
 class SparseLinear(_OnSparseLayer, lora.Linear):
@@ -187,4 +223,8 @@ class SparseConv3d(_OnSparseLayer, lora.Conv3d):
     pass
 
 
-_CLASSES = {x.__bases__[1]: x for x in (SparseLinear, SparseConv1d, SparseConv2d, SparseConv3d)}
+class Int8Embedding(_OnSparseLayer, lora.Embedding):
+    pass
+
+
+_CLASSES = {x.__bases__[1]: x for x in _OnSparseLayer.__subclasses__()}

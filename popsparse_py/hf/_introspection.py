@@ -1,4 +1,4 @@
-"""Everything that reads stack frames, bytecode, closures or the garbage collector's lists.
+"""Everything that reads stack frames, bytecode or closures.
 
 transformers hands its hooks too little to keep these sentences of docs/transformers.md:
 
@@ -7,14 +7,12 @@ transformers hands its hooks too little to keep these sentences of docs/transfor
 - "Positions count real tokens only", in layers that turn their mask into a tensor: frames.
 - "Only layers that use `AttentionInterface` can take a pattern": bytecode.
 - "Masks take memory linear in the length": closures, since evaluating a mask function is quadratic.
-- "`save_pretrained` stores the attention", for models built before `register`: the collector.
 """
 
 from __future__ import annotations
 
 import dis
 import functools
-import gc
 import inspect
 from types import CodeType, FrameType
 from typing import Any, Callable, Iterator
@@ -61,15 +59,6 @@ def keyword(name: str) -> Tensor | None:
             if isinstance(keywords, dict) and isinstance(keywords.get(name), Tensor):
                 return keywords[name]
     return None
-
-
-def live_models() -> list[Any]:
-    """Every transformers model in the process. This is slow."""
-    from transformers import PreTrainedModel
-
-    # Not `isinstance`, which would wake lazy proxies.
-    models = (x for x in gc.get_objects() if issubclass(type(x), PreTrainedModel))
-    return [x for x in models if "config" in vars(x)]
 
 
 def uses_interface(module: Any) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, Iterator, NamedTuple
 from torch import nn
 
 from .._compat.tracing import assume_constant_result, is_compiling
+from .._convert import find_modules
 from . import _introspection
 from ._attention import registry
 
@@ -168,7 +169,7 @@ def require_decoder(layer: nn.Module, name: str) -> None:
 
 def _modules_around() -> Iterator[nn.Module]:
     yield from _introspection.calling_modules()
-    yield from _introspection.live_models()  # a tower may also be called directly
+    yield from find_modules.live_models()  # a tower may also be called directly
 
 
 def _has_decoder(model: nn.Module, bidirectional: nn.Module) -> bool:

@@ -17,11 +17,13 @@ from typing import Any
 from torch import nn
 
 from .._compat.tracing import is_compiling
-from . import _introspection, _layer_roles, _speculation
+from .._convert import find_modules, hf_config
+from . import _layer_roles, _speculation
 from ._attention import forward, mask, registry
 from ._attention.registry import REGISTERED, Settings
 
 _KEY, _RECORD = "attn_implementation", "popsparse_py"
+_ADVICE = "(load it after popsparse_py.hf.enable(), or with popsparse_py.hf.from_pretrained)"
 _HUB_OPTIONS = "cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token"
 _WATCHED: set[str] = set()  # what the settings so far need of every model
 
@@ -47,43 +49,44 @@ def install(settings: Settings, *, with_name: bool = True) -> str:
     needs = {"configs", "drafts"} if counts_drafts else {"configs"}
     if not needs <= _WATCHED:
         _WATCHED.update(needs)
-        _watch(_introspection.live_models())
+        _watch(find_modules.live_models())
     return entries[-1].name
 
 
-def restore(path: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Any]:
-    """Registers what a folder holds. Returns the keywords for transformers' `from_pretrained`."""
+def restore_config(config: Any) -> None:
+    """Gives a loaded config its saved attention, wherever the caller named no other."""
+    for part in hf_config.configs_in(config):
+        saved, name = vars(part).pop(_RECORD, None), part._attn_implementation
+        if saved is not None and (name is None or str(name).endswith(_ADVICE)):
+            part._attn_implementation_internal = _install_saved(saved)  # not on its sub-configs
+
+
+def restore_folder(path: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    """Registers what a folder holds, since another library's quantizer may displace ours."""
     from transformers import PreTrainedConfig
 
-    # To transformers, None would mean its default attention in place of the saved one.
-    options = {key: value for key, value in options.items() if key != _KEY or value is not None}
-    if isinstance(options.get(_KEY), str):
-        return options
     source = options["config"] if isinstance(options.get("config"), (str, os.PathLike)) else path
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     try:
-        config, _ = PreTrainedConfig.get_config_dict(source, **hub)
+        entries = [PreTrainedConfig.get_config_dict(source, **hub)[0]]
     except OSError:  # the loader reports it, unless it needs no config.json
-        return options
-    _restore_entry(config.get(_KEY))
-    return options
+        return
+    for entry in entries:
+        if entry.get(_RECORD) is not None:
+            _install_saved(entry[_RECORD])
+        entries += [x for x in entry.values() if isinstance(x, dict)]
 
 
-def _restore_entry(entry: Any) -> None:
-    for key, value in entry.items() if isinstance(entry, dict) else ():
-        if key != _RECORD:
-            _restore_entry(value)
-            continue
-        try:
-            settings = Settings.from_json(value)
-            if _saved_name(settings) != entry[""]:
-                raise ValueError("it has been edited")
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"cannot restore the attention in config.json ({error}): call ps.hf.register, "
-                "and pass its name as attn_implementation"
-            ) from error
-        install(settings, with_name=False)
+def _install_saved(saved: Any) -> str:
+    if isinstance(saved, str):  # the name of settings that hold a function, which never loads
+        return saved
+    try:
+        return install(Settings.from_json(saved), with_name=False)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"cannot restore the attention in config.json ({error}): call ps.hf.register, "
+            "and pass its name as attn_implementation"
+        ) from error
 
 
 def _saved_name(settings: Settings) -> str:
@@ -94,17 +97,15 @@ def _saved_name(settings: Settings) -> str:
             "popsparse_py.hf.register, and pass attn_implementation yourself)"
         )
     digest = hashlib.sha256(json.dumps(settings.record, sort_keys=True).encode()).hexdigest()[:12]
-    return f"{settings.record['name']} {digest} (load it with popsparse_py.hf.from_pretrained)"
+    return f"{settings.record['name']} {digest} {_ADVICE}"
 
 
-def _entry(config: Any) -> dict[str, Any] | None:
-    """The value for config.json: a tree, since loading sets the sub-configs from the top one."""
-    entry: dict[str, Any] = {}
+def _names(config: Any) -> dict[str, Any] | None:
+    """A tree, since loading sets the attention of sub-configs from the top one."""
     settings = registry.of_config(config)
-    if settings is not None:
-        entry = {"": _saved_name(settings), _RECORD: copy.deepcopy(settings.record)}
-    entry.update({key: _entry(part) for key, part in _sub_configs(config).items()})
-    return {key: value for key, value in entry.items() if value is not None} or None
+    names = {"": settings and _saved_name(settings)}
+    names.update({key: _names(part) for key, part in _sub_configs(config).items()})
+    return {key: value for key, value in names.items() if value is not None} or None
 
 
 def _sub_configs(config: Any) -> dict[str, Any]:
@@ -113,7 +114,7 @@ def _sub_configs(config: Any) -> dict[str, Any]:
 
 
 class _LiveEntry:
-    """Stands for `_entry(config)`, which takes its place when `to_dict` copies the attributes."""
+    """Stands for `_names(config)`, which takes its place when `to_dict` copies the attributes."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -121,10 +122,17 @@ class _LiveEntry:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if id(self.config) in memo:  # the config itself is being copied
             return _LiveEntry(memo[id(self.config)])
-        return _entry(self.config)
+        names, settings = _names(self.config), registry.of_config(self.config)
+        entries: dict[str, Any] = (
+            {"quantization_config": {"quant_method": hf_config.QUANT_METHOD}} if names else {}
+        )
+        if settings is not None:
+            entries[_RECORD] = copy.deepcopy(settings.record) or _saved_name(settings)
+        hf_config.add_entries(self.config, memo, entries)
+        return names
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if _entry(self.config) is None:  # so the pickle opens without this package
+        if _names(self.config) is None:  # so the pickle opens without this package
             return dict, ()
         settings = registry.of_config(self.config)
         record = None if settings is None else settings.record
@@ -154,6 +162,7 @@ def _track(config: Any) -> None:
     # A few configs have their own use for the attribute.
     if isinstance(old, _LiveEntry) or not old or registry.of_config(config) is not None:
         setattr(config, _KEY, _LiveEntry(config))
+        vars(config).pop(_RECORD, None)  # as it was loaded
     for part in _sub_configs(config).values():
         _track(part)
 
@@ -175,5 +184,5 @@ def _create_mask(name: str, **request: Any) -> mask.Mask | None:
     config = None if is_compiling() else request.get("config")
     if config is not None and not isinstance(vars(config).get(_KEY), _LiveEntry):
         _track(config)
-        _watch(_introspection.live_models())  # it was unpickled, and may be part of a larger model
+        _watch(find_modules.live_models())  # it was unpickled, and may be part of a larger model
     return mask.create(name, request)

@@ -3,6 +3,7 @@
 from . import _ddp, _optimizer_hooks
 from .attention import BlockSparseAttention
 from .convolution import BlockSparseConv1x1, QuantizedBlockSparseConv1x1
+from .embedding import QuantizedEmbedding
 from .linear import BlockSparseLinear
 from .quantized import QuantizedBlockSparseLinear
 
@@ -12,6 +13,7 @@ __all__ = [
     "BlockSparseLinear",
     "QuantizedBlockSparseConv1x1",
     "QuantizedBlockSparseLinear",
+    "QuantizedEmbedding",
 ]
 
 _ddp.install()

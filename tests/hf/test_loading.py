@@ -68,7 +68,6 @@ def test_what_was_saved_is_loaded_and_saved_again(kind, auto, settings, int8, tm
     assert torch.equal(loaded.generate(TOKENS), model.generate(TOKENS))
 
     loaded.float().save_pretrained(tmp_path / "again")
-    assert not [x for x in tmp_path.glob("again/*.json") if "quant" in x.read_text()]
     assert_same(ps.hf.from_pretrained(type(model), tmp_path / "again"), model)
     assert repr(ps.densify(loaded)) == repr(auto.from_config(model.config))
 
@@ -119,11 +118,9 @@ class Largest(TorchDispatchMode):
 def test_no_dense_weight_is_allocated(int8, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # a mode sees one thread
     sparse(int8=int8, intermediate_size=256).save_pretrained(tmp_path)
-    with Largest() as ours:
+    with Largest() as largest:
         ps.hf.from_pretrained(CAUSAL, tmp_path)
-    with Largest() as theirs:
-        CAUSAL.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
-    assert (ours.size, theirs.size) == (256 * 32 // 2, 256 * 32)
+    assert largest.size == 256 * 32 // 2
 
 
 def test_the_class_s_own_keywords_are_passed_on(tmp_path):
@@ -235,7 +232,7 @@ def test_layers_that_saving_would_fuse_and_permute_are_saved_and_loaded(tmp_path
     assert_same(ps.hf.from_pretrained(auto, tmp_path / "int8"), loaded)
 
 
-def test_loading_leaves_no_mark_in_any_config(tmp_path):
+def test_densify_leaves_no_mark_in_any_config(tmp_path):
     sparse("t5", SEQ2SEQ).save_pretrained(tmp_path)
     model = ps.densify(ps.hf.from_pretrained(SEQ2SEQ, tmp_path))
     for part in model, model.encoder, model.decoder:
@@ -244,13 +241,18 @@ def test_loading_leaves_no_mark_in_any_config(tmp_path):
     assert_same(type(model.encoder).from_pretrained(tmp_path / "encoder"), model.encoder)
 
 
-def test_a_mark_that_an_earlier_release_saved_is_ignored(llama, folder):
+@pytest.mark.parametrize("kept", [(), ["quantization_config"]])
+def test_a_folder_with_the_config_of_an_earlier_release_loads_and_is_saved_anew(
+    kept, llama, folder
+):
     config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "popsparse_py"}
-    (folder / "config.json").write_text(json.dumps(config))
+    dropped = {"quantization_config", "transformers_weights", "popsparse_layers"}.difference(kept)
+    old = {key: value for key, value in config.items() if key not in dropped}
+    (folder / "config.json").write_text(json.dumps(old))
     loaded = ps.hf.from_pretrained(CAUSAL, folder)
     assert_same(loaded, llama)
-    assert "popsparse" not in loaded.config.to_json_string()
+    loaded.save_pretrained(folder / "anew")
+    assert json.loads((folder / "anew/config.json").read_text()).keys() == config.keys()
 
 
 def test_a_folder_of_the_first_release_gives_its_outputs():
@@ -267,17 +269,16 @@ def test_merged_linear_layers_are_refused_with_the_remedy(tmp_path):
     if "nomic_bert" not in transformers.CONFIG_MAPPING:
         pytest.skip("needs a transformers with Nomic BERT")
     model = transformers.AutoModel.from_config(tiny.configure("nomic_bert")).eval()
-    ps.sparsify(model.layers, (8, 4), 0.5)  # a part, so the model does not know
+    attention = model.layers[0].self_attn
+    for name in "q_proj", "k_proj", "v_proj":  # by hand, so the model does not know
+        setattr(
+            attention, name, ps.nn.BlockSparseLinear.from_dense(getattr(attention, name), 4, 0.5)
+        )
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="save_original_format=False"):
         ps.hf.from_pretrained(transformers.AutoModel, tmp_path)
     model.save_pretrained(tmp_path, save_original_format=False)
     assert_same(ps.hf.from_pretrained(transformers.AutoModel, tmp_path), model)
-
-
-def test_the_class_s_own_loader_refuses_the_folder(folder):
-    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
-        CAUSAL.from_pretrained(folder)
 
 
 def test_only_a_model_s_class_is_taken(llama, folder):

@@ -23,6 +23,11 @@ SETTINGS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def enabled():
+    ps.hf.enable()
+
+
 def forget_all():
     """As in a new process."""
     for name in [name for name in registry.REGISTERED if name.startswith("tested")]:
@@ -37,9 +42,7 @@ def test_the_settings_come_back_whatever_the_name_means_by_then(tmp_path):
     assert_close(AUTO.from_pretrained(tmp_path / "first")(IDS).logits, expected)
     forget_all()
     other, eager = build("llama", P.full())
-    with pytest.raises(ValueError, match=r"load it with popsparse_py\.hf\.from_pretrained"):
-        AUTO.from_pretrained(tmp_path / "first")
-    loaded = ps.hf.from_pretrained(AUTO, tmp_path / "first", attn_implementation=None)
+    loaded = AUTO.from_pretrained(tmp_path / "first", attn_implementation=None)
     assert_close(loaded(IDS).logits, expected)
     assert_close(other(IDS).logits, eager(IDS).logits)
     ps.sparsify(loaded, 8, 1.0)
@@ -50,15 +53,18 @@ def test_the_settings_come_back_whatever_the_name_means_by_then(tmp_path):
 
 def test_the_stored_form(tmp_path):
     build("llama", SINKS, dense_tail=1)[0].config.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["attn_implementation"] == {
-        "": "tested 38feb20b06bc (load it with popsparse_py.hf.from_pretrained)",
-        "popsparse_py": {
-            "version": 1,
-            "name": "tested",
-            "pattern": [["|", ["sliding_window", 3], ["global_tokens", 2]]],
-            "select": None,
-            "dense_tail": 1,
-        },
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert saved["quantization_config"] == {"quant_method": "popsparse_py"}
+    assert saved["attn_implementation"] == {
+        "": "tested 38feb20b06bc (load it after popsparse_py.hf.enable(), or with "
+        "popsparse_py.hf.from_pretrained)"
+    }
+    assert saved["popsparse_py"] == {
+        "version": 1,
+        "name": "tested",
+        "pattern": [["|", ["sliding_window", 3], ["global_tokens", 2]]],
+        "select": None,
+        "dense_tail": 1,
     }
 
 
@@ -89,7 +95,7 @@ def test_a_function_must_be_named_again(tmp_path, pattern):
     "old, new, reason",
     [
         ('"version": 1', '"version": 2', "needs a later"),
-        ('"dense_tail": 0', '"dense_tail": 1', "has been edited"),
+        ('"dense_tail": 0', '"dense_tail": -1', "dense_tail"),
         ('"sliding_window",', '"from_function",', "from_function"),
     ],
 )
@@ -147,4 +153,4 @@ def test_a_model_built_before_the_first_registration_is_saved_with_it(monkeypatc
     monkeypatch.setattr(_saving, "_WATCHED", {"drafts"})
     ps.hf.register("tested", SINKS)
     model.set_attn_implementation("tested")
-    assert model.config.to_dict()["attn_implementation"]["popsparse_py"]["name"] == "tested"
+    assert model.config.to_dict()["popsparse_py"]["name"] == "tested"

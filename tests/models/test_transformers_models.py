@@ -150,8 +150,6 @@ def test_an_int8_model_is_saved_loaded_and_densified(kind, tmp_path):
     assert 0 < (after - before).norm() < 0.05 * before.norm()
     restored = ps.load_sparse(small(kind), saved(model, tmp_path))
     assert torch.equal(run(restored).logits, after)
-    with pytest.raises(RuntimeError, match="mismatch"):
-        type(model).from_pretrained(tmp_path)
     assert repr(ps.densify(restored)) == repr(small(kind))
     assert (run(restored).logits - before).norm() < 0.05 * before.norm()
 
@@ -176,7 +174,7 @@ def test_a_layer_that_t5_keeps_from_overflowing_stays_in_floats(first, tmp_path)
 def test_layers_that_saving_would_merge_are_saved_apart_until_they_are_dense(tmp_path):
     model = small("nomic_bert")
     original_keys = saved(model, tmp_path).keys()
-    ps.sparsify(model, 8, 0.5)
+    ps.sparsify(model.base_model.layers, 8, 0.5)
     loaded = ps.load_sparse(small("nomic_bert"), saved(model, tmp_path))
     assert torch.equal(run(loaded).logits, run(model).logits)
     assert saved(ps.densify(model), tmp_path).keys() == original_keys
@@ -184,7 +182,11 @@ def test_layers_that_saving_would_merge_are_saved_apart_until_they_are_dense(tmp
 
 def test_merged_sparse_layers_are_refused_with_the_remedy(tmp_path):
     model = small("nomic_bert")
-    ps.sparsify(model.base_model.layers, 8, 0.5)  # a part, so the model does not know
+    attention = model.base_model.layers[0].self_attn
+    for name in "q_proj", "k_proj", "v_proj":  # by hand, so the model does not know
+        setattr(
+            attention, name, ps.nn.BlockSparseLinear.from_dense(getattr(attention, name), 8, 0.5)
+        )
     with pytest.raises(ValueError, match="save_original_format=False"):
         ps.load_sparse(small("nomic_bert"), saved(model, tmp_path / "merged"))
     state = saved(model, tmp_path, save_original_format=False)
