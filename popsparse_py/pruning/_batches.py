@@ -1,19 +1,19 @@
-"""Turns a user's data into a stream of batches, and runs a model on them."""
+"""The arguments of one forward pass, and the tensors in nested containers."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
+import hashlib
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 import torch
 from torch import Tensor, nn
 
 from .._utils.interrupts import with_cleanup
+from . import _texts
 
 Path = Tuple[Any, ...]  # the keys and indices that lead to a tensor in nested containers
-
-_CACHED_BYTES = 2**30  # a generator may be endless
 
 
 class Batch(NamedTuple):
@@ -22,14 +22,13 @@ class Batch(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
-    @classmethod
-    def of(cls, batch: Any, device: torch.device) -> Batch:
+    def to(self, device: torch.device) -> Batch:
         def moved(x: Any) -> Any:
+            if type(x) is dict:
+                return {name: moved(value) for name, value in x.items()}
             return x.detach().to(device) if isinstance(x, Tensor) else x
 
-        if isinstance(batch, Mapping):
-            return cls((), {name: moved(x) for name, x in batch.items()})
-        return cls([*map(moved, batch if isinstance(batch, (list, tuple)) else [batch])], {})
+        return Batch([*map(moved, self.args)], moved(dict(self.kwargs)))
 
     def run(self, model: nn.Module, hooks: Mapping[nn.Module, Callable[..., Any]]) -> Any:
         """The model's output, with forward hooks of `(module, args, kwargs, output)` installed."""
@@ -39,7 +38,7 @@ class Batch(NamedTuple):
         def forward() -> Any:
             for module, hook in hooks.items():
                 handles.append(module.register_forward_hook(hook, with_kwargs=True))
-            return model(*args, **kwargs)
+            return _texts.result_of(model, model(*args, **kwargs))
 
         def remove_hooks() -> None:
             for handle in handles:
@@ -60,28 +59,15 @@ def tensors(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
             yield from tensors(item, (*path, key))
 
 
-def check(batches: Any) -> None:
-    if isinstance(batches, (Tensor, Mapping, str)) or not hasattr(batches, "__iter__"):
-        raise TypeError(
-            f"batches must be a list, loader or generator of batches, got {type(batches).__name__}"
-        )
+def digest(value: Any) -> str:
+    """A hash of the ordinary tensors in nested containers."""
+    found = hashlib.sha256()
+    for _, x in tensors(value):
+        if x.layout is torch.strided and not (x.is_nested or x.is_quantized):
+            flat = x.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+            found.update(flat.view(torch.uint8).numpy().data)
+    return found.hexdigest()
 
 
-def repeated(batches: Iterable[Any], device: torch.device) -> Iterator[Batch]:
-    """Cycles through `batches`. A loader is read again, and reshuffles; a generator is cached."""
-    check(batches)
-    if isinstance(batches, Iterator):
-        cached, room = [], _CACHED_BYTES
-        for given in batches:
-            if room > 0:
-                cached.append(given)
-                room -= sum(x.numel() * x.element_size() for _, x in tensors(given))
-            yield Batch.of(given, device)
-        batches = cached
-    while True:
-        is_empty = True
-        for given in batches:
-            is_empty = False
-            yield Batch.of(given, device)
-        if is_empty:
-            raise ValueError("batches must not be empty")
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device

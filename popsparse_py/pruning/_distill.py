@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import itertools
-import math
+import os
 import warnings
-from operator import ge
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Iterable
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
-from .._compat import versions
 from .._convert import find_modules
-from .._convert.replace import candidates, is_sparse, matrix_of
-from .._convert.report import LayerReport, Report, bytes_of
+from .._convert.replace import is_sparse
+from .._convert.report import LayerReport, bytes_of
 from .._convert.sparsify import sparsify
-from .._layout.arithmetic import Pair
 from .._utils import checks
 from .._utils.interrupts import with_cleanup
 from ..nn import QuantizedBlockSparseLinear
-from ._batches import Batch, repeated
-from ._distill_loss import DistillationLoss, frozen_copy
+from . import _compare, _ranks, _reader
+from ._batches import Batch
+from ._checkpoint import Checkpoint, NoCheckpoint
+from ._distill_loss import DistillationLoss, frozen_copy, restore_dense_layers
+from ._layer_choice import layers_to_prune, layers_to_skip
 from ._layer_roles import LayerRoles
-from .schedules import GradualPruner
-
-# As shares of all steps: the learning rate warms up, blocks are pruned, and the rate decays to 0.
-_WARMUP_END, _PRUNING_END = 0.03, 0.65
-_MAX_PRUNINGS = 100  # each rebuilds the layouts
+from ._randomness import Randomness
+from ._report import DistillReport, damage
+from ._stream import Stream
+from ._training import WARMUP_END, Settings, Training
 
 
 def distill(
@@ -36,13 +36,19 @@ def distill(
     batches: Iterable[Any],
     density: float,
     *,
+    tokenizer: Any = None,
+    batch_size: int = 16,
+    held_out: Iterable[Any] | None = None,
     block: checks.Block = (16, 4),
     steps: int = 2000,
     lr: float = 2e-4,
     include: find_modules.Include = None,
     convolutions: bool = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    distributed: bool = True,
     progress: bool = True,
-) -> Report:
+) -> DistillReport:
     """Prunes a model in place, while it learns to imitate its dense self. No labels are needed.
 
     The blocks of all layers compete, by `GradualPruner`'s gradient score. Padding is ignored. The
@@ -50,66 +56,105 @@ def distill(
     A layer that the first 3% of the batches do not use is left alone. After an exception or Ctrl-C
     the model is partly pruned, with its modes, `requires_grad` flags and hooks as they were.
 
+    It ends by comparing the result with the dense model, and warns if much was lost.
+
     Args:
         model: In float32 or float64, with no int8 layer and any adapters merged.
         batches: A list, loader or generator of inputs like those that the model will see. Each is
-            a tensor, a tuple of the model's arguments or a dictionary of its keywords. They are
-            repeated if they run out (of a generator, the first GiB).
+            a tensor, a tuple of the model's arguments, which may end in labels, or a dictionary of
+            its keywords. For a `SentenceTransformer`, a `CrossEncoder` or with `tokenizer`, they
+            may be texts or pairs of texts. They are repeated if they run out (of a generator, the
+            first GiB).
         density: The share of their blocks that the pruned layers keep, together.
+        tokenizer: That of a transformers model, if `batches` holds texts.
+        batch_size: The number of texts in a batch, if they come singly.
+        held_out: Finitely many inputs for the final comparison, in any form that `batches` may
+            have. By default every tenth of `batches` is held out, up to 8 batches.
         block: `(outputs, inputs)` of a block, or one size for both.
-        steps: The number of AdamW steps, with one batch in each.
+        steps: The number of AdamW steps, with one batch in each, on each rank.
         lr: The peak learning rate.
         include: The layers to prune, as for `sparsify`. The default is every linear layer that is
             at least a block in size, except those that give the model's output. Of a transformers
             model it takes only the stack of layers, and no head or pooler.
         convolutions: Whether to prune 1 x 1 convolutions too.
+        checkpoint: A folder, in which the run is saved every two minutes, when it is stopped and
+            at its end. A call with a fresh dense model and the same arguments resumes from it, and
+            ends as an unbroken run does.
+        seed: Seeds the order of texts, and what `batches` or the model draw from the global
+            generators of torch, NumPy and `random`. Those are left as they were.
+        distributed: Whether to train on all ranks together, under torchrun or in a process group.
+            Every rank must then call this function.
         progress: Whether to show a progress bar.
 
     Returns:
-        A report like that of `sparsify`.
+        A report like that of `sparsify`. It also has `compare`, the result of `ps.compare` with the
+            dense model; `is_held_out`, which is False if that had to use training data;
+            and `share_of_bytes`, the whole model's size over what it
+            was.
 
     Raises:
-        ValueError: If there is no layer to prune.
+        ValueError: If there is no layer to prune, if the model cannot run on the first batch, or
+            if `checkpoint` holds a run of another model or with other arguments.
         RuntimeError: If a batch gives a gradient that is not finite.
 
     Examples:
         >>> from torch import nn
         >>> model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 16))
-        >>> batches = torch.randn(10, 8, 32).unbind()
-        >>> ps.pruning.distill(model, batches, density=0.25, steps=10, progress=False).converted
-        ['0']
-        >>> model[0].layout.density
-        0.25
+        >>> batches = (torch.randn(20, 32, 4) @ torch.randn(4, 32)).unbind()
+        >>> report = ps.pruning.distill(model, batches, 0.5, steps=50, lr=0.01, progress=False)
+        >>> report.converted, model[0].layout.density, report.compare.error < 0.2
+        (['0'], 0.5, True)
     """
     find_modules.check_model(model)
-    density, block = checks.share("density", density), checks.block(block)
-    steps = checks.integer("steps", steps, 1)
-    if checks.real("lr", lr) <= 0:
+    wrapper, model = model, model.module if isinstance(model, DistributedDataParallel) else model
+    settings = Settings(
+        checks.share("density", density),
+        checks.block(block),
+        checks.integer("steps", steps, 1),
+        checks.real("lr", lr),
+        checks.integer("seed", seed, 0),
+    )
+    if settings.lr <= 0:
         raise ValueError(f"lr must be positive, got {lr}")
+    batch_size = checks.integer("batch_size", batch_size, 1)
+    _reader.check("batches", batches)
+    _reader.check("held_out", () if held_out is None else held_out)
     _check_trainable(model)
-    layers = _layers_to_prune(model, block, include, convolutions)
-    stream = repeated(batches, next(iter(layers.values())).weight.device)
-    teacher = frozen_copy(model, layers)
-    roles = LayerRoles(teacher, layers)
+    layers = layers_to_prune(model, settings.block, include, convolutions)
+    device = next(iter(layers.values())).weight.device
+    ranks = _ranks.Ranks(_ranks.group_of(wrapper, device) if distributed else None, device)
+    ranks.share_state(model)
+    saver: Checkpoint | NoCheckpoint = NoCheckpoint()
+    if checkpoint is not None:
+        saver = Checkpoint(checkpoint, model, layers, settings, ranks)
+
+    teacher, converted = frozen_copy(model, layers)
+    reader = _reader.Reader(teacher, tokenizer, batch_size)
+    stream = Stream(batches, held_out, reader, settings.seed, ranks)
+    saver.check_data(stream.digests)
+    roles, randomness = LayerRoles(teacher, layers), Randomness(settings.seed, device)
     read: list[Batch] = []
-    while roles.unused and len(read) <= _WARMUP_END * steps:
+    while roles.unused and len(read) <= WARMUP_END * settings.steps:
         read.append(next(stream))
-        roles.observe(read[-1])
-    skipped = _layers_to_skip(model, layers, roles, spares_output=include is None)
+        randomness.run(roles.observe, read[-1])
+    roles.agree(ranks)
+    skipped = layers_to_skip(model, layers, roles, spares_output=include is None)
 
     names = layers.keys() - skipped
     loss = DistillationLoss(teacher, roles.hidden_state_modules(names))
-    report = sparsify(model, block, 1.0, lambda name, _: name in names, convolutions=convolutions)
+    report = _convert(model, settings, layers, skipped, convolutions)
     pruned = {name: x for name, x in model.named_modules() if name in names and is_sparse(x)}
-    for name, reason in skipped.items():
-        layer, size = layers[name], bytes_of(layers[name])
-        kept = layer.layout.density if is_sparse(layer) else 1.0
-        report[name] = LayerReport(kept, size, size, reason)
     if not pruned:
         raise ValueError(f"model has no layer that can be made block-sparse:\n{report}")
+    if wrapper is not model:
+        wrapper.register_forward_pre_hook(_ranks.refuse_stale_wrapper)
 
     modes = {module: module.training for module in model.modules()}
     requires_grad = {parameter: parameter.requires_grad for parameter in model.parameters()}
+
+    def train() -> None:
+        training = Training(model, pruned, loss, settings, ranks)
+        _train(training, read, stream, saver, settings.steps, progress and ranks.rank == 0)
 
     def restore() -> None:
         model.zero_grad()
@@ -118,87 +163,78 @@ def distill(
         for parameter, flag in requires_grad.items():
             parameter.requires_grad_(flag)
 
-    stream = itertools.chain(read, stream)
-    with_cleanup(lambda: _train(model, pruned, loss, stream, density, steps, lr, progress), restore)
+    with_cleanup(train, restore)
     for name, layer in pruned.items():
         report[name] = LayerReport(layer.layout.density, report[name].bytes_before, bytes_of(layer))
+    randomness.run(_judge, report, model, teacher, converted, stream, reader)
     return report
 
 
-def _layers_to_skip(
-    model: nn.Module, layers: Mapping[str, Any], roles: LayerRoles, spares_output: bool
-) -> dict[str, str]:
-    """The reason for each layer that is left alone."""
-    if len(roles.unused) == len(layers):
-        raise ValueError("no output of the model depends on the layers that are to be pruned")
-    if roles.unused:
-        warnings.warn(
-            f"distill leaves {len(roles.unused)} of {len(layers)} layers as they are, since no "
-            f"output depends on them in the first batches, starting with {roles.unused[:3]}. "
-            "Give it batches that use them, or leave them out with include.",
-            stacklevel=3,
-        )
-    reasons = dict.fromkeys(roles.unused, "no output depends on it in these batches")
-    stacked = _transformers_stacks(model)  # there the last layer only adds to the residual stream
-    for name, layer in layers.items():
-        if spares_output and name in roles.final and layer not in stacked:
-            reasons.setdefault(name, "it gives the model's output: name it in include to prune it")
-    return reasons
+def _convert(
+    model: nn.Module,
+    settings: Settings,
+    layers: dict[str, Any],
+    skipped: dict[str, str],
+    convolutions: bool,
+) -> DistillReport:
+    """Makes the layers block-sparse, with all their blocks."""
+    names = layers.keys() - skipped
+    found = sparsify(model, settings.block, 1.0, lambda x, _: x in names, convolutions=convolutions)
+    report = DistillReport(found)
+    vars(report).update(vars(found))
+    for name, reason in skipped.items():
+        layer, size = layers[name], bytes_of(layers[name])
+        kept = layer.layout.density if is_sparse(layer) else 1.0
+        report[name] = LayerReport(kept, size, size, reason)
+    return report
 
 
 @torch.enable_grad()
 def _train(
-    model: nn.Module,
-    pruned: Mapping[str, Any],
-    loss_of: DistillationLoss,
-    batches: Iterator[Batch],
-    density: float,
+    training: Training,
+    read: list[Batch],
+    stream: Stream,
+    saver: Checkpoint | NoCheckpoint,
     steps: int,
-    lr: float,
     progress: bool,
 ) -> None:
-    model.eval()  # the teacher has no dropout either
-    for module in model.modules():
-        # Embeddings would cost most of each update, and move only for the tokens that occur.
-        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-            module.requires_grad_(False)
-    for layer in pruned.values():
-        layer.weight.requires_grad_(True)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr, weight_decay=0, fused=versions.HAS_FUSED_ADAM)
-    start, end = int(_WARMUP_END * steps), math.ceil(_PRUNING_END * steps)
-    pruner = GradualPruner(
-        model,
-        optimizer,
-        density,
-        start=start,
-        end=end,
-        every=math.ceil((end - start) / _MAX_PRUNINGS),
-        include=lambda name, _: name in pruned,
-        score="gradient",
-        budget="model",
-    )
-    with tqdm(range(steps), "Pruning", unit="step", disable=not progress) as bar:
-        for step, batch in zip(bar, batches):
-            rate = min((step + 1) / (start + 1), 1, (steps - step) / (steps - end + 1))
-            optimizer.param_groups[0]["lr"] = lr * rate
-            optimizer.zero_grad()
-            loss = loss_of(model, batch, noisy_targets=step <= start)
-            loss.backward()
-            if not nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
-                raise RuntimeError(
-                    f"batch {step} gave a gradient that is not finite, at a loss of {loss.item()}. "
-                    "That step was not applied, and the model is only partly pruned"
-                )
-            optimizer.step()
-            pruner.step()
-            torch.clear_autocast_cache()  # or a caller's autocast would keep the first weights
-            bar.set_postfix_str(f"loss {loss.item():.3f}, {_kept(pruned):.1%} kept", refresh=False)
+    """`read` are the batches that were already taken from `stream`."""
+    with saver.saving(training):
+        done = training.step
+        stream.skip(max(done - len(read), 0))
+        batches = itertools.islice(itertools.chain(read[done:], stream), steps - done)
+        with tqdm(
+            batches, "Pruning", steps, initial=done, unit="step", disable=not progress
+        ) as bar:
+            for batch in bar:
+                try:
+                    loss = training.find_gradients(batch)
+                except Exception:
+                    stream.explain_failure(batch)
+                    raise
+                saver.update(training)
+                bar.set_postfix_str(f"loss {loss:.3f}, {training.density():.1%} kept", False)
 
 
-def _kept(layers: Mapping[str, Any]) -> float:
-    sizes = {layer: layer.in_features * layer.out_features for layer in layers.values()}
-    return sum(layer.layout.density * size for layer, size in sizes.items()) / sum(sizes.values())
+def _judge(
+    report: DistillReport,
+    model: nn.Module,
+    teacher: nn.Module,
+    converted: list[str],
+    stream: Stream,
+    reader: _reader.Reader,
+) -> None:
+    """Fills in the report's comparison. The run is over, so nothing that fails here may raise."""
+    try:
+        restore_dense_layers(teacher, converted)
+        held_out = stream.held_out()
+        report.is_held_out = bool(held_out) and not stream.has_leaked
+        report.compare = _compare.measure(model, teacher, reader, held_out or stream.take(4))
+        problem = damage(report.compare)
+    except Exception as error:
+        problem = f"distill has finished, but could not measure the model's quality: {error!r}"
+    if problem is not None:
+        warnings.warn(problem, stacklevel=4)
 
 
 def _check_trainable(model: nn.Module) -> None:
@@ -215,34 +251,3 @@ def _check_trainable(model: nn.Module) -> None:
                 f"{name} is {parameter.dtype}, in which small updates are lost: "
                 "call model.float() first, and cast it back afterwards"
             )
-
-
-def _layers_to_prune(
-    model: nn.Module, block: Pair, include: find_modules.Include, convolutions: bool
-) -> dict[str, Any]:
-    layers = find_modules.select(candidates(model, convolutions), include, "linear layer")
-    which = "that is included"
-    if include is None:
-        # Heads and poolers are small, or tied to the embeddings, and their errors go uncorrected.
-        spared = find_modules.heads(model)
-        for part in filter(find_modules.is_pretrained, model.modules()):
-            if stacked := _transformers_stacks(part):
-                spared |= set(part.modules()) - stacked
-        layers = {
-            name: x
-            for name, x in layers.items()
-            if x not in spared and (is_sparse(x) or all(map(ge, matrix_of(x).shape, block)))
-        }
-        which = f"of at least {block[0]} x {block[1]}{' in its stack' if spared else ''}"
-    if not layers:
-        has_more = len(candidates(model, True)) > len(candidates(model, convolutions))
-        remedy = ": convolutions=True prunes its 1 x 1 convolutions" if has_more else ""
-        raise ValueError(f"model must have a linear layer {which}, but has none{remedy}")
-    return layers
-
-
-def _transformers_stacks(model: nn.Module) -> set[nn.Module]:
-    """Every module in a `ModuleList` of a transformers model."""
-    owners = filter(find_modules.is_pretrained, model.modules())
-    stacks = {x for owner in owners for x in owner.modules() if isinstance(x, nn.ModuleList)}
-    return {x for stack in stacks for x in stack.modules()}

@@ -10,26 +10,35 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._convert import replace
 from .._convert.sparsify import sparsify
 from ._batches import Batch, Path, tensors
 from ._padding import Padding
 
 _TEMPERATURE = 2.0
 _HIDDEN_WEIGHT = 100.0  # at equal weights, the noisy gradient of a few logits would dominate
+_HIDDEN_WEIGHT_OF_ENCODER = 10.0  # a sentence embedding has as many features as a hidden state
 _TARGET_NOISE = 0.1
 
 
-def frozen_copy(model: nn.Module, pruned: Collection[str]) -> nn.Module:
-    """The teacher. On the CPU its `pruned` layers use our kernel, which is as fast or faster."""
+def frozen_copy(model: nn.Module, pruned: Collection[str]) -> tuple[nn.Module, list[str]]:
+    """The teacher, and its layers that now use our kernel, which on a CPU is as fast or faster."""
     # deepcopy refuses a weight that a hook computes, as under a pruning mask.
     attributes = (x for module in model.modules() for x in vars(module).values())
     computed = (x for x in attributes if isinstance(x, Tensor) and not x.is_leaf)
     teacher = copy.deepcopy(model, {id(x): x.detach().clone() for x in computed})
+    converted = []
     if all(parameter.is_cpu for parameter in model.parameters()):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Leave such a layer out")
-            sparsify(teacher, 16, 1.0, lambda name, _: name in pruned)
-    return teacher.eval().requires_grad_(False)
+            converted = sparsify(teacher, 16, 1.0, lambda name, _: name in pruned).converted
+    return teacher.eval().requires_grad_(False), converted
+
+
+def restore_dense_layers(teacher: nn.Module, converted: Collection[str]) -> None:
+    """Makes the teacher as fast as the model that it was copied from."""
+    layers = {name: teacher.get_submodule(name) for name in converted}
+    replace.replace(teacher, {x: replace.dense_like(name, x) for name, x in layers.items()})
 
 
 class DistillationLoss:
@@ -38,7 +47,6 @@ class DistillationLoss:
     def __init__(self, teacher: nn.Module, hidden_state_modules: Collection[str]) -> None:
         self._teacher, self._hidden_state_modules = teacher, hidden_state_modules
         self._gpus = list({x.device for x in teacher.parameters() if x.is_cuda})
-        self._generator = torch.Generator().manual_seed(0)
         problem = getattr(getattr(teacher, "config", None), "problem_type", None)
         self._is_single_label = problem in (None, "single_label_classification")
 
@@ -57,18 +65,14 @@ class DistillationLoss:
                     distance = _kl_divergence if self._are_logits(path, x) else _relative_error
                     x, target = (padding.rows(y, path).float() for y in (x, targets[path]))
                     if x.numel():
-                        yield distance(x, self._with_noise(target) if noisy_targets else target)
+                        yield distance(x, _with_noise(target) if noisy_targets else target)
 
         of_outputs, of_states = [*terms(outputs, target_outputs)], [*terms(states, target_states)]
         if not of_outputs:
             raise ValueError("no output of the model depends on the pruned layers in this batch")
         loss = torch.stack(of_outputs).mean()
-        return loss + _HIDDEN_WEIGHT * torch.stack(of_states).mean() if of_states else loss
-
-    def _with_noise(self, x: Tensor) -> Tensor:
-        factors = torch.empty_like(x, device="cpu")
-        factors.uniform_(1 - _TARGET_NOISE, 1 + _TARGET_NOISE, generator=self._generator)
-        return x * factors.to(x.device)
+        weight = _HIDDEN_WEIGHT_OF_ENCODER if ("sentence_embedding",) in outputs else _HIDDEN_WEIGHT
+        return loss + weight * torch.stack(of_states).mean() if of_states else loss
 
     def _are_logits(self, path: Path, x: Tensor) -> bool:
         """Whether the last dimension holds classes: not so in regression or segmentation."""
@@ -83,6 +87,10 @@ class DistillationLoss:
         }
         results = batch.run(model, hooks), states
         return [{path: x for path, x in tensors(y) if x.is_floating_point()} for y in results]
+
+
+def _with_noise(x: Tensor) -> Tensor:
+    return x * torch.empty_like(x).uniform_(1 - _TARGET_NOISE, 1 + _TARGET_NOISE)
 
 
 def _kl_divergence(logits: Tensor, target: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._convert.replace import candidates
 from ._batches import Batch, tensors
 from ._padding import Padding
+from ._ranks import Ranks
 
 
 class LayerRoles:
@@ -59,6 +60,11 @@ class LayerRoles:
             if name in self.unused and any(gradient.any() for gradient in gradients):
                 self.unused.remove(name)
         self._model.requires_grad_(False).zero_grad()
+
+    def agree(self, ranks: Ranks) -> None:
+        """Takes in what the other ranks have seen."""
+        for unused, final in ranks.gather((self.unused, self.final)):
+            self.unused, self.final = [x for x in self.unused if x in unused], self.final | final
 
     def hidden_state_modules(self, pruned: Collection[str]) -> list[str]:
         """The members of the outermost stacks around `pruned`, such as a transformer's blocks."""

@@ -42,6 +42,18 @@ def test_other_outputs_have_an_error_alone():
     assert "agreement" not in str(result)
 
 
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_r2_shows_a_constant_model_whose_error_is_small(shape):
+    def scores(values):
+        return Table(torch.tensor(values).view(shape).tolist(), "scores")
+
+    batches, reference = [torch.tensor([0, 1]), torch.tensor([2])], scores([99.0, 100.0, 101.0])
+    constant = ps.compare(scores([100.0] * 3), reference, batches)
+    assert constant.error < 0.01 and constant.r2 == pytest.approx(0)
+    assert ps.compare(scores([99.5, 100.0, 100.5]), reference, batches).r2 == pytest.approx(0.75)
+    assert ps.compare(reference, scores([0.1] * 3), batches).r2 is None
+
+
 def test_a_forbidden_class_is_no_error():
     model = Table([[0.0, -math.inf, 1.0]] * 3)
     result = ps.compare(model, model, [BATCH])

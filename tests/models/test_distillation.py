@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import popsparse_py as ps
-from popsparse_py.pruning import _batches, distill
+from popsparse_py.pruning import _stream, distill
 
 
 def mlp():
@@ -59,8 +59,8 @@ def test_each_form_of_batches_is_repeated_to_the_same_result(form):
 
 def test_only_the_start_of_a_long_generator_is_remembered():
     halves_of_a_gib = (torch.tensor(float(n)).expand(2**27) for n in range(4))
-    stream = _batches.repeated(halves_of_a_gib, torch.device("cpu"))
-    assert [next(stream).args[0][0] for _ in range(7)] == [0, 1, 2, 3, 0, 1, 0]
+    passes = _stream._passes(halves_of_a_gib)
+    assert [[x[0] for x in next(passes)] for _ in range(3)] == [[0, 1, 2, 3], [0, 1], [0, 1]]
 
 
 def test_modes_flags_and_input_are_left_as_they_were(capsys):

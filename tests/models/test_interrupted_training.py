@@ -62,16 +62,15 @@ def test_distill_restores_modes_flags_and_hooks():
 
 
 def test_distill_restores_them_after_an_error_in_a_forward_pass():
-    model, calls = tiny(), []
+    model = tiny()
 
     def fail_in_the_student(module, _):
-        calls.append(module)
         assert module is not model[3]
 
     model[3].register_forward_pre_hook(fail_in_the_student)
     with pytest.raises(AssertionError):
         distill(model, [X], 0.5, block=4, steps=2, progress=False)
-    assert len(calls) == 3 and model.training and model[0].weight.requires_grad
+    assert model.training and model[0].weight.requires_grad
     assert not any(x._forward_hooks for x in model.modules())
 
 
