@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from . import attention, cuda, linear, matmul, scaling, topk
+from . import attention, cuda, interop, linear, matmul, scaling, topk
 from .runner import Rows
 
 
@@ -21,6 +21,7 @@ SUITES = {
     "density": Suite(linear.DENSITY, slow=True, rounds=5),
     "elements": Suite(matmul.ELEMENTS),
     "experts": Suite(matmul.EXPERTS),
+    "flex": Suite(interop.FLEX, slow=True),
     "linear": Suite(linear.LINEAR),
     "models": Suite(linear.MODELS, slow=True),
     "options": Suite(attention.OPTIONS),
@@ -28,4 +29,5 @@ SUITES = {
     "scaling": Suite(scaling.SCALING),
     "selection": Suite(topk.SELECTION, slow=True),
     "sweep": Suite(scaling.SWEEP, slow=True),
+    "varlen": Suite(interop.VARLEN),
 }

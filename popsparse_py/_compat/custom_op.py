@@ -18,6 +18,7 @@ _SCHEMA_TYPES = {
     "int": "SymInt",
     "list[Tensor]": "Tensor[]",
     "list[Tensor | None]": "Tensor?[]",
+    "list[Scalar]": "Scalar[]",
     "list[int]": "SymInt[]",
     "list[str]": "str[]",
     "str": "str",

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
-from .versions import HAS_EXPORT, TORCH_VERSION
+from .versions import HAS_EXPORT, HAS_OPERATORS, TORCH_VERSION
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _RECORDING_MODES = ("FakeTensorMode", "ProxyTorchDispatchMode")
@@ -172,6 +172,16 @@ def disable_tracing_modes() -> Iterator[None]:
         del guard
 
 
+@contextlib.contextmanager
+def allow_vmap() -> Iterator[None]:
+    """Undoes what stops `vmap` in `disable_tracing_modes`, and in an op under a dispatch mode."""
+    with contextlib.ExitStack() as stack:
+        for end in ("Front", "Back") if HAS_OPERATORS else ():
+            key = getattr(torch._C.DispatchKey, f"FuncTorchDynamicLayer{end}Mode")
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
 def values_of(tensor: Tensor) -> Tensor | None:
     """Returns a real tensor with these values, to read under `disable_tracing_modes`, or None.
 
@@ -187,6 +197,11 @@ def values_of(tensor: Tensor) -> Tensor | None:
             return inner.movedim(outer_maps + functorch.maybe_get_bdim(tensor), outer_maps)
     is_traced = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return None if is_traced or tensor.device.type in ("meta", "ipu") else tensor
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether it varies along a dimension of `vmap`. Dynamo can trace this."""
+    return torch._C._functorch.is_batchedtensor(tensor)
 
 
 def require(conditions: Tensor, fault: str) -> None:

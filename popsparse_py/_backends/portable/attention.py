@@ -6,7 +6,7 @@ The blocks to gather are a selection's, or else the layout's. Chunks bound the m
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from ..._layout.index import BlockIndex
 from ..interface import AttentionOptions, acc_dtype
 from . import blocks, non_finite, recompute, score_mods
 from .kv_gather import ChunkGather, GatherPlan
+from .program import Program
 from .score_mods import MASKED
 
 _DIFFERENTIABLE = ("scale_tensor", "relative_bias", "bias", "sinks")
@@ -24,7 +25,12 @@ _NO_TENSORS: Any = dict.fromkeys(_DIFFERENTIABLE + _CONSTANT)
 
 
 def attend(
-    index: BlockIndex, options: AttentionOptions, is_traced: bool, isolates: bool, *qkv: Tensor
+    index: BlockIndex,
+    options: AttentionOptions,
+    program: Program | None,
+    is_traced: bool,
+    isolates: bool,
+    *qkv: Tensor,
 ) -> list[Tensor]:
     """The results of `score_mods.finish`. The batch and the layout must not be empty.
 
@@ -34,17 +40,24 @@ def attend(
     q, k, v = (recompute.upcast_for_grad(x).contiguous() for x in qkv) if is_traced else qkv
     operands = {"q": q, "k": k, "v": v, **_tensors(options, _DIFFERENTIABLE)}
     constants = _tensors(options, _CONSTANT)
-    plan = GatherPlan(operands, index, options, is_traced)
+    captured = {f"captured {n}": x for n, x in enumerate(program.tensors if program else ())}
+    for name, x in captured.items():
+        is_operand = x.is_floating_point() and non_finite.may_need_grad([x])
+        (operands if is_operand else constants)[name] = x
+    dtypes = {name: x.dtype for name, x in captured.items()}
+    plan = GatherPlan(operands, index, options, is_traced, program.width() if program else 1)
     # `chunks` lives until the backward pass, for which only autograd may keep tensors.
     scalars = options._replace(**_NO_TENSORS) if constants or len(operands) > 3 else options
-    constant_names = list(constants)
+    bare, constant_names = program and program._replace(tensors=[]), list(constants)
 
     def chunks(*tensors: Any) -> Iterator[recompute.Chunk]:
-        own = scalars._replace(**dict(zip(constant_names, tensors))) if tensors else scalars
+        given = dict(zip(constant_names, tensors))
+        own = _with_options(scalars, given)
+        bind = functools.partial(_with_captured, bare, dtypes, given)
         codes = None if own.seed is None else score_mods.dropout_codes(own.seed, plan.sizes)
         for spec in plan.chunks:
             gather = ChunkGather(plan, spec, own)
-            function = functools.partial(_attend_chunk, gather, own, codes, isolates)
+            function = functools.partial(_attend_chunk, gather, own, bind, codes, isolates)
             inputs = [gather.index_into(name) for name in plan.shapes]
             yield recompute.Chunk(function, inputs, inputs[:1] * (1 + own.returns_lse))
 
@@ -69,17 +82,34 @@ def _tensors(options: AttentionOptions, names: Sequence[str]) -> dict[str, Tenso
     return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
 
 
+def _with_options(options: AttentionOptions, tensors: dict[str, Any]) -> AttentionOptions:
+    own = {name: x for name, x in tensors.items() if name in _NO_TENSORS}
+    return options._replace(**own) if own else options
+
+
+def _with_captured(
+    program: Program | None,
+    dtypes: dict[str, torch.dtype],
+    constants: dict[str, Tensor],
+    operands: dict[str, Tensor],
+) -> Program | None:
+    """Gives a program its tensors back. Those that are operands have been upcast."""
+    given = {**constants, **operands}
+    return program and program._replace(tensors=[given[x].to(dtypes[x]) for x in dtypes])
+
+
 def _attend_chunk(
     gather: ChunkGather,
     options: AttentionOptions,
+    bind: Callable[[dict[str, Tensor]], Program | None],
     codes: tuple[Tensor, Tensor] | None,
     isolates: bool,
     *inputs: Tensor,
 ) -> Sequence[Tensor]:
     given: Any = dict(zip(gather.plan.shapes, inputs))
     q, k, v = given.pop("q"), given.pop("k"), given.pop("v")
-    options = options._replace(**given) if given else options
-    run: Any = functools.partial(_attend, gather, options, codes)
+    options = _with_options(options, given)
+    run: Any = functools.partial(_attend, gather, options, bind(given), codes)
     needs_grad = non_finite.may_need_grad(inputs)
     # Even finite garbage could overflow in the backward pass.
     unused = gather.unused_keys(options.key_mask) if needs_grad or gather.plan.is_traced else None
@@ -93,6 +123,7 @@ def _attend_chunk(
 def _attend(
     gather: ChunkGather,
     options: AttentionOptions,
+    program: Program | None,
     codes: tuple[Tensor, Tensor] | None,
     q: Tensor,
     k: Tensor,
@@ -103,7 +134,7 @@ def _attend(
     scale = options.scale if options.scale_tensor is None else options.scale_tensor
     with autocast.off(q):
         products = gather.multiply(gather.by_row(q * scale), k.transpose(3, 4))
-    scores = gather.mask(score_mods.apply(products, gather, options, masks_nan))
+    scores = gather.mask(score_mods.apply(products, gather, options, program, masks_nan))
     # The lowest finite maximum avoids inf - inf in an empty row.
     maxima = scores.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)
     weights = (scores - maxima).exp()

@@ -33,8 +33,14 @@ class GatherPlan:
     """The sizes of a call, and its chunks. It holds no tensor."""
 
     def __init__(
-        self, operands: dict[str, Tensor], index: BlockIndex, options: Any, is_traced: bool
+        self,
+        operands: dict[str, Tensor],
+        index: BlockIndex,
+        options: Any,
+        is_traced: bool,
+        score_width: int,  # the elements that a `score_mod` holds for each score
     ) -> None:
+        self._per_score = _COPIES_OF_SCORES * score_width
         self.shapes = {name: (*x.shape[:1], *map(int, x.shape[1:])) for name, x in operands.items()}
         self.index, self.device, self.is_traced = index, operands["q"].device, is_traced
         batch, heads, queries, _ = self.shapes["q"]
@@ -67,7 +73,7 @@ class GatherPlan:
         queries = len(batch) * len(heads) * height
         copies = -(-len(heads) // self.gqa_size) if self.heads_share else len(heads)
         copies *= 1 if self.batch_shares else len(batch)
-        return queries * dims, width * (copies * dims + _COPIES_OF_SCORES * queries)
+        return queries * dims, width * (copies * dims + self._per_score * queries)
 
 
 class ChunkGather:
@@ -102,7 +108,7 @@ class ChunkGather:
             return self._q_index if name == "q" else self._kv_index
         if name == "bias":
             return self._score_index(shape)
-        return SliceIndex(self._spec.heads) if shape else SliceIndex()
+        return SliceIndex(self._spec.heads) if name in ("relative_bias", "sinks") else SliceIndex()
 
     def at(self, x: Tensor) -> Tensor:
         """The bias is an operand, so it has been gathered already, into five dimensions."""
@@ -118,6 +124,12 @@ class ChunkGather:
         slots = blocks.clamp(self._coordinate(3) + starts, 0, 2 * reach)
         heads = self._along(1, range(table.shape[0]))
         return GatherIndex(table.shape, (heads, slots)).take(table)
+
+    def masked(self, like: Tensor) -> Tensor | None:
+        return self._masked
+
+    def kept_positions(self, queries: Tensor, keys: Tensor) -> Sequence[Tensor]:
+        return queries, keys
 
     def unused_keys(self, key_mask: Tensor | None) -> Tensor | None:
         """Bool: gathered keys that only fill a row, or that `key_mask` masks for all who share."""

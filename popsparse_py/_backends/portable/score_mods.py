@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Protocol, Sequence
 
@@ -9,7 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..._compat import autocast
 from ..interface import AttentionOptions, AttentionOutput, acc_dtype
+from . import blocks, non_finite
+from .program import KEY, QUERY, Program, without_gradient
 
 MASKED = -float("inf")
 
@@ -25,6 +29,15 @@ class ScoreIndexer(Protocol):
     def relative(self, table: Tensor, options: AttentionOptions) -> Tensor:
         """The entries of `relative_bias`."""
 
+    def masked(self, like: Tensor) -> Tensor | None:
+        """Bool: the slots that the layout or the selection masks, if any."""
+
+    def kept_positions(self, queries: Tensor, keys: Tensor) -> Sequence[Tensor]:
+        """The scores' queries and keys. In a trace, masked slots get those of a kept one.
+
+        A trace cannot check an index, and PopART's gradient of `where` lets NaN through.
+        """
+
 
 def may_mask(options: AttentionOptions) -> bool:
     """Whether `apply` has a mask or a bias to apply."""
@@ -33,17 +46,24 @@ def may_mask(options: AttentionOptions) -> bool:
 
 
 def apply(
-    products: Tensor, indexer: ScoreIndexer, options: AttentionOptions, masks_nan: bool = False
+    products: Tensor,
+    indexer: ScoreIndexer,
+    options: AttentionOptions,
+    program: Program | None,
+    masks_nan: bool = False,
 ) -> Tensor:
     """Turns scaled products into scores. With `masks_nan`, a bias of `-inf` also masks a NaN."""
 
     def add(bias: Tensor) -> Tensor:
         return (torch.where(bias == MASKED, 0.0, scores) if masks_nan else scores) + bias
 
-    if not options.softcap and not may_mask(options):
+    if program is None and not options.softcap and not may_mask(options):
         return products
     # Half precision has too little range for a bias that stands in for a mask.
     scores = products.to(acc_dtype(products.dtype))
+    masks = _sample_masks(indexer, options)
+    if program is not None:
+        scores = _run(program, scores, indexer, masks)
     if options.softcap:
         scores = (scores / options.softcap).tanh() * options.softcap
     if options.relative_bias is not None:
@@ -52,13 +72,37 @@ def apply(
         # A broadcast bias sums many gradients, which half precision could not hold.
         bias = options.bias.to(scores.dtype) if options.bias_requires_grad else options.bias
         scores = add(indexer.at(bias).to(scores.dtype))
+    for mask in masks:
+        scores = scores.masked_fill(mask, MASKED)
+    return scores
+
+
+def _sample_masks(indexer: ScoreIndexer, options: AttentionOptions) -> list[Tensor]:
+    masks = []
     if options.key_mask is not None:
-        scores = scores.masked_fill(~indexer.at(options.key_mask.unsqueeze(1).unsqueeze(2)), MASKED)
+        masks.append(~indexer.at(options.key_mask.unsqueeze(1).unsqueeze(2)))
     if options.q_segments is not None and options.k_segments is not None:
         of_queries = indexer.at(options.q_segments.unsqueeze(1).unsqueeze(3))
         of_keys = indexer.at(options.k_segments.unsqueeze(1).unsqueeze(2))
-        scores = scores.masked_fill(of_queries != of_keys, MASKED)
-    return scores
+        masks.append(of_queries != of_keys)
+    return masks
+
+
+def _run(program: Program, scores: Tensor, indexer: ScoreIndexer, masks: list[Tensor]) -> Tensor:
+    @functools.lru_cache(1)
+    def masked() -> Tensor | None:
+        found = [x for x in (indexer.masked(scores), *masks) if x is not None]
+        return functools.reduce(torch.logical_or, found) if found else None
+
+    positions = [
+        indexer.at(blocks.arange(0, size, scores).view([-1 if n == axis else 1 for n in range(4)]))
+        for axis, size in enumerate(indexer.sizes)
+    ]
+    if program.tensors and program.reads(QUERY) and program.reads(KEY):
+        positions[2:] = indexer.kept_positions(*positions[2:])
+    given = without_gradient(scores, masked()) if non_finite.may_need_grad([scores]) else scores
+    with autocast.off(scores):
+        return program.run([given, *positions], masked).to(scores.dtype).expand_as(scores)
 
 
 def finish(out: Tensor, lse: Tensor, options: AttentionOptions, dtype: torch.dtype) -> list[Tensor]:

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from torch import Tensor
 
 from ... import _backends
 from ..._backends.interface import AttentionOptions, TopKConfig
 from ..._backends.portable.blocks import is_export_or_ipu_trace
-from ..._compat import tracing
+from ..._backends.portable.program import KEY, QUERY
 from ...layout import Layout
 from ...patterns import Pattern
 from ...selection import Selection, TopK
 from .. import dispatch
 from ..export import keep_kernels, onnx_attention
 from ..topk.select import block_indices
-from . import checks, layout_cache, unfused
-from .function import Attention, returned
+from . import checks, function, layout_cache
 from .offsets import Offsets, check_offsets
+from .score_mod import function as modified
+from .score_mod import trace
 
 
 def attention(
@@ -37,14 +38,16 @@ def attention(
     softcap: float | None = None,
     relative_bias: Tensor | None = None,
     sinks: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
     select: Selection | TopK | None = None,
     return_lse: bool = False,
 ) -> Any:
     """Computes `softmax(q @ k.mT * scale + bias) @ v` over the unmasked elements only.
 
-    A score is scaled, then capped, and then gets `relative_bias` and `bias`. All the arguments
-    combine, and every tensor of floats gets a gradient. A query with no unmasked key gives zeros
-    and zero gradients. A masked key or value has no effect, even if it is NaN or infinite.
+    A score is scaled, passed through `score_mod`, capped, and then gets `relative_bias` and `bias`.
+    All the arguments combine, and every tensor of floats gets a gradient. A query with no unmasked
+    key gives zeros and zero gradients. A masked key or value has no effect, even if it is NaN or
+    infinite.
 
     Args:
         q: Queries, `[B, H, Lq, D]`, in float32, float16, bfloat16 or float64, with any strides.
@@ -62,13 +65,16 @@ def attention(
         dropout_p: The probability of dropping a weight. It always applies, so pass 0 in
             evaluation. The mask follows `torch.manual_seed`, alike on `cpu` and `portable`.
         q_offset: The position of the first query: a number, or integers `[B]`. Patterns,
-            `relative_bias` and `TopK` read it, and require it when `Lq != Lk`; `full()` does
-            not. Otherwise the default is `k_offset`.
+            `relative_bias`, `TopK` and a `score_mod` that reads positions use it, and require it
+            when `Lq != Lk`; `full()` does not. Otherwise the default is `k_offset`.
         k_offset: The position of the first key, in the same form.
         softcap: A positive `c`, which turns each score `s` into `c * tanh(s / c)`.
         relative_bias: Floats `[H or 1, 2R + 1]`. The score from position `i` to position `j`
             gets entry `R + clamp(j - i, -R, R)`.
         sinks: Floats `[H]`. `exp(sinks[h])` is added to the softmax denominator of each row.
+        score_mod: `score_mod(score, batch, head, i, j)` gives the new score from position `i` to
+            position `j`, as in FlexAttention. It is written for 0-d tensors, and may index the
+            tensors that it captures, which get gradients.
         select: A `Selection`, or a `TopK` that makes one. Keys in other blocks are masked.
         return_lse: Whether to return the log-sum-exp too.
 
@@ -101,17 +107,21 @@ def attention(
         raise TypeError(f"select must be a Selection or a TopK, got {type(select).__name__}")
     topk = select._config() if isinstance(select, TopK) else None
     needed = relative_bias is not None or topk is not None
-    starts = check_offsets(q_offset, k_offset, q, k, mask, needed, needed or select is not None)
+    allowed = needed or select is not None or score_mod is not None
+    starts = check_offsets(q_offset, k_offset, q, k, mask, needed, allowed)
+    program = None if score_mod is None else trace.score_mod(score_mod, q, k, starts)
+    if program is not None and q_offset is None and trace.reads(program, QUERY, KEY):
+        check_offsets(q_offset, k_offset, q, k, mask, True, True)
     scoring = bias, scale, dropout_p, softcap, relative_bias, sinks
     options = checks.options(q, k, starts, key_mask, segment_ids, *scoring, return_lse)
     if key_mask is not None and is_export_or_ipu_trace():
         q = checks.nan_if_additive(q, key_mask)
     if isinstance(select, Selection):
         options = checks.with_selection(options, select._indices, select._block, q, k)
-    return _attend(q, k, v, mask, starts, options, topk)
+    return attend(q, k, v, mask, starts, options, topk, program)
 
 
-def _attend(
+def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -119,11 +129,12 @@ def _attend(
     starts: Offsets,
     options: AttentionOptions,
     topk: TopKConfig | None,
+    program: trace.Traced | None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     if dispatch.custom_ops_unavailable():
-        return dispatch.call_outside_dynamo(_attend, q, k, v, mask, starts, options, topk)
+        return dispatch.call_outside_dynamo(attend, q, k, v, mask, starts, options, topk, program)
     backend = _backends.name_for(q)
-    if backend == "portable" and keep_kernels.covers(mask, options, topk):
+    if backend == "portable" and program is None and keep_kernels.covers(mask, options, topk):
         return keep_kernels.attention(q, k, v, mask, starts, options, topk)
     if backend == "portable" and onnx_attention.covers(mask, options, topk):
         return onnx_attention.attention(q, k, v, mask, starts, options)
@@ -135,12 +146,6 @@ def _attend(
         options = checks.with_selection(options, indices, (topk.height, topk.width), q, k)
     if options.block_indices is not None and is_export_or_ipu_trace():
         q = checks.nan_if_over_budget(q, options.block_indices)
-    inputs = q, k, v, options.scale_tensor, options.relative_bias, options.bias, options.sinks
-    if tracing.is_compiling():
-        return dispatch.runner(Attention, backend, *inputs)(layout, backend, q, k, v, *options)
-    kernels = _backends.load(backend)
-    if not kernels.supports_fused_attention(q, v, layout._index, options):
-        return returned(unfused.attention(q, k, v, layout, options, backend))
-    if dispatch.needs_grad(*inputs) and backend in _backends.NATIVE:
-        return Attention.apply(layout, backend, q, k, v, *options)
-    return returned(kernels.attention(q, k, v, layout._index, options))
+    if program is not None:
+        return modified.attention(layout, backend, q, k, v, options, program)
+    return function.attend(layout, backend, q, k, v, options)

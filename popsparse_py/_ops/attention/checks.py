@@ -19,7 +19,7 @@ from ..._utils import checks
 from ...layout import Layout
 from ...patterns import Pattern
 from .. import dispatch
-from .offsets import Offsets
+from .offsets import FROM_ZERO, Offsets
 
 _NO_OPTIONS = AttentionOptions()._asdict()  # torch 2.0 cannot compile a named tuple's defaults
 _SELECTION = AttentionOptions._fields.index("block_indices")
@@ -135,6 +135,10 @@ def options(
             raise TypeError(f"return_lse must be True or False, got {return_lse!r}")
         fields["returns_lse"] = True
     return AttentionOptions(*fields.values())
+
+
+def plain_options(q: Tensor, k: Tensor, scale: Any, return_lse: bool) -> AttentionOptions:
+    return options(q, k, FROM_ZERO, None, None, None, scale, 0.0, None, None, None, return_lse)
 
 
 def with_selection(

@@ -25,6 +25,20 @@ def returned(results: AttentionOutput) -> Tensor | tuple[Tensor, Tensor]:
     return results.out if results.lse is None else (results.out, results.lse)
 
 
+def attend(
+    layout: Layout, backend: str, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+) -> Tensor | tuple[Tensor, Tensor]:
+    inputs = q, k, v, options.scale_tensor, options.relative_bias, options.bias, options.sinks
+    if tracing.is_compiling():
+        return dispatch.runner(Attention, backend, *inputs)(layout, backend, q, k, v, *options)
+    kernels = _backends.load(backend)
+    if not kernels.supports_fused_attention(q, v, layout._index, options):
+        return returned(unfused.attention(q, k, v, layout, options, backend))
+    if dispatch.needs_grad(*inputs) and backend in _backends.NATIVE:
+        return Attention.apply(layout, backend, q, k, v, *options)
+    return returned(kernels.attention(q, k, v, layout._index, options))
+
+
 class Attention(torch.autograd.Function):
     """Takes the options flattened, since autograd sees only tensors that are direct arguments."""
 
@@ -62,12 +76,12 @@ class Attention(torch.autograd.Function):
             call = layout, backend, wanted, tensors, AttentionOptions(*fields)
             found = _NoSecondDerivative.apply(call, *tensors, *fields)
         else:
-            found = _gradients(layout, backend, wanted, tensors, AttentionOptions(*fields))
+            found = gradients(layout, backend, wanted, tensors, AttentionOptions(*fields))
         by_name = dict(zip(wanted, found))
         return tuple([by_name.get(name) for name in _INPUTS])
 
 
-def _gradients(
+def gradients(
     layout: Layout, backend: str, wanted: list[str], tensors: list[Any], options: AttentionOptions
 ) -> list[Tensor]:
     """The gradient of each input that `wanted` names."""
@@ -98,7 +112,7 @@ class _NoSecondDerivative(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Any, *tensors: Any) -> tuple[Tensor, ...]:
-        return tuple(_gradients(*call))
+        return tuple(gradients(*call))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> None:
@@ -107,18 +121,24 @@ class _NoSecondDerivative(torch.autograd.Function):
         )
 
 
-def _fake(layout: Tensor, backend: str, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Any:
+def fake(layout: Tensor, backend: str, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Any:
     rows, dtype = q.shape[:3], acc_dtype(q.dtype)
     lse = [q.new_empty(rows, dtype=dtype)] if options.returns_lse else []
     return [q.new_empty((*rows, v.shape[3])), q.new_empty((*rows, 2), dtype=dtype), *lse]
 
 
-@custom_op(_fake)
+@custom_op(fake)
 def _attention_operator(
     layout: Tensor, backend: str, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
 ) -> list[Tensor]:
+    return results_of(Layout._of_handle(layout), backend, q, k, v, options)
+
+
+def results_of(
+    mask: Layout, backend: str, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+) -> list[Tensor]:
     """The fields of `AttentionOutput`, without `lse` if there is none."""
-    kernels, mask = _backends.load(backend), Layout._of_handle(layout)
+    kernels = _backends.load(backend)
     if kernels.supports_fused_attention(q, v, mask._index, options):
         results = kernels.attention(q, k, v, mask._index, options)
     else:
@@ -137,5 +157,5 @@ def _fake_backward(layout: Tensor, backend: str, wanted: Any, tensors: Any, opti
 def _attention_backward_operator(
     layout: Tensor, backend: str, wanted: list[str], saved: list[Tensor], options: AttentionOptions
 ) -> list[Tensor]:
-    grads = _gradients(Layout._of_handle(layout), backend, wanted, saved, options)
+    grads = gradients(Layout._of_handle(layout), backend, wanted, saved, options)
     return [x.contiguous() for x in grads]

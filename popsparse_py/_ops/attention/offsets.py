@@ -67,7 +67,7 @@ def check_offsets(
             raise ValueError(
                 f"a layout takes no offsets, got q_offset={q_offset} and k_offset={k_offset}: "
                 "give them to Layout.from_pattern, or pass the pattern itself. With a layout, "
-                "they apply only to relative_bias and select"
+                "they apply only to relative_bias, score_mod and select"
             )
     elif q_offset is None and queries != keys and (needed or must_read):
         aligned = col + keys - queries if cols is None else f"k_offset + {keys - queries}"

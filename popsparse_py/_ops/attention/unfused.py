@@ -7,8 +7,10 @@ is traced for another runtime.
 from __future__ import annotations
 
 import functools
+from typing import Sequence
 
 import numpy as np
+import torch
 from torch import SymInt, Tensor
 
 from ..._backends.interface import AttentionOptions, AttentionOutput, acc_dtype
@@ -16,6 +18,7 @@ from ..._backends.ipu.ops import require_elements, zeros
 from ..._backends.portable import attention as gathering
 from ..._backends.portable import blocks, layout_lookup, non_finite, score_mods
 from ..._backends.portable.matmul_softmax import logsumexp
+from ..._backends.portable.program import Program
 from ..._backends.portable.score_mods import MASKED
 from ..._compat.tracing import running_on_ipu
 from ..._layout.index import BlockIndex
@@ -25,7 +28,13 @@ from ..softmax import softmax
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: AttentionOptions, backend: str
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: Layout,
+    options: AttentionOptions,
+    backend: str,
+    program: Program | None = None,
 ) -> AttentionOutput:
     index, selects = layout._index, options.block_indices is not None
     if running_on_ipu():
@@ -36,12 +45,13 @@ def attention(
     is_traced = blocks.is_export_or_ipu_trace() or isinstance(q.shape[0], SymInt)
     gathers = (selects or (backend == "portable" and not is_traced)) and layout.num_blocks
     if not (gathers and q.shape[0]):
-        attend = functools.partial(_in_three_steps, layout, options, backend)
+        attend = functools.partial(_in_three_steps, layout, options, program, backend)
     elif not is_traced and (q.shape[2] < k.shape[2] or non_finite.can_branch(q)):
         # Each chunk screens its own keys, which may be few of those in a KV cache.
-        return score_mods.as_output(*gathering.attend(index, options, False, True, q, k, v))
+        results = gathering.attend(index, options, program, False, True, q, k, v)
+        return score_mods.as_output(*results)
     else:
-        attend = functools.partial(gathering.attend, index, options, is_traced, False)
+        attend = functools.partial(gathering.attend, index, options, program, is_traced, False)
     masks = selects or score_mods.may_mask(options) or not layout_lookup.keeps_all(index)
     if masks and backend != "ipu" and not running_on_ipu():  # PopTorch cannot test for NaN
         return score_mods.as_output(*non_finite.isolate(attend, q, k, v))
@@ -49,7 +59,13 @@ def attention(
 
 
 def _in_three_steps(
-    layout: Layout, options: AttentionOptions, backend: str, q: Tensor, k: Tensor, v: Tensor
+    layout: Layout,
+    options: AttentionOptions,
+    program: Program | None,
+    backend: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
 ) -> list[Tensor]:
     dtype = q.dtype if backend == "ipu" else acc_dtype(q.dtype)  # of the two products
     mapping = BatchHeadMapping(q, layout._index)
@@ -59,7 +75,8 @@ def _in_three_steps(
     queries, keys, values = (mapping.fold(x.to(dtype)) for x in (q, k, v))
     scale = options.scale if options.scale_tensor is None else options.scale_tensor.to(dtype)
     products = sddmm(queries * scale, keys.transpose(2, 3), layout, backend)
-    scores = score_mods.apply(mapping.unflatten(products), mapping, options).reshape(products.shape)
+    scores = score_mods.apply(mapping.unflatten(products), mapping, options, program)
+    scores = scores.reshape(products.shape)
     weights = softmax(scores, layout, backend).to(dtype)
     if options.dropout_p:
         weights = score_mods.dropout(mapping.unflatten(weights), mapping, options)
@@ -130,6 +147,18 @@ class BatchHeadMapping:
         stacked = spread.reshape(batch, heads, groups * count, height, width)
         return stacked.index_select(2, chosen)
 
+    def masked(self, like: Tensor) -> Tensor | None:
+        if not len(self.index.tiles):
+            return None
+        return blocks.table(self.index, "masked slots", lambda index: ~index.kept(), like)
+
+    def kept_positions(self, queries: Tensor, keys: Tensor) -> Sequence[Tensor]:
+        masked = self.masked(keys) if blocks.is_export_or_ipu_trace() else None
+        if masked is None:
+            return queries, keys
+        firsts = blocks.table(self.index, _first_kept, _first_kept, keys)
+        return [torch.where(masked, firsts[n], x) for n, x in enumerate((queries, keys))]
+
     def _spread(self, x: Tensor) -> Tensor:
         """`[B or 1, H or 1, a, b]` as `[sharing batch or 1, sharing heads or 1, G, a, b]`.
 
@@ -141,6 +170,13 @@ class BatchHeadMapping:
             return x.transpose(0, 1)[None]
         heads = x.shape[1] if x.shape[0] == 1 else self.heads
         return x.expand(-1, heads, -1, -1).flatten(0, 1)[None, None]
+
+
+def _first_kept(index: BlockIndex) -> np.ndarray:
+    """`[2, blocks, 1, 1]`: the row and the column of each block's first kept element."""
+    _, *lines = index.coordinates()
+    within = np.divmod(index.kept().reshape(index.num_blocks, -1).argmax(1), index.block[1])
+    return (np.stack(lines) * np.array(index.block)[:, None] + within)[:, :, None, None]
 
 
 def _diagonals(index: BlockIndex) -> tuple[np.ndarray, np.ndarray]:
