@@ -9,7 +9,7 @@ import sys
 from typing import Any, Sequence
 
 from .. import __version__, _backends, ipu
-from . import bench, demo, info, show
+from . import bench, check_ipu, demo, info, show
 
 
 def _build_ipu(arguments: argparse.Namespace) -> None:
@@ -21,6 +21,7 @@ def _build_ipu(arguments: argparse.Namespace) -> None:
 _COMMANDS: dict[str, tuple[Any, Any]] = {
     "bench": (bench.run, bench.configure),
     "build-ipu": (_build_ipu, None),
+    "check-ipu": (check_ipu.run, check_ipu.configure),
     "demo": (demo.run, demo.configure),
     "info": (info.run, None),
     "show": (show.run, show.configure),

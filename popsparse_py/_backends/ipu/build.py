@@ -64,7 +64,7 @@ def load() -> Path:
         >>> ps.ipu.load().name
         'libpopsparse_py_ipu.so'
     """
-    sdk, compiler = _sdk_version(), os.environ.get("CXX") or "g++"
+    sdk, compiler = _sdk_version(), _compiler()
     source_hash = _source_hash()
     identity = source_hash, compiler, _compiler_version(compiler), sdk
     library = _cache_dir() / hashlib.sha256(repr(identity).encode()).hexdigest()[:32] / _LIBRARY
@@ -72,6 +72,17 @@ def load() -> Path:
         _build(library, compiler, source_hash)
     ctypes.CDLL(str(library))
     return library
+
+
+def describe() -> dict[str, str]:
+    """What decides the build of `load`, for a bug report."""
+    compiler = _compiler_version(_compiler()).decode(errors="replace").partition("\n")[0]
+    sdk = b" ".join(_sdk_version()).decode(errors="replace")
+    return {"popart": sdk, "compiler": compiler, "op sources": _source_hash()[:12]}
+
+
+def _compiler() -> str:
+    return os.environ.get("CXX") or "g++"
 
 
 def _cache_dir() -> Path:

@@ -1,0 +1,1 @@
+"""optimum-graphcore imports this, and reads it only to make options for hardware."""
