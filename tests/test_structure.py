@@ -15,9 +15,9 @@ LAYERS = [
     ("_layout",),
     ("_backends",),
     ("_ops",),
-    ("nn", "interop", "io", "distributed", "ipu"),
+    ("nn", "interop", "io", "distributed"),
     ("_convert",),
-    ("pruning", "hf", "onnx"),
+    ("pruning", "hf", "ipu", "onnx"),
     ("_bench",),
     ("_cli",),
 ]

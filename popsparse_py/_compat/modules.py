@@ -83,3 +83,8 @@ def copy_of_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
 def loading_swaps_tensors() -> bool:
     """Whether a parameter stays the same object even under `assign=True`."""
     return getattr(torch.__future__, "get_swap_module_params_on_conversion", bool)()
+
+
+def before_loading(module: nn.Module, hook: Any) -> None:
+    """Has `load_state_dict` call `hook(state, prefix, ...)` first. It is public from torch 2.5."""
+    module._register_load_state_dict_pre_hook(hook)

@@ -12,6 +12,7 @@ from .._compat import modules
 from ..layout import Layout
 from ..nn import _checkpoint, _copying, _int8
 from . import find_modules, hf_checkpoint, replace, tables
+from .transformers4 import pipelining
 
 # The entries of a layer's state that its replacement redefines. The others carry over.
 _REDEFINED = {"weight", "bias", "layout", "scale", "absmax", "_extra_state", *replace.MASK_NAMES}
@@ -81,6 +82,7 @@ def load_sparse(model: replace.Model, state_dict: Mapping[str, Tensor]) -> repla
     _keep_ties(replacements, paths, saved)
     replace.replace(model, replacements)
     model.load_state_dict(saved)
+    pipelining.prepare(model)
     return model
 
 

@@ -15,6 +15,7 @@ from ..nn import _copying, _int8, _weights, embedding
 from ..patterns import full
 from . import find_modules, replace, tables
 from .report import LayerReport, Report, bytes_of, model_bytes
+from .transformers4 import pipelining
 from .weight_readers import weight_readers
 
 _ALREADY_INT8 = "it is already int8"
@@ -77,6 +78,7 @@ def quantize(
     # Before the swap, since a filter can turn a warning into an error.
     _warn(report, _kind(dense, embeddings))
     replace.replace(model, replacements)
+    pipelining.prepare(model)
     return report
 
 

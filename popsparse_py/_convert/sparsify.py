@@ -14,6 +14,7 @@ from ..layout import Layout
 from ..nn import _copying, _weights
 from . import find_modules, replace, tables
 from .report import LayerReport, Report, bytes_of, model_bytes, nbytes
+from .transformers4 import pipelining
 from .weight_readers import weight_readers
 
 # Above this share of stored weights, the dense product is as fast as the sparse one.
@@ -114,6 +115,7 @@ def sparsify(
     _warn("some layers become larger", grown, "a smaller density or another block")
     _warn("some outputs lose every weight", emptied, "a greater density or a narrower block")
     replace.replace(model, replacements)
+    pipelining.prepare(model)
     return report
 
 
