@@ -129,7 +129,7 @@ def _attention_with_dropout() -> Problem:
 
         return _Operation(attend, operands)
 
-    problem = _operation(lambda *qkv: attention(*qkv, _WINDOW, dropout_p=share), **operands)
+    problem = _operation(lambda q, k, v: attention(q, k, v, _WINDOW, dropout_p=share), **operands)
     return problem._replace(reference=reference)
 
 
