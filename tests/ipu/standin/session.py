@@ -61,6 +61,7 @@ class Footprint(NamedTuple):
     op: str
     temporaries: int
     steps: int
+    pieces: int
 
 
 def footprints() -> list[Footprint]:

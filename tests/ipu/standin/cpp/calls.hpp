@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "exchange.hpp"
 #include "memory.hpp"
 #include "poplibs.hpp"
 
@@ -42,7 +43,7 @@ inline std::size_t ceilDiv(std::size_t a, std::size_t b) { return (a + b - 1) / 
 /// Counts a call, and adds the step in which `compute` fills `out`.
 inline void addCall(const std::string &name, poplar::program::Sequence &prog,
                     const std::vector<poplar::Tensor> &operands, const poplar::Tensor &out,
-                    std::function<Values()> compute, std::function<Load()> scratch = {}) {
+                    std::function<Values()> compute, std::function<Load()> scratch = {}, std::function<void(Traffic &)> exchange = {}) {
   for (const poplar::Tensor &operand : operands)
     require(operand.numElements(), name + " of an empty tensor");
   requireWriteable(out);
@@ -52,7 +53,7 @@ inline void addCall(const std::string &name, poplar::program::Sequence &prog,
     for (const double value : compute())
       (*cell++)->value = rounded(value, out.elementType());
   };
-  prog.add(Step{Step::Compute, operands, out, run, scratch});
+  prog.add(Step{Step::Compute, operands, out, run, scratch, exchange});
 }
 
 } // namespace standin

@@ -172,18 +172,18 @@ Tensor outputFor(Graph &graph, Type type, const Tensors &inputs) {
   const Tensor out = graph.addVariable(type, commonShape(inputs));
   poputil::mapTensorLinearly(graph, out);
   // The choice waits until the model of memory asks for it.
-  out.whole()->mapping = [&graph, inputs, size = out.numElements(), chosen = out.whole()->mapping,
-                          fullest = size_t(0)](Range range, Load &load) mutable {
+  out.whole()->mapping.like = [&graph, inputs, size = out.numElements(), chosen = Tensor(),
+                               fullest = size_t(0)]() mutable {
     if (!fullest) {
       fullest = SIZE_MAX;
       for (const Tensor &input : inputs)
         if (input.numElements() == size && !input.containsAliases()) {
           const Load own = elementsOf(graph, input);
           if (const size_t most = *std::max_element(own.begin(), own.end()); most < fullest)
-            fullest = most, chosen = alike(input);
+            fullest = most, chosen = input;
         }
     }
-    chosen(range, load);
+    return chosen;
   };
   return out;
 }
@@ -194,9 +194,17 @@ Load copiesFor(const Graph &graph, const Expr &root, const Tensors &inputs, cons
   const bool expands = root.kind == Expr::Select && operations(root) == 1;
   size_t bytes = 0;
   for (const Tensor &input : inputs)
-    if (input.numElements() < out.numElements() ? expands : !lieTogether(graph, input, out))
+    if (input.numElements() < out.numElements() ? expands : !lieTogether(input, out))
       bytes += graph.getTarget().getTypeSize(input.elementType());
   return scaled(elementsOf(graph, out), bytes);
+}
+
+Tensor broadcastTo(Tensor input, const Shape &shape) {
+  if (input.numElements() == 1)
+    input = input.reshape(Shape(shape.size(), 1));
+  for (unsigned axis = 0; axis < shape.size(); ++axis)
+    input = input.broadcast(shape[axis] / input.dim(axis), axis);
+  return input;
 }
 
 // One step, which is one operation or a fused expression.
@@ -207,12 +215,16 @@ void addMap(Graph &graph, const Expr &root, const Tensors &inputs, const Tensor 
   const auto compute = [=] {
     Tensors broadcast = inputs;
     for (Tensor &input : broadcast)
-      for (unsigned axis = 0; input.numElements() > 1 && axis < out.shape().size(); ++axis)
-        input = input.broadcast(out.dim(axis) / input.dim(axis), axis);
+      input = input.numElements() > 1 ? broadcastTo(input, out.shape()) : input;
     return evaluate(root, broadcast, out.numElements());
   };
+  const auto exchange = [=](Traffic &traffic) {
+    for (const Tensor &input : inputs)
+      if (input.numElements() < out.numElements() || !lieTogether(input, out))
+        traffic.addOperand(broadcastTo(input, out.shape()), out);
+  };
   addCall("map", prog, inputs, out, compute,
-          [=, &graph] { return copiesFor(graph, root, inputs, out); });
+          [=, &graph] { return copiesFor(graph, root, inputs, out); }, exchange);
 }
 
 // One operation at a time, each with a result of its own, or else in `target`.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "exchange.hpp"
+
 using poplar::Graph;
 using poplar::Tensor;
 using poplar::program::Program;
@@ -34,6 +36,22 @@ size_t sizeOfCode(const std::vector<const Step *> &steps) {
   return counted.size();
 }
 
+size_t piecesOf(const std::vector<const Step *> &steps, const Load &nothing) {
+  Traffic traffic{nothing, nothing};
+  for (const Step *step : std::set(steps.begin(), steps.end()))
+    if (step->exchange)
+      step->exchange(traffic);
+  return std::max(*std::max_element(traffic.sent.begin(), traffic.sent.end()),
+                  *std::max_element(traffic.received.begin(), traffic.received.end()));
+}
+
+size_t tileOf(const Tensor &tensor, size_t element) {
+  size_t tile = 0;
+  locate(tensor, {element, 0, {}},
+         [&](Variable &variable, const Patch &at) { tile = variable.mapping.tileOf(at.start); });
+  return tile;
+}
+
 // Those that a step writes in full. One that is written in part stays alive.
 Variables overwritten(const Step &step) {
   std::map<const Variable *, size_t> written;
@@ -49,26 +67,28 @@ Variables overwritten(const Step &step) {
 
 } // namespace
 
-Mapping inPieces(size_t rowLength, size_t piece) {
-  return [=](Range range, Load &load) {
-    for (size_t at = range.begin; at < range.end;) {
-      const size_t column = at % rowLength;
-      const size_t count = std::min({piece - column % piece, rowLength - column, range.end - at});
-      load.at(column / piece) += count;
-      at += count;
-    }
-  };
+Mapping alike(const Tensor &like) {
+  return {0, 0, false, [like] { return like; }};
 }
 
-Mapping alike(const Tensor &like) {
-  return [like](Range range, Load &load) {
-    like.visit(range, [&](Variable &variable, Range piece) { variable.mapping(piece, load); });
-  };
+void locate(const Tensor &tensor, const Patch &patch, const Tracer &tracer) {
+  tensor.trace(patch, [&](Variable &variable, const Patch &own) {
+    const Tensor like = variable.mapping.like ? variable.mapping.like() : Tensor();
+    like.valid() ? locate(like, own, tracer) : tracer(variable, own);
+  });
 }
 
 Load elementsOf(const Graph &graph, const Tensor &tensor) {
   Load load(graph.getTarget().getNumTiles());
-  alike(tensor)({0, tensor.numElements()}, load);
+  locate(tensor, Patch::of({0, tensor.numElements()}), [&](Variable &variable, Patch patch) {
+    const size_t run = patch.takeRuns(false);
+    patch.forEach([&](size_t first, size_t) {
+      for (size_t at = first, count; at < first + run; at += count) {
+        count = std::min(variable.mapping.restOfTile(at), first + run - at);
+        load.at(variable.mapping.tileOf(at)) += count;
+      }
+    });
+  });
   return load;
 }
 
@@ -85,14 +105,11 @@ Load &operator+=(Load &sum, const Load &load) {
   return sum;
 }
 
-bool lieTogether(const Graph &graph, const Tensor &a, const Tensor &b) {
+bool lieTogether(const Tensor &a, const Tensor &b) {
   constexpr size_t kSamples = 16, kScatter = 2654435761;
   for (size_t sample = 1; sample <= kSamples; ++sample) {
     const size_t element = sample * kScatter % a.numElements();
-    Load ofA(graph.getTarget().getNumTiles()), ofB = ofA;
-    alike(a)({element, element + 1}, ofA);
-    alike(b)({element, element + 1}, ofB);
-    if (ofA != ofB)
+    if (tileOf(a, element) != tileOf(b, element))
       return false;
   }
   return true;
@@ -108,8 +125,7 @@ Footprint footprintOf(const Graph &graph, const Program &program,
   Load constants = nothing;
   for (const Variable &variable : graph.variables())
     if (variable.size && variable.role != Role::Input && !results.count(&variable)) {
-      Load elements = nothing;
-      variable.mapping({0, variable.size}, elements);
+      const Load elements = elementsOf(graph, {const_cast<Variable &>(variable), {variable.size}});
       (variable.role == Role::Constant ? constants : temporaries[&variable]) +=
           scaled(elements, graph.getTarget().getTypeSize(variable.type));
     }
@@ -117,6 +133,7 @@ Footprint footprintOf(const Graph &graph, const Program &program,
   std::vector<const Step *> steps;
   unroll(program, steps);
   std::set<std::pair<const Step *, Variables>> seen;
+  std::map<const Step *, Variables> ends;
   size_t peak = 0;
   const auto add = [&](const Tensor &tensor) {
     for (const Variable *variable : tensor.variables())
@@ -135,11 +152,25 @@ Footprint footprintOf(const Graph &graph, const Program &program,
         bytes += temporaries[variable];
       peak = std::max(peak, *std::max_element(bytes.begin(), bytes.end()));
     }
-    for (const Variable *variable : overwritten(step))
+    if (!ends.count(&step))
+      ends[&step] = overwritten(step);
+    for (const Variable *variable : ends[&step])
       alive.erase(variable);
     std::for_each(step.reads.begin(), step.reads.end(), add);
   }
-  return {peak, sizeOfCode(steps)};
+  return {peak, sizeOfCode(steps), piecesOf(steps, nothing)};
 }
 
 } // namespace standin
+
+bool Tensor::isContiguous() const {
+  using namespace standin;
+  std::set<std::pair<const Variable *, size_t>> origins;
+  bool isInOrder = true;
+  locate(*this, Patch::of({0, numElements()}), [&](Variable &variable, const Patch &patch) {
+    origins.insert({&variable, patch.start - patch.partner});
+    for (const Patch::Axis &axis : patch.axes)
+      isInOrder &= axis.stride == axis.partnerStride;
+  });
+  return isInOrder && origins.size() == 1;
+}

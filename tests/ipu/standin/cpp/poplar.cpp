@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <stdexcept>
 
+#include "exchange.hpp"
+
 using std::size_t;
 
 namespace standin {
@@ -62,6 +64,7 @@ Tensor Graph::constant(const Type &type, const Shape &shape, const std::vector<d
   variables_.back().role = Role::Constant;
   for (const double value : values)
     variables_.back().cells.push_back({rounded(value, type)});
+  counters()["constant bytes"] += values.size() * target_.getTypeSize(type);
   counters()["bool constants"] += type == BOOL;
   return tensor;
 }
@@ -72,7 +75,7 @@ Function Graph::addFunction(const program::Program &body) {
 
 void Graph::requireMapped() const {
   for (const Variable &variable : variables_)
-    require(variable.mapping || !variable.size, "a tensor has no tile mapping");
+    require(variable.mapping.piece || variable.mapping.like || !variable.size, "a tensor has no tile mapping");
 }
 
 namespace program {
@@ -87,7 +90,7 @@ Step copying(const Tensor &from, const Tensor &to) {
     for (const Cell *cell : from.cells())
       **target++ = *cell;
   };
-  return {Step::Copy, {from}, to, run, {}};
+  return {Step::Copy, {from}, to, run, {}, [from, to](Traffic &traffic) { traffic.addCopy(from, to); }};
 }
 
 Step undefining(const Tensor &tensor) {

@@ -1,9 +1,10 @@
 // A test double of the Poplar calls that the ops use.
 //
 // A tensor is a view of variables on the host. Nothing is stored or listed until a program runs, so
-// a graph of any size can be built, and given to the model of memory in memory.hpp.
+// a graph of any size can be built, and given to the models in memory.hpp and exchange.hpp.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <deque>
 #include <functional>
@@ -12,7 +13,11 @@
 #include <string>
 #include <vector>
 
+#include "patch.hpp"
+
 namespace poplar {
+
+class Tensor;
 
 enum class Type { Bool, Half, Float, Int, Unsigned, UnsignedShort };
 constexpr Type BOOL = Type::Bool, HALF = Type::Half, FLOAT = Type::Float, INT = Type::Int,
@@ -62,14 +67,22 @@ struct Cell {
 };
 using Cells = std::vector<Cell *>;
 
-struct Range {
-  std::size_t begin, end;
-};
-
 /// An amount for each tile.
 using Load = std::vector<std::size_t>;
-/// Adds to each tile the number of a range's elements that lie on it.
-using Mapping = std::function<void(Range, Load &)>;
+
+/// Rows of `rowLength` elements, each dealt to the tiles in pieces of `piece`, from tile 0 on.
+struct Mapping {
+  std::size_t rowLength = 0, piece = 0;
+  bool isSliceable = false;
+  /// If this gives a valid tensor, the variable has its tiles and its order in memory instead.
+  std::function<poplar::Tensor()> like = {};
+
+  std::size_t tileOf(std::size_t place) const { return place % rowLength / piece; }
+  /// How many elements from this one on are neighbours on its tile.
+  std::size_t restOfTile(std::size_t place) const {
+    return std::min(piece - place % rowLength % piece, rowLength - place % rowLength);
+  }
+};
 
 enum class Role : char { Variable, Constant, Input };
 
@@ -82,7 +95,9 @@ struct Variable {
 };
 
 using Visitor = std::function<void(Variable &, Range)>;
+using Tracer = std::function<void(Variable &, const Patch &)>;
 struct View;
+struct Traffic;
 
 void require(bool condition, const std::string &fault);
 /// The nearest value that the type holds.
@@ -115,10 +130,14 @@ public:
   bool containsAliases() const;
   /// Whether it has no constant, and no element twice.
   bool isParallelWriteable() const;
+  /// Whether its elements follow each other in one variable.
+  bool isContiguous() const;
 
   // The rest is not in Poplar.
   Tensor(standin::Variable &variable, standin::Shape shape);
   const standin::Cells &cells() const;
+  /// Follows a patch of its elements to their variables.
+  void trace(const standin::Patch &patch, const standin::Tracer &tracer) const;
   /// Names the pieces of variables that hold a range of its elements, in any order.
   void visit(standin::Range range, const standin::Visitor &visitor) const;
   /// Whether it holds an element of such a variable.
@@ -132,6 +151,9 @@ private:
   friend Tensor concat(const std::vector<Tensor> &parts, unsigned axis);
   Tensor(Type type, standin::Shape shape, standin::View view);
   const standin::View &view() const;
+  /// Its element `n` is `move(n)` of this one. `move` is linear within rows of each of the lengths.
+  Tensor rearranged(standin::Shape shape, standin::Shape lengths,
+                    std::function<std::size_t(std::size_t)> move, bool isBroadcast = false) const;
 
   Type type_{};
   standin::Shape shape_;
@@ -153,6 +175,8 @@ struct Step {
   std::function<void()> run;
   /// The bytes that it needs beside those tensors, if any.
   std::function<Load()> scratch;
+  /// Adds what it exchanges, if anything.
+  std::function<void(Traffic &)> exchange = {};
 };
 
 /// Throws unless an op may write to this.

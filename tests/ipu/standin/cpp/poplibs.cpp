@@ -25,16 +25,51 @@ Tensor linear(Graph &graph, Type type, const Shape &shape) {
   return tensor;
 }
 
-// The mapping of a sliceable tensor, by which slices know one.
-struct Sliceable {
-  size_t rowLength, piece;
-  void operator()(Range range, Load &load) const { inPieces(rowLength, piece)(range, load); }
-};
+// poplin's planner is not modelled. These are the orders in memory that it gives operands and
+// results for its usual vertices, with a grain of 32 bytes of the summed dimension (Convolution.cpp).
+constexpr size_t kGrainBytes = 32, kChannels = 16;
+
+size_t grainOf(const Graph &graph, Type type, size_t depth) {
+  return std::gcd(depth, kGrainBytes / graph.getTarget().getTypeSize(type));
+}
+
+// [groups, rows, columns], stored as [groups][columns / width][rows][width].
+Tensor inColumns(Graph &graph, Type type, const Shape &shape, size_t width) {
+  return linear(graph, type, {shape[0], shape[2] / width, shape[1], width})
+      .dimShuffle({0, 2, 1, 3})
+      .reshape(shape);
+}
+
+Tensor leftOperand(Graph &graph, Type type, const Shape &shape) {
+  return inColumns(graph, type, shape, grainOf(graph, type, shape[2]));
+}
+
+// [groups, k, n], stored as small matrices, each of which may be transposed.
+Tensor rightOperand(Graph &graph, Type type, const Shape &shape, bool hasKInnermost = true) {
+  const size_t grain = grainOf(graph, type, shape[1]), width = std::gcd(shape[2], kChannels);
+  const Shape stored{shape[0], shape[2] / width, shape[1] / grain, hasKInnermost ? width : grain,
+                     hasKInnermost ? grain : width};
+  return linear(graph, type, stored)
+      .dimShuffle({0, 2, hasKInnermost ? 4u : 3u, 1, hasKInnermost ? 3u : 4u})
+      .reshape(shape);
+}
+
+// An operand is copied into that order, or else into small matrices that vertices then transpose
+// (popops/Rearrange.cpp). `operand` and `wanted` are [groups, k, n].
+void addRearrangement(Traffic &traffic, Graph &scratch, const Tensor &operand, const Tensor &wanted) {
+  const Tensor turned = rightOperand(scratch, operand.elementType(), operand.shape(), false);
+  traffic.addCopy(operand, runsOf(operand, turned) < runsOf(operand, wanted) ? turned : wanted);
+}
+
+void checkProduct(const Shape &a, const Shape &b) {
+  require(a.size() == 3 && b.size() == 3 && a[0] == b[0] && a[2] == b[1],
+          "matMulGrouped of mismatched shapes");
+}
 
 void checkSlicing(const Tensor &table, const Tensor &offsets, const Shape &offsetShape,
                   const Shape &dims, const Shape &sizes) {
-  const Sliceable *mapping = table.whole() ? table.whole()->mapping.target<Sliceable>() : nullptr;
-  require(mapping && table.shape() == Shape{table.dim(0), mapping->rowLength} && dims == Shape{0} &&
+  const Mapping *mapping = table.whole() ? &table.whole()->mapping : nullptr;
+  require(mapping && mapping->isSliceable && table.shape() == Shape{table.dim(0), mapping->rowLength} && dims == Shape{0} &&
               sizes == Shape{1},
           "only rows of a sliceable matrix can be sliced");
   require(offsets.elementType() == poplar::UNSIGNED_INT && offsets.shape() == offsetShape,
@@ -75,26 +110,31 @@ void poputil::mapTensorLinearly(Graph &graph, const Tensor &tensor) {
   require(tensor.whole(), "only a whole variable can be mapped");
   const size_t bytes = bytesOf(graph, tensor), size = tensor.numElements();
   const size_t grains = ceilDiv(size * bytes, 8 * graph.getTarget().getNumTiles());
-  tensor.whole()->mapping = inPieces(size, std::max<size_t>(8 * grains, 128) / bytes);
+  tensor.whole()->mapping = {size, std::max<size_t>(8 * grains, 128) / bytes};
 }
 
-unsigned poputil::detectInnermostGrouping(const Graph &, const Tensor &tensor) {
-  if (tensor.shape().back() < 2 || !tensor.numElements())
-    return 1;
-  std::vector<std::pair<Variable *, size_t>> places;
-  for (const size_t n : {0, 1})
-    tensor.visit({n, n + 1}, [&](Variable &variable, Range at) {
-      places.push_back({&variable, at.begin - n});
-    });
-  return places[0] == places[1] ? 2 : 1;
+unsigned poputil::detectInnermostGrouping(const Graph &, const Tensor &tensor) { // OLD
+  return tensor.shape().back() > 1 && tensor.flatten().slice(0, 2, 0).isContiguous() ? 2 : 1; // OLD
+} // OLD
+
+Tensor poplin::createMatMulGroupedInputLHS(Graph &graph, const Type &type, const Type &,
+                                           const Shape &a, const Shape &b, const DebugContext &,
+                                           const poplar::OptionFlags &, PlanningCache *) {
+  checkProduct(a, b);
+  return leftOperand(graph, type, a);
+}
+
+Tensor poplin::createMatMulGroupedInputRHS(Graph &graph, const Type &type, const Type &,
+                                           const Shape &a, const Shape &b, const DebugContext &,
+                                           const poplar::OptionFlags &, PlanningCache *) {
+  checkProduct(a, b);
+  return rightOperand(graph, type, b);
 }
 
 Tensor poplin::matMulGrouped(Graph &graph, const Tensor &a, const Tensor &b, Sequence &prog,
                              const Type &outputType, const DebugContext &,
                              const poplar::OptionFlags &options, PlanningCache *cache) {
-  require(a.shape().size() == 3 && b.shape().size() == 3 && a.dim(0) == b.dim(0) &&
-              a.dim(2) == b.dim(1),
-          "matMulGrouped of mismatched shapes");
+  checkProduct(a.shape(), b.shape());
   require(a.elementType() == b.elementType() && a.elementType() != poplar::BOOL,
           "matMulGrouped of mismatched types");
   for (const auto &[key, value] : options)
@@ -116,9 +156,15 @@ Tensor poplin::matMulGrouped(Graph &graph, const Tensor &a, const Tensor &b, Seq
   // Assumed of the planner: one copy of each operand, and float partials, evenly on all tiles.
   const size_t tiles = graph.getTarget().getNumTiles();
   const size_t bytes = groups * ((m + n) * k * bytesOf(graph, a) + m * n * sizeof(float));
-  const Tensor out = linear(graph, outputType, {groups, m, n});
+  const Tensor out = inColumns(graph, outputType, {groups, m, n}, std::gcd(n, kChannels));
+  const auto exchange = [=](Traffic &traffic) {
+    Graph scratch;
+    const Tensor left = leftOperand(scratch, a.elementType(), a.shape());
+    addRearrangement(traffic, scratch, a.dimShuffle({0, 2, 1}), left.dimShuffle({0, 2, 1}));
+    addRearrangement(traffic, scratch, b, rightOperand(scratch, b.elementType(), b.shape()));
+  };
   addCall("matMulGrouped", prog, {a, b}, out, compute,
-          [=] { return Load(tiles, ceilDiv(bytes, tiles)); });
+          [=] { return Load(tiles, ceilDiv(bytes, tiles)); }, exchange);
   return out;
 }
 
@@ -167,7 +213,7 @@ Tensor popops::createSliceableTensor(Graph &graph, const Type &type, const Shape
   size_t piece = std::max(ceilDiv(shape[1], graph.getTarget().getNumTiles()), minGrainSize);
   if (const size_t atom = 4 / bytesOf(graph, table); minGrainSize >= atom)
     piece = ceilDiv(piece, atom) * atom;
-  table.whole()->mapping = Sliceable{shape[1], piece};
+  table.whole()->mapping = {shape[1], piece, true};
   return table;
 }
 
@@ -195,7 +241,7 @@ void popops::dynamicUpdate(Graph &graph, const Tensor &table, const Tensor &row,
   };
   prog.add(Step{Step::Compute, {table, row, offset}, table, run, [&graph, table] {
                   return besideTheTable(graph, table, 1);
-                }});
+                }, [=](Traffic &traffic) { traffic.addCopy(row, table.slice(0, 1, 0)); }});
 }
 
 Tensor popops::multiSlice(Graph &graph, const Tensor &table, const Tensor &offsets,
@@ -208,7 +254,10 @@ Tensor popops::multiSlice(Graph &graph, const Tensor &table, const Tensor &offse
     Load load(graph.getTarget().getNumTiles(), count * sizeof(unsigned)); // each has all offsets
     return load += besideTheTable(graph, table, count);
   };
+  const auto exchange = [=](Traffic &traffic) {
+    traffic.addCopy(table.slice(0, 1, 0).broadcast(count, 0), out);
+  };
   addCall(
-      "multiSlice", prog, {table, offsets}, out, [=] { return rowsAt(table, offsets); }, scratch);
+      "multiSlice", prog, {table, offsets}, out, [=] { return rowsAt(table, offsets); }, scratch, exchange);
   return out.reshape({count, 1, length});
 }

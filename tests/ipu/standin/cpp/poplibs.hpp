@@ -18,6 +18,8 @@ public:
   std::string name = "own";
 };
 
+poplar::Tensor createMatMulGroupedInputLHS(poplar::Graph &graph, const poplar::Type &inputType, const poplar::Type &outputType, const standin::Shape &a, const standin::Shape &b, const poplar::DebugContext &, const poplar::OptionFlags & = {}, PlanningCache * = nullptr);
+poplar::Tensor createMatMulGroupedInputRHS(poplar::Graph &graph, const poplar::Type &inputType, const poplar::Type &outputType, const standin::Shape &a, const standin::Shape &b, const poplar::DebugContext &, const poplar::OptionFlags & = {}, PlanningCache * = nullptr);
 poplar::Tensor matMulGrouped(poplar::Graph &graph, const poplar::Tensor &a, const poplar::Tensor &b,
                              poplar::program::Sequence &prog, const poplar::Type &outputType,
                              const poplar::DebugContext & = {}, const poplar::OptionFlags & = {},

@@ -1,4 +1,4 @@
-// Views. Each can list its cells, to compute, and trace a range to its variables, to be measured.
+// Views. Each can list its cells, to compute, and trace a patch to its variables, to be measured.
 #include <algorithm>
 #include <cmath>
 #include <optional>
@@ -11,7 +11,7 @@ namespace standin {
 
 struct View {
   std::function<Cells()> list;
-  std::function<void(Range, const Visitor &)> visit;
+  std::function<void(const Patch &, const Tracer &)> trace;
   std::vector<Variable *> variables;
   bool isBroadcast = false;
   Variable *whole = nullptr;
@@ -20,46 +20,14 @@ struct View {
 
 namespace {
 
-using Box = std::vector<Range>;
-
-// Cuts a range into boxes. It counts from the corner that the axes before `axis` give.
-void forBoxes(const Shape &shape, Range range, Box box, size_t axis,
-              const std::function<void(const Box &)> &use) {
-  const size_t inner = product(shape, axis + 1);
-  const size_t first = (range.begin + inner - 1) / inner, last = range.end / inner;
-  const auto within = [&](size_t index, size_t begin, size_t end) {
-    box[axis] = {index, index + 1};
-    if (begin < end)
-      forBoxes(shape, {begin - index * inner, end - index * inner}, box, axis + 1, use);
-  };
-  if (first > last)
-    return within(last, range.begin, range.end);
-  within(first - 1, range.begin, first * inner);
-  within(last, last * inner, range.end);
-  box[axis] = {first, last};
-  if (first < last)
-    use(box);
-}
-
-// The reverse, in ranges that are as long as they can be.
-void visitBox(const poplar::Tensor &tensor, const Shape &shape, const Box &box, size_t axis,
-              size_t offset, const Visitor &visitor) {
-  const size_t inner = product(shape, axis + 1);
-  size_t taken = 1;
-  for (size_t later = axis + 1; later < box.size(); ++later)
-    taken *= box[later].end - box[later].begin;
-  if (taken == inner)
-    return tensor.visit({offset + box[axis].begin * inner, offset + box[axis].end * inner},
-                        visitor);
-  for (size_t index = box[axis].begin; index < box[axis].end; ++index)
-    visitBox(tensor, shape, box, axis + 1, offset + index * inner, visitor);
-}
-
-// Gives the number of each row of this length that a range meets, and the range within that row.
-template <class Use> void forRows(Range range, size_t length, Use use) {
-  for (size_t row = range.begin / length; row * length < range.end; ++row)
-    use(row, Range{std::max(range.begin, row * length) - row * length,
-                   std::min(range.end - row * length, length)});
+// Cuts a patch until it wraps around no row of these lengths.
+void cutAtRows(const Patch &patch, const Shape &lengths, size_t next, const UsePatch &use) {
+  if (next == lengths.size())
+    return use(patch);
+  const size_t length = lengths[next];
+  cut(
+      patch, length, [=](size_t) { return length; },
+      [&](const Patch &part) { cutAtRows(part, lengths, next + 1, use); });
 }
 
 } // namespace
@@ -80,8 +48,8 @@ Tensor::Tensor(Variable &variable, Shape shape) {
       cells.push_back(&cell);
     return cells;
   };
-  const auto visit = [&variable](Range range, const Visitor &visitor) { visitor(variable, range); };
-  *this = {variable.type, std::move(shape), {list, visit, {&variable}, false, &variable}};
+  const auto trace = [&variable](const Patch &patch, const Tracer &tracer) { tracer(variable, patch); };
+  *this = {variable.type, std::move(shape), {list, trace, {&variable}, false, &variable}};
 }
 
 const View &Tensor::view() const {
@@ -100,9 +68,30 @@ const Cells &Tensor::cells() const {
   return *view().cells;
 }
 
+void Tensor::trace(const Patch &patch, const Tracer &tracer) const { view().trace(patch, tracer); }
+
 void Tensor::visit(Range range, const Visitor &visitor) const {
   if (range.begin < range.end)
-    view().visit(range, visitor);
+    trace(Patch::of(range), [&](Variable &variable, Patch patch) {
+      const size_t run = patch.takeRuns(false);
+      patch.forEach([&](size_t place, size_t) { visitor(variable, {place, place + run}); });
+    });
+}
+
+Tensor Tensor::rearranged(Shape shape, Shape lengths, std::function<size_t(size_t)> move,
+                          bool isBroadcast) const {
+  const auto list = [source = *this, move, size = product(shape)] {
+    const Cells &all = source.cells();
+    Cells picked(size);
+    for (size_t n = 0; n < size; ++n)
+      picked[n] = all[move(n)];
+    return picked;
+  };
+  const auto trace = [source = *this, lengths, move](const Patch &patch, const Tracer &tracer) {
+    cutAtRows(patch, lengths, 0,
+              [&](const Patch &part) { source.trace(moved(part, move), tracer); });
+  };
+  return {type_, shape, {list, trace, variables(), isBroadcast || view().isBroadcast}};
 }
 
 Tensor Tensor::reshape(const Shape &shape) const {
@@ -118,43 +107,25 @@ Tensor Tensor::dimShuffle(const std::vector<unsigned> &order) const {
   require(order.size() == shape_.size() && sorted.back() + 1 == order.size() &&
               std::adjacent_find(sorted.begin(), sorted.end()) == sorted.end(),
           "dimShuffle needs a permutation of the dimensions");
-  Shape shape;
-  Box everything;
+  Shape shape, sizes, strides, lengths;
   for (const unsigned axis : order) {
     shape.push_back(dim(axis));
-    everything.push_back({0, dim(axis)});
     if (dim(axis) != 1)
       moved.push_back(axis);
   }
   if (std::is_sorted(moved.begin(), moved.end()))
     return reshape(shape);
-
-  const auto list = [source = *this, order] {
-    Shape offsets{0};
-    for (const unsigned axis : order) {
-      const size_t size = source.dim(axis), stride = product(source.shape_, axis + 1);
-      Shape longer;
-      longer.reserve(offsets.size() * size);
-      for (const size_t offset : offsets)
-        for (size_t index = 0; index < size; ++index)
-          longer.push_back(offset + index * stride);
-      offsets = std::move(longer);
-    }
-    Cells picked(offsets.size());
-    std::transform(offsets.begin(), offsets.end(), picked.begin(),
-                   [&all = source.cells()](size_t offset) { return all[offset]; });
-    return picked;
-  };
-  const auto visit = [source = *this, order, shape, everything](Range range,
-                                                                const Visitor &visitor) {
-    forBoxes(shape, range, everything, 0, [&](const Box &box) {
-      Box original(box.size());
-      for (size_t axis = 0; axis < box.size(); ++axis)
-        original[order[axis]] = box[axis];
-      visitBox(source, source.shape_, original, 0, 0, visitor);
-    });
-  };
-  return {type_, shape, {list, visit, variables(), view().isBroadcast}};
+  for (auto axis = moved.rbegin(); axis != moved.rend(); ++axis) {
+    sizes.push_back(dim(*axis));
+    strides.push_back(product(shape_, *axis + 1));
+    lengths.insert(lengths.begin(), product(sizes));
+  }
+  return rearranged(shape, lengths, [sizes, strides](size_t n) {
+    size_t place = 0;
+    for (size_t axis = 0; axis < sizes.size(); n /= sizes[axis++])
+      place += n % sizes[axis] * strides[axis];
+    return place;
+  });
 }
 
 Tensor Tensor::slice(size_t begin, size_t end, unsigned axis) const {
@@ -163,29 +134,20 @@ Tensor Tensor::slice(size_t begin, size_t end, unsigned axis) const {
     return *this;
   const size_t inner = product(shape_, axis + 1), stride = dim(axis) * inner;
   const size_t start = begin * inner, length = (end - begin) * inner;
-  const auto list = [source = *this, stride, start, length] {
-    Cells picked;
-    for (auto row = source.cells().begin(); row != source.cells().end(); row += stride)
-      picked.insert(picked.end(), row + start, row + start + length);
-    return picked;
-  };
-  const auto visit = [source = *this, stride, start, length](Range range, const Visitor &visitor) {
-    forRows(range, length, [&](size_t row, Range part) {
-      source.visit({row * stride + start + part.begin, row * stride + start + part.end}, visitor);
-    });
-  };
   Shape shape = shape_;
   shape[axis] = end - begin;
-  return {type_, shape, {list, visit, variables(), view().isBroadcast}};
+  return rearranged(shape, {length},
+                    [=](size_t n) { return n / length * stride + start + n % length; });
 }
 
 Tensor Tensor::broadcast(unsigned count, unsigned axis) const {
   if (count == 1)
     return *this;
-  const Tensor repeated = concat(std::vector<Tensor>(count, *this), axis);
-  View marked = repeated.view();
-  marked.isBroadcast = true;
-  return {type_, repeated.shape_, marked};
+  Shape shape = shape_;
+  shape.at(axis) *= count;
+  const size_t length = product(shape_, axis), all = count * length;
+  return rearranged(
+      shape, {all, length}, [=](size_t n) { return n / all * length + n % length; }, true);
 }
 
 Tensor Tensor::reinterpret(const Type &type) const {
@@ -246,16 +208,17 @@ Tensor concat(const std::vector<Tensor> &parts, unsigned axis) {
       }
     return cells;
   };
-  view.visit = [parts, starts](Range range, const Visitor &visitor) {
-    forRows(range, starts.back(), [&](size_t row, Range wanted) {
-      size_t n = std::upper_bound(starts.begin(), starts.end(), wanted.begin) - starts.begin() - 1;
-      for (; starts[n] < wanted.end; ++n) {
-        const size_t corner = row * (starts[n + 1] - starts[n]);
-        parts[n].visit({corner + std::max(wanted.begin, starts[n]) - starts[n],
-                        corner + std::min(wanted.end, starts[n + 1]) - starts[n]},
-                       visitor);
-      }
-    });
+  view.trace = [parts, starts](const Patch &patch, const Tracer &tracer) {
+    const size_t length = starts.back();
+    const auto after = [&](size_t at) { return std::upper_bound(starts.begin(), starts.end(), at); };
+    cut(
+        patch, length, [&](size_t column) { return *after(column); },
+        [&](const Patch &own) {
+          const auto end = after(own.start % length);
+          const size_t first = end[-1], size = *end - first;
+          const auto move = [=](size_t n) { return n / length * size + n % length - first; };
+          parts[end - starts.begin() - 1].trace(moved(own, move), tracer);
+        });
   };
   return {parts[0].elementType(), shape, std::move(view)};
 }
