@@ -96,9 +96,20 @@ public:
         (axis == Axis::Rows ? width : height) * depth * builder_.bytesOf(inputs.q.elementType());
     if (keyBlocks_.valid()) // both sides of a comparison, and its result
       perSlot += height * keyBlocks_.dim(2) * inputs.selection.dim(3) * (2 * sizeof(int) + 1);
+    const auto scoresFor = [=, &q = inputs.q](size_t groups, size_t length) {
+      const size_t rows = height * (axis == Axis::Rows ? 1 : length);
+      const size_t columns = width * (axis == Axis::Rows ? length : 1);
+      return GroupedProduct{q.elementType(), poplar::FLOAT, groups, rows, q.dim(3), columns};
+    };
+    const Allocate forQueries = [=](const Builder &build, size_t groups, size_t length) {
+      return build.leftOperand(scoresFor(groups, length));
+    };
+    const Allocate forKeys = [=](const Builder &build, size_t groups, size_t length) {
+      return flipped(build.rightOperand(scoresFor(groups, length)));
+    };
     Sweep sweep{linesOf(layout_, axis, inputs.q.dim(1) / folded_, inputs.k.dim(1) / folded_),
-                {{ofQueries(inputs.q), queries},
-                 {ofKeys(inputs.k), keys},
+                {{ofQueries(inputs.q), queries, forQueries},
+                 {ofKeys(inputs.k), keys, forKeys},
                  {ofKeys(inputs.v), keys},
                  {ofKeys(keyBias_), keys},
                  {ofQueries(inputs.querySegments), queries},
@@ -146,8 +157,6 @@ private:
   size_t folded_;
   Tensor keyBias_, keyBlocks_;
 };
-
-Tensor flipped(const Tensor &matrices) { return matrices.dimShuffle({0, 2, 1}); }
 
 // A pass as matrices, [groups, queries, keys]. One side is a line, and the other its slots.
 class Grid {
@@ -330,7 +339,7 @@ Attended attention(poplar::Graph &graph, const Layout &layout, const Attention &
   const Tensor out = problem.like(queries, queries.elementType(), inputs.v.dim(3));
   const Tensor lse =
       builder.variable(poplar::FLOAT, {queries.dim(0), queries.dim(1), 2, queries.dim(2)});
-  sweep.results = {{out, By::Line}, {lse, By::Line, -Limits::infinity()}};
+  sweep.results = {{out, By::Line}, {lse, By::Line, {}, -Limits::infinity()}};
   run(builder, layout.view(), sweep, bodyOf(attend, problem));
   return {problem.joined(out, inputs.q), problem.joined(transposed(lse), inputs.q)};
 }
@@ -344,10 +353,8 @@ AttentionGradients attentionGrad(poplar::Graph &graph, const Layout &layout,
   const Problem problem(builder, layout, inputs);
   const Tensor &q = inputs.q;
   const poplar::Type type = q.elementType();
-  const Tensor upstream = gradOut.valid()
-                              ? gradOut
-                              : builder.constant(type, {q.dim(0), q.dim(1), 1, inputs.v.dim(3)}, 0)
-                                    .broadcast(q.dim(2), 2);
+  const Shape outShape{q.dim(0), q.dim(1), q.dim(2), inputs.v.dim(3)};
+  const Tensor upstream = gradOut.valid() ? gradOut : builder.constant(type, outShape, 0);
   Tensors forGradients{problem.ofQueries(lse), problem.ofQueries(upstream),
                        problem.ofQueries(gradLse)};
 

@@ -53,8 +53,8 @@ Builder::Builder(poplar::Graph &graph, poplar::program::Sequence &prog, const Op
     matMulOptions_.set(option.first, option.second);
 }
 
-Builder::Builder(const Builder &other, poplar::program::Sequence &prog)
-    : graph(other.graph), prog(prog), debug(other.debug), bound(other.bound),
+Builder::Builder(const Builder &other, poplar::program::Sequence &prog, size_t bound)
+    : graph(other.graph), prog(prog), debug(other.debug), bound(bound),
       matMulOptions_(other.matMulOptions_), ownCache_(other.ownCache_), cache_(other.cache_) {}
 
 Tensor Builder::variable(const poplar::Type &type, const Shape &shape) const {
@@ -66,14 +66,14 @@ Tensor Builder::variable(const poplar::Type &type, const Shape &shape) const {
 }
 
 Tensor Builder::constant(const poplar::Type &type, const Shape &shape, float value) const {
-  const Tensor matrix = graph.addConstant(type, Shape{1, 1, shape[2], shape[3]}, value, debug);
-  poputil::mapTensorLinearly(graph, matrix);
-  return matrix.broadcast(shape[0], 0).broadcast(shape[1], 1);
+  Tensor tensor = graph.addConstant(type, Shape(shape.size(), 1), value, debug);
+  poputil::mapTensorLinearly(graph, tensor);
+  for (unsigned axis = 0; axis < shape.size(); ++axis)
+    tensor = tensor.broadcast(shape[axis], axis);
+  return tensor;
 }
 
-Tensor Builder::scalar(float value) const {
-  return constant(poplar::FLOAT, {1, 1, 1, 1}, value).reshape(Shape{});
-}
+Tensor Builder::scalar(float value) const { return constant(poplar::FLOAT, {}, value); }
 
 Tensor Builder::strips(Tensor dense, size_t size) const {
   const size_t batch = dense.dim(0), groups = dense.dim(1), n = dense.dim(3);
@@ -90,6 +90,10 @@ Tensor joinStrips(const Tensor &strips, size_t groups, size_t rows) {
 
 void Builder::copy(const Tensor &from, const Tensor &to) const {
   prog.add(poplar::program::Copy(from, to, false, debug));
+}
+
+void Builder::fill(const Tensor &tensor, float value) const {
+  copy(constant(tensor.elementType(), tensor.shape(), value), tensor);
 }
 
 Tensor Builder::cast(const Tensor &tensor, const poplar::Type &type) const {
@@ -130,6 +134,16 @@ Tensor Builder::reduce(const Tensor &tensor, const Shape &dims, popops::Operatio
 
 Tensor Builder::multiply(const Tensor &a, const Tensor &b, const poplar::Type &type) const {
   return poplin::matMulGrouped(graph, a, b, prog, type, debug, matMulOptions_, cache_);
+}
+
+Tensor Builder::leftOperand(const GroupedProduct &p) const {
+  return poplin::createMatMulGroupedInputLHS(graph, p.type, p.resultType, {p.groups, p.m, p.k},
+                                             {p.groups, p.k, p.n}, debug, matMulOptions_, cache_);
+}
+
+Tensor Builder::rightOperand(const GroupedProduct &p) const {
+  return poplin::createMatMulGroupedInputRHS(graph, p.type, p.resultType, {p.groups, p.m, p.k},
+                                             {p.groups, p.k, p.n}, debug, matMulOptions_, cache_);
 }
 
 } // namespace popsparse_py::detail

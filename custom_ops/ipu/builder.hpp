@@ -16,6 +16,16 @@ inline poplar::Tensor transposed(const poplar::Tensor &matrices) {
   return matrices.dimShuffle({0, 1, 3, 2});
 }
 
+inline poplar::Tensor flipped(const poplar::Tensor &matrices) {
+  return matrices.dimShuffle({0, 2, 1});
+}
+
+/// [groups, m, k] x [groups, k, n]
+struct GroupedProduct {
+  poplar::Type type, resultType;
+  std::size_t groups, m, k, n;
+};
+
 /// A view of these entries of the first dimension. There must be at least one.
 poplar::Tensor gather(const poplar::Tensor &tensor, const Indices &indices);
 
@@ -23,16 +33,19 @@ class Builder {
 public:
   Builder(poplar::Graph &graph, poplar::program::Sequence &prog, const Options &options,
           const poplar::DebugContext &debug);
-  /// The same, for another program.
-  Builder(const Builder &other, poplar::program::Sequence &prog);
+  /// The same, for another program or within another bound.
+  Builder(const Builder &other, poplar::program::Sequence &prog, std::size_t bound);
 
   std::size_t bytesOf(const poplar::Type &type) const {
     return graph.getTarget().getTypeSize(type);
   }
 
+  /// The part of the bound that tables may take for the length of a whole operation.
+  std::size_t boundOnTables() const { return bound / 2; }
+
   /// Spread over all tiles. It may be written piece by piece.
   poplar::Tensor variable(const poplar::Type &type, const Shape &shape) const;
-  /// Four dimensions of one value. Only the last two take memory.
+  /// A broadcast of one value.
   poplar::Tensor constant(const poplar::Type &type, const Shape &shape, float value) const;
   /// For an expression. PopLibs misprints some constants, such as 1e10, into a fused codelet.
   poplar::Tensor scalar(float value) const;
@@ -40,6 +53,7 @@ public:
   poplar::Tensor strips(poplar::Tensor dense, std::size_t size) const;
 
   void copy(const poplar::Tensor &from, const poplar::Tensor &to) const;
+  void fill(const poplar::Tensor &tensor, float value) const;
   /// The tensor itself, if it has that type.
   poplar::Tensor cast(const poplar::Tensor &tensor, const poplar::Type &type) const;
   /// As `cast` to float, but keeps a half's -inf, which the chip would turn into NaN.
@@ -55,6 +69,9 @@ public:
   /// [groups, m, k] x [groups, k, n]
   poplar::Tensor multiply(const poplar::Tensor &a, const poplar::Tensor &b,
                           const poplar::Type &type) const;
+  /// New operands, which lie where that product wants them.
+  poplar::Tensor leftOperand(const GroupedProduct &product) const;
+  poplar::Tensor rightOperand(const GroupedProduct &product) const;
 
   poplar::Graph &graph;
   poplar::program::Sequence &prog;

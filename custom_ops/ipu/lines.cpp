@@ -8,14 +8,14 @@ namespace {
 
 using std::size_t;
 
-// Each bucket costs compile time and code on every tile. Four pad a triangle by a quarter, and a
-// further one is not worth having once the padding is below an eighth.
+// Each bucket costs compile time and code on every tile. A further one is not worth having once
+// padding adds no more than half, as two buckets do to a triangle.
 constexpr size_t kMaxBuckets = 4;
-constexpr size_t kBlocksPerPaddingSlot = 8;
+constexpr size_t kBlocksPerPaddingSlot = 2;
 
 // The rising bucket lengths that need the fewest slots. The search is quadratic in the distinct
 // lengths, and so linear in the blocks.
-Indices bucketLengths(const Lines &lines) {
+Indices bucketLengths(const Lines &lines, size_t worthwhile) {
   std::map<size_t, size_t> histogram;
   size_t blocks = 0;
   for (const auto &line : lines)
@@ -39,7 +39,8 @@ Indices bucketLengths(const Lines &lines) {
     return {};
 
   const size_t goodEnough = blocks + blocks / kBlocksPerPaddingSlot;
-  for (size_t buckets = 1; buckets < kMaxBuckets && best.back().slots > goodEnough; ++buckets)
+  for (size_t buckets = 1; buckets < kMaxBuckets && best.back().slots > goodEnough; ++buckets) {
+    const Choice fewer = best.back();
     // Downwards, so that each choice extends one that does not yet have the new bucket.
     for (auto choice = best.rbegin(); choice != best.rend(); ++choice) {
       const size_t length = choice->lengths.back();
@@ -52,6 +53,9 @@ Indices bucketLengths(const Lines &lines) {
         }
       }
     }
+    if (fewer.slots - best.back().slots <= worthwhile)
+      return fewer.lengths;
+  }
   return best.back().lengths;
 }
 
@@ -78,9 +82,9 @@ Lines linesOf(const LayoutView &layout, Axis axis, size_t heads, size_t keyHeads
   return lines;
 }
 
-std::vector<Bucket> bucketsOf(const Lines &lines) {
+std::vector<Bucket> bucketsOf(const Lines &lines, size_t worthwhile) {
   std::vector<Bucket> buckets;
-  for (const size_t length : bucketLengths(lines))
+  for (const size_t length : bucketLengths(lines, worthwhile))
     buckets.push_back({length, {}});
   for (size_t line = 0; line < lines.size(); ++line) {
     const auto fits = [&](const Bucket &bucket) { return lines[line].size() <= bucket.length; };

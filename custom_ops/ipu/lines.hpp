@@ -31,7 +31,8 @@ struct Bucket {
   Indices lines;
 };
 
-/// At most four, whatever the size of the layout. Empty lines are in none.
-std::vector<Bucket> bucketsOf(const Lines &lines);
+/// At most four, whatever the size of the layout. Empty lines are in none. Lines share a bucket
+/// unless another would save more than `worthwhile` slots.
+std::vector<Bucket> bucketsOf(const Lines &lines, std::size_t worthwhile);
 
 } // namespace popsparse_py::detail

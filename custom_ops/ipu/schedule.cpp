@@ -38,7 +38,7 @@ public:
       Schedule schedule = divide(stages, fit);
       if (schedule.passes == 1)
         break;
-      if (fitsStage(schedule, bound_ - schedule.perPass * itemBytes))
+      if (fitsStage(schedule, schedule.perPass * itemBytes))
         return schedule;
     }
     return {};
@@ -74,10 +74,10 @@ private:
             passes,   perPass, Indices(demand_.accesses.size())};
   }
 
-  // Also sets the capacities.
-  bool fitsStage(Schedule &schedule, size_t bound) const {
-    size_t bytes = 0;
-    for (size_t n = 0; n < demand_.accesses.size() && bytes <= bound; ++n) {
+  // Also sets the capacities. A stage's buffers are dealt one by one, before its passes begin.
+  bool fitsStage(Schedule &schedule, size_t passBytes) const {
+    size_t bytes = 0, beside = passBytes;
+    for (size_t n = 0; n < demand_.accesses.size() && bytes + beside <= bound_; ++n) {
       const Access &access = demand_.accesses[n];
       size_t &capacity = schedule.capacities[n];
       for (size_t stage = 0; isLookedUp(access) && stage < schedule.stages; ++stage)
@@ -86,8 +86,11 @@ private:
       const size_t slotBytes = capacity ? sizeof(unsigned) : samples_ * access.rowBytes;
       if (!access.replaces && ownerOfOffsets(demand_.accesses, schedule, n) == n)
         bytes += schedule.passes * spread(schedule.perPass * access.perLine * slotBytes);
+      if (schedule.stages > 1)
+        beside = std::max(beside, capacity ? capacity * setRowBytes(access)
+                                           : schedule.perStage() * access.perLine * slotBytes);
     }
-    return bytes <= bound;
+    return bytes + beside <= bound_;
   }
 
   const Demand &demand_;
@@ -96,7 +99,7 @@ private:
 
 // A stage adds one exchange. A loop adds a counter, and a slice of each access or of its offsets. A
 // look-up adds itself, and then a copy if samples share its table.
-size_t sizeOfCode(const Demand &demand, const Schedule &schedule) {
+size_t stepsOf(const Demand &demand, const Schedule &schedule) {
   size_t steps = schedule.stages + (schedule.passes > 1);
   for (size_t n = 0; schedule.passes > 1 && n < demand.accesses.size(); ++n) {
     steps += ownerOfOffsets(demand.accesses, schedule, n) == n;
@@ -104,6 +107,23 @@ size_t sizeOfCode(const Demand &demand, const Schedule &schedule) {
       steps += 1 + (demand.accesses[n].isShared && schedule.samples > 1);
   }
   return steps;
+}
+
+// An estimate of the pieces that the busiest tile exchanges, with the steps in the same unit.
+size_t sizeOfCode(const Demand &demand, const Schedule &schedule, size_t tiles) {
+  size_t pieces = kPiecesPerStep * stepsOf(demand, schedule);
+  for (size_t n = 0; n < demand.accesses.size(); ++n) {
+    const Access &access = demand.accesses[n];
+    const size_t capacity = schedule.capacities[n], slots = schedule.perPass * access.perLine;
+    const size_t samples = capacity && access.isShared ? 1 : schedule.samples;
+    const size_t rows = capacity ? capacity : schedule.passes * slots;
+    const size_t onATile = ceilDiv(rows * samples * access.rowBytes, tiles);
+    pieces += schedule.stages * ceilDiv(onATile, access.pieceBytes);
+    // Every tile gets a piece of each row of a sliced buffer, and gives one for each look-up.
+    if (schedule.passes > 1)
+      pieces += capacity ? capacity + 2 * slots : schedule.passes;
+  }
+  return pieces;
 }
 
 bool padsLittle(const Schedule &schedule) {
@@ -142,17 +162,17 @@ size_t ownerOfOffsets(const std::vector<Access> &accesses, const Schedule &sched
 
 Schedule scheduleFor(const Demand &demand, size_t bound, size_t tiles) {
   Schedule best = *Planner(demand, 1, bound, tiles).withoutLoop();
-  // Larger sets and passes win ties, as they make fewer views, and longer pieces to exchange.
+  const auto cost = [&](const Schedule &schedule) { return sizeOfCode(demand, schedule, tiles); };
+  // Larger sets and passes win ties, as they make fewer views, and keep more tiles busy.
   const auto consider = [&](const std::optional<Schedule> &schedule) {
-    if (schedule && padsLittle(*schedule) &&
-        sizeOfCode(demand, *schedule) <= sizeOfCode(demand, best))
+    if (schedule && padsLittle(*schedule) && cost(*schedule) <= cost(best))
       best = *schedule;
   };
   for (size_t samples = 1; samples <= demand.samples; ++samples)
     if (demand.samples % samples == 0) {
       const Planner planner(demand, samples, bound, tiles);
       for (const size_t passBound : {bound / 8, bound / 4})
-        consider(planner.withLoop(passBound, sizeOfCode(demand, best)));
+        consider(planner.withLoop(passBound, cost(best) / kPiecesPerStep));
       consider(planner.withoutLoop());
     }
   return best;

@@ -1,8 +1,9 @@
 // Divides a bucket's work so that it fits a bound on memory, with as little code as it can.
 //
 // A stage copies some lines' operands to all tiles, calls code that every stage shares, and copies
-// the results back. Copies are static, so each stage costs a little code. To need fewer of them,
-// the shared code can be a loop, each pass of which slices a few of the stage's lines.
+// the results back. Copies are static, so a tile has code for each piece that it exchanges in
+// each stage. To need fewer stages, the shared code can be a loop, each pass of which slices a few
+// of the stage's lines. But it must first deal every row to all tiles, in very short pieces.
 #pragma once
 
 #include <optional>
@@ -15,12 +16,16 @@ inline std::size_t ceilDiv(std::size_t a, std::size_t b) { return (a + b - 1) / 
 
 /// A row of a sliced tensor is dealt to the tiles in units of this many bytes.
 constexpr std::size_t kAtomBytes = 4;
+/// What any step of a program is taken to cost a tile, in pieces of 4 bytes of code: its control
+/// code, synchronisation and vertex state.
+constexpr std::size_t kPiecesPerStep = 128;
 
 /// How a bucket uses the rows of an operand or a result.
 struct Access {
-  Indices rows;         ///< `perLine` for each line of the bucket.
-  std::size_t perLine;  ///< 1, or the length of the bucket.
-  std::size_t rowBytes; ///< Of one sample.
+  Indices rows;           ///< `perLine` for each line of the bucket.
+  std::size_t perLine;    ///< 1, or the length of the bucket.
+  std::size_t rowBytes;   ///< Of one sample.
+  std::size_t pieceBytes; ///< In which a row lies in its table.
   std::size_t tableRows;
   bool repeats;  ///< Whether slots share rows.
   bool isShared; ///< Whether all samples share one table.

@@ -5,7 +5,8 @@
 
 #include <popops/DynamicSlice.hpp>
 #include <poputil/TileMapping.hpp>
-#include <poputil/VarStructure.hpp>
+
+#include "storage.hpp"
 
 namespace popsparse_py::detail {
 namespace {
@@ -29,66 +30,107 @@ Tensor sliceable(const Builder &builder, const poplar::Type &type, size_t rows, 
                                        kAtomBytes / builder.bytesOf(type), builder.debug);
 }
 
+Tensor linear(const Builder &builder, const poplar::Type &type, size_t size) {
+  const Tensor tensor = builder.graph.addVariable(type, {size}, builder.debug);
+  poputil::mapTensorLinearly(builder.graph, tensor);
+  return tensor;
+}
+
+// The programs of a bucket that all its stages share: a loop of passes, and what comes around it.
+struct Shared {
+  const Builder &before, &pass, &after;
+  Tensor counter;
+};
+
 // Carries one table between its place and the passes, through a buffer that holds a stage's rows.
+// Every stage has its own copies, so the buffer keeps the table's order, and their pieces are long.
+// Any finer rearrangement is left to the shared code.
 class Channel {
 public:
   Channel(const Tensor &table, const Access &access, const Schedule &schedule, size_t capacity)
       : access_(access), schedule_(schedule), capacity_(capacity), a_(table.dim(2)),
         b_(table.dim(3)), samples_(access.isShared ? 1 : schedule.samples),
-        type_(table.elementType()) {
+        type_(table.elementType()), storage_(table) {
     const size_t sets = table.dim(0) / samples_, rows = table.dim(1);
-    table_ = table.reshape({sets, samples_, rows, a_ * b_})
+    table_ = storage_.flattened(table)
+                 .reshape({sets, samples_, rows, a_ * b_})
                  .dimShuffle({0, 2, 1, 3})
                  .reshape({sets * rows, samples_, a_ * b_});
   }
 
-  // In the shared code: an operand's part of the pass. `owner` may have its offsets already.
-  Tensor read(const Builder &pass, const Tensor &counter, const Channel &owner) {
-    const size_t slots = schedule_.perPass * access_.perLine;
-    if (schedule_.passes == 1) {
-      buffer_ = pass.graph.addVariable(type_, passShape(), pass.debug);
-      poputil::mapTensorLinearly(pass.graph, buffer_);
-      return buffer_;
+  // An operand's part of a stage that is one pass. `wanted` may be invalid.
+  Tensor readWhole(const Builder &builder, const Tensor &wanted) {
+    if (wanted.valid()) {
+      const Tensor part = wanted.reshape({groups(), access_.perLine, a_, b_});
+      if (schedule_.stages == 1 ? Storage(part).isTransposed() == storage_.isTransposed()
+                                : storage_.keepsWhole(part)) {
+        buffer_ = storage_.flattened(part);
+        return part;
+      }
     }
-    const auto slice = [&](const Tensor &rows) {
-      return popops::dynamicSlice(pass.graph, rows, counter, {0}, {1}, pass.prog, pass.debug);
-    };
-    if (!capacity_) {
-      buffer_ = sliceable(pass, type_, schedule_.passes, slots * schedule_.samples * a_ * b_);
-      return slice(buffer_).reshape(passShape());
-    }
-    buffer_ = sliceable(pass, type_, capacity_, samples_ * a_ * b_);
-    if (&owner == this) {
-      allOffsets_ = offsetsOfAllStages(pass);
-      stageOffsets_ = sliceable(pass, poplar::UNSIGNED_INT, schedule_.passes, slots);
-      passOffsets_ = slice(stageOffsets_).reshape({slots, 1});
-    }
-    const Tensor found =
-        popops::multiSlice(pass.graph, buffer_, owner.passOffsets_, {0}, {1}, pass.prog,
-                           popops::SlicePlan(), poplar::OptionFlags(), pass.debug);
-    const Tensor ordered = bySample(found, schedule_.perPass).reshape(passShape());
-    if (samples_ == schedule_.samples)
-      return ordered;
-    const Tensor copies = pass.variable(type_, passShape());
-    pass.copy(ordered, copies);
-    return copies;
+    buffer_ = linear(builder, type_, groups() * access_.perLine * a_ * b_);
+    return asPart(buffer_);
   }
 
-  // In the shared code: a result's part of the pass. `before` adds to the start of the stage.
-  void write(const Builder &before, const Builder &pass, const Tensor &counter, const Tensor &part,
-             const std::vector<Channel> &sources) {
-    buffer_ = part;
-    if (schedule_.passes == 1)
-      return;
-    if (access_.replaces) {
-      buffer_ = sources[*access_.replaces].buffer_;
-    } else {
-      buffer_ = sliceable(pass, type_, schedule_.passes, part.numElements());
-      before.prog.add(poplar::program::WriteUndef(buffer_, pass.debug));
+  // An operand's part of a loop's pass. `owner` may have its offsets already.
+  Tensor readSlice(const Shared &shared, const Channel &owner) {
+    const Builder &pass = shared.pass;
+    const size_t slots = schedule_.perPass * access_.perLine;
+    const auto slice = [&](const Tensor &rows) {
+      return popops::dynamicSlice(pass.graph, rows, shared.counter, {0}, {1}, pass.prog,
+                                  pass.debug);
+    };
+    buffer_ = dealt_ =
+        capacity_ ? sliceable(pass, type_, capacity_, samples_ * a_ * b_)
+                  : sliceable(pass, type_, schedule_.passes, slots * schedule_.samples * a_ * b_);
+    if (schedule_.stages > 1) {
+      buffer_ = linear(pass, type_, dealt_.numElements());
+      shared.before.copy(buffer_, dealt_.flatten());
     }
-    popops::dynamicUpdate(pass.graph, buffer_, part.reshape({1, part.numElements()}), counter, {0},
-                          {1}, pass.prog, pass.debug);
+    if (!capacity_)
+      return asPart(slice(dealt_));
+    if (&owner == this) {
+      allOffsets_ = offsetsOfAllStages(pass);
+      const Tensor offsets = sliceable(pass, poplar::UNSIGNED_INT, schedule_.passes, slots);
+      stageOffsets_ = linear(pass, poplar::UNSIGNED_INT, offsets.numElements());
+      shared.before.copy(stageOffsets_, offsets.flatten());
+      passOffsets_ = slice(offsets).reshape({slots, 1});
+    }
+    const Tensor found =
+        popops::multiSlice(pass.graph, dealt_, owner.passOffsets_, {0}, {1}, pass.prog,
+                           popops::SlicePlan(), poplar::OptionFlags(), pass.debug);
+    const Tensor ordered = bySample(found, schedule_.perPass).flatten();
+    if (samples_ == schedule_.samples)
+      return asPart(ordered);
+    const Tensor copies = pass.variable(type_, ordered.shape());
+    pass.copy(ordered, copies);
+    return asPart(copies);
   }
+
+  // A result's part of the pass.
+  void write(const Shared &shared, const Tensor &result, const std::vector<Channel> &sources) {
+    const Builder &pass = shared.pass;
+    const Tensor part = result.reshape({groups(), access_.perLine, a_, b_});
+    buffer_ = storage_.flattened(part);
+    if (schedule_.passes > 1) {
+      const Tensor row = buffer_.reshape({1, part.numElements()});
+      if (access_.replaces) {
+        buffer_ = sources[*access_.replaces].dealt_;
+      } else {
+        buffer_ = sliceable(pass, type_, schedule_.passes, part.numElements());
+        shared.before.prog.add(poplar::program::WriteUndef(buffer_, pass.debug));
+      }
+      popops::dynamicUpdate(pass.graph, buffer_, row, shared.counter, {0}, {1}, pass.prog,
+                            pass.debug);
+    }
+    if (schedule_.stages > 1 && (schedule_.passes > 1 || !storage_.keepsWhole(part))) {
+      const Tensor inOrder = linear(pass, type_, buffer_.numElements());
+      shared.after.copy(buffer_.flatten(), inOrder);
+      buffer_ = inOrder;
+    }
+  }
+
+  size_t groups() const { return schedule_.perPass * schedule_.samples; }
 
   void load(const Builder &builder, size_t stage) const {
     const Indices rows = rowsOfStage(access_, schedule_, stage);
@@ -96,7 +138,7 @@ public:
       return builder.copy(bySample(gather(table_, rows), schedule_.perStage()).flatten(),
                           buffer_.flatten());
     if (allOffsets_.valid())
-      builder.copy(allOffsets_.slice(stage, stage + 1, 0).flatten(), stageOffsets_.flatten());
+      builder.copy(allOffsets_.slice(stage, stage + 1, 0).flatten(), stageOffsets_);
     Indices held = distinct(rows);
     held.resize(capacity_, held.back());
     builder.copy(gather(table_, held).flatten(), buffer_.flatten());
@@ -120,8 +162,8 @@ public:
   }
 
 private:
-  Shape passShape() const {
-    return {schedule_.perPass * schedule_.samples, access_.perLine, a_, b_};
+  Tensor asPart(const Tensor &flat) const {
+    return storage_.restored(flat, groups(), access_.perLine);
   }
 
   // One constant, since each of many small ones would lie on the first tiles.
@@ -147,57 +189,53 @@ private:
   const Schedule &schedule_;
   size_t capacity_, a_, b_, samples_;
   poplar::Type type_;
-  Tensor table_; // [sets * rows, samples, a * b]
-  Tensor buffer_;
+  Storage storage_;
+  Tensor table_;                                   // [sets * rows, samples, a * b]
+  Tensor buffer_, dealt_;                          // the second is what a loop slices
   Tensor allOffsets_, stageOffsets_, passOffsets_; // into the buffer, if its rows are looked up
 };
-
-// A copy that transposes is exchanged element by element, where a product has vertices for it.
-bool liesTransposed(const Builder &builder, const Tensor &table) {
-  return poputil::detectInnermostGrouping(builder.graph, transposed(table)) >
-         poputil::detectInnermostGrouping(builder.graph, table);
-}
 
 } // namespace
 
 void runStages(const Builder &builder, const Schedule &schedule,
                const std::vector<Access> &accesses, const Tensors &operands, const Tensors &results,
-               const Compute &compute) {
-  Sequence stageProg, passProg;
-  const Builder stage(builder, stageProg), pass(builder, passProg);
-  Tensor counter;
-  if (schedule.passes > 1) {
-    counter = stage.variable(poplar::UNSIGNED_INT, {1});
-    stage.copy(offsetsOf(stage, {1}, 0u), counter);
+               const Wanted &wanted, const Compute &compute) {
+  Sequence stageProg, passProg, lastProg;
+  const Builder stage(builder, stageProg, builder.bound), pass(builder, passProg, builder.bound),
+      last(builder, lastProg, builder.bound);
+  Shared shared{stage, pass, last, {}};
+  const bool loops = schedule.passes > 1;
+  if (loops) {
+    shared.counter = stage.variable(poplar::UNSIGNED_INT, {1});
+    stage.copy(offsetsOf(stage, {1}, 0u), shared.counter);
   }
 
   std::vector<Channel> sources, targets;
   Tensors parts;
   for (size_t n = 0; n < operands.size(); ++n) {
-    const bool turns = liesTransposed(builder, operands[n]);
-    sources.emplace_back(turns ? transposed(operands[n]) : operands[n], accesses[n], schedule,
-                         schedule.capacities[n]);
-    const Tensor part =
-        sources.back().read(pass, counter, sources[ownerOfOffsets(accesses, schedule, n)]);
-    parts.push_back(turns ? transposed(part) : part);
+    Channel &source =
+        sources.emplace_back(operands[n], accesses[n], schedule, schedule.capacities[n]);
+    parts.push_back(loops ? source.readSlice(shared, sources[ownerOfOffsets(accesses, schedule, n)])
+                          : source.readWhole(pass, wanted(n, source.groups())));
   }
   parts = compute(pass, parts);
   for (size_t n = 0; n < results.size(); ++n) {
     targets.emplace_back(results[n], accesses[operands.size() + n], schedule, 0);
-    targets.back().write(stage, pass, counter, parts[n], sources);
+    targets.back().write(shared, parts[n], sources);
   }
 
-  if (schedule.passes > 1) {
-    pass.mapInPlace(pe::Add(pe::_1, pe::Const(1u)), {counter});
+  if (loops) {
+    pass.mapInPlace(pe::Add(pe::_1, pe::Const(1u)), {shared.counter});
     stageProg.add(poplar::program::Repeat(schedule.passes, passProg, builder.debug));
   } else {
     stageProg.add(passProg);
   }
-  const poplar::Function shared = builder.graph.addFunction(stageProg);
+  stageProg.add(lastProg);
+  const poplar::Function function = builder.graph.addFunction(stageProg);
   for (size_t n = 0; n < schedule.stages; ++n) {
     for (const Channel &source : sources)
       source.load(builder, n);
-    builder.prog.add(poplar::program::Call(shared, builder.debug));
+    builder.prog.add(poplar::program::Call(function, builder.debug));
     for (const Channel &target : targets)
       target.store(builder, n);
   }

@@ -1,10 +1,14 @@
+// Stages copy a strip once for each block that meets it. If it lies in short pieces, as a few
+// columns of a matrix do, each copy costs much code. So such an operand is first regrouped, once,
+// into whole strips. If that takes too much memory, it is done for a few samples at a time, in
+// rounds that share the code of all the stages.
 #include "sweep.hpp"
 
 #include <algorithm>
 
-#include <poputil/TileMapping.hpp>
-
-#include "stages.hpp"
+#include "buckets.hpp"
+#include "schedule.hpp"
+#include "storage.hpp"
 
 namespace popsparse_py::detail {
 namespace {
@@ -12,115 +16,118 @@ namespace {
 using poplar::Tensor;
 using std::size_t;
 
-// Bool [1, tiles + 2, height, width]: the layout's tiles, then a full one and an empty one.
-Tensor tilePool(const Builder &builder, const LayoutView &layout) {
-  const size_t tiles = layout.numTiles, elements = layout.blockElements();
-  const auto kept = std::make_unique<bool[]>((tiles + 2) * elements);
-  for (size_t tile = 0; tile < tiles; ++tile)
-    for (size_t bit = 0; bit < elements; ++bit)
-      kept[tile * elements + bit] =
-          layout.tiles[tile * layout.tileBytes() + bit / 8] >> bit % 8 & 1;
-  std::fill_n(&kept[tiles * elements], elements, true);
-  const Shape shape{1, tiles + 2, size_t(layout.blockHeight), size_t(layout.blockWidth)};
-  const Tensor pool = builder.graph.addConstant(
-      poplar::BOOL, shape, static_cast<const bool *>(kept.get()), builder.debug);
-  poputil::mapTensorLinearly(builder.graph, pool);
-  return pool;
+size_t bytesOf(const Builder &builder, const Tensor &table) {
+  return table.numElements() * builder.bytesOf(table.elementType());
 }
 
-Indices tilesOf(const LayoutView &layout, const Lines &lines, const Bucket &bucket) {
-  Indices tiles;
-  for (const size_t line : bucket.lines) {
-    for (const Slot &slot : lines[line]) {
-      const std::int32_t tile = layout.tileIds[slot.block];
-      tiles.push_back(tile == kFullTile ? layout.numTiles : tile);
+// Whether regrouping saves more pieces than it costs.
+bool isScattered(const Builder &builder, const Sweep &sweep, const Table &operand) {
+  const Tensor &table = operand.tensor;
+  if (!table.valid() || !table.numElements() || Storage(table).keepsWhole(table))
+    return false;
+  size_t uses = 0;
+  for (const auto &line : sweep.lines)
+    uses += operand.by == By::Line ? !line.empty() : line.size();
+  const size_t rows = table.dim(1), tiles = builder.graph.getTarget().getNumTiles();
+  const size_t piece = pieceBytesOf(builder, table), bytes = bytesOf(builder, table);
+  return bytes / rows * uses / piece >
+         bytes / std::min(piece, kGrainBytes) + kPiecesPerStep * tiles;
+}
+
+// A new table for some of the samples of another.
+Tensor tableLike(const Builder &builder, const Tensor &table, size_t samples, bool regroups) {
+  const Storage own(table);
+  const Tensor flat =
+      builder.variable(table.elementType(), {table.numElements() / table.dim(0) * samples});
+  return (regroups ? own.forProducts(builder, table.elementType()) : own)
+      .restored(flat, samples, table.dim(1));
+}
+
+void runAtOnce(const Builder &builder, const LayoutView &layout, Sweep sweep,
+               const std::vector<bool> &scattered, const Body &body) {
+  size_t held = 0;
+  // Backwards, since operands by crossing come later, and gain more.
+  for (size_t n = scattered.size(); n--;)
+    if (Tensor &table = sweep.operands[n].tensor;
+        scattered[n] && held + bytesOf(builder, table) <= builder.boundOnTables()) {
+      const Tensor regrouped = tableLike(builder, table, table.dim(0), true);
+      builder.copy(table, regrouped);
+      table = regrouped;
+      held += bytesOf(builder, table);
     }
-    tiles.insert(tiles.end(), bucket.length - lines[line].size(), layout.numTiles + 1);
-  }
-  return tiles;
+  runBuckets({builder, builder.prog, builder.bound - held}, layout, sweep, 1, body);
 }
 
-// Padding repeats a line's last slot.
-Indices rowsOf(By by, const Lines &lines, const Bucket &bucket) {
-  if (by == By::Line)
-    return bucket.lines;
-  Indices rows;
-  for (const size_t line : bucket.lines)
-    for (size_t n = 0; n < bucket.length; ++n) {
-      const Slot &slot = lines[line][std::min(n, lines[line].size() - 1)];
-      rows.push_back(by == By::Block ? slot.block : slot.crossing);
+// The most samples that divide them all and whose tables fit, or else 0.
+size_t samplesInARound(const Builder &builder, const Sweep &sweep) {
+  const size_t samples = sweep.samples();
+  size_t bytes = 0;
+  for (const auto *tables : {&sweep.operands, &sweep.results})
+    for (const Table &table : *tables)
+      if (table.tensor.valid() && table.tensor.dim(0) == samples)
+        bytes += bytesOf(builder, table.tensor) / samples;
+  size_t count = std::min(samples, builder.boundOnTables() / bytes);
+  while (count && samples % count)
+    --count;
+  return count;
+}
+
+void runInRounds(const Builder &builder, const LayoutView &layout, const Sweep &sweep,
+                 const std::vector<bool> &scattered, size_t count, const Body &body) {
+  const size_t samples = sweep.samples();
+  const auto isOwn = [&](const Table &x) { return x.tensor.valid() && x.tensor.dim(0) == samples; };
+  poplar::program::Sequence prog;
+  Sweep round = sweep;
+  size_t held = 0;
+  for (size_t n = 0; n < round.operands.size(); ++n)
+    if (Table &operand = round.operands[n]; isOwn(operand)) {
+      operand.tensor = tableLike(builder, operand.tensor, count, scattered[n]);
+      held += bytesOf(builder, operand.tensor);
     }
-  return rows;
-}
+  for (Table &result : round.results)
+    if (isOwn(result)) {
+      result.tensor = tableLike({builder, prog, builder.bound}, result.tensor, count, false);
+      held += bytesOf(builder, result.tensor);
+    }
+  runBuckets({builder, prog, builder.bound - held}, layout, round, samples / count, body);
 
-// Pairs results with operands of their form, each of which a loop reads only once.
-void reuseBuffers(std::vector<Access> &accesses, const Tensors &operands, const Tensors &results) {
-  std::vector<bool> taken(operands.size());
-  for (size_t n = 0; n < results.size(); ++n) {
-    Access &result = accesses[operands.size() + n];
-    for (size_t m = 0; m < operands.size() && !result.replaces; ++m)
-      if (!taken[m] && !accesses[m].repeats && accesses[m].perLine == result.perLine &&
-          accesses[m].rowBytes == result.rowBytes &&
-          operands[m].elementType() == results[n].elementType()) {
-        result.replaces = m;
-        taken[m] = true;
-      }
+  const poplar::Function shared = builder.graph.addFunction(prog);
+  for (size_t first = 0; first < samples; first += count) {
+    const auto part = [&](const Table &x) { return x.tensor.slice(first, first + count, 0); };
+    for (size_t n = 0; n < round.operands.size(); ++n)
+      if (isOwn(sweep.operands[n]))
+        builder.copy(part(sweep.operands[n]), round.operands[n].tensor);
+    builder.prog.add(poplar::program::Call(shared, builder.debug));
+    for (size_t n = 0; n < round.results.size(); ++n)
+      if (isOwn(sweep.results[n]))
+        builder.copy(round.results[n].tensor, part(sweep.results[n]));
   }
-}
-
-void fillEmptyLines(const Builder &builder, const Lines &lines, const Table &result) {
-  Indices empty;
-  for (size_t line = 0; line < lines.size(); ++line)
-    if (lines[line].empty())
-      empty.push_back(line);
-  if (result.by != By::Line || empty.empty())
-    return;
-  const Tensor rows = gather(result.tensor.dimShuffle({1, 0, 2, 3}), empty);
-  builder.copy(builder.constant(rows.elementType(), rows.shape(), result.ofEmptyLines), rows);
 }
 
 } // namespace
 
-void run(const Builder &builder, const LayoutView &layout, const Sweep &sweep, const Body &body) {
-  const size_t samples = sweep.results.front().tensor.dim(0);
-  Tensor pool;
-  for (const Bucket &bucket : bucketsOf(sweep.lines)) {
-    const size_t lines = bucket.lines.size();
-    Demand demand{samples, lines, {}, sweep.workPerLine + bucket.length * sweep.workPerSlot};
-    Tensors operands, results;
-    const auto add = [&](Tensors &tables, const Tensor &table, const Indices &rows, bool repeats) {
-      const size_t rowBytes = table.dim(2) * table.dim(3) * builder.bytesOf(table.elementType());
-      demand.accesses.push_back(
-          {rows, rows.size() / lines, rowBytes, table.dim(1), repeats, table.dim(0) == 1});
-      tables.push_back(table);
-    };
-    for (const Table &operand : sweep.operands)
-      if (operand.tensor.valid())
-        add(operands, operand.tensor, rowsOf(operand.by, sweep.lines, bucket),
-            operand.by == By::Crossing);
-    const Indices tiles = tilesOf(layout, sweep.lines, bucket);
-    const bool masks = sweep.needsMask || distinct(tiles) != Indices{size_t(layout.numTiles)};
-    if (masks && !pool.valid())
-      pool = tilePool(builder, layout);
-    if (masks)
-      add(operands, pool, tiles, true);
-    for (const Table &result : sweep.results)
-      add(results, result.tensor, rowsOf(result.by, sweep.lines, bucket), false);
-    reuseBuffers(demand.accesses, operands, results);
+size_t Sweep::samples() const {
+  size_t most = 1;
+  for (const Table &operand : operands)
+    most = std::max(most, operand.tensor.valid() ? operand.tensor.dim(0) : 1);
+  return most;
+}
 
-    const auto compute = [&](const Builder &inPass, const Tensors &parts) {
-      Pass pass{{}, masks ? parts.back() : Tensor()};
-      auto part = parts.begin();
-      for (const Table &operand : sweep.operands)
-        pass.in.push_back(operand.tensor.valid() ? *part++ : Tensor());
-      return body(inPass, pass);
-    };
-    const Schedule schedule =
-        scheduleFor(demand, builder.bound, builder.graph.getTarget().getNumTiles());
-    runStages(builder, schedule, demand.accesses, operands, results, compute);
+void run(const Builder &builder, const LayoutView &layout, const Sweep &sweep, const Body &body) {
+  std::vector<bool> scattered;
+  size_t bytes = 0;
+  for (const Table &operand : sweep.operands) {
+    scattered.push_back(isScattered(builder, sweep, operand));
+    bytes += scattered.back() ? bytesOf(builder, operand.tensor) : 0;
   }
-  for (const Table &result : sweep.results)
-    fillEmptyLines(builder, sweep.lines, result);
+  const bool accumulates = sweep.results.front().tensor.dim(0) < sweep.samples();
+  const size_t count = accumulates                       ? 1
+                       : bytes > builder.boundOnTables() ? samplesInARound(builder, sweep)
+                                                         : 0;
+  if (count)
+    runInRounds(builder, layout, sweep, scattered, count, body);
+  else
+    runAtOnce(builder, layout, sweep, scattered, body);
 }
 
 } // namespace popsparse_py::detail

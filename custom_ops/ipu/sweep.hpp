@@ -10,10 +10,16 @@ namespace popsparse_py::detail {
 /// Which row of a table a line gets: its own, or one for each of its slots.
 enum class By { Line, Block, Crossing };
 
-/// [samples, rows, a, b]. An operand may be an invalid tensor, and is then that in every pass.
+/// Makes an operand's part of a pass, `stacked`, where the body's first product wants it. It takes
+/// the number of groups, and the length of the bucket.
+using Allocate = std::function<poplar::Tensor(const Builder &, std::size_t, std::size_t)>;
+
+/// [samples or 1, rows, a, b]. An operand may be an invalid tensor, and is then that in every pass.
+/// Samples that share a result run in turn, so it can be an operand too, to which each adds.
 struct Table {
   poplar::Tensor tensor;
   By by;
+  Allocate allocate = {};
   /// For a result by line: the value of the lines that have no block.
   float ofEmptyLines = 0;
 };
@@ -33,6 +39,10 @@ struct Sweep {
   /// The bytes of the body's intermediate results, for one sample.
   std::size_t workPerLine, workPerSlot;
   bool needsMask = false;
+  /// For each line, its row of the operands by line. If empty, each has its own.
+  Indices origins = {};
+
+  std::size_t samples() const;
 };
 
 /// Gives [groups, 1 or length, a, b] for each result. It is called once for each bucket.

@@ -43,7 +43,7 @@ struct Scale : Op {
   float factor;
 };
 
-// Work whose results are dropped, for the model of memory.
+// Work whose results are dropped, for the models of memory and exchange.
 void waste(poplar::Graph &graph, const std::string &fault, const Tensor &in,
            poplar::program::Sequence &prog) {
   const auto twice = [&](const Tensor &x, poplar::program::Sequence &prog) {
@@ -56,6 +56,31 @@ void waste(poplar::Graph &graph, const std::string &fault, const Tensor &in,
     const Tensor spread = graph.addVariable(poplar::FLOAT, quarter.shape());
     poputil::mapTensorLinearly(graph, spread);
     prog.add(poplar::program::Copy(quarter, spread));
+  }
+  const auto copy = [&](const Tensor &from, poplar::program::Sequence &prog) {
+    const Tensor to = graph.addVariable(poplar::FLOAT, from.shape());
+    poputil::mapTensorLinearly(graph, to);
+    prog.add(poplar::program::Copy(from, to));
+  };
+  const auto inColumns = [&](std::size_t width) {
+    return in.reshape({in.dim(0), in.dim(1) / width, width}).dimShuffle({1, 0, 2});
+  };
+  if (fault == "a copy in columns of 8")
+    copy(inColumns(8), prog);
+  if (fault == "a copy in columns of 1")
+    copy(inColumns(1), prog);
+  if (fault == "one row to all tiles")
+    copy(in.slice(0, 1, 0).broadcast(in.dim(0), 0), prog);
+  if (fault == "a copy in a loop") {
+    poplar::program::Sequence body;
+    copy(inColumns(8), body);
+    prog.add(poplar::program::Repeat(5, body));
+  }
+  if (fault == "a product of rows") {
+    const Tensor matrix = in.reshape({1, in.dim(0), in.dim(1)});
+    const Tensor weights = poplin::createMatMulGroupedInputRHS(
+        graph, poplar::FLOAT, poplar::FLOAT, matrix.shape(), {1, in.dim(1), 1}, {});
+    poplin::matMulGrouped(graph, matrix, weights, prog, poplar::FLOAT);
   }
   if (fault == "three in turn")
     twice(twice(twice(in, prog), prog), prog);

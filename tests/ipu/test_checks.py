@@ -54,6 +54,16 @@ def test_heads_count_against_one_budget_only_if_they_share_it(target):
         target.run(call, [x], shared=True)
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [P.strided(2), [P.sliding_window(9) | P.global_tokens([0, 20]), P.documents([30])]],
+    ids=["many runs of keys", "a few runs, or none"],
+)
+def test_top_k_sees_the_keys_that_the_pattern_keeps(each_backend, pattern):
+    x, call = torch.randn(1, 2, 40, 4), attend(pattern, select=ps.TopK(12, (1, 4), 1, 1))
+    dense.assert_close(each_backend.run(call, [x])[0], call(x))
+
+
 def test_the_least_budget_serves_a_mask_that_is_known_while_tracing(target):
     x, call = torch.randn(1, 1, 40, 4), attend(P.causal(), select=ps.TopK(12, (1, 4), 4, 4))
     dense.assert_close(target.run(call, [x])[0], call(x))

@@ -34,48 +34,69 @@ def train_attention(standin, layout, batch=1, depth=1, fused=False):
     return [out, *grads], session.counters()
 
 
+def calls_when_short_and_long(standin, monkeypatch, name, fused):
+    """On few tiles, for which even the shorter is too much work to pad to one length."""
+    monkeypatch.setenv("POPTORCH_SMALL_IPU_MODEL", "1")
+    # BigBird's random columns need their third bucket only from about 256 block rows on.
+    layouts = [layout_of(name, rows) for rows in ((256, 1024) if name == "bigbird" else (32, 256))]
+    with session.building_only():
+        return [train_attention(standin, layout, fused=fused)[1] for layout in layouts]
+
+
 @pytest.mark.parametrize("name", PATTERNS)
-def test_calls_do_not_grow_with_the_length(standin, name):
-    short, long = (train_attention(standin, layout_of(name, rows))[1] for rows in (32, 256))
+def test_calls_do_not_grow_with_the_length(standin, monkeypatch, name):
+    short, long = calls_when_short_and_long(standin, monkeypatch, name, False)
     # Six products, and three reductions, of at most four buckets each.
     assert 6 <= long["matMulGrouped"] <= short["matMulGrouped"] <= 24
     assert 3 <= long["reduce"] <= short["reduce"] <= 12
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-def test_calls_of_the_fused_op_do_not_grow_with_the_length(standin, name):
-    short, long = (
-        train_attention(standin, layout_of(name, rows), fused=True)[1] for rows in (32, 256)
-    )
+def test_calls_of_the_fused_op_do_not_grow_with_the_length(standin, monkeypatch, name):
+    short, long = calls_when_short_and_long(standin, monkeypatch, name, True)
     # Two products forward, three for the rows' gradients and four for the columns'.
     assert 9 <= long["matMulGrouped"] <= short["matMulGrouped"] <= 36
 
 
-@pytest.mark.parametrize("name", PATTERNS)
-@pytest.mark.parametrize("block_rows", [3, 10, 33, 200])
-@pytest.mark.parametrize("operation", ["sampled", "rows", "columns"])
-def test_padding_adds_at_most_half_to_the_multiply_adds(standin, name, block_rows, operation):
-    layout = layout_of(name, block_rows)
-
+def count_for_product(standin, layout, operation):
     def multiply(values, x):
         if operation == "sampled":
             return ps.masked_matmul(x, x.mT, layout).values
         sparse = ps.BlockSparseTensor(values, layout)
         return (sparse if operation == "rows" else sparse.mT) @ x
 
-    values = torch.randn(layout.num_blocks, BLOCK, BLOCK)
-    standin.run(multiply, [values, torch.randn(layout.shape[0], 1)])
-    assert values.numel() <= session.counters()["multiply-adds"] <= 1.5 * values.numel()
+    values = torch.randn(layout.num_blocks, *layout.block)
+    with ps.ipu.limit_temporary_memory(2**30):
+        standin.run(multiply, [values, torch.randn(layout.shape[1], 1)])
+    return session.counters()
 
 
-def test_rows_of_every_length_still_take_four_products(standin):
+@pytest.mark.parametrize("name", PATTERNS)
+@pytest.mark.parametrize("block_rows", [33, 200])
+@pytest.mark.parametrize("operation", ["sampled", "rows", "columns"])
+def test_padding_adds_at_most_half_to_the_multiply_adds(
+    standin, monkeypatch, name, block_rows, operation
+):
+    monkeypatch.setenv("POPTORCH_SMALL_IPU_MODEL", "1")  # for which this is much work
+    layout = layout_of(name, block_rows)
+    needed = layout.num_blocks * BLOCK**2
+    assert needed <= count_for_product(standin, layout, operation)["multiply-adds"] <= 1.5 * needed
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+@pytest.mark.parametrize("block_rows", [3, 10, 33])
+@pytest.mark.parametrize("operation", ["sampled", "rows", "columns"])
+def test_little_work_takes_one_product(standin, name, block_rows, operation):
+    assert count_for_product(standin, layout_of(name, block_rows), operation)["matMulGrouped"] == 1
+
+
+def test_rows_of_every_length_still_take_four_products(standin, monkeypatch):
+    monkeypatch.setenv("POPTORCH_SMALL_IPU_MODEL", "1")
     lengths = torch.tensor([1, 2, 4, 8, 16, 32, 64, 128]).repeat_interleave(
         2 ** torch.arange(8).flip(0)
     )
     layout = ps.Layout.from_dense_mask(torch.arange(128) < lengths[:, None], 1)
-    inputs = [torch.randn(len(lengths), 1), torch.randn(1, 128)]
-    standin.run(lambda a, b: ps.masked_matmul(a, b, layout).values, inputs)
-    assert session.counters()["matMulGrouped"] == 4
+    assert count_for_product(standin, layout, "rows")["matMulGrouped"] == 4
 
 
 @pytest.mark.parametrize("max_bytes, fused", [(3000, False), (30_000, False), (10_000, True)])

@@ -1,4 +1,4 @@
-"""What the ops need of a tile at the sizes of real models, in the stand-in's model of memory."""
+"""What the ops need of a tile at the sizes of real models, in the stand-in's model of the tiles."""
 
 import functools
 
@@ -9,9 +9,11 @@ from ipu.footprints import KB, MIB, TILES
 from ipu.standin import session
 
 import popsparse_py as ps
+from popsparse_py import patterns as P
 
 pytestmark = pytest.mark.usefixtures("standin")
 attention = functools.lru_cache(maxsize=None)(footprints.attention)
+linear = functools.lru_cache(maxsize=None)(footprints.linear)
 
 
 def share_of_a_tile(bound):
@@ -43,8 +45,40 @@ def test_from_4096_to_16384_tokens_the_steps_grow_by_at_most_half(batch, bound):
 
 
 def test_a_linear_layer_fits_by_default():
-    assert footprints.linear().temporaries < 200
-    assert footprints.linear(16 * MIB).temporaries <= 2 * share_of_a_tile(16 * MIB)
+    assert linear(None).temporaries < 200
+    assert linear(16 * MIB).temporaries <= 2 * share_of_a_tile(16 * MIB)
+
+
+@pytest.mark.parametrize("bound", [None, 16 * MIB])
+def test_each_op_of_a_linear_layer_exchanges_few_pieces(bound):
+    assert 1424 < linear(bound).forward_pieces < 4000  # 1424 regroup a tile's share of the input
+    assert linear(bound).pieces < 3 * 4000
+
+
+@pytest.mark.parametrize("bound", [64 * MIB, 16 * MIB])
+def test_long_attention_exchanges_few_pieces(bound):
+    assert attention(3, 16384, bound).pieces < 4000
+
+
+@pytest.mark.parametrize("shape", [(3072, 768), (768, 3072)])
+@pytest.mark.parametrize("rows, block, most", [(256, 16, 3), (256, 32, 3), (2048, 16, 4)])
+def test_a_feed_forward_layer_trains_with_few_products(shape, rows, block, most):
+    layout = footprints.random_layout(shape, 0.15, block)
+    assert 3 <= footprints.linear(None, rows, layout).products <= most
+
+
+def test_four_layers_of_bert_fit():
+    assert sum(footprints.encoder_stage().values()) < footprints.TILE_KB
+
+
+def test_top_k_keeps_little_for_backward():
+    assert footprints.top_k().kept < 2
+
+
+@pytest.mark.parametrize("pattern", [P.causal(), P.sliding_window(99) | P.global_tokens(4)])
+def test_the_constants_of_top_k_are_linear_in_the_length(pattern):
+    short, long = (footprints.top_k(length, pattern).constants for length in (320, 640))
+    assert long <= 2 * short
 
 
 def test_the_default_bound_is_a_quarter_of_the_target(standin, monkeypatch):

@@ -91,3 +91,45 @@ def test_a_line_that_is_too_much_for_the_bound_is_divided(standin, monkeypatch, 
             [values, x],
         )
     assert max(op.temporaries for op in session.footprints()) <= 2 * bound / 4
+
+
+@pytest.mark.parametrize(
+    "block, dtype, bound, rounds",  # ops in rounds, of the forward op and its two gradients
+    [
+        ((16, 16), torch.float16, None, 0),
+        ((16, 16), torch.float16, 100_000, 3),
+        ((4, 32), torch.float16, 100_000, 3),
+        ((6, 16), torch.float32, 200_000, 3),
+    ],
+)
+def test_a_linear_layer_equals_dense_when_regrouped(
+    standin, monkeypatch, block, dtype, bound, rounds
+):
+    monkeypatch.setenv("POPTORCH_SMALL_IPU_MODEL", "1")
+    mask = torch.rand(61, 90) < 0.5
+    mask[16:32], mask[:16, 32:64] = False, False
+    layout = ps.Layout.from_dense_mask(mask, block)
+    inputs = [torch.randn(layout.num_blocks, *block).to(dtype), torch.randn(451, 90).to(dtype)]
+    with ps.ipu.limit_temporary_memory(bound):
+        dense.assert_matches(
+            standin,
+            lambda w, x: x @ ps.BlockSparseTensor(w, layout).mT,
+            lambda w, x: x @ dense.to_matrices(w, layout).mT,
+            inputs,
+        )
+    counts = session.counters()
+    assert counts["Function"] - counts["matMulGrouped"] == rounds
+
+
+def test_a_batch_of_matrices_equals_dense_in_rounds(standin, monkeypatch):
+    monkeypatch.setenv("POPTORCH_SMALL_IPU_MODEL", "1")
+    layout = ps.Layout.from_pattern(P.causal(), (47, 47), 8)
+    with ps.ipu.limit_temporary_memory(100_000):
+        dense.assert_matches(
+            standin,
+            lambda w, x: x @ ps.BlockSparseTensor(w, layout),
+            lambda w, x: x @ dense.to_matrices(w, layout),
+            [torch.randn(4, layout.num_blocks, 8, 8), torch.randn(4, 150, 47)],
+        )
+    counts = session.counters()
+    assert counts["Function"] > counts["matMulGrouped"]

@@ -1,6 +1,7 @@
 """The stand-in bites: each kind of fault fails the check that the operation tests use."""
 
 import ctypes
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -190,7 +191,33 @@ def test_the_model_of_memory_follows_mappings_and_lifetimes(standin, fault, kilo
     with session.building_only():
         standin.run(lambda x: scale(x, fault=fault), [torch.ones(1472, 256)])  # 1 KB a tile
     factor_bytes = 4
-    assert session.footprints() == [("TestScale", 1024 * kilobytes + factor_bytes, steps)]
+    (found,) = session.footprints()
+    assert found[:3] == ("TestScale", 1024 * kilobytes + factor_bytes, steps)
+
+
+@pytest.mark.parametrize(
+    "fault, pieces",
+    [
+        ("none", 0),
+        ("a copy in columns of 8", 32),
+        ("a copy in columns of 1", 256),
+        ("one row to all tiles", 1),
+        ("a copy in a loop", 32),
+        ("a product of rows", 32 + 1),  # it wants columns of 32 bytes; its weights stay in place
+    ],
+)
+def test_the_model_of_exchange_counts_each_piece_in_the_code(standin, fault, pieces):
+    with session.building_only():
+        standin.run(lambda x: scale(x, fault=fault), [torch.ones(1472, 256)])  # a row a tile
+    the_factor = 1
+    assert session.footprints()[0].pieces == pieces + the_factor
+
+
+def test_the_model_of_exchange_agrees_with_a_count_by_elements():
+    program = sdk.build_with_ops(Path(__file__).with_name("random_views.cpp"))
+    with sdk.enabled():
+        modelled, counted = map(int, subprocess.check_output([program]).split())
+    assert 10_000 < counted <= modelled < 1.05 * counted
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,13 @@ def arange(start: int, stop: int, like: Tensor) -> Tensor:
     return torch.arange(start, stop, device=like.device)
 
 
+def positions(count: int, like: Tensor) -> Tensor:
+    """As `arange` from 0. On an IPU, tables that are computed from them are no constants."""
+    if tracing.running_on_ipu():
+        return unfolded(np.arange(count), like)
+    return arange(0, count, like)
+
+
 def clamp(x: Tensor, low: int, high: int) -> Tensor:
     """For integers. The bounds of PopART's Clip are floats, which may round."""
     if tracing.running_on_ipu():

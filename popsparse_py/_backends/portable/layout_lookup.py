@@ -5,19 +5,22 @@ A *line* is a block row, counted over all groups. A *tile* is an entry of `block
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._compat.tracing import searchsorted
+from ..._compat.tracing import running_on_ipu, searchsorted
 from ..._layout import bitmask
 from ..._layout.index import BlockIndex
 from ..interface import AttentionOptions
 from . import blocks
 
 ABSENT = 0  # the tile of a block that is not stored
+_MOST_RUNS = 16  # of kept keys in a row, each of which is two comparisons in an IPU's program
 
 
 def keeps_all(index: BlockIndex) -> bool:
@@ -62,7 +65,7 @@ def tiles_at(index: BlockIndex, lines: Tensor, columns: Tensor) -> Tensor:
 def kept(index: BlockIndex, queries: slice, like: Tensor) -> Tensor:
     """Bool `[B or 1, H or 1, queries, Lk]`: what the layout keeps of these rows."""
     if blocks.is_export_or_ipu_trace():  # which has no `searchsorted`
-        return _kept_as_constant(index, queries, like)
+        return blocks.constant(_kept_on_host(index, queries), like)
     count, (height, width) = queries.stop - queries.start, index.block
     if keeps_all(index):
         return like.new_ones((1, 1, count, index.shape[1]), dtype=torch.bool)
@@ -75,7 +78,30 @@ def kept(index: BlockIndex, queries: slice, like: Tensor) -> Tensor:
     return ~masked.view(*positions.shape[:3], -1)[..., : index.shape[1]]
 
 
-def _kept_as_constant(index: BlockIndex, queries: slice, like: Tensor) -> Tensor:
+def kept_among(index: BlockIndex, queries: slice, keys: Tensor) -> Tensor:
+    """As `kept`, for `keys` from `blocks.positions`.
+
+    An IPU compares them with the ends of each row's runs, so its constants stay linear in size.
+    """
+    if not running_on_ipu():
+        return kept(index, queries, keys)
+    mask = _kept_on_host(index, queries)
+    *row, key = np.diff(mask, prepend=False, append=False).nonzero()
+    counts = np.bincount(np.ravel_multi_index(row, mask.shape[:3]), minlength=mask[..., 0].size)
+    most = int(counts.max())
+    if not 0 < most <= 2 * _MOST_RUNS:
+        return blocks.constant(mask, keys)
+    edges = np.zeros((most, *mask.shape[:3], 1), np.int64)
+    order = np.arange(len(key)) - np.repeat(counts.cumsum() - counts, counts)
+    edges[(order, *row, 0)] = key
+    runs = (
+        (keys >= blocks.constant(first, keys)) & (keys < blocks.constant(end, keys))
+        for first, end in zip(edges[::2], edges[1::2])
+    )
+    return functools.reduce(operator.or_, runs)
+
+
+def _kept_on_host(index: BlockIndex, queries: slice) -> np.ndarray:
     (height, width), (rows, cols) = index.block, index.grid
     first, end = queries.start // height, -(-queries.stop // height)
     result = np.zeros((index.groups, end - first, height, cols, width), bool)
@@ -88,7 +114,7 @@ def _kept_as_constant(index: BlockIndex, queries: slice, like: Tensor) -> Tensor
     matrices = result.reshape(index.samples, -1, (end - first) * height, cols * width)
     top = queries.start - first * height
     own = matrices[:, :, top : top + queries.stop - queries.start, : index.shape[1]]
-    return blocks.constant(np.ascontiguousarray(own), like)
+    return np.ascontiguousarray(own)
 
 
 def in_segment(options: AttentionOptions, queries: slice) -> Tensor:
@@ -97,9 +123,9 @@ def in_segment(options: AttentionOptions, queries: slice) -> Tensor:
     return of_queries[:, None, queries, None] == of_keys[:, None, None, :]
 
 
-def visible(index: BlockIndex, options: AttentionOptions, queries: slice, like: Tensor) -> Tensor:
-    """As `kept`, with the key mask and the segments."""
-    result = kept(index, queries, like)
+def visible(index: BlockIndex, options: AttentionOptions, queries: slice, keys: Tensor) -> Tensor:
+    """As `kept_among`, with the key mask and the segments."""
+    result = kept_among(index, queries, keys)
     if options.key_mask is not None:
         result = result & options.key_mask[:, None, None, :]
     return result if options.k_segments is None else result & in_segment(options, queries)

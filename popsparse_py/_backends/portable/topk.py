@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterator
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..._compat import autocast, tracing
 from ..._layout.index import BlockIndex
@@ -60,10 +61,11 @@ def choose(
         if not scorer.by_query:  # only the masks then have an element for each key
             per_query = batch * (heads * count + index.groups // index.samples * keys)
         chunk = chunk_size(per_query)
+    key = blocks.positions(keys, q)
 
     def totals(own: slice, *_: slice) -> tuple[Tensor, Tensor, Tensor]:
-        visible = layout_lookup.visible(index, options, own, q)
-        forced = _any_by_block(_forced(visible, own, options, config), config.width)
+        visible = layout_lookup.visible(index, options, own, key)
+        forced = _any_by_block(_forced(visible, key, own, options, config), config.width)
         seen = _any_by_block(visible, config.width)
         each = scorer.scores(q[:, :, own], own, visible).masked_fill(~seen, 0)
         scores, seen_by, forced_by = (
@@ -72,17 +74,23 @@ def choose(
         )
         return scores, seen_by > 0, forced_by > 0
 
-    return best_blocks(totals, lambda rows: slice(0, count), chunk, index, given)
+    return best_blocks(totals, lambda rows: slice(0, count), chunk, index, given, key)
 
 
 def best_blocks(
-    totals: Callable[..., Any], reach: Any, chunk: int, index: BlockIndex, config: TopKConfig
+    totals: Callable[..., Any],
+    reach: Any,
+    chunk: int,
+    index: BlockIndex,
+    config: TopKConfig,
+    key: Any = None,
 ) -> Tensor:
     """Selects for `chunk` queries at a time.
 
     `reach(rows)` is a slice of the blocks that holds all that these rows may attend to, and no
     fewer than the budget. `totals(queries, rows, blocks)` gives the blocks' scores, and whether
-    they are unmasked and forced, each as `[B, groups, rows, blocks]`.
+    they are unmasked and forced, each as `[B, groups, rows, blocks]`. A trace needs `key`, the
+    keys' `blocks.positions`.
     """
     (queries, keys), height, is_traced = index.shape, config.height, blocks.is_export_or_ipu_trace()
     budget, count = min(config.blocks, -(-keys // config.width)), -(-queries // height)
@@ -97,7 +105,7 @@ def best_blocks(
             return _top_blocks(scores, seen, forced, budget, own)
         fits = forced.float().sum(3, keepdim=True) <= budget
         tracing.require(fits, over_budget(config))
-        indices = _traced_top_blocks(scores, seen, forced, budget)
+        indices = _traced_top_blocks(scores, seen, forced, budget, key)
         return indices.masked_fill(~fits & (blocks.arange(0, budget, fits) == 0), OVER_BUDGET)
 
     parts = list(slices(0, count, max(1, chunk // height)))
@@ -136,10 +144,10 @@ def _check_budget_on_host(
 ) -> None:
     """The CPU's check, for the part of the mask that is known while PopTorch traces."""
     queries, keys = index.shape
-    host = torch.from_numpy(np.empty(0))
+    key = torch.from_numpy(np.arange(keys))
     step = config.height * chunk_size(index.groups * keys * config.height)
     for own in slices(0, queries, step):
-        forced = _forced(layout_lookup.kept(index, own, host), own, options, config)
+        forced = _forced(layout_lookup.kept(index, own, key), key, own, options, config)
         forced = _any_by_block(forced, config.width).float()
         forced = sum_by_row(forced, min(groups, forced.shape[1]), config.height) > 0
         if (forced.sum(-1) > config.blocks).any():
@@ -246,11 +254,12 @@ def _in_chunks(k: Tensor, kept: Tensor, width: int, elements: int) -> Iterator[A
         yield by_block(keys.transpose(2, 3), width).permute(0, 1, 3, 4, 2), by_block(own, width)
 
 
-def _forced(visible: Tensor, own: slice, options: AttentionOptions, config: TopKConfig) -> Tensor:
+def _forced(
+    visible: Tensor, key: Tensor, own: slice, options: AttentionOptions, config: TopKConfig
+) -> Tensor:
     """Which of the `visible` keys, `[B, H, queries, Lk]`, are among a query's first or local."""
     keys = visible.shape[3]
     position = query_positions(own, options, keys, visible)
-    key = blocks.arange(0, keys, visible)
     through = _cumsum(visible.to(torch.float32 if tracing.running_on_ipu() else torch.int32))
     before = torch.cat([through.new_zeros(*through.shape[:3], 1), through], -1)
     # A key's rank by distance counts the keys between it and its mirror image about the query.
@@ -277,7 +286,7 @@ def _cumsum(x: Tensor) -> Tensor:
         return x.cumsum(-1, dtype=x.dtype)
     shift = 1  # PopART's CumSum multiplies by a triangle, which is quadratic in the length
     while shift < x.shape[-1]:
-        x, shift = x + torch.cat([torch.zeros_like(x[..., :shift]), x[..., :-shift]], -1), 2 * shift
+        x, shift = x + functional.pad(x[..., :-shift], (shift, 0)), 2 * shift
     return x
 
 
@@ -295,7 +304,9 @@ def _top_blocks(scores: Tensor, seen: Tensor, forced: Tensor, budget: int, own: 
     return rising.masked_fill(rising == own.stop, -1)
 
 
-def _traced_top_blocks(scores: Tensor, seen: Tensor, forced: Tensor, budget: int) -> Tensor:
+def _traced_top_blocks(
+    scores: Tensor, seen: Tensor, forced: Tensor, budget: int, key: Tensor
+) -> Tensor:
     """As `_top_blocks`, in the ops that ONNX and PopTorch have."""
     count, most = scores.shape[-1], torch.finfo(scores.dtype).max
     ranks = scores.masked_fill(~(scores < most), most).masked_fill(scores < -most, -most)
@@ -305,7 +316,7 @@ def _traced_top_blocks(scores: Tensor, seen: Tensor, forced: Tensor, budget: int
         rising = order.masked_fill(best == -_INF, count).sort(-1).values
         return rising.masked_fill(rising == count, -1)
     # PopTorch's sort is not stable, so take one maximum at a time. That leaves them in rank order.
-    from_end = blocks.constant(np.arange(count, 0, -1, dtype=np.float32), ranks)
+    from_end = count - key.narrow(0, 0, count).float()
     chosen = []
     for _ in range(budget):
         best = ranks.amax(-1, keepdim=True)

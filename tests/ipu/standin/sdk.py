@@ -20,8 +20,7 @@ HEADERS = {
     "poplar.hpp": "poplar/DebugContext poplar/Graph poplar/OptionFlags poplar/Program "
     "poplar/Target poplar/Tensor poplar/Type",
     "poplibs.hpp": "poplin/Convolution poplin/MatMul popops/Cast popops/DynamicSlice "
-    "popops/ElementWise popops/Encoding popops/Expr popops/Reduce poputil/TileMapping "
-    "poputil/VarStructure",
+    "popops/ElementWise popops/Encoding popops/Expr popops/Reduce poputil/TileMapping",
     "popart.hpp": "popart/ir popart/op popart/opmanager popart/opserialiser popart/popx/devicex "
     "popart/popx/irlowering popart/popx/opx popart/popx/opxmanager popart/shapeinference",
 }

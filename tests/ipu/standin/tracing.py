@@ -115,6 +115,12 @@ class Program:
         self._custom_results.append(set(map(id, outputs)))
         return outputs
 
+    def constants(self):
+        """Those that are left once PopTorch has folded every op of constants, views included."""
+        running = [x for x in self.steps if not all(y.constant for y in _traced_in(x.result))]
+        used = (y for x in running for y in _traced_in((x.args, x.kwargs)) if y.constant)
+        return list({id(x): x for x in used}.values())
+
     def finish(self, outputs):
         self.outputs = outputs
         if any(x.reads_empty for x in _traced_in((outputs, self.losses))):

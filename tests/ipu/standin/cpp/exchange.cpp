@@ -37,9 +37,21 @@ private:
   std::unordered_map<size_t, std::bitset<kPage>> pages_;
 };
 
+// Joins the axes along which one element fills neighbouring places.
+void joinFills(Patch &patch) {
+  Patch fills{0, 0, {}};
+  const auto isFill = [](const Patch::Axis &axis) { return !axis.partnerStride; };
+  std::copy_if(patch.axes.begin(), patch.axes.end(), std::back_inserter(fills.axes), isFill);
+  patch.axes.erase(std::remove_if(patch.axes.begin(), patch.axes.end(), isFill), patch.axes.end());
+  if (const size_t run = fills.takeRuns(false); run > 1)
+    patch.axes.push_back({run, 1, 0});
+  patch.axes.insert(patch.axes.end(), fills.axes.begin(), fills.axes.end());
+}
+
 void count(Traffic &traffic, const Tensor &from, const Tensor &to, bool keepsRepeats) {
   std::map<const Variable *, Starts> starts;
   pair(from, to, [&](const Variable &source, const Variable &target, Patch patch) {
+    joinFills(patch);
     for (Patch::Axis &axis : patch.axes)
       if (!axis.partnerStride && (axis.stride == 1 || !keepsRepeats)) {
         const size_t onATile = std::max<size_t>(target.mapping.piece / axis.stride, 1);

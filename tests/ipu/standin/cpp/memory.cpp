@@ -24,16 +24,19 @@ void unroll(const Program &program, std::vector<const Step *> &steps) {
       unroll(*part, steps);
 }
 
-size_t sizeOfCode(const std::vector<const Step *> &steps) {
-  std::set<const Step *> counted;
-  Step::Kind previous = Step::Compute;
-  for (const Step *step : steps)
-    if (step->kind != Step::Undefine) {
-      if (step->kind == Step::Compute || previous == Step::Compute)
-        counted.insert(step);
-      previous = step->kind;
-    }
-  return counted.size();
+// Copies merge only within one sequence, since a call or a loop has code of its own.
+void collectCode(const Program &program, std::set<const Step *> &code) {
+  bool followsCopy = false;
+  for (const auto &part : program.parts) {
+    const Step *step = part->step.get();
+    if (step && step->kind == Step::Undefine)
+      continue;
+    const bool isCopy = step && step->kind == Step::Copy;
+    if (step && !(isCopy && followsCopy))
+      code.insert(step);
+    collectCode(*part, code);
+    followsCopy = isCopy;
+  }
 }
 
 size_t piecesOf(const std::vector<const Step *> &steps, const Load &nothing) {
@@ -158,7 +161,9 @@ Footprint footprintOf(const Graph &graph, const Program &program,
       alive.erase(variable);
     std::for_each(step.reads.begin(), step.reads.end(), add);
   }
-  return {peak, sizeOfCode(steps), piecesOf(steps, nothing)};
+  std::set<const Step *> code;
+  collectCode(program, code);
+  return {peak, code.size(), piecesOf(steps, nothing)};
 }
 
 } // namespace standin

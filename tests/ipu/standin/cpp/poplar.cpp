@@ -70,12 +70,14 @@ Tensor Graph::constant(const Type &type, const Shape &shape, const std::vector<d
 }
 
 Function Graph::addFunction(const program::Program &body) {
+  ++counters()["Function"];
   return {std::make_shared<program::Program>(body)};
 }
 
 void Graph::requireMapped() const {
   for (const Variable &variable : variables_)
-    require(variable.mapping.piece || variable.mapping.like || !variable.size, "a tensor has no tile mapping");
+    require(variable.mapping.piece || variable.mapping.like || !variable.size,
+            "a tensor has no tile mapping");
 }
 
 namespace program {
@@ -90,7 +92,8 @@ Step copying(const Tensor &from, const Tensor &to) {
     for (const Cell *cell : from.cells())
       **target++ = *cell;
   };
-  return {Step::Copy, {from}, to, run, {}, [from, to](Traffic &traffic) { traffic.addCopy(from, to); }};
+  return {Step::Copy, {from}, to,
+          run,        {},     [from, to](Traffic &traffic) { traffic.addCopy(from, to); }};
 }
 
 Step undefining(const Tensor &tensor) {

@@ -26,7 +26,8 @@ Tensor linear(Graph &graph, Type type, const Shape &shape) {
 }
 
 // poplin's planner is not modelled. These are the orders in memory that it gives operands and
-// results for its usual vertices, with a grain of 32 bytes of the summed dimension (Convolution.cpp).
+// results for its usual vertices, with a grain of 32 bytes of the summed dimension
+// (Convolution.cpp).
 constexpr size_t kGrainBytes = 32, kChannels = 16;
 
 size_t grainOf(const Graph &graph, Type type, size_t depth) {
@@ -56,7 +57,8 @@ Tensor rightOperand(Graph &graph, Type type, const Shape &shape, bool hasKInnerm
 
 // An operand is copied into that order, or else into small matrices that vertices then transpose
 // (popops/Rearrange.cpp). `operand` and `wanted` are [groups, k, n].
-void addRearrangement(Traffic &traffic, Graph &scratch, const Tensor &operand, const Tensor &wanted) {
+void addRearrangement(Traffic &traffic, Graph &scratch, const Tensor &operand,
+                      const Tensor &wanted) {
   const Tensor turned = rightOperand(scratch, operand.elementType(), operand.shape(), false);
   traffic.addCopy(operand, runsOf(operand, turned) < runsOf(operand, wanted) ? turned : wanted);
 }
@@ -69,7 +71,8 @@ void checkProduct(const Shape &a, const Shape &b) {
 void checkSlicing(const Tensor &table, const Tensor &offsets, const Shape &offsetShape,
                   const Shape &dims, const Shape &sizes) {
   const Mapping *mapping = table.whole() ? &table.whole()->mapping : nullptr;
-  require(mapping && mapping->isSliceable && table.shape() == Shape{table.dim(0), mapping->rowLength} && dims == Shape{0} &&
+  require(mapping && mapping->isSliceable &&
+              table.shape() == Shape{table.dim(0), mapping->rowLength} && dims == Shape{0} &&
               sizes == Shape{1},
           "only rows of a sliceable matrix can be sliced");
   require(offsets.elementType() == poplar::UNSIGNED_INT && offsets.shape() == offsetShape,
@@ -112,10 +115,6 @@ void poputil::mapTensorLinearly(Graph &graph, const Tensor &tensor) {
   const size_t grains = ceilDiv(size * bytes, 8 * graph.getTarget().getNumTiles());
   tensor.whole()->mapping = {size, std::max<size_t>(8 * grains, 128) / bytes};
 }
-
-unsigned poputil::detectInnermostGrouping(const Graph &, const Tensor &tensor) { // OLD
-  return tensor.shape().back() > 1 && tensor.flatten().slice(0, 2, 0).isContiguous() ? 2 : 1; // OLD
-} // OLD
 
 Tensor poplin::createMatMulGroupedInputLHS(Graph &graph, const Type &type, const Type &,
                                            const Shape &a, const Shape &b, const DebugContext &,
@@ -163,8 +162,9 @@ Tensor poplin::matMulGrouped(Graph &graph, const Tensor &a, const Tensor &b, Seq
     addRearrangement(traffic, scratch, a.dimShuffle({0, 2, 1}), left.dimShuffle({0, 2, 1}));
     addRearrangement(traffic, scratch, b, rightOperand(scratch, b.elementType(), b.shape()));
   };
-  addCall("matMulGrouped", prog, {a, b}, out, compute,
-          [=] { return Load(tiles, ceilDiv(bytes, tiles)); }, exchange);
+  addCall(
+      "matMulGrouped", prog, {a, b}, out, compute,
+      [=] { return Load(tiles, ceilDiv(bytes, tiles)); }, exchange);
   return out;
 }
 
@@ -239,9 +239,12 @@ void popops::dynamicUpdate(Graph &graph, const Tensor &table, const Tensor &row,
     for (const Cell *cell : row.cells())
       **target++ = *cell;
   };
-  prog.add(Step{Step::Compute, {table, row, offset}, table, run, [&graph, table] {
-                  return besideTheTable(graph, table, 1);
-                }, [=](Traffic &traffic) { traffic.addCopy(row, table.slice(0, 1, 0)); }});
+  prog.add(Step{Step::Compute,
+                {table, row, offset},
+                table,
+                run,
+                [&graph, table] { return besideTheTable(graph, table, 1); },
+                [=](Traffic &traffic) { traffic.addCopy(row, table.slice(0, 1, 0)); }});
 }
 
 Tensor popops::multiSlice(Graph &graph, const Tensor &table, const Tensor &offsets,
@@ -258,6 +261,7 @@ Tensor popops::multiSlice(Graph &graph, const Tensor &table, const Tensor &offse
     traffic.addCopy(table.slice(0, 1, 0).broadcast(count, 0), out);
   };
   addCall(
-      "multiSlice", prog, {table, offsets}, out, [=] { return rowsAt(table, offsets); }, scratch, exchange);
+      "multiSlice", prog, {table, offsets}, out, [=] { return rowsAt(table, offsets); }, scratch,
+      exchange);
   return out.reshape({count, 1, length});
 }

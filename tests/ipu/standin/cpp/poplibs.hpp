@@ -6,9 +6,6 @@
 namespace poputil {
 /// Stricter than PopLibs: it takes only a whole variable.
 void mapTensorLinearly(poplar::Graph &graph, const poplar::Tensor &tensor);
-/// Coarser than PopLibs: 2 if the first two elements of the last dimension are neighbours, or
-/// else 1.
-unsigned detectInnermostGrouping(const poplar::Graph &graph, const poplar::Tensor &tensor);
 } // namespace poputil
 
 namespace poplin {
@@ -18,8 +15,16 @@ public:
   std::string name = "own";
 };
 
-poplar::Tensor createMatMulGroupedInputLHS(poplar::Graph &graph, const poplar::Type &inputType, const poplar::Type &outputType, const standin::Shape &a, const standin::Shape &b, const poplar::DebugContext &, const poplar::OptionFlags & = {}, PlanningCache * = nullptr);
-poplar::Tensor createMatMulGroupedInputRHS(poplar::Graph &graph, const poplar::Type &inputType, const poplar::Type &outputType, const standin::Shape &a, const standin::Shape &b, const poplar::DebugContext &, const poplar::OptionFlags & = {}, PlanningCache * = nullptr);
+poplar::Tensor createMatMulGroupedInputLHS(poplar::Graph &graph, const poplar::Type &inputType,
+                                           const poplar::Type &outputType, const standin::Shape &a,
+                                           const standin::Shape &b, const poplar::DebugContext &,
+                                           const poplar::OptionFlags & = {},
+                                           PlanningCache * = nullptr);
+poplar::Tensor createMatMulGroupedInputRHS(poplar::Graph &graph, const poplar::Type &inputType,
+                                           const poplar::Type &outputType, const standin::Shape &a,
+                                           const standin::Shape &b, const poplar::DebugContext &,
+                                           const poplar::OptionFlags & = {},
+                                           PlanningCache * = nullptr);
 poplar::Tensor matMulGrouped(poplar::Graph &graph, const poplar::Tensor &a, const poplar::Tensor &b,
                              poplar::program::Sequence &prog, const poplar::Type &outputType,
                              const poplar::DebugContext & = {}, const poplar::OptionFlags & = {},
