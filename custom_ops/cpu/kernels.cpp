@@ -40,8 +40,7 @@ const Kernels POPSPARSE_ISA = {
     rmsNorm,
     peakLoop,
     kPreparedKernels<FloatStrips>,
-    {applyToEach<relu>, applyToEach<gelu>, applyToEach<geluTanh>, applyToEach<silu>,
-     applyToEach<hyperbolicTangent<float>>},
+    kActivations,
 };
 
 } // namespace popsparse_py::cpu

@@ -55,8 +55,9 @@ struct QuantizedLinear : Int8Layer {
   Tensor input, out;
 };
 
-/// Applies a function to each of `count` floats, in place.
-using Activation = void (*)(float *, Index count);
+/// Applies a function to each element of a matrix. It can work in place.
+using Activation = void (*)(const float *from, Index fromStride, float *to, Index toStride,
+                            Index rows, Index cols);
 
 /// out = activation(input @ weight.T + bias), for a float32 or int8 weight that never changes.
 struct PreparedLinear {

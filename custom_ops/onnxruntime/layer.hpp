@@ -126,7 +126,7 @@ private:
         for (Index c = 0; c < biases; ++c)
           own[c] += bias_[c];
         if (activation_)
-          activation_(own, outputs());
+          activation_(own, 0, own, 0, 1, outputs());
       }
     };
     if (biases > 0 || activation_)

@@ -10,13 +10,14 @@ import torch
 from torch import nn
 
 from .._compat import tracing, versions
-from .._ops.export import onnx_linear
+from .._ops.export import onnx_target
 from .._utils import optional
 from .._utils.interrupts import with_cleanup
 from . import _interface
 
 __all__ = ["export", "library_path"]
 
+_DEFAULT_OPSET = onnx_target.ATTENTION_OPSET if versions.TORCH_VERSION >= (2, 9) else 18
 # The keywords of `torch.onnx.export` that it passes to `ONNXProgram.save`, and their names there.
 _SAVING = {
     "external_data": "external_data",
@@ -62,12 +63,14 @@ def export(model: nn.Module, args: Any, path: str | os.PathLike[str], **kwargs: 
         raise ValueError("dynamo must be True: the older exporter cannot trace sparse layers")
     path = os.fspath(path)
     optional.require("onnxscript", "onnx")
-    from . import _fusion
+    from . import _activations, _graph
 
     saving = {name: kwargs.pop(keyword) for keyword, name in _SAVING.items() if keyword in kwargs}
     example = _interface.read_example(model, args, kwargs.pop("kwargs", None))
     defaults = {"verbose": False, "input_names": _interface.input_names(model, *example)}
     frees_sizes = kwargs.get("dynamic_shapes") is None and kwargs.get("dynamic_axes") is None
+    kwargs["opset_version"] = kwargs.get("opset_version") or _DEFAULT_OPSET
+    optimizes = kwargs.pop("optimize", True)
     modes = {module: module.training for module in model.modules()}
 
     def convert() -> Any:
@@ -75,9 +78,9 @@ def export(model: nn.Module, args: Any, path: str | os.PathLike[str], **kwargs: 
         args, keywords = _interface.without_ones(model, example) if frees_sizes else example
         if frees_sizes:
             kwargs["dynamic_shapes"] = _interface.free_sizes(model, args, keywords)
-        with onnx_linear.custom_nodes():
+        with onnx_target.onnxruntime_with_library(kwargs["opset_version"]):
             return torch.onnx.export(
-                model, args, kwargs=keywords, dynamo=True, **{**defaults, **kwargs}
+                model, args, kwargs=keywords, dynamo=True, optimize=False, **{**defaults, **kwargs}
             )
 
     def restore_modes() -> None:
@@ -85,8 +88,13 @@ def export(model: nn.Module, args: Any, path: str | os.PathLike[str], **kwargs: 
             module.training = mode
 
     program = with_cleanup(convert, restore_modes)
-    _fusion.fuse_activations(program.model)
-    _fusion.name_nodes(program.model)
+    _graph.expand_attention_masks(program.model)
+    if optimizes:
+        _graph.optimize(program.model)
+    _activations.fuse(program.model)
+    _graph.skip_head_transposes(program.model)
+    _graph.remove_unused(program.model)
+    _graph.name_nodes(program.model)
     if frees_sizes:
         _interface.name_sizes(program.model)
     if not kwargs.get("output_names"):

@@ -163,12 +163,15 @@ class Attention(nn.Module):
             ps.attention(q, q, q, P.full(), key_mask=kept, scale=0.3),
             ps.attention(q, k, v, P.causal(), bias=bias, softcap=2.0),
             ps.attention(q, k, v, P.band(2, 1), q_offset=1, segment_ids=segments),
+            functional.scaled_dot_product_attention(q, q, q, kept[:, None, None]),
+            functional.scaled_dot_product_attention(q, q, q, is_causal=True),
         )
 
 
-def test_attention_under_a_band_takes_any_length(path):
-    model = Attention()
-    ps.onnx.export(model, (torch.randn(2, 5, 16), torch.ones(2, 5, dtype=torch.bool)), path)
+@pytest.mark.parametrize("opset", [18, None])
+def test_attention_under_a_band_takes_any_length(path, opset):
+    model, example = Attention(), (torch.randn(2, 5, 16), torch.ones(2, 5, dtype=torch.bool))
+    ps.onnx.export(model, example, path, opset_version=opset)
     for batch, length in (1, 1), (3, 70):
         x, kept = torch.randn(batch, length, 16), torch.rand(batch, length) < 0.7
         kept[1:2], kept[2:, :3] = False, False  # queries with no key
@@ -190,11 +193,20 @@ def test_a_transformers_model_with_our_attention(path, kind):
     if kind == "bert":
         found = operators(path.with_name("optimized.onnx"))
         assert found["BlockSparseLinear"] == 6 and found["SkipLayerNormalization"] >= 1
+        assert found["Transpose"] <= 1 or not found["Attention"]
     for batch, length in (1, 1), (3, 37):
         ids, kept = torch.randint(1, 50, (batch, length)), torch.ones(batch, length).long()
         kept[1:2, 20:], kept[2:, :9] = 0, 0
         found, expected = run(session, input_ids=ids, attention_mask=kept), model(ids, kept)[0]
         torch.testing.assert_close(found[kept == 1], expected[kept == 1], rtol=1e-4, atol=1e-4)
+
+
+def test_an_int8_embedding_stays_int8(path):
+    model, ids = nn.Sequential(nn.Embedding(500, 64)), torch.randint(500, (3, 9))
+    ps.quantize(model, embeddings=True)
+    ps.onnx.export(model, ids[:1, :2], path)
+    assert path.stat().st_size < 1.5 * 500 * 64
+    torch.testing.assert_close(run(load(path), ids), model(ids))
 
 
 def test_a_plain_export_equals_eager_and_runs_as_dense_products(path):

@@ -8,6 +8,7 @@ from typing import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..._backends.interface import AttentionOptions, TopKConfig, acc_dtype
 from ..._compat import tracing
@@ -15,6 +16,7 @@ from ..._layout.lowering import Spec
 from ...layout import Layout
 from ...patterns import Pattern
 from ..attention.offsets import Offsets
+from . import onnx_target
 
 _COVERED_OPTIONS = {
     *("scale", "scale_tensor", "softcap", "bias", "bias_requires_grad"),
@@ -46,22 +48,39 @@ def attention(
     starts: Offsets,
     options: AttentionOptions,
 ) -> Tensor:
-    dtype, group = q.dtype, q.shape[1] // k.shape[1]
+    dtype, conditions = q.dtype, _conditions(q, k, mask[0], starts, options)
     q, k, v = (x.to(acc_dtype(dtype)) for x in (q, k, v))
+    if not conditions:
+        return _softmax_attention(q, k, v, None, options).to(dtype)
+    # The masks become one addend, which the layers of a model share.
+    kept = functools.reduce(operator.and_, conditions)
+    has_keys = kept.to(q.dtype).amax(3, keepdim=True)
+    bias = q.new_zeros(()) if options.bias is None else options.bias.to(q.dtype)
+    addend = torch.where(kept, bias, torch.where(has_keys > 0, -torch.inf, 0.0))
+    out = _softmax_attention(q, k, v, addend, options)
+    # Token by token, as a model wants its result, so that the transpositions cancel.
+    return (out.transpose(1, 2) * has_keys.transpose(1, 2)).transpose(1, 2).to(dtype)
+
+
+def _softmax_attention(
+    q: Tensor, k: Tensor, v: Tensor, addend: Tensor | None, options: AttentionOptions
+) -> Tensor:
+    group = q.shape[1] // k.shape[1]
+    is_plain = options.scale_tensor is None and not options.softcap and q.dtype is torch.float32
+    # Without the operator, the exporter's form of `sdpa` makes two more passes over the scores.
+    if onnx_target.has_attention() and is_plain and options.scale > 0:
+        if tracing.is_one(k.shape[0]):
+            k, v = (x.expand(q.shape[0], -1, -1, -1) for x in (k, v))
+        addend = None if addend is None else addend.expand(-1, -1, q.shape[2], k.shape[2])
+        return functional.scaled_dot_product_attention(
+            q, k, v, addend, scale=options.scale, enable_gqa=group > 1
+        )
     if group > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     scores = q @ k.mT * (options.scale if options.scale_tensor is None else options.scale_tensor)
     if options.softcap:
         scores = (scores / options.softcap).tanh() * options.softcap
-    conditions = _conditions(q, k, mask[0], starts, options)
-    if not conditions:
-        return (scores.softmax(3) @ v).to(dtype)
-    # The masks become one addend, which the layers of a model share, and which is often small.
-    kept = functools.reduce(operator.and_, conditions)
-    attends = kept.to(q.dtype).amax(3, keepdim=True)
-    bias = q.new_zeros(()) if options.bias is None else options.bias.to(q.dtype)
-    addend = torch.where(kept, bias, torch.where(attends > 0, -torch.inf, 0.0))
-    return ((scores + addend).softmax(3) @ v * attends).to(dtype)
+    return (scores if addend is None else scores + addend).softmax(3) @ v
 
 
 def _conditions(

@@ -5,10 +5,8 @@ For the latter the file holds only the stored blocks. A runtime expands them onc
 
 from __future__ import annotations
 
-import contextlib
 import math
-import threading
-from typing import Any, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +20,7 @@ from ..._layout import int8_form, serialization
 from ..._layout.index import BlockIndex
 from ...layout import Layout
 from .. import dispatch
+from .onnx_target import has_library
 
 DOMAIN = "popsparse_py"
 FLOAT_OPERATOR, INT8_OPERATOR = "BlockSparseLinear", "QuantizedBlockSparseLinear"
@@ -32,28 +31,6 @@ _ZERO_POINT = 128
 _NARROWEST_PRODUCT = 16  # narrower ones waste most of a vector
 
 
-class _Request(threading.local):
-    enabled = False
-
-
-_request = _Request()
-
-
-@contextlib.contextmanager
-def custom_nodes() -> Iterator[None]:
-    """Makes an export on this thread use our domain."""
-    previous, _request.enabled = _request.enabled, True
-    try:
-        yield
-    finally:
-        _request.enabled = previous
-
-
-@tracing.assume_constant_result
-def _are_nodes_wanted() -> bool:
-    return _request.enabled
-
-
 def covers(layout: Layout, input: Any) -> bool:
     """If not, the layer takes its usual path, which also reports a bad input."""
     if not isinstance(input, Tensor) or not input.is_floating_point() or input.dim() == 0:
@@ -61,7 +38,7 @@ def covers(layout: Layout, input: Any) -> bool:
     outputs, inputs = layout.shape
     stored = layout.num_blocks * layout.block[0] * layout.block[1]
     expands = outputs * inputs <= max(_MOST_EXPANDED_ELEMENTS, stored / _LEAST_EXPANDED_DENSITY)
-    return input.shape[-1] == inputs and outputs * inputs > 0 and (expands or _are_nodes_wanted())
+    return input.shape[-1] == inputs and outputs * inputs > 0 and (expands or has_library())
 
 
 def linear(
@@ -70,9 +47,9 @@ def linear(
     """An int8 layer if it has a `scale`, and otherwise a float one."""
     if tracing.is_compiling():
         return dispatch.call_outside_dynamo(linear, weight, scale, bias, input, layout)
-    if scale is None and (input.dtype is torch.float64 or not _request.enabled):
+    if scale is None and (input.dtype is torch.float64 or not has_library()):
         return functional.linear(input, _expanded(weight, layout._index), bias)
-    multiply = _custom_node if _request.enabled else _integer_product
+    multiply = _custom_node if has_library() else _integer_product
     bias = None if bias is None else bias.float()
     return multiply(weight, scale, bias, input.float(), layout._index).to(input.dtype)
 

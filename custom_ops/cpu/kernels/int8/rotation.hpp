@@ -18,25 +18,37 @@ public:
     }
   }
 
-  /// In place. `count` is a multiple of `kLargestRotation`.
-  template <Index Size = kLargestRotation> void apply(float *x, Index count) const {
-    if constexpr (Size > 1) {
+  /// Returns the largest magnitude of the result, or NaN. It can work in place. `count` is a
+  /// multiple of `kLargestRotation`.
+  template <Index Size = kLargestRotation>
+  float apply(const float *x, float *to, Index count) const {
+    if constexpr (Size > 1)
       if (size_ < Size)
-        return apply<Size / 2>(x, count);
-      for (; count > 0; count -= kLargestRotation, x += kLargestRotation) {
-        Vec<float> some[kVectors];
-        POPSPARSE_UNROLL
-        for (int v = 0; v < kVectors; ++v)
-          some[v] = load(x + v * kLanes<float>) * load(factors_ + v * kLanes<float>);
+        return apply<Size / 2>(x, to, count);
+    // As integers, magnitudes keep their order, and NaN comes after infinity.
+    IntVec<float> largest[2] = {};
+    for (Index n = 0; n < count; n += kLargestRotation) {
+      Vec<float> some[kVectors];
+      POPSPARSE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        if (v * kLanes<float> % kCacheLine<float> == 0)
+          __builtin_prefetch(x + n + v * kLanes<float> + kLookAhead);
+        const Vec<float> own = load(x + n + v * kLanes<float>);
+        some[v] = Size > 1 ? own * load(factors_ + v * kLanes<float>) : own;
+      }
+      if constexpr (Size > 1)
         butterflies<1, Size>(some, std::make_index_sequence<kLanes<float>>{});
-        POPSPARSE_UNROLL
-        for (int v = 0; v < kVectors; ++v)
-          store(x + v * kLanes<float>, some[v]);
+      POPSPARSE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        store(to + n + v * kLanes<float>, some[v]);
+        largest[v % 2] = larger(bitCast<IntVec<float>>(some[v]) & 0x7fffffff, largest[v % 2]);
       }
     }
+    return bitCast<float>(largestLane<std::int32_t>(larger(largest[0], largest[1])));
   }
 
 private:
+  static constexpr Index kLookAhead = 1024; // the hardware's prefetch stops at each page
   static constexpr int kVectors = kLargestRotation / kLanes<float>;
 
   /// Replaces each pair that lies `Distance` apart by its sum and difference, and so on up to

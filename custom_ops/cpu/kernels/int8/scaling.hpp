@@ -20,9 +20,13 @@ public:
   float run(Index row, IntWord *words) const {
     Integer *const to = reinterpret_cast<Integer *>(words);
     const Index padded = roundUp(length_, kLargestRotation);
-    pack<float>(input_.at(row, 0), 1, sparse_.cols, floats_, 0, padded);
-    rotation_.apply(floats_, padded);
-    const float scale = scaleOf(floats_, length_);
+    const Matrix from = input_.at(row, 0);
+    const bool isReady =
+        from.dtype == DType::Float32 && from.colStride == 1 && sparse_.cols == padded;
+    if (!isReady)
+      pack<float>(from, 1, sparse_.cols, floats_, 0, padded);
+    const float *const x = isReady ? static_cast<const float *>(from.data) + from.offset : floats_;
+    const float scale = scaleFor(rotation_.apply(x, floats_, padded));
     round(floats_, length_, 1 / scale, isSpread_ ? together_ : to);
     const Index width = sparse_.width, spread = roundUp(width, kElementsOf<IntWord>);
     for (Index block = 0; isSpread_ && block < sparse_.gridCols(); ++block)
@@ -46,12 +50,7 @@ public:
   }
 
 private:
-  static float scaleOf(const float *x, Index count) {
-    // As integers, magnitudes keep their order, and NaN comes after infinity.
-    std::int32_t largest = 0;
-    for (Index n = 0; n < count; ++n)
-      largest = larger(bitCast<std::int32_t>(x[n]) & 0x7fffffff, largest);
-    const float magnitude = bitCast<float>(largest);
+  static float scaleFor(float magnitude) {
     // A smaller scale would have no finite inverse.
     return magnitude < kInfinity<float> ? larger(magnitude / 127, __FLT_MIN__) : __builtin_nanf("");
   }

@@ -1,7 +1,7 @@
 // The `Kind` of matmul/strips.hpp for int8 weights.
 #pragma once
 
-#include "../matmul/strips.hpp"
+#include "../matmul/strip_product.hpp"
 #include "gather.hpp"
 #include "scaling.hpp"
 
@@ -14,14 +14,17 @@ struct Int8Strips {
   static bool suits(const Layout &layout) { return layout.blockHeight % kStripSize == 0; }
 
   /// Whether a single call is faster by strips, if it has to pack the weights itself.
-  /// That is a plain copy for blocks of four columns, and a transposition for others.
   static bool repaysPacking(const Layout &layout, Index rows) {
-    return Strips<Int8Strips>::suits(layout) &&
-           (layout.blockWidth == 4 ? rows > 1 : rows > 4 && rows <= 24);
+    // Fewer rows are quicker by gemv.hpp, which is slow on narrow blocks.
+    const Index fewestRows = layout.blockWidth == 4 ? 2 : 4;
+    // Longer rows fill the cache in small groups, for each of which the weights are packed anew.
+    const bool areGroupsLarge = panelWords<IntWord>(SparseRows(layout, 0)) <= 768;
+    return Strips<Int8Strips>::suits(layout) && rows >= fewestRows &&
+           (areGroupsLarge || rows <= kStripSize);
   }
 
-  static POPSPARSE_INLINE Words madd(Words sum, Words weights, IntWord input) {
-    return addDots(sum, weights, splat(bitCast<std::uint32_t>(input)));
+  static POPSPARSE_INLINE Words madd(Words sum, Words weights, Words inputs) {
+    return addDots(sum, weights, inputs);
   }
 
   /// A sum starts with minus what the inputs' offset will add to it.
@@ -30,6 +33,8 @@ struct Int8Strips {
     const Index depth = band.blocks.size() * wordsFor<IntWord>(sparse.width);
     if (sparse.width == 4) {
       copyNarrowBlocks(sparse, weight, band, to);
+    } else if (sparse.width % kVectorWeights == 0) {
+      transposeWideBlocks(sparse, weight, band, to);
     } else {
       const Index stride = paddedStride<IntWord>(depth);
       const Buffer<IntWord> rows(kStripSize * stride);
@@ -61,6 +66,26 @@ struct Int8Strips {
   }
 
 private:
+  static void transposeWideBlocks(const SparseRows &sparse, const Tensor &weight, const Band &band,
+                                  IntWord *to) {
+    constexpr int lanes = kLanes<IntWord>;
+    const Index width = sparse.width, step = sparse.height * width;
+    const std::int8_t *from = static_cast<const std::int8_t *>(weight.data) +
+                              band.blocks.begin * step + band.rowInBlock * width;
+    for (Index block = band.blocks.size(); block > 0; --block, from += step)
+      for (Index c = 0; c < width; c += kVectorWeights, to += lanes * kStripSize)
+        for (Index r = 0; r < kStripSize; r += lanes) {
+          Words square[lanes];
+          POPSPARSE_UNROLL
+          for (int n = 0; n < lanes; ++n)
+            square[n] = loadWeights(from + (r + n) * width + c);
+          transpose<std::uint32_t>(square);
+          POPSPARSE_UNROLL
+          for (int n = 0; n < lanes; ++n)
+            store(to + n * kStripSize + r, square[n]);
+        }
+  }
+
   /// Blocks of four columns are stored with a word for each output, as a strip has them.
   static void copyNarrowBlocks(const SparseRows &sparse, const Tensor &weight, const Band &band,
                                IntWord *to) {

@@ -1,7 +1,7 @@
 // The `Kind` of strips.hpp for float32 weights.
 #pragma once
 
-#include "strips.hpp"
+#include "strip_product.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -14,8 +14,8 @@ struct FloatStrips {
     return layout.blockHeight % kStripSize == 0 && layout.numTiles == 0;
   }
 
-  static POPSPARSE_INLINE Vec<float> madd(Vec<float> sum, Vec<float> weights, float input) {
-    return sum + weights * input;
+  static POPSPARSE_INLINE Vec<float> madd(Vec<float> sum, Vec<float> weights, Vec<float> inputs) {
+    return sum + weights * inputs;
   }
 
   static void packWeights(const SparseRows &sparse, const Tensor &weight, const Band &band,
@@ -31,7 +31,8 @@ struct FloatStrips {
   static void packInputs(const SparseRows &sparse, const PreparedLinear &problem, Range rows,
                          float *panel, float *scales) {
     const Matrix input = matrixOf(problem.input, 0, 0).at(rows.begin, 0);
-    pack<float>(input.transposed(), sparse.cols, rows.size(), panel, kStripSize);
+    pack<float>(input.transposed(), sparse.cols, rows.size(), panel, kStripSize,
+                roundUp(rows.size(), kBroadcastRows));
     zero(scales, rows.size());
   }
 

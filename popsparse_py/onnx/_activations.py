@@ -1,11 +1,10 @@
-"""Rewrites our nodes in an `onnx_ir.Model`.
+"""Moves activations into our nodes, in an `onnx_ir.Model`.
 
 An activation is recognized by what it computes, since models and opsets spell it in many ways.
 """
 
 from __future__ import annotations
 
-import collections
 import functools
 from typing import Any, Callable
 
@@ -14,7 +13,7 @@ from onnxscript import ir
 from torch import Tensor
 from torch.nn import functional
 
-from .._ops.export.onnx_linear import DOMAIN
+from ._graph import own_nodes
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
@@ -39,15 +38,11 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
 _TOLERANCE = 1e-6  # a file's constants are rounded to float32
 
 
-def _own_nodes(model: Any) -> list[Any]:
-    return [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
-
-
-def fuse_activations(model: Any) -> None:
+def fuse(model: Any) -> None:
     magnitudes = torch.logspace(-3, 12, 600, dtype=torch.float64, device="cpu")
     probes = torch.cat([-magnitudes, magnitudes])
     expected = {name: function(probes) for name, function in _ACTIVATIONS.items()}
-    for node in _own_nodes(model):
+    for node in own_nodes(model):
         results = _functions_of(node.outputs[0], probes)
         for value, found in reversed(results.items()):
             names = [
@@ -55,9 +50,8 @@ def fuse_activations(model: Any) -> None:
                 for name, own in expected.items()
                 if torch.allclose(found, own, _TOLERANCE, _TOLERANCE)
             ]
-            if names and _fuse(node, value, results, names[0]):
+            if names and _take_over(node, value, results, names[0]):
                 break
-    ir.passes.common.RemoveUnusedNodesPass()(model)
 
 
 def _functions_of(source: Any, probes: Tensor) -> dict[Any, Tensor]:
@@ -80,7 +74,7 @@ def _scalar(value: Any) -> Tensor | None:
     return torch.tensor(float(tensor.numpy()), dtype=torch.float64, device="cpu")
 
 
-def _fuse(node: Any, last: Any, results: dict[Any, Tensor], activation: str) -> bool:
+def _take_over(node: Any, last: Any, results: dict[Any, Tensor], activation: str) -> bool:
     """Makes `node` compute `last`, unless a value on the way there is needed elsewhere."""
     values = [last]
     for value in values:
@@ -96,13 +90,3 @@ def _fuse(node: Any, last: Any, results: dict[Any, Tensor], activation: str) -> 
     ir.convenience.replace_all_uses_with(last, node.outputs[0], replace_graph_outputs=True)
     node.graph.remove(steps, safe=True)
     return True
-
-
-def name_nodes(model: Any) -> None:
-    """Names each node after its layer, for onnxruntime's errors and profiles."""
-    counts = collections.Counter(node.name for node in model.graph.all_nodes())
-    for node in _own_nodes(model):
-        layer, _, parameter = node.inputs[2].name.rpartition(".")
-        if layer and parameter == "weight":
-            node.name = f"{layer}#{counts[layer]}" if counts[layer] else layer
-            counts[layer] += 1
