@@ -45,13 +45,17 @@ POPSPARSE_INLINE Vec<float> madd(Vec<float> sum, Pair left, WordVec<Pair> right)
 /// The pairs of neighbours in a run.
 POPSPARSE_INLINE Words pairsAlong(const BFloat16 *run) { return loadWords(run); }
 
-POPSPARSE_INLINE Words pairsAlong(const float *run) {
+POPSPARSE_INLINE Words pairsAlong(Vec<float> first, Vec<float> second) {
 #if defined(__AVX512BF16__)
-  return Words(_mm512_cvtne2ps_pbh(load(run + kLanes<float>), load(run)));
+  return Words(_mm512_cvtne2ps_pbh(second, first));
 #else
-  const Words low = roundToBFloat16(load(run)), high = roundToBFloat16(load(run + kLanes<float>));
+  const Words low = roundToBFloat16(first), high = roundToBFloat16(second);
   return everySecond<std::uint32_t, 0>(low, high) | everySecond<std::uint32_t, 1>(low, high) << 16;
 #endif
+}
+
+POPSPARSE_INLINE Words pairsAlong(const float *run) {
+  return pairsAlong(load(run), load(run + kLanes<float>));
 }
 
 template <std::size_t... Lane>

@@ -63,8 +63,22 @@ POPSPARSE_INLINE IntVec<T> laneBits(std::index_sequence<Lane...>) {
   return IntVec<T>{IntOf<T>(1) << Lane...};
 }
 
+template <class T, std::size_t... Lane>
+POPSPARSE_INLINE IntVec<T> laneNumbers(std::index_sequence<Lane...>) {
+  return IntVec<T>{IntOf<T>(Lane)...};
+}
+
+/// 0, 1, 2 and so on.
+template <class T> POPSPARSE_INLINE IntVec<T> laneNumbers() {
+  return laneNumbers<T>(std::make_index_sequence<kLanes<T>>{});
+}
+
 /// `x` in the lanes whose bit is set, and `fill` in the others.
 template <class T> POPSPARSE_INLINE Vec<T> keepLanes(std::uint64_t bits, Vec<T> x, T fill) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, float>)
+    return _mm512_mask_blend_ps(__mmask16(bits), splat(fill), x);
+#endif
   const IntVec<T> lanes = laneBits<T>(std::make_index_sequence<kLanes<T>>{});
   return (lanes & IntOf<T>(bits & 0xffff)) == lanes ? x : splat(fill);
 }
@@ -208,6 +222,22 @@ template <class T> POPSPARSE_INLINE unsigned laneMask(IntVec<T> holds) {
   return sizeof(T) == 4 ? _mm256_movemask_ps(__m256(holds)) : _mm256_movemask_pd(__m256d(holds));
 #else
   return unsigned(sumLanes<IntOf<T>>(holds & laneBits<T>(std::make_index_sequence<kLanes<T>>{})));
+#endif
+}
+
+/// Appends `first + n` for each lane n whose bit is set, and returns the new end. It may write a
+/// whole vector.
+template <class T>
+POPSPARSE_INLINE std::int32_t *appendLanes(unsigned bits, std::int32_t first, std::int32_t *to) {
+#if defined(__AVX512F__)
+  const __m512i numbers = __m512i(laneNumbers<float>() + first);
+  store(to, Vec<std::int32_t>(_mm512_maskz_compress_epi32(bits, numbers)));
+  return to + __builtin_popcount(bits);
+#else
+  POPSPARSE_UNROLL
+  for (int n = 0; n < kLanes<T>; ++n)
+    *to = first + n, to += bits >> n & 1;
+  return to;
 #endif
 }
 

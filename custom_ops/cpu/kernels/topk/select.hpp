@@ -20,7 +20,7 @@ public:
         headsPerList_(problem_.q.size[1] / problem_.indices.size[1]),
         headsPerVoter_(layout.groups > layout.samples ? 1 : headsPerList_),
         summariser_(first, choice.summaries.bounds), columns_(first, choice.summaries, summariser_),
-        visible_(layout, first), ranking_(columns_.blocks),
+        visible_(layout, first), ranking_(columns_.blocks, problem_.indices.size[3]),
         mostVoters_(lesser(kMostVoters, sharing_ * layout.rows)),
         features_(mostVoters_ * summariser_.features), scores_(mostVoters_ * columns_.stride()),
         summary_(summariser_.features) {}
@@ -35,6 +35,7 @@ public:
                       head + headsPerVoter_ == list + headsPerList_ && query + 1 == queries.end});
     }
     countVotes();
+    ranking_.flush();
   }
 
 private:
@@ -96,8 +97,7 @@ private:
     if (voter.endsRow) {
       const Matrix list = matrixOf(problem_.indices, head.batch, head.head / headsPerList_)
                               .at(voter.query / problem_.qBlockSize, 0);
-      ranking_.choose(problem_.indices.size[3],
-                      static_cast<std::int64_t *>(list.data) + list.offset);
+      ranking_.endRow(static_cast<std::int64_t *>(list.data) + list.offset);
     }
   }
 

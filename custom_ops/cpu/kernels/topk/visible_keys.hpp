@@ -11,7 +11,8 @@ public:
   /// For any head of the same batch element as `head`.
   VisibleKeys(const Layout &layout, const Head &head)
       : layout_(layout), hasMasks_(head.problem.keyMask.data || head.problem.kSegments.data),
-        pieces_(hasMasks_ ? layout.cols : 1), runs_(layout.cols / 2 + 1) {
+        pieces_(hasMasks_ ? layout.cols : 1), runs_(layout.cols / 2 + 1),
+        stretches_(ceilDiv(layout.cols, layout.blockWidth)) {
     if (!hasMasks_)
       pieces_[pieceCount_++] = {{0, layout.cols}, 0};
     for (Index key = 0; key < layout.cols && hasMasks_; ++key) {
@@ -30,13 +31,13 @@ public:
     const Index height = layout_.blockHeight, width = layout_.blockWidth;
     const Range blocks = panels.blocks(query / height);
     count_ = 0, segment_ = head.querySegment(query), piece_ = pieces_, pending_ = {0, 0};
-    for (Index block = blocks.begin; block < blocks.end; ++block) {
-      const Range keys = piece(layout_.blockCols[block], width, layout_.cols);
-      if (layout_.tileIds[block] == kFullTile)
-        addKept(keys);
+    if (blocks.begin != blocks_.begin || blocks.end != blocks_.end)
+      readBlockRow(panels, blocks);
+    for (Index n = 0; n < stretchCount_; ++n)
+      if (const Stretch own = stretches_[n]; own.tile)
+        addTileRow(own.tile, query % height * width, own.keys);
       else
-        addTileRow(panels.tile(block), query % height * width, keys);
-    }
+        addKept(own.keys);
     flush();
   }
 
@@ -59,6 +60,11 @@ public:
   /// The same for the `count` nearest to `centre`. Of two at one distance, the earlier is nearer.
   template <class F> void forNearest(Index count, Index centre, const F &f) const {
     centre = clamped(centre, -1, layout_.cols); // beyond which the order stays the same
+    if (count_ == 1) {
+      const Index size = lesser(count, runs_[0].size());
+      const Index first = clamped(centre - size / 2, runs_[0].begin, runs_[0].end - size);
+      return f(Range{first, first + size});
+    }
     const auto within = [&](Index reach) {
       return Range{centre - reach / 2 - reach % 2, centre + reach / 2 + 1};
     };
@@ -81,6 +87,25 @@ private:
     Range keys; ///< Unmasked, and in one segment.
     std::int64_t segment;
   };
+
+  /// A block with a tile, or neighbouring full blocks.
+  struct Stretch {
+    Range keys;
+    const std::uint8_t *tile;
+  };
+
+  void readBlockRow(const QueryPanels &panels, Range blocks) {
+    blocks_ = blocks, stretchCount_ = 0;
+    for (Index block = blocks.begin; block < blocks.end; ++block) {
+      const Stretch own = {piece(layout_.blockCols[block], layout_.blockWidth, layout_.cols),
+                           panels.tile(block)};
+      Stretch *const last = stretches_ + greater(stretchCount_ - 1, 0);
+      if (stretchCount_ > 0 && !own.tile && !last->tile && last->keys.end == own.keys.begin)
+        last->keys.end = own.keys.end;
+      else
+        stretches_[stretchCount_++] = own;
+    }
+  }
 
   const Range *firstEndingAfter(Index key) const {
     return std::partition_point(begin(), end(), [&](const Range &run) { return run.end <= key; });
@@ -134,8 +159,10 @@ private:
   const Layout &layout_;
   const bool hasMasks_;
   const Buffer<Piece> pieces_;
-  const Buffer<Range> runs_; // with a gap between any two
-  Index pieceCount_ = 0, count_ = 0;
+  const Buffer<Range> runs_;        // with a gap between any two
+  const Buffer<Stretch> stretches_; // of `blocks_`, which the next queries mostly share
+  Range blocks_ = {0, 0};
+  Index pieceCount_ = 0, count_ = 0, stretchCount_ = 0;
   const Piece *piece_ = nullptr;
   std::int64_t segment_ = 0;
   Range pending_ = {0, 0};

@@ -13,8 +13,10 @@ template <class W> class KeyBlockMajorForward {
 public:
   KeyBlockMajorForward(const Layout &layout, const Head &head, Index tileRows)
       : head_(head), block_(layout, head, tileRows), valueDim_(block_.valueDim),
-        stride_(roundUp(valueDim_ + kLanes<T>, kCacheLine<T>)), state_(tileRows * stride_),
-        peaks_(tileRows), values_(kQueryKeys * valueDim_) {}
+        stride_(roundUp(valueDim_ + kLanes<T>, kCacheLine<T>)), state_((tileRows + 1) * stride_),
+        peaks_(tileRows), values_(kQueryKeys * valueDim_), spare_(state_ + tileRows * stride_) {
+    zero(spare_, stride_);
+  }
 
   void run(const InvertedLists &lists) {
     const Range queries = lists.queries;
@@ -48,6 +50,10 @@ private:
   }
 
   void add(const Batch &batch, Index firstQuery) {
+    if constexpr (!kIsPlain<W>)
+      if (block_.chunk.count <= kLanes<T> && block_.scoring.isPlain() &&
+          head_.problem.dropout == 0 && block_.q.stride <= kLongestSum)
+        return addFused(batch);
     block_.compute(batch, {&state_[0], stride_, batch.rows});
     rows_.pointInto(state_, stride_, batch);
     const KeyChunk chunk = block_.chunk;
@@ -62,6 +68,69 @@ private:
       block_.scoring.drop(chunk, head_, firstQuery + batch.rows[m], block_.scores.elements[m]);
     addWeightedToBatch<W>(block_.scores, batch.count, values_, chunk.count, valueDim_, rows_,
                           block_.nextQueries(batch));
+  }
+
+  /// `add` for one vector of keys, whose scores then never leave the registers. bfloat16 products
+  /// are so quick that the passes between them would otherwise take as long.
+  void addFused(const Batch &batch) {
+    std::uint32_t seen[kBatchRows + 4];
+    block_.findSeen(batch, seen);
+    std::fill_n(seen + batch.count, 4, 0);
+    for (Index done = 0; done < batch.count; done += kFusedRows)
+      withConstant<kFusedRows / 4>(ceilDiv(batch.count - done, 4), [&](auto fours) {
+        addFused<4 * decltype(fours)::value>({batch.rows + done, batch.count - done}, seen + done);
+      });
+  }
+
+  /// Rows past the batch's end see no key, and add to the spare row.
+  template <int Rows> void addFused(const Batch &batch, const std::uint32_t *seen) {
+    const W *queries[Rows];
+    T *state[Rows], scores[Rows][kLanes<T>];
+    POPSPARSE_UNROLL
+    for (int m = 0; m < Rows; ++m) {
+      queries[m] = block_.q.words() + batch.rows[m] * block_.q.stride;
+      state[m] = m < Rows - 3 || m < batch.count ? state_ + batch.rows[m] * stride_ : spare_;
+    }
+    multiplyTile<Rows, 1, T>(
+        ListedRows<W>{queries}, block_.keyColumns(), wordsFor<W>(head_.dim),
+        [&](Index m) __attribute__((always_inline)) { return scores[m]; }, false);
+    Vec<T> weights[Rows], highest = {};
+    const T scale = T(head_.problem.scale);
+    POPSPARSE_UNROLL
+    for (int m = 0; m < Rows; ++m) {
+      store(scores[m], keepLanes(seen[m], load(scores[m]) * scale, -kInfinity<T>));
+      weights[m] = load(scores[m]) - peaks_[batch.rows[m]];
+      highest = larger(weights[m], highest);
+    }
+    if (__builtin_expect(laneMask<T>(highest > kSlack), 0)) {
+      POPSPARSE_UNROLL
+      for (int m = 0; m < Rows; ++m) {
+        T &peak = peaks_[batch.rows[m]];
+        if (laneMask<T>(weights[m] > kSlack))
+          raisePeak(state[m], peak, largestLane<T>(larger(load(scores[m]), splat(peak))));
+        weights[m] = load(scores[m]) - peak;
+      }
+    }
+    alignas(64) W pairs[Rows][kLanes<T> / 2];
+    POPSPARSE_UNROLL
+    for (int m = 0; m < Rows; m += 2) {
+      const Vec<T> first = exponential<T>(weights[m]), second = exponential<T>(weights[m + 1]);
+      store(mass(state[m]), load(mass(state[m])) + first);
+      store(mass(state[m + 1]), load(mass(state[m + 1])) + second);
+      storeWords(pairs[m], pairsAlong(first, second));
+    }
+    block_.fetchAhead(Rows);
+    const Index depth = wordsFor<W>(block_.chunk.count);
+    for (int m = 0; m < Rows; m += 4) {
+      block_.nextQueries({batch.rows, Rows})({m, m + 4});
+      for (Index d = 0; d < valueDim_; d += 4 * kLanes<T>)
+        withConstant<2>(
+            (valueDim_ - d) / (2 * kLanes<T>), [&](auto twos) __attribute__((always_inline)) {
+              multiplyTile<4, 2 * decltype(twos)::value, T>(
+                  Scalars<W>{pairs[m], kLanes<T> / 2, 1}, StridedRows<W>{values_ + d, valueDim_},
+                  depth, ListedRows<T, T>{state + m, d}, true);
+            });
+    }
   }
 
   /// Turns a row's scores into weights relative to its peak.
@@ -91,6 +160,7 @@ private:
   const Index valueDim_, stride_;
   const Buffer<T> state_, peaks_;
   const Buffer<W> values_;
+  T *const spare_; // a row of the state that belongs to no query
   BatchRows<T> rows_;
 };
 

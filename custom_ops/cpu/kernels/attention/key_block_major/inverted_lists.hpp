@@ -11,7 +11,7 @@ constexpr Index kBatchRows = 48; // queries that meet a block at a time
 
 /// A tile is as small as still gives each block enough queries to repay its packing.
 inline Index tileQueries(const Head &head) {
-  constexpr Index queriesPerBlock = 48, fewest = 256, mostBytes = 24 << 20;
+  constexpr Index queriesPerBlock = 96, fewest = 256, mostBytes = 24 << 20;
   const BlockLists lists(head);
   const Index bytes = 4 * (lists.length + 3 * greater(head.dim, head.valueDim) + 16);
   const Index wanted = greater(fewest, queriesPerBlock * lists.blocks / lists.length);

@@ -13,6 +13,9 @@
 namespace popsparse_py::cpu {
 namespace {
 
+/// As many sums as hide the latency of a bfloat16 dot product.
+constexpr Index kFusedRows = 12;
+
 /// Some of the queries that list a chunk.
 struct Batch {
   const std::int32_t *rows; ///< Counted from the tile's first query.
@@ -147,8 +150,8 @@ public:
     mask_.startTile(lists.queries);
     for (Index n = 0; n < lists.listedCount(); ++n) {
       const Range keys = lists.keys(n), places = lists.places(n);
-      const Index step =
-          roundUp(ceilDiv(places.size(), ceilDiv(places.size(), kBatchRows)), DenseTile::kRows);
+      const Index step = roundUp(ceilDiv(places.size(), ceilDiv(places.size(), kBatchRows)),
+                                 kIsPlain<W> ? DenseTile::kRows : kFusedRows);
       for (Index key = keys.begin, end; key < keys.end; key = end) {
         end = lesser(key + kQueryKeys, keys.end);
         if (!startChunk({key, end}))
@@ -188,8 +191,20 @@ public:
     }
   }
 
-  /// To be called for each row of a batch. It fetches some of the next chunk.
-  POPSPARSE_INLINE void fetchAhead() { prefetcher_.step(linesPerRow_); }
+  /// [word][key], as the right operand of the scores.
+  StridedRows<W> keyColumns() const { return {keys_, kQueryKeys}; }
+
+  /// For each row of a batch, a bit for each key that it sees.
+  void findSeen(const Batch &batch, std::uint32_t *seen) {
+    if (mask_.isAlikeForAll())
+      std::fill_n(seen, kBatchRows, mask_.unhidden());
+    else
+      for (Index m = 0; m < batch.count; ++m)
+        seen[m] = mask_.seenBy(lists_->queries.begin + batch.rows[m]);
+  }
+
+  /// To be called for all rows of a batch. It fetches some of the next chunk.
+  POPSPARSE_INLINE void fetchAhead(Index rows = 1) { prefetcher_.step(rows * linesPerRow_); }
 
   /// For the rows of `q` that follow this batch's.
   RowFetcher nextQueries(const Batch &batch) const {
