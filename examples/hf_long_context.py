@@ -105,7 +105,7 @@ def generate(model, ids, new_tokens, cache=None):
         prompt,
         attention_mask=torch.ones_like(prompt),
         past_key_values=cache,
-        min_new_tokens=new_tokens,
+        eos_token_id=None,
         max_new_tokens=new_tokens,
         logits_processor=[stamp],
         **GREEDY,

@@ -33,7 +33,7 @@ void attentionForward(const Layout &layout, const Attention &problem, int thread
   const Index parts = forwardParts(layout, problem, teams, threads);
   const Index step = ceilDiv(together, ceilDiv(threads, teams * parts));
   const Index splits = ceilDiv(together, step);
-  parallelFor(teams * splits * parts, threads, [&](Index task) {
+  const auto run = [&](Index task) {
     const Range own = piece(task / parts % splits, step, together);
     const Index first = task / parts / splits * together + own.begin, part = task % parts;
     const Head head(problem, first / heads, first % heads);
@@ -51,6 +51,15 @@ void attentionForward(const Layout &layout, const Attention &problem, int thread
       else
         walkQueries(layout, head, part, parts, check, PerQueryForward<W>(head, own.size(), 1));
     }
+  };
+  // In decoding, the heads of a GQA group select many of the same keys, so they go to one thread,
+  // whose cache then holds those.
+  const Index tasks = teams * splits * parts;
+  const bool inRuns = problem.indices.data && layout.rows == 1;
+  const Index runs = inRuns ? lesser(threads, tasks) : tasks;
+  parallelFor(runs, threads, [&](Index n) {
+    for (Index task = tasks * n / runs; task < tasks * (n + 1) / runs; ++task)
+      run(task);
   });
 }
 

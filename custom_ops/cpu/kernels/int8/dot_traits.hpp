@@ -66,9 +66,12 @@ POPSPARSE_INLINE Words addDots(Words sum, Words weights, Words inputs) {
   asm("" : "+v"(sum)); // or the compiler reorders the additions, and runs out of registers
   return sum;
 #elif defined(__AVX512VNNI__)
-  return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(inputs), __m512i(weights)));
+  // Around the intrinsic, GCC copies each sum, and then spills a tile that fills the registers.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
+  return sum;
 #elif defined(__AVXVNNI__)
-  return Words(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(inputs), __m256i(weights)));
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(inputs), "x"(weights));
+  return sum;
 #else // an emulation of VNNI
   for (int shift = 0; shift < 32; shift += 8)
     sum += (inputs << shift >> 24) * Words(IntVec<float>(weights << shift) >> 24);

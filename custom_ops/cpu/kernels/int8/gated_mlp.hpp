@@ -2,7 +2,7 @@
 // cache.
 #pragma once
 
-#include "row_chunks.hpp"
+#include "linear.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -17,23 +17,52 @@ inline void applyGate(const GatedMlp &problem, float *gates, const float *ups, I
   }
 }
 
-inline void gatedMlp(const GatedMlp &problem, int threads) {
-  const Index hidden = problem.gate.layout->rows, stride = paddedStride<float>(hidden);
-  forEachRowChunk(problem.input.size[2], threads, [&](Range own, int ownThreads) {
-    const Buffer<float> gates(own.size() * stride), ups(own.size() * stride);
-    const auto matrix = [&](float *data) { return floatMatrix(data, own.size(), hidden, stride); };
-    const Tensor input = rowsOf(problem.input, own);
-    quantizedLinear({problem.gate, input, matrix(gates)}, ownThreads);
-    quantizedLinear({problem.up, input, matrix(ups)}, ownThreads);
-    const Index padded = roundUp(hidden, kLanes<float>), parts = lesser(own.size(), ownThreads);
-    parallelFor(parts, ownThreads, [&](Index part) {
-      for (Index row = own.size() * part / parts; row < own.size() * (part + 1) / parts; ++row) {
-        zero(gates + row * stride + hidden, padded - hidden);
-        zero(ups + row * stride + hidden, padded - hidden);
-        applyGate(problem, gates + row * stride, ups + row * stride, padded);
-      }
+/// Each panel holds gates beside their ups, so that only their products are stored.
+inline void gateTogether(const GatedMlp &problem, const Tensor &input, const Tensor &hidden,
+                         int threads) {
+  constexpr Index half = kPanelOutputs / 2;
+  const QuantizedRows inputs(problem.gate, input, threads);
+  parallelFor(ceilDiv(hidden.size[3], half), threads, [&](Index task) {
+    const Range own = piece(task, half, hidden.size[3]);
+    const Matrix to = matrixOf(hidden, 0, 0).at(0, own.begin);
+    WeightPanel panel(inputs);
+    panel.pack({0, half}, problem.gate, own.begin);
+    panel.pack({half, kPanelOutputs}, problem.up, own.begin);
+    panel.multiply([&](Range rows, float *results) {
+      for (float *row = results; row != results + rows.size() * kPanelOutputs; row += kPanelOutputs)
+        applyGate(problem, row, row + half, half);
+      unpack(results, kPanelOutputs, rows.size(), own.size(), to.at(rows.begin, 0));
     });
-    quantizedLinear({problem.down, matrix(gates), rowsOf(problem.out, own)}, ownThreads);
+  });
+}
+
+inline void gateApart(const GatedMlp &problem, const Tensor &input, const Tensor &hidden,
+                      int threads) {
+  const Index rows = hidden.size[2], width = hidden.size[3], stride = hidden.stride[2];
+  const Buffer<float> ups(rows * stride);
+  float *const gates = static_cast<float *>(hidden.data);
+  quantizedLinear({problem.gate, input, hidden}, threads);
+  quantizedLinear({problem.up, input, floatMatrix(ups, rows, width, stride)}, threads);
+  const Index padded = roundUp(width, kLanes<float>), parts = lesser(rows, threads);
+  parallelFor(parts, threads, [&](Index part) {
+    for (Index row = rows * part / parts; row < rows * (part + 1) / parts; ++row) {
+      zero(gates + row * stride + width, padded - width);
+      zero(ups + row * stride + width, padded - width);
+      applyGate(problem, gates + row * stride, ups + row * stride, padded);
+    }
+  });
+}
+
+inline void gatedMlp(const GatedMlp &problem, int threads) {
+  const Index width = problem.gate.layout->rows, stride = paddedStride<float>(width);
+  forEachRowChunk(problem.input.size[2], threads, [&](Range own, int ownThreads) {
+    const Buffer<float> buffer(own.size() * stride);
+    const Tensor hidden = floatMatrix(buffer, own.size(), width, stride);
+    const bool together = suitsDense(problem.gate, own.size()) &&
+                          suitsDense(problem.up, own.size()) &&
+                          quantizeAlike(problem.gate, problem.up);
+    (together ? gateTogether : gateApart)(problem, rowsOf(problem.input, own), hidden, ownThreads);
+    quantizedLinear({problem.down, hidden, rowsOf(problem.out, own)}, ownThreads);
   });
 }
 

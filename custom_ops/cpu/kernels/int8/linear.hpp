@@ -1,6 +1,7 @@
 // A linear layer with int8 weights, which quantizes each row of its input.
 #pragma once
 
+#include "dense.hpp"
 #include "gemv.hpp"
 #include "strips.hpp"
 
@@ -102,6 +103,8 @@ inline void quantizedLinear(const QuantizedLinear &problem, int threads) {
   const double weights = double(sparse.blockCount()) * sparse.height * sparse.width;
   threads =
       threadsFor(weights * (rows + 1) / 4 + 8.0 * (sparse.rows + sparse.cols) * rows, threads);
+  if (suitsDense(problem, rows))
+    return denseLinear(problem, threads);
   const OutputScaling scaling(problem, sparse.rows);
   if (ThinInt8Product::suits(sparse, rows)) {
     const ThinInt8Product product(sparse, problem, scaling);

@@ -1,7 +1,9 @@
 // The int8 projections to queries, keys and values, with RoPE, written head by head.
 #pragma once
 
-#include "row_chunks.hpp"
+#include "linear.hpp"
+
+#include <optional>
 
 namespace popsparse_py::cpu {
 namespace {
@@ -36,11 +38,17 @@ inline void rotaryProjection(const RotaryProjection &problem, int threads) {
   const Index stride = paddedStride<float>(starts[3]);
   forEachRowChunk(problem.input.size[2], threads, [&](Range own, int ownThreads) {
     const Buffer<float> projected(own.size() * stride);
-    for (int n = 0; n < 3; ++n)
-      quantizedLinear(
-          {problem.layers[n], rowsOf(problem.input, own),
-           floatMatrix(projected + starts[n], own.size(), starts[n + 1] - starts[n], stride)},
-          ownThreads);
+    const Tensor input = rowsOf(problem.input, own);
+    std::optional<QuantizedRows> shared;
+    for (int n = 0; n < 3; ++n) {
+      const Int8Layer &layer = problem.layers[n];
+      const Tensor out = floatMatrix(projected + starts[n], own.size(), layer.layout->rows, stride);
+      if (suitsDense(layer, own.size()) && quantizeAlike(layer, problem.layers[0]))
+        denseLinear(layer, shared ? *shared : shared.emplace(layer, input, ownThreads), out,
+                    ownThreads);
+      else
+        quantizedLinear({layer, input, out}, ownThreads);
+    }
     parallelFor(ceilDiv(own.size(), rowsPerTask), ownThreads, [&](Index task) {
       const Buffer<float> table(2 * problem.cos.size[3]);
       const Range rows = piece(task, rowsPerTask, own.size());

@@ -1,7 +1,7 @@
-// Fused int8 layers take a chunk of rows at a time, so that what lies between them stays in cache.
+// Dense and fused int8 layers take a chunk of rows at a time, so that what lies between them stays in cache.
 #pragma once
 
-#include "linear.hpp"
+#include "dot_traits.hpp"
 
 namespace popsparse_py::cpu {
 namespace {

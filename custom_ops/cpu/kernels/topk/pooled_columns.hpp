@@ -1,6 +1,7 @@
 // One key head's summaries with the blocks in the lanes, packed in strips as they are first needed.
 #pragma once
 
+#include "../simd/prefetch.hpp"
 #include "../simd/register_tile.hpp"
 #include "pooled_keys.hpp"
 
@@ -42,6 +43,9 @@ private:
   void packStrip(Range own, T *columns) const {
     const Index given = clamped(summaries_.values.size[2] - own.begin, 0, own.size());
     const Matrix values = matrixOf(summaries_.values, head_.batch, head_.keyHead);
+    const Index ahead = clamped(summaries_.values.size[2] - own.end, 0, kStripBlocks);
+    for (Index n = 0; n < ahead; ++n) // in decoding they come from memory
+      prefetchRow(static_cast<const T *>(values.data) + values.at(own.end + n, 0).offset, features_);
     if (given > 0)
       pack(values.at(own.begin, 0).transposed(), features_, given, columns, kStripBlocks,
            kStripBlocks);
