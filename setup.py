@@ -30,7 +30,6 @@ SANITIZE = (
 )
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra", *SANITIZE]
 FLAGS += ["-Werror"] if DEVELOP else []
-OPENMP = ["-fopenmp"]
 # It is no Python module, so its name has no ABI tag, and a dot that keeps it from being imported.
 OPERATORS_FILE = "libpopsparse.onnxruntime.so"
 # The kernels pass vectors only between their own functions.
@@ -145,8 +144,9 @@ native = Extension(
         "custom_ops/core/sub_block_mask.cpp",
     ],
     depends=DEPENDS,
-    extra_compile_args=[*FLAGS, *OPENMP, "-isystem", pybind11.get_include()],
-    extra_link_args=[*OPENMP, *SANITIZE],
+    extra_compile_args=[*FLAGS, "-isystem", pybind11.get_include()],
+    libraries=["dl", "pthread"],
+    extra_link_args=SANITIZE,
     language="c++",
 )
 operators = Extension(

@@ -8,6 +8,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -95,7 +97,17 @@ inline std::vector<InstructionSet> availableInstructionSets() {
     set.narrowInt8 = &int8::avx2;
 #endif
 #if defined(__aarch64__)
+#if defined(__APPLE__)
+  const auto has = [](const char *feature) {
+    int value = 0;
+    std::size_t size = sizeof value;
+    return sysctlbyname(feature, &value, &size, nullptr, 0) == 0 && value != 0;
+  };
+  const bool hasDot = has("hw.optional.arm.FEAT_DotProd"),
+             hasBf16 = has("hw.optional.arm.FEAT_BF16");
+#else
   const bool hasDot = getauxval(AT_HWCAP) >> 20 & 1, hasBf16 = getauxval(AT_HWCAP2) >> 14 & 1;
+#endif
   add(hasDot && hasBf16 && &bfloat16::neonbf16,
       {"neonbf16", &neon, &int8::neondot, &bfloat16::neonbf16});
   add(hasDot, {"neondot", &neon, &int8::neondot});

@@ -3,8 +3,11 @@
 #include "binding/attention.hpp"
 #include "binding/int8.hpp"
 #include "instruction_sets.hpp"
+#include "openmp.hpp"
 
 #include <utility>
+
+#include <dlfcn.h>
 
 using namespace popsparse_py;
 using namespace popsparse_py::cpu;
@@ -37,6 +40,19 @@ Sizes sizesOf(const Tensor &tensor) {
 
 Sizes valueSizes(const Layout &layout, Index batch) {
   return {batch, layout.numBlocks(), layout.blockHeight, layout.blockWidth};
+}
+
+/// The one that torch calls, or null if torch was built without OpenMP.
+ParallelRegion parallelRegionOfTorch() {
+  const py::bytes file =
+      py::module_::import("os").attr("fsencode")(py::module_::import("torch._C").attr("__file__"));
+  void *found = nullptr;
+#ifndef __APPLE__ // there a preloaded runtime does not replace torch's
+  found = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+#endif
+  if (!found)
+    found = dlsym(dlopen(std::string(file).c_str(), RTLD_LAZY | RTLD_NOLOAD), "GOMP_parallel");
+  return reinterpret_cast<ParallelRegion>(found);
 }
 
 InstructionSet named(const std::string &name) {
@@ -288,6 +304,7 @@ private:
 } // namespace
 
 PYBIND11_MODULE(_native, module) {
+  parallelRegion = parallelRegionOfTorch();
   module.def("create_mask_tiles", maskTiles);
   module.def("instruction_sets", [] {
     py::list names;

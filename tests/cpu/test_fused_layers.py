@@ -70,3 +70,17 @@ def test_sizes_that_do_not_fit_are_refused(kernels):
         kernels.rotary_projection(int8_layers((4, 8), (4, 6), (4, 4))[1], x, table, table)
     with pytest.raises(ValueError, match="the input must have the shape"):
         kernels.rms_norm(torch.ones(2, 4), torch.ones(5), 0.1, 0)
+
+
+@torch.no_grad()
+def test_layers_that_round_their_input_differently_do_not_share_it(kernels):
+    layers, operands = int8_layers((128, 32), (128, 32), (128, 32), (32, 8))
+    narrow = nn.Sequential(ps.nn.BlockSparseLinear.from_dense(nn.Linear(128, 32), (16, 16)))
+    ps.quantize(narrow)
+    operands[1] = (*narrow[0]._operands()[:3], narrow[0]._operands()[3]._index)
+    x, ones = torch.randn(1, 40, 128), torch.ones(1, 40, 32)
+    heads = kernels.rotary_projection(operands[:3], x, ones, 0 * ones)
+    for found, layer in zip(heads, (layers[0], narrow, layers[2])):
+        assert torch.equal(found[:, 0], layer(x))
+    found = kernels.gated_mlp([*operands[:2], operands[3]], x, 0, 0)  # the activation halves
+    assert torch.equal(found, layers[3](layers[0](x) / 2 * narrow(x)))

@@ -56,6 +56,16 @@ def test_equals_integer_arithmetic(linear, block):
         assert_exact(linear, layout, weight, scale / 99, draw.choice([None, bias.to(dtype)]), x)
 
 
+@pytest.mark.parametrize("block", [(16, 64), (32, 128), (8, 16)], ids=str)
+def test_dense_layers_on_many_rows(linear, set_threads, block):
+    set_threads(3)
+    for rows, outputs, inputs in (32, 1, 1), (37, 70, 130), (800, 129, 64), (43, 16, 1000):
+        layout, weight, scale, bias = layer((outputs, inputs), block, 1)
+        x = torch.randn(inputs, rows).T
+        assert_exact(linear, layout, weight, scale, bias, x)
+        assert_exact(linear, layout, weight, scale, None, x.bfloat16())
+
+
 @pytest.mark.parametrize("rotation", [2, 4, 8, 16, 32, 64])
 def test_rotated_inputs_give_the_same_bits(linear, rotation):
     for rows, inputs in (1, rotation), (19, 5 * rotation):

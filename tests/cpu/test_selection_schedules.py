@@ -67,6 +67,16 @@ def test_bits_repeat_whatever_the_order_of_a_list(kernels, set_threads, block):
         torch.testing.assert_close(run(other), run(lists), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("width, depth, values", [(16, 64, 64), (16, 33, 96), (21, 8, 5)])
+def test_plain_bfloat16_scores_that_keep_moving_the_peak(kernels, width, depth, values):
+    q, k = torch.randn(2, 1, 1, LENGTH, depth)
+    q[..., 0], k[..., 0] = depth**0.5, torch.arange(LENGTH) / 8
+    inputs = [x.bfloat16() for x in (q, k, torch.randn(1, 1, LENGTH, values))]
+    options = {"select": problem((1, width), 1)[1], "key_mask": torch.rand(1, LENGTH) < 0.9}
+    expected = dense.attention(*(x.double() for x in inputs), CAUSAL, **options)
+    dense.assert_close(ps.attention(*inputs, P.causal(), **options), expected)
+
+
 def test_scores_that_rise_along_the_keys_keep_moving_the_peak(kernels):
     (q, k, v), select = problem((1, 8), 4)
     bias = torch.arange(LENGTH) / 4.0

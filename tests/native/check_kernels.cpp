@@ -1,6 +1,7 @@
 // The kernels against plain loops, with no Python, so that they can run under an emulator of
 // another processor. `make test-emulated` builds and runs this.
 #include "../../custom_ops/cpu/instruction_sets.hpp"
+#include "../../custom_ops/cpu/openmp.hpp"
 
 #include <cmath>
 #include <cstdio>
@@ -11,6 +12,8 @@
 
 using namespace popsparse_py;
 using namespace popsparse_py::cpu;
+
+extern "C" void GOMP_parallel(void (*)(void *), void *, unsigned, unsigned);
 
 namespace {
 
@@ -71,11 +74,12 @@ private:
 
 /// A random mask, with a tile of its own for each partial block.
 struct Mask : Layout {
-  Mask(Index rowCount, Index colCount, Index height, Index width) : slots(rowCount * colCount, -1) {
+  Mask(Index rowCount, Index colCount, Index height, Index width, bool isDense = false)
+      : slots(rowCount * colCount, -1) {
     rows = rowCount, cols = colCount, blockHeight = height, blockWidth = width;
     for (Index row = 0; row < gridRows(); ++row) {
       for (Index col = 0; col < gridCols(); ++col)
-        if (draw(0, 2))
+        if (isDense || draw(0, 2))
           addBlock(row, col);
       offsets.push_back(columns.size());
     }
@@ -203,7 +207,9 @@ void checkOne(const InstructionSet &kernels, DType dtype, double tolerance) {
 void checkInt8(const InstructionSet &kernels) {
   const Index sides[] = {1, 3, 4, 8, 16, 32};
   const Index m = draw(1, 100), n = draw(1, 200), rows = draw(0, 1) ? draw(1, 2) : draw(3, 70);
-  const Mask mask(m, n, sides[draw(0, 5)], sides[draw(0, 5)]);
+  const bool isDense = !draw(0, 3);
+  const Mask mask(m, n, isDense ? 16 : sides[draw(0, 5)], isDense ? 64 : sides[draw(0, 5)],
+                  isDense);
   const Index height = mask.blockHeight, width = mask.blockWidth;
   std::vector<std::int8_t> weights(mask.numBlocks() * height * width + 1);
   const auto weight = [&](Index i, Index j) -> std::int8_t & {
@@ -231,6 +237,7 @@ void checkInt8(const InstructionSet &kernels) {
 /// The arguments name the instruction sets that the processor must be found to have, in order.
 int main(int count, char **arguments) {
   constexpr int rounds = 25;
+  parallelRegion = GOMP_parallel;
   std::vector<std::string> found;
   const Kernels *checked = nullptr;
   for (const InstructionSet &kernels : availableInstructionSets()) {

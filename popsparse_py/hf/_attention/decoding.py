@@ -22,7 +22,13 @@ from .registry import Sparsity
 POOLED = "popsparse_pooled_keys"  # the attribute that leads from a cache's keys to `PooledKeyCache`
 
 # Any other keyword may change the result.
-IGNORED_KEYWORDS = {"position_ids", "use_cache", "cache_position", "return_dict", "output_hidden_states"}
+IGNORED_KEYWORDS = {
+    "position_ids",
+    "use_cache",
+    "cache_position",
+    "return_dict",
+    "output_hidden_states",
+}
 
 
 class PooledKeyCache:

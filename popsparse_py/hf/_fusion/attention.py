@@ -61,7 +61,10 @@ class FusedAttention(Fused):
     @staticmethod
     def _recognize(module: Any) -> tuple[Any, str] | None:
         """The names of the query, key, value and output projections, and of the cache's keyword."""
-        layers, parameters = int8_children(module), set(inspect.signature(module.forward).parameters)
+        layers, parameters = (
+            int8_children(module),
+            set(inspect.signature(module.forward).parameters),
+        )
         cache_names = parameters & _CACHE_NAMES
         if len(layers) != 4 or len(cache_names) != 1 or not parameters >= _INPUTS:
             return None

@@ -1,6 +1,7 @@
 // One head's block indices. They are user data, so any value must be safe.
 #pragma once
 
+#include "../simd/prefetch.hpp"
 #include "head.hpp"
 
 #include <algorithm>
@@ -13,7 +14,7 @@ public:
   explicit BlockLists(const Head &head)
       : height(head.problem.qBlockSize), width(head.problem.kvBlockSize),
         length(head.problem.indices.size[3]), blocks(ceilDiv(head.problem.k.size[2], width)),
-        keyCount_(head.problem.k.size[2]),
+        keyCount_(head.problem.k.size[2]), rows_(head.problem.indices.size[2]),
         indices_(matrixOf(head.problem.indices, head.batch,
                           head.problem.indices.size[1] == head.problem.q.size[1] ? head.head
                                                                                  : head.keyHead)) {}
@@ -27,6 +28,14 @@ public:
 
   /// How many entries the lists of any `queries` neighbours can have.
   Index mostBlocks(Index queries) const { return (ceilDiv(queries - 1, height) + 1) * length; }
+
+  /// Starts to fetch a row's list, if there is such a row.
+  void expect(Index row) const {
+    const Index bytes = indices_.dtype == DType::Int32 ? 4 : 8;
+    if (row < rows_ && indices_.colStride == 1)
+      prefetchRow(static_cast<const char *>(indices_.data) + indices_.at(row, 0).offset * bytes,
+                  length * bytes);
+  }
 
   /// Calls `f(block)` for each entry of a row's list that names a block, repeats included.
   template <class F> POPSPARSE_INLINE void forEachBlock(Index row, const F &f) const {
@@ -43,7 +52,7 @@ public:
   }
 
 private:
-  const Index keyCount_;
+  const Index keyCount_, rows_;
   const Matrix indices_;
 };
 

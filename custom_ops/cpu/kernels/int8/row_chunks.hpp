@@ -1,4 +1,5 @@
-// Dense and fused int8 layers take a chunk of rows at a time, so that what lies between them stays in cache.
+// Dense and fused int8 layers take a chunk of rows at a time, so that what lies between them stays
+// in cache.
 #pragma once
 
 #include "dot_traits.hpp"

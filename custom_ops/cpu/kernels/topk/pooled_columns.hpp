@@ -45,7 +45,8 @@ private:
     const Matrix values = matrixOf(summaries_.values, head_.batch, head_.keyHead);
     const Index ahead = clamped(summaries_.values.size[2] - own.end, 0, kStripBlocks);
     for (Index n = 0; n < ahead; ++n) // in decoding they come from memory
-      prefetchRow(static_cast<const T *>(values.data) + values.at(own.end + n, 0).offset, features_);
+      prefetchRow(static_cast<const T *>(values.data) + values.at(own.end + n, 0).offset,
+                  features_);
     if (given > 0)
       pack(values.at(own.begin, 0).transposed(), features_, given, columns, kStripBlocks,
            kStripBlocks);

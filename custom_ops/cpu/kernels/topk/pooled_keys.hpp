@@ -33,8 +33,8 @@ public:
       else
         for (Index d = 0; d < dim_; ++d) {
           const bool replaces = (count == 0) | (row[d] != row[d]); // NaN must show
-          summary[d] = replaces | (row[d] > summary[d]) ? row[d] : summary[d];
-          lowest[d] = replaces | (row[d] < lowest[d]) ? row[d] : lowest[d];
+          summary[d] = (replaces | (row[d] > summary[d])) ? row[d] : summary[d];
+          lowest[d] = (replaces | (row[d] < lowest[d])) ? row[d] : lowest[d];
         }
       ++count;
     }

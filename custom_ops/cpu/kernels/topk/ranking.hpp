@@ -63,6 +63,8 @@ public:
           "lie in " + std::to_string(forcedCount) + ": raise keys, or lower first or local");
     lows_[waiting_] = forcedCount == budget_ ? kForced : ~largestLane<Rank>(~low);
     highs_[waiting_] = sumLanes<Rank>(seen) <= budget_ ? kUnseen + 1 : largestLane<Rank>(high) + 1;
+    for (Index n = 0; n < budget_; n += kCacheLine<std::int64_t>)
+      __builtin_prefetch(chosen + n, 1);
     rows_[waiting_++] = {std::exchange(span_, {0, 0}), chosen};
     if (waiting_ == kLanes<T>)
       flush();
@@ -138,8 +140,8 @@ private:
       middle = larger(middle, (isOpen ? low : IntVec<T>{}) + 1);
       middle = middle < high ? middle : high - 1;
       const IntVec<T> counts = countsFrom(middle, rows);
-      low = isOpen & (counts >= budget) ? middle : low;
-      high = isOpen & (counts <= budget) ? middle : high;
+      low = (isOpen & (counts >= budget)) ? middle : low;
+      high = (isOpen & (counts <= budget)) ? middle : high;
     }
   }
 

@@ -37,7 +37,9 @@ public:
     Index total = 0;
     for (std::int32_t row = 0; row < tile.size(); ++row) {
       const Index before = total;
-      lists.forEachBlock((tile.begin + row) / lists.height, [&](Index block) {
+      const Index list = (tile.begin + row) / lists.height;
+      lists.expect(list + 4);
+      lists.forEachBlock(list, [&](Index block) {
         if (latest_[block] != row)
           latest_[block] = row, ++ends_[block], distinct_[total++] = std::int32_t(block);
       });

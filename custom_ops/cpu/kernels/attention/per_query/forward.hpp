@@ -106,7 +106,8 @@ private:
   template <class Element> void addAlone(const KeyChunk &chunk, Index query, const Element *keys) {
     constexpr Index lanes = kLanes<T>;
     const Matrix valueMatrix = first_.values();
-    const Element *const values = static_cast<const Element *>(valueMatrix.data) + valueMatrix.offset;
+    const Element *const values =
+        static_cast<const Element *>(valueMatrix.data) + valueMatrix.offset;
     const Index keyStride = first_.keys().rowStride, padded = roundUp(chunk.count, lanes);
     const auto expect = [&](Index first, const Element *rows, Index stride, Index dim) {
       for (Index n = first; n < lesser(first + lanes, chunk.following); ++n)

@@ -18,8 +18,8 @@ POPSPARSE_INLINE void addListedRows(const T *weights, Index stride, const Elemen
   for (Index vectors; (vectors = lesser((dim - d) / kLanes<T>, RowTile::kVectors)) > 0;
        d += vectors * kLanes<T>)
     withConstant<RowTile::kVectors>(vectors, [&](auto constant) __attribute__((always_inline)) {
-      multiplyTile<1, decltype(constant)::value>(Scalars<T>{weights, 0, stride},
-                                                 ListedRows<Element>{rows, d}, count, out + d, 0, true);
+      multiplyTile<1, decltype(constant)::value>(
+          Scalars<T>{weights, 0, stride}, ListedRows<Element>{rows, d}, count, out + d, 0, true);
     });
   for (; d < dim; ++d)
     for (Index k = 0; k < count; ++k)
