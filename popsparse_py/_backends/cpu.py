@@ -121,7 +121,7 @@ class CpuKernels:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Queries and keys with RoPE, and values, for the operands of those three int8 layers.
 
-        `input` is `[B, L, width]`, `cos` and `sin` `[B or 1, L, D]`, and the results `[B, H, L, D]`.
+        `input` is `[B, L, width]`, `cos` and `sin` `[B or 1, L, D]`, and results `[B, H, L, D]`.
         """
         q, k, v = [_int8_layer(*operands) for operands in layers]
         return self._native.rotary_projection(q, k, v, input.contiguous(), cos, sin)

@@ -29,10 +29,10 @@ def optimize(
     """Makes a transformers model fast for inference on this CPU, in place. It needs no data.
 
     The model gets our attention, int8 linear layers, fused RMSNorms, RoPE and gated MLPs, and a KV
-    cache that grows in place. It is frozen and put in evaluation mode. A text model is cast to bfloat16
-    if the processor has instructions for that. Otherwise a half-precision model is cast to float32,
-    unless all its products are int8. `forward`, `generate` and `save_pretrained` work as before,
-    and a second call with the same arguments changes nothing.
+    cache that grows in place. It is frozen and put in evaluation mode. A text model is cast to
+    bfloat16 if the processor has instructions for that. Otherwise a half-precision model is cast to
+    float32, unless all its products are int8. `forward`, `generate` and `save_pretrained` work as
+    before, and a second call with the same arguments changes nothing.
 
     Args:
         model: A transformers model on the CPU. Any pattern and `TopK` from `register` stay.
