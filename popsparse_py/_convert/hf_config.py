@@ -49,7 +49,7 @@ def add_entries(config: Any, memo: dict[int, Any], entries: dict[str, Any]) -> N
 def update_marks(models: Collection[Any], converted: Collection[Any]) -> None:
     """Marks the `converted` ones of these nested models, and no others."""
     if converted:
-        _unshare_configs(models)
+        unshare_configs(models)
     for model in models:
         unmark(model.config)
     for config in (model.config for model in converted):
@@ -83,7 +83,7 @@ def configs_in(holder: Any) -> Iterator[Any]:
             yield from configs_in(config)
 
 
-def _unshare_configs(models: Collection[Any]) -> None:
+def unshare_configs(models: Collection[Any]) -> None:
     """A model holds the very config that it was built from, and so may a dense one."""
     copies: dict[int, Any] = {}
     for module in {module for model in models for module in model.modules()}:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._convert import find_modules, hf_config, replace
-from .._convert.transformers4 import pipelining, saved_patterns
+from .._convert.transformers4 import pipelining, saved_config, saved_patterns
 from .._ops.attention.pattern_queries import looks_back
 from ..nn import _int8
 from ..patterns import Pattern, full
@@ -66,7 +66,7 @@ def set_attention(
         name: _checked(pattern(index) if callable(pattern) else pattern)
         for index, name in enumerate(layers)
     }
-    attention.install(layers, patterns)
+    attention.install(model, patterns)
     pipelining.prepare(model)
     return model
 
@@ -115,7 +115,9 @@ def from_pretrained(
     if not isinstance(config, transformers.PretrainedConfig):
         load = transformers.AutoConfig.from_pretrained
         config, kwargs = load(config or path, return_unused_kwargs=True, **kwargs)
-    hf_config.unmark(config)  # this transformers would take the mark for bitsandbytes'
+    for part in hf_config.configs_in(config):
+        hf_config.unmark(part)  # this transformers would take the mark for bitsandbytes'
+        saved_config.remove_guard(part)
     registered = _take_registered_attention(config)
     if pattern is None and registered is not None:
         pattern = _registered_patterns(registered, config)

@@ -15,6 +15,7 @@ from popsparse_py import patterns as P
 
 LOCAL = P.band(2, 1) | P.global_tokens(1)
 SAVED = Path(__file__).with_name("saved")  # by transformers 5, with `ps.hf.register`
+ACTIVATIONS = {"Bert": "hidden_act", "Roberta": "hidden_act", "GPT2": "activation_function"}
 HEADS = {"Bert": "ForMaskedLM", "Roberta": "ForMaskedLM", "GPT2": "LMHeadModel"}
 
 
@@ -64,6 +65,23 @@ def test_a_folder_from_transformers_5(name, tmp_path):
     (tmp_path / name / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="pass a pattern"):
         ps.ipu.from_pretrained(transformers.AutoModel, tmp_path / name)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_other_loaders_never_drop_a_pattern(kind, tmp_path):
+    dense = tiny(kind, HEADS[kind], **{ACTIVATIONS[kind]: "relu"})
+    model = type(dense)(dense.config).eval()
+    ps.ipu.set_attention(model.base_model, LOCAL)
+    copy.deepcopy(model).save_pretrained(tmp_path)
+    with pytest.raises(KeyError, match=r"ipu\.from_pretrained"):
+        type(model).from_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    for options in ({}, {"config": config}, {"config": model.config}):
+        assert_agree(ps.ipu.from_pretrained(type(model), tmp_path, **options), model, batch(), 0)
+
+    for each in (dense, ps.ipu.set_attention(model, P.full())):
+        each.save_pretrained(tmp_path)
+        assert_agree(type(model).from_pretrained(tmp_path), each, batch())
 
 
 def test_a_saved_function_must_be_given_again(tmp_path):

@@ -18,7 +18,8 @@ from ..._compat import tracing
 from ..._ops.attention.api import attention
 from ..._ops.attention.pattern_queries import is_diagonal, looks_back
 from ...patterns import Pattern, causal, full
-from . import saved_patterns
+from .. import find_modules
+from . import saved_config, saved_patterns
 
 # mypy would check the overrides against transformers 5.
 _Bert: Any = modeling_bert.BertSelfAttention
@@ -151,14 +152,22 @@ def layers_of(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def install(layers: dict[str, Any], patterns: dict[str, tuple[Pattern, ...]]) -> None:
+def install(model: nn.Module, patterns: dict[str, tuple[Pattern, ...]]) -> None:
     """Gives the layers that `patterns` names their patterns. An error changes none of them."""
+    layers = layers_of(model)
     for name, given in patterns.items():
         _check_layer(name, layers[name], given)
     for name, given in patterns.items():
         layer = layers[name]
         layer.__class__ = next(ours for stock, ours in _CLASSES.items() if isinstance(layer, stock))
         layer.patterns = given
+    owners = find_modules.pretrained_models(model)
+    saved_config.update_guards(owners, list(filter(_hides_keys, owners)))
+
+
+def _hides_keys(model: nn.Module) -> bool:
+    layers = [layer for layer in model.modules() if isinstance(layer, _WithPattern)]
+    return any(pattern != full() for layer in layers for pattern in layer.patterns)
 
 
 def keep_unfused(layer: Any) -> None:

@@ -80,8 +80,8 @@ def match_state(model: nn.Module, state: Mapping[str, Any], prefix: str = "") ->
         for name, layer in model.named_modules()
         if replace.is_dense(layer) and f"{prefix}{name}.layout" in state
     }
-    layers, patterns = attention.layers_of(model), {}
-    for name, layer in layers.items():
+    patterns = {}
+    for name, layer in attention.layers_of(model).items():
         key = f"{prefix}{name}.{saved_patterns.KEY}"
         if key in state and not hasattr(layer, "patterns"):
             found = saved_patterns.decode(key, state[key])
@@ -91,7 +91,7 @@ def match_state(model: nn.Module, state: Mapping[str, Any], prefix: str = "") ->
                     "first, and then ps.ipu.set_attention; or give from_pretrained the pattern"
                 )
             patterns[name] = found
-    attention.install(layers, patterns)
+    attention.install(model, patterns)
     replace.replace(model, replacements)
     prepare(model)
 
