@@ -13,17 +13,11 @@ import copy
 import logging
 import pathlib
 import random
-import statistics
-import tempfile
 import time
-import warnings
 
-import onnx
-import onnxruntime
 import torch
 import transformers
-from onnxruntime.quantization import quantize_dynamic
-from onnxruntime.transformers.optimizer import optimize_model
+from onnxruntime_baseline import dense_int8, milliseconds
 
 import popsparse_py as ps
 
@@ -113,51 +107,6 @@ def fit_probe(features, labels):
     return lambda features: (features - mean) @ weights + targets.mean(0)
 
 
-def in_onnxruntime(model, example):
-    """Dense int8, plain and with its fused attention, which it finds only in the eager form."""
-    model, runs = copy.deepcopy(model), {}
-    model.set_attn_implementation("eager")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        plain, fused, int8 = (f"{folder}/{name}.onnx" for name in ("plain", "fused", "int8"))
-        axes = {name: {0: "batch", 1: "length"} for name in INPUTS}
-        torch.onnx.export(
-            Features(model).eval(),
-            tuple(example.values()),
-            plain,
-            dynamo=False,
-            input_names=INPUTS,
-            dynamic_axes=axes,
-        )
-        sizes = model.config.num_attention_heads, model.config.hidden_size
-        optimize_model(plain, "bert", *sizes, opt_level=0).save_model_to_file(fused)
-        for name, path in ("plain", plain), ("fused", fused):
-            quantize_dynamic(
-                path, int8, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT}
-            )
-            session = onnxruntime.InferenceSession(int8, options, ["CPUExecutionProvider"])
-            runs[f"Dense int8, onnxruntime, {name}"] = lambda session=session, **batch: (
-                torch.from_numpy(session.run(None, {k: x.numpy() for k, x in batch.items()})[0])
-            )
-    return runs
-
-
-def milliseconds(runs, batch, rounds):
-    """Medians. The models take turns, so that noise falls on all alike."""
-    times, calls = {name: [] for name in runs}, max(TIMED_BATCHES) // len(batch["input_ids"])
-    for _ in range(rounds):
-        for name, run in runs.items():
-            time.sleep(0.2)  # the last runtime's threads spin for a while, and hold on to the cores
-            run(**batch)
-            start = time.perf_counter()
-            for _ in range(calls):
-                run(**batch)
-            times[name].append((time.perf_counter() - start) * 1000 / calls)
-    return {name: statistics.median(own) for name, own in times.items()}
-
-
 def bytes_of(model, layers):
     """All that these layers store: weights, biases, scales and layouts."""
     return sum(x.nbytes for name in layers for x in model.get_submodule(name).state_dict().values())
@@ -187,7 +136,9 @@ def main():
     classifies = kind.endswith("ForSequenceClassification")
     auto = transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModel
     dense = auto.from_pretrained(arguments.model, dtype=torch.float32)
-    rivals = in_onnxruntime(dense, encode(tokenizer, ["A good film", "Dull"]))
+    eager = copy.deepcopy(dense)
+    eager.set_attn_implementation("eager")
+    rivals = dense_int8(Features(eager), eager.config, encode(tokenizer, ["A good film", "Dull"]))
 
     pruned = prune(dense, training_batches(tokenizer, training), arguments)
     layers = [name for name, x in pruned.named_modules() if isinstance(x, ps.nn.BlockSparseLinear)]
@@ -205,7 +156,8 @@ def main():
     }
     passages = encode(tokenizer, [" ".join(training[n::100]) for n in range(max(TIMED_BATCHES))])
     batches = [{name: x[:size] for name, x in passages.items()} for size in TIMED_BATCHES]
-    times = [milliseconds(runs, batch, arguments.rounds) for batch in batches]
+    repeated = [[batch] * (max(TIMED_BATCHES) // len(batch["input_ids"])) for batch in batches]
+    times = [milliseconds(runs, own, arguments.rounds) for own in repeated]
     scores = torch.nn.Identity()
     if not classifies:
         scores = fit_probe(features_of(Features(dense), tokenizer, training), training_labels)
