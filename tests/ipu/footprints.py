@@ -92,10 +92,14 @@ def attention(
     return of_training(attend, [x, x, x], x.shape, bound, key_mask=key_mask, **options)
 
 
-def top_k(length: int = 1024, pattern: P.Pattern | None = None) -> Figures:
+def top_k(length: int = 1024, pattern: P.Pattern | None = None, **masks: Tensor) -> Figures:
     """8 heads of 64 in float16, causal by default."""
     x, mask = torch.zeros(1, 8, length, 64).half(), P.causal() if pattern is None else pattern
-    return of_training(lambda *qkv: ps.attention(*qkv, mask, select=ps.TopK(256)), [x] * 3, x.shape)
+
+    def attend(*qkv: Tensor, **masks: Tensor) -> Tensor:
+        return ps.attention(*qkv, mask, select=ps.TopK(256), **masks)
+
+    return of_training(attend, [x, x, x], x.shape, **masks)
 
 
 def random_layout(

@@ -59,9 +59,10 @@ def test_heads_count_against_one_budget_only_if_they_share_it(target):
     [P.strided(2), [P.sliding_window(9) | P.global_tokens([0, 20]), P.documents([30])]],
     ids=["many runs of keys", "a few runs, or none"],
 )
-def test_top_k_sees_the_keys_that_the_pattern_keeps(each_backend, pattern):
+@pytest.mark.parametrize("masks", [{}, {"key_mask": torch.arange(40)[None] > 2}], ids=len)
+def test_top_k_sees_the_keys_that_the_pattern_keeps(each_backend, pattern, masks):
     x, call = torch.randn(1, 2, 40, 4), attend(pattern, select=ps.TopK(12, (1, 4), 1, 1))
-    dense.assert_close(each_backend.run(call, [x])[0], call(x))
+    dense.assert_close(each_backend.run(call, [x], **masks)[0], call(x, **masks))
 
 
 def test_the_least_budget_serves_a_mask_that_is_known_while_tracing(target):

@@ -75,10 +75,15 @@ def test_top_k_keeps_little_for_backward():
     assert footprints.top_k().kept < 2
 
 
-@pytest.mark.parametrize("pattern", [P.causal(), P.sliding_window(99) | P.global_tokens(4)])
-def test_the_constants_of_top_k_are_linear_in_the_length(pattern):
-    short, long = (footprints.top_k(length, pattern).constants for length in (320, 640))
-    assert long <= 2 * short
+@pytest.mark.parametrize(
+    "pattern, pads", [(P.causal(), True), (P.sliding_window(99) | P.global_tokens(4), False)]
+)
+def test_the_constants_of_top_k_are_linear_in_the_length(pattern, pads):
+    def constants(length):
+        masks = {"key_mask": torch.ones(1, length).bool()} if pads else {}
+        return footprints.top_k(length, pattern, **masks).constants
+
+    assert constants(640) <= 2 * constants(320)
 
 
 def test_the_default_bound_is_a_quarter_of_the_target(standin, monkeypatch):

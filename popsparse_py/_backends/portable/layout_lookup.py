@@ -20,7 +20,7 @@ from ..interface import AttentionOptions
 from . import blocks
 
 ABSENT = 0  # the tile of a block that is not stored
-_MOST_RUNS = 16  # of kept keys in a row, each of which is two comparisons in an IPU's program
+_MOST_RUNS = 16  # in a row of a mask, each of which is two comparisons in an IPU's program
 
 
 def keeps_all(index: BlockIndex) -> bool:
@@ -79,23 +79,28 @@ def kept(index: BlockIndex, queries: slice, like: Tensor) -> Tensor:
 
 
 def kept_among(index: BlockIndex, queries: slice, keys: Tensor) -> Tensor:
-    """As `kept`, for `keys` from `blocks.positions`.
+    """As `kept`, for `keys` from `blocks.positions`."""
+    if running_on_ipu():
+        return from_runs(_kept_on_host(index, queries), keys)
+    return kept(index, queries, keys)
 
-    An IPU compares them with the ends of each row's runs, so its constants stay linear in size.
+
+def from_runs(mask: np.ndarray, positions: Tensor) -> Tensor:
+    """Bool `[B, H, rows, n]` on an IPU, by comparing `positions` with the ends of each row's runs.
+
+    So the constants grow only with the rows, unless one has many runs.
     """
-    if not running_on_ipu():
-        return kept(index, queries, keys)
-    mask = _kept_on_host(index, queries)
-    *row, key = np.diff(mask, prepend=False, append=False).nonzero()
+    *row, column = np.diff(mask, prepend=False, append=False).nonzero()
     counts = np.bincount(np.ravel_multi_index(row, mask.shape[:3]), minlength=mask[..., 0].size)
-    most = int(counts.max())
-    if not 0 < most <= 2 * _MOST_RUNS:
-        return blocks.constant(mask, keys)
+    most = max(int(counts.max()), 2)
+    if most > 2 * _MOST_RUNS:
+        return blocks.constant(mask, positions)
     edges = np.zeros((most, *mask.shape[:3], 1), np.int64)
-    order = np.arange(len(key)) - np.repeat(counts.cumsum() - counts, counts)
-    edges[(order, *row, 0)] = key
+    order = np.arange(len(column)) - np.repeat(counts.cumsum() - counts, counts)
+    edges[(order, *row, 0)] = column
+    own = positions.narrow(0, 0, mask.shape[3])
     runs = (
-        (keys >= blocks.constant(first, keys)) & (keys < blocks.constant(end, keys))
+        (own >= blocks.constant(first, own)) & (own < blocks.constant(end, own))
         for first, end in zip(edges[::2], edges[1::2])
     )
     return functools.reduce(operator.or_, runs)

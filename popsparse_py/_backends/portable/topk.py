@@ -62,11 +62,15 @@ def choose(
             per_query = batch * (heads * count + index.groups // index.samples * keys)
         chunk = chunk_size(per_query)
     key = blocks.positions(keys, q)
+    is_known = tracing.running_on_ipu() and options.key_mask is None and options.q_segments is None
 
     def totals(own: slice, *_: slice) -> tuple[Tensor, Tensor, Tensor]:
         visible = layout_lookup.visible(index, options, own, key)
-        forced = _any_by_block(_forced(visible, key, own, options, config), config.width)
-        seen = _any_by_block(visible, config.width)
+        if is_known:  # which spares the IPU a look-up for every score
+            on_host = _blocks_on_host(index, own, options, config)
+            seen, forced = (layout_lookup.from_runs(x.numpy(), key) for x in on_host)
+        else:
+            seen, forced = _seen_and_forced(visible, key, own, options, config)
         each = scorer.scores(q[:, :, own], own, visible).masked_fill(~seen, 0)
         scores, seen_by, forced_by = (
             sum_by_row(x.to(each.dtype).expand(each.shape), groups, min(config.height, chunk))
@@ -144,14 +148,28 @@ def _check_budget_on_host(
 ) -> None:
     """The CPU's check, for the part of the mask that is known while PopTorch traces."""
     queries, keys = index.shape
-    key = torch.from_numpy(np.arange(keys))
     step = config.height * chunk_size(index.groups * keys * config.height)
     for own in slices(0, queries, step):
-        forced = _forced(layout_lookup.kept(index, own, key), key, own, options, config)
-        forced = _any_by_block(forced, config.width).float()
+        forced = _blocks_on_host(index, own, options, config)[1].float()
         forced = sum_by_row(forced, min(groups, forced.shape[1]), config.height) > 0
         if (forced.sum(-1) > config.blocks).any():
             raise ValueError(over_budget(config))
+
+
+def _blocks_on_host(
+    index: BlockIndex, own: slice, options: AttentionOptions, config: TopKConfig
+) -> tuple[Tensor, Tensor]:
+    """`_seen_and_forced` under the layout alone, as CPU tensors even while PopTorch traces."""
+    key = torch.from_numpy(np.arange(index.shape[1]))
+    return _seen_and_forced(layout_lookup.kept(index, own, key), key, own, options, config)
+
+
+def _seen_and_forced(
+    visible: Tensor, key: Tensor, own: slice, options: AttentionOptions, config: TopKConfig
+) -> tuple[Tensor, Tensor]:
+    """Bool `[B, H, queries, blocks]`: those with a `visible` key, and with a first or local one."""
+    forced = _forced(visible, key, own, options, config)
+    return _any_by_block(visible, config.width), _any_by_block(forced, config.width)
 
 
 def pools_by_query(options: AttentionOptions, config: TopKConfig) -> bool:
