@@ -48,7 +48,7 @@ def add_entries(config: Any, memo: dict[int, Any], entries: dict[str, Any]) -> N
 
 def update_marks(models: Collection[Any], converted: Collection[Any]) -> None:
     """Marks the `converted` ones of these nested models, and no others."""
-    if converted:
+    if converted or any(_GUARD_KEY in vars(model.config) for model in models):
         unshare_configs(models)
     for model in models:
         unmark(model.config)
@@ -84,7 +84,7 @@ def configs_in(holder: Any) -> Iterator[Any]:
 
 
 def unshare_configs(models: Collection[Any]) -> None:
-    """A model holds the very config that it was built from, and so may a dense one."""
+    """A model holds the very config that it was built from, and so may another."""
     copies: dict[int, Any] = {}
     for module in {module for model in models for module in model.modules()}:
         for name, value in vars(module).items():

@@ -123,6 +123,7 @@ def replace(model: Any, replacements: Mapping[Any, Any]) -> None:
     Every check comes first, so an error leaves the model unchanged.
     """
     if not replacements:
+        update_save_format(model)  # its layers or its config may have come from elsewhere
         return
     if model in replacements and not (is_sparse(model) and is_sparse(replacements[model])):
         raise TypeError(

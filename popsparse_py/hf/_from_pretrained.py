@@ -29,7 +29,9 @@ def from_pretrained(model_class: Any, path: Any, strict: bool, options: dict[str
     else:
         takes_any_size = options.get("ignore_mismatched_sizes")
         resized = [] if takes_any_size else [key for key, _, _ in info["mismatched_keys"]]
-        keys = (info["missing_keys"], info["unexpected_keys"]) if strict else ((), ())
-        _quantizer.require_match(model, *keys, resized)
+        if strict:
+            _quantizer.require_match(model, info["missing_keys"], info["unexpected_keys"], resized)
+        else:
+            _quantizer.require_match(model, resized=resized)
         return (model, info) if options.get("output_loading_info") else model
     return model_class.from_pretrained(path, **options)

@@ -103,7 +103,7 @@ def _saved_name(settings: Settings) -> str:
 def _names(config: Any) -> dict[str, Any] | None:
     """A tree, since loading sets the attention of sub-configs from the top one."""
     settings = registry.of_config(config)
-    names = {"": settings and _saved_name(settings)}
+    names: dict[str, Any] = {"": settings and _saved_name(settings)}
     names.update({key: _names(part) for key, part in _sub_configs(config).items()})
     return {key: value for key, value in names.items() if value is not None} or None
 

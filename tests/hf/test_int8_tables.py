@@ -59,6 +59,14 @@ def test_a_tied_table_is_converted_saved_loaded_and_made_dense(kind, auto, setti
     assert torch.equal(logits(type(model).from_pretrained(tmp_path / "dense")), logits(loaded))
 
 
+def test_a_model_with_an_int8_table_is_optimized():
+    model = build("llama", "ForCausalLM")
+    expected = logits(model)
+    ps.quantize(model, dense=True, embeddings=True)
+    assert error(logits(ps.hf.optimize(model)), expected) < 0.1
+    assert model.get_input_embeddings().weight.dtype is torch.int8
+
+
 def test_a_head_that_the_class_would_tie_to_an_int8_table_is_refused(tmp_path):
     model = build("gpt2", "")
     ps.quantize(model, embeddings=True)

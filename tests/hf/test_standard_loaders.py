@@ -112,7 +112,7 @@ def outcome(folder, **options):
 sparse, table, attention, densified = sys.argv[1:]
 careless = {"ignore_mismatched_sizes": True, "attn_implementation": "eager"}
 before = [outcome(sparse), outcome(sparse, **careless), outcome(table, **careless)]
-before += [outcome(attention), outcome(densified)]
+before += [outcome(attention), outcome(densified), outcome(attention, **careless)]
 assert "popsparse_py" not in sys.modules
 import popsparse_py as ps
 ps.hf.enable()
@@ -131,7 +131,7 @@ def test_a_new_process_names_the_package_until_it_is_enabled(tmp_path):
     command, root = [sys.executable, "-c", NEW_PROCESS, *folders], Path(ps.__file__).parents[1]
     before, after = json.loads(subprocess.check_output(command, cwd=root))
     assert all("popsparse_py.hf.enable()" in error for error in before[:4])
-    assert before[4] == after[3]
+    assert before[4] == after[3] and torch.tensor(before[5]).shape == (1, 8, 32)
     for model, found in zip(models, after):
         tiny.assert_close(torch.tensor(found), model(TOKENS[:1])[0])
 
@@ -193,6 +193,8 @@ def test_the_mark_follows_the_layers_of_each_model(tmp_path):
         assert is_marked(each, tmp_path)
         assert "transformers_weights" in (tmp_path / "config.json").read_text()
     assert torch.equal(CLASSIFIER.from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits)
+    rebuilt = ps.densify(CLASSIFIER.from_config(model.config))
+    assert not is_marked(rebuilt, tmp_path) and is_marked(model, tmp_path)
     ps.densify(model.bert)
     assert not is_marked(model, tmp_path)
 
@@ -214,7 +216,8 @@ def test_an_optimized_model_is_loaded_with_its_budget(tmp_path):
 
 def test_trainer_trains_a_loaded_model_and_resumes(tmp_path):
     pytest.importorskip("accelerate")
-    pruned(auto=CLASSIFIER).save_pretrained(tmp_path / "start")
+    # Not BERT, whose norms transformers 5.4 renames in a checkpoint and then fails to resume.
+    pruned("llama", CLASSIFIER).save_pretrained(tmp_path / "start")
     data = [{"input_ids": row, "labels": i % 2} for i, row in enumerate(TOKENS.view(4, 4))]
 
     def train(checkpoint=None):
@@ -228,7 +231,7 @@ def test_trainer_trains_a_loaded_model_and_resumes(tmp_path):
 
     whole, resumed = train(), train(str(tmp_path / "checkpoint-2"))
     start, last = (CLASSIFIER.from_pretrained(tmp_path / x) for x in ("start", "checkpoint-4"))
-    assert not torch.equal(whole.bert.pooler.dense.weight, start.bert.pooler.dense.weight)
+    assert not torch.equal(*(x.model.layers[0].mlp.up_proj.weight for x in (whole, start)))
     for each in resumed, last:
         tiny.assert_close(each(TOKENS).logits, whole(TOKENS).logits)
 
@@ -255,7 +258,8 @@ def test_peft_adapts_saves_and_loads_with_its_own_functions(int8, tmp_path):
         peft.PeftModel.from_pretrained(base(), folder, low_cpu_mem_usage=True),
         peft.AutoPeftModelForCausalLM.from_pretrained(folder),
         CAUSAL.from_pretrained(folder),
-        ps.hf.from_pretrained(CAUSAL, folder),
+        # 5.4 cannot report what it loaded of an adapter.
+        *([] if tiny.IS_OLDEST else [ps.hf.from_pretrained(CAUSAL, folder)]),
     ]:
         tiny.assert_close(loaded(TOKENS).logits, expected)
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
