@@ -15,6 +15,7 @@ nav:
   - transformers.md
   - pruning.md
   - deployment.md
+  - onnx.md
   - interop.md
   - ipu.md
   - cuda.md

@@ -1,4 +1,4 @@
-"""Prints the table in deployment.md. Needs onnxruntime and onnxscript.
+"""Prints the table in benchmarks.md. Needs onnxruntime and onnxscript.
 
 OMP_NUM_THREADS=1 python docs/export_costs.py
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import io
+import tempfile
 import time
 from typing import Any, Callable, Iterator
 
@@ -48,10 +49,19 @@ def forms(model: nn.Module, is_sparse: bool) -> Iterator[tuple[str, Run, int]]:
         yield name, torch.export.load(io.BytesIO(saved)).module(), len(saved)
 
     converted = torch.onnx.export(model, example, dynamic_shapes=free, dynamo=True, verbose=False)
-    saved, options = converted.model_proto.SerializeToString(), onnxruntime.SessionOptions()
+    yield "ONNX", *in_onnxruntime(converted)
+    if is_sparse:
+        with tempfile.TemporaryDirectory() as folder:
+            converted = ps.onnx.export(model, example, f"{folder}/model.onnx")
+        yield "`ps.onnx.export`", *in_onnxruntime(converted)
+
+
+def in_onnxruntime(program: Any) -> tuple[Run, int]:
+    saved, options = program.model_proto.SerializeToString(), onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    options.register_custom_ops_library(ps.onnx.library_path())
     session = onnxruntime.InferenceSession(saved, options)
-    yield "ONNX", lambda x: session.run(None, {"input": x.numpy()})[0], len(saved)
+    return lambda x: session.run(None, {"input": x.numpy()})[0], len(saved)
 
 
 def seconds(run: Run, x: Tensor) -> float:

@@ -1,6 +1,6 @@
 """Prunes a pretrained encoder, and sets its accuracy and speed beside onnxruntime's dense int8.
 
-It needs the `hf` extra, `onnx` and `onnxruntime`, and downloads the model. The folder is
+It needs the `hf` and `onnx` extras and `onnxruntime`, and downloads the model. The folder is
 `data/SST2` of https://github.com/clairett/pytorch-sentiment-classification: the Stanford Sentiment
 Treebank (Socher et al., 2013). The default run takes about half an hour on 2 cores.
 
@@ -13,11 +13,12 @@ import copy
 import logging
 import pathlib
 import random
+import tempfile
 import time
 
 import torch
 import transformers
-from onnxruntime_baseline import dense_int8, milliseconds
+from onnxruntime_baseline import dense_int8, milliseconds, session_of
 
 import popsparse_py as ps
 
@@ -36,6 +37,7 @@ def read_arguments():
     add("--block", type=int, nargs=2, default=[16, 4])
     add("--steps", type=int, default=2000)
     add("--pruned", type=pathlib.Path, help="keep the pruned model in this folder, or reuse it")
+    add("--openvino", action="store_true", help="add its int8; needs `openvino` and `nncf`")
     add("--rounds", type=int, default=15, help="timings of each model")
     add("--threads", type=int, default=2)
     return parser.parse_args()
@@ -138,7 +140,13 @@ def main():
     dense = auto.from_pretrained(arguments.model, dtype=torch.float32)
     eager = copy.deepcopy(dense)
     eager.set_attn_implementation("eager")
-    rivals = dense_int8(Features(eager), eager.config, encode(tokenizer, ["A good film", "Dull"]))
+    example = encode(tokenizer, ["A good film", "Dull"])
+    rivals = dense_int8(Features(eager), eager.config, example)
+    if arguments.openvino:
+        from openvino_baseline import NAME, calibrated_int8
+
+        samples = [encode(tokenizer, [sentence]) for sentence in training[::25]]
+        rivals[NAME] = calibrated_int8(Features(dense), [example, *samples])
 
     pruned = prune(dense, training_batches(tokenizer, training), arguments)
     layers = [name for name, x in pruned.named_modules() if isinstance(x, ps.nn.BlockSparseLinear)]
@@ -146,6 +154,9 @@ def main():
     pruned.set_attn_implementation("popsparse")
     int8 = copy.deepcopy(pruned)
     ps.quantize(int8)
+    with tempfile.TemporaryDirectory() as folder:
+        ps.onnx.export(Features(int8), example, f"{folder}/model.onnx")
+        exported = session_of(f"{folder}/model.onnx", ps.onnx.library_path())
 
     runs = {
         "Dense float32, torch": Features(dense),
@@ -153,6 +164,7 @@ def main():
         "Pruned float32": Features(pruned),
         "Pruned int8": Features(int8),
         "Pruned int8, compiled": torch.compile(Features(int8)),
+        "Pruned int8, onnxruntime": exported,
     }
     passages = encode(tokenizer, [" ".join(training[n::100]) for n in range(max(TIMED_BATCHES))])
     batches = [{name: x[:size] for name, x in passages.items()} for size in TIMED_BATCHES]
@@ -165,15 +177,15 @@ def main():
 
     print(
         f"\n{len(labels)} sentences of the {arguments.split} split, {arguments.threads} threads. "
-        "Bytes are the pruned layers'. Speed is over the faster form of onnxruntime.\n"
+        "Bytes are the pruned layers'. Speed is over the fastest dense int8.\n"
     )
     shapes = " | ".join("{} x {}".format(*batch["input_ids"].shape) for batch in batches)
     print(f"| Model | Accuracy | Bytes | {shapes} |\n|---|---|---|---|---|")
     for name, run in runs.items():
         accuracy = f"{(guesses[name] == labels).float().mean():.1%}"
-        size = (
-            "" if name in rivals else f"{bytes_of(run.model, layers) / bytes_of(dense, layers):.1%}"
-        )
+        size = ""
+        if isinstance(run, torch.nn.Module):
+            size = f"{bytes_of(run.model, layers) / bytes_of(dense, layers):.1%}"
         speeds = [
             f"{own[name]:.1f} ms, {min(map(own.get, rivals)) / own[name]:.2f}x" for own in times
         ]

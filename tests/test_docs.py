@@ -23,7 +23,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         pytest.importorskip("transformers")
     if "torch.export" in code and not versions.HAS_EXPORT:
         pytest.skip("needs torch 2.7 or later")
-    if "torch.onnx" in code:
+    if ".onnx" in code:
         pytest.importorskip("onnxscript")
     namespace = {"__name__": "example"}
     for number, example in enumerate(examples(page), 1):

@@ -145,7 +145,7 @@ def test_the_examples_of_the_manual(tmp_path, monkeypatch):
     examples = re.findall(r"^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
     monkeypatch.chdir(tmp_path)
     exec("".join(examples), {})
-    assert (tmp_path / "model.pt2").exists() and (tmp_path / "model.onnx").exists()
+    assert (tmp_path / "model.pt2").exists()
 
 
 class Guarded(nn.Module):

@@ -32,7 +32,7 @@ public:
         kStripSize * ceilDiv(panels, lesser(panels, roundUp(ceilDiv(panels, most), threads)));
     const Index groups = ceilDiv(rows_, step);
     const Index runsAtOnce =
-        clamped(kWorkOfThread / 2 * runs_ / greater(1, product * lesser(step, rows_)), 1, runs_);
+        clamped(2 * kWorkOfThread * runs_ / greater(1, product * lesser(step, rows_)), 1, runs_);
 
     const Buffer<Counter> nextRun(groups);
     zero<Counter>(nextRun, groups);
@@ -55,7 +55,7 @@ private:
 
   static constexpr Index kRun = 4;                // strips whose results leave together
   static constexpr Index kGroupBytes = 384 << 10; // panels that should stay in L2
-  static constexpr Index kWorkOfThread = 16384;   // multiply-adds that repay waking one
+  static constexpr Index kWorkOfThread = 4096;    // multiply-adds that repay waking one
 
   struct alignas(64) Counter {
     Index value;
