@@ -15,12 +15,13 @@ PYTEST := -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 # These compile GPU kernels, graphs or C++, or download a model.
 SLOW := tests/cuda/test_compilation.py tests/compile/test_fullgraph.py tests/ipu/test_build.py \
-	tests/hf/test_pretrained.py tests/models/test_transformers_models.py
-NATIVE := setup.py $(shell find custom_ops/core custom_ops/cpu -name '*.?pp')
+	tests/hf/test_pretrained.py tests/models/test_transformers_models.py \
+	tests/serving/test_export.py tests/ipu/test_check_ipu.py
+NATIVE := setup.py $(shell find custom_ops/core custom_ops/cpu custom_ops/onnxruntime -name '*.?pp')
 INSTALL := POPSPARSE_DEVELOP=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 .PHONY: demo bench test test-slow test-py38 test-torch test-torch-all test-hf-oldest test-triton-oldest sweep \
-	test-cuda test-ipu test-emulated test-package sanitize docs lint format clean
+	test-cuda test-ipu test-emulated test-package test-clang sanitize wheel docs lint format clean
 
 demo bench: .venv/built
 	$(BIN)/popsparse $@ $(ARGS)
@@ -73,13 +74,20 @@ test-cuda: .venv/built .venv/tools
 	$(BIN)/python -c 'import torch; torch.cuda.init()'
 	$(BIN)/python $(PYTEST) --targets cuda,portable_cuda
 
-test-package: .venv/built .venv/tools
+# Built from the sdist. auditwheel gives it the oldest manylinux tag that this system's C library allows.
+wheel: .venv/tools
+	rm -rf dist build/wheel
+	$(BIN)/python -m build -q --outdir build/wheel
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+
+test-package: wheel
 	bash .ci/check-package $(BIN)/python
 
 docs: .venv/built .venv/tools
 	$(BIN)/mkdocs build --strict -q
 
-lint: .venv/built .venv/tools
+lint: .venv/built .venv/tools .venv-actionlint/bin/actionlint
+	PATH="$(CURDIR)/.venv-actionlint/bin:$$PATH" actionlint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -114,6 +122,9 @@ clean:
 	$(INSTALL) $(BIN)/pip install -q --no-deps --target $(@D) 'triton==$(OLDEST_TRITON)'
 	touch $@
 
+.venv-actionlint/bin/actionlint:
+	$(CONDA) create -q -y -p "$(CURDIR)/.venv-actionlint" -c conda-forge actionlint shellcheck
+
 # With the Python version of .venv, for which the native module is built.
 $(TORCH_ENVS)-%/installed: | .venv/base
 	test -x "$(@D)/bin/python" || $(CONDA) create -q -y -p "$(abspath $(@D))" -c conda-forge \
@@ -137,20 +148,33 @@ $(TORCH_ENVS)-%/installed: | .venv/base
 	$(INSTALL) $(@D)/bin/python -m pip install -q --no-build-isolation --no-deps -e .
 	touch $@
 
-# The kernels under AddressSanitizer and UndefinedBehaviorSanitizer, in a copy of the package
+# Other builds of the kernels, each tested in a copy of the package: with Clang, and under
+# AddressSanitizer and UndefinedBehaviorSanitizer
 
-build/sanitize/built: $(NATIVE) .venv/tools
-	$(INSTALL) POPSPARSE_SANITIZE=1 $(BIN)/python setup.py -q build_ext -f -b $(@D)/lib -t $(@D)/temp
+KERNEL_TESTS := --targets cpu tests/cpu tests/ops tests/selection tests/layouts/test_sub_block_mask.py \
+	tests/test_torch_features.py tests/serving/test_operators.py
+
+build/clang/built: SETTINGS := CC=clang CXX=clang++
+build/sanitize/built: SETTINGS := POPSPARSE_SANITIZE=1
+build/clang/built build/sanitize/built: $(NATIVE) .venv/tools
+	$(INSTALL) $(SETTINGS) $(BIN)/python setup.py -q build_ext -f -b $(@D)/lib -t $(@D)/temp
 	touch $@
 
-sanitize: build/sanitize/built
+define copy_package
 	rm -rf $(<D)/tree && mkdir $(<D)/tree
 	cp -r popsparse_py tests pyproject.toml $(<D)/tree
 	cp $(<D)/lib/popsparse_py/*.so $(<D)/tree/popsparse_py
+endef
+
+test-clang: build/clang/built
+	$(copy_package)
+	cd $(<D)/tree && $(ONE_THREAD) "$(CURDIR)/$(BIN)/python" $(PYTEST) $(KERNEL_TESTS)
+
+sanitize: build/sanitize/built
+	$(copy_package)
 	cd $(<D)/tree && $(ONE_THREAD) ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		"$(CURDIR)/$(BIN)/python" $(PYTEST) --capture=sys --targets cpu tests/cpu tests/ops tests/selection \
-		tests/layouts/test_sub_block_mask.py tests/test_torch_features.py
+		"$(CURDIR)/$(BIN)/python" $(PYTEST) --capture=sys $(KERNEL_TESTS)
 
 # The kernels on processors that this x86-64 machine emulates: Arm, with and without its dot
 # products, and one without AVX
