@@ -16,6 +16,7 @@ import pydoc_data.topics
 import re
 import statistics
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -143,13 +144,42 @@ def memory(args):
             )
 
 
+def openvino_encoder(folder, threads):
+    import openvino
+
+    model = openvino.compile_model(
+        folder / "openvino_model.xml", "CPU", {"INFERENCE_NUM_THREADS": threads}
+    )
+
+    def run(ids):
+        inputs = {"input_ids": ids.numpy(), "attention_mask": torch.ones_like(ids).numpy()}
+        return [torch.from_numpy(model(inputs)[0])]
+
+    return run
+
+
 def encoder(args):
-    """Against float32, since torch's bfloat16 is far slower without instructions for it."""
-    model, reference = optimized(args, AutoModel), load(args, kind=AutoModel)
-    ids = encode(args)[1]["Compound statements"]
+    """The error is that of the last hidden states, from float32's."""
+    models = {
+        "float32 sdpa": load(args, kind=AutoModel),
+        "bfloat16 sdpa": load(args, torch.bfloat16, AutoModel),
+        "optimize": optimized(args, AutoModel),
+        "optimize(int8=False)": optimized(args, AutoModel, int8=False),
+        **{f"OpenVINO {x.name}": openvino_encoder(x, args.threads) for x in args.openvino},
+    }
+    ids = torch.tensor([encode(args)[1]["Compound statements"]])
+    for model in models.values():
+        model(ids[:, :64])
     for length in args.tokens // 2, args.tokens:
-        result = ps.compare(model, reference, [{"input_ids": torch.tensor([ids[:length]])}])
-        yield f"{length} tokens", f"{result.speedup:.2f}x float32 sdpa, error {result.error:.1%}"
+        times, states = {name: [] for name in models}, {}
+        for name, model in [*models.items()] * args.rounds:
+            start = time.perf_counter()
+            states[name] = model(ids[:, :length])[0].float()
+            times[name].append(time.perf_counter() - start)
+        exact = states["float32 sdpa"]
+        for name, seconds in zip(models, map(statistics.median, times.values())):
+            error = (states[name] - exact).norm() / exact.norm()
+            yield f"{length} tokens, {name}", f"{seconds:.2f} s, error {error:.1%}"
 
 
 @torch.no_grad()
@@ -166,6 +196,7 @@ def main():
     add("--threads", type=int, default=2)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
+    warnings.filterwarnings("ignore", "`past_key_values`")  # transformers 5.4 lacks its new name
     for name in args.parts:
         print(tabulate(parts[name](args), tablefmt="plain"), flush=True)
 

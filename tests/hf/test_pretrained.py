@@ -3,6 +3,7 @@
 import copy
 import pathlib
 import re
+import re
 import runpy
 import sys
 
@@ -72,3 +73,16 @@ def test_the_example_prints_its_table(model, example, monkeypatch, capsys, tmp_p
     assert full == pytest.approx(dense, abs=0.02)
     assert window > 1.1 * dense and chosen != dense
     assert "75.3% of the ordinary" in printed  # 191 and 4 of 259 keys
+
+
+def test_the_example_of_optimize_prints_its_rows(model, monkeypatch, capsys):
+    options = ["--tokens=128", "--rounds=1", f"--threads={torch.get_num_threads()}"]
+    options += ["--parts", "speed", "quality", "encoder"]
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", ["example", f"--model={MODEL}", *options])
+    runpy.run_path(str(ROOT / "examples/hf_optimize.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed.count("first token in") == printed.count("Perplexity") == 3
+    assert 0 < float(re.search(r"int8 alone +(\S+)", printed)[1]) < 0.02
+    errors = re.findall(r"optimize +\S+ s, error (\S+)%", printed)
+    assert len(errors) == 2 and all(0 < float(error) < 25 for error in errors)
