@@ -16,12 +16,12 @@ ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 # These compile GPU kernels, graphs or C++, or download a model.
 SLOW := tests/cuda/test_compilation.py tests/compile/test_fullgraph.py tests/ipu/test_build.py \
 	tests/hf/test_pretrained.py tests/models/test_transformers_models.py \
-	tests/serving/test_export.py tests/ipu/test_check_ipu.py
+	tests/serving/test_export.py tests/ipu/test_check_ipu.py tests/hf/test_standard_loaders.py
 NATIVE := setup.py $(shell find custom_ops/core custom_ops/cpu custom_ops/onnxruntime -name '*.?pp')
 INSTALL := POPSPARSE_DEVELOP=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 .PHONY: demo bench test test-slow test-py38 test-torch test-torch-all test-hf-oldest test-triton-oldest sweep \
-	test-cuda test-ipu test-emulated test-package test-clang sanitize wheel docs lint format clean
+	test-optimum test-cuda test-ipu test-emulated test-package test-clang sanitize wheel docs lint format clean
 
 demo bench: .venv/built
 	$(BIN)/popsparse $@ $(ARGS)
@@ -58,6 +58,12 @@ test-triton-oldest: .venv/built .venv/triton-oldest/installed
 	export PYTHONPATH="$(CURDIR)/.venv/triton-oldest" $(ONE_THREAD) && \
 		$(BIN)/python -c 'import triton; assert triton.__version__ == "$(OLDEST_TRITON)"' && \
 		$(BIN)/python -m pytest -q tests/cuda/test_compilation.py -k 90 $(ARGS)
+
+# optimum-graphcore's transformers lies in front of the environment, whose other tests need version 5.
+test-optimum: .venv-py38/built .venv-py38/optimum/installed
+	export PYTHONPATH="$(CURDIR)/.venv-py38/optimum" $(ONE_THREAD) && \
+		$(OLD_BIN)/python -c 'import optimum, transformers; assert transformers.__version__ == "4.29.2"' && \
+		$(OLD_BIN)/python $(PYTEST) tests/transformers4
 
 sweep: .venv/built .venv/tools
 	$(ONE_THREAD) PYTHONPATH=tests $(BIN)/python -m hf.sweep $(ARGS)
@@ -140,8 +146,17 @@ $(TORCH_ENVS)-%/installed: | .venv/base
 	$(INSTALL) $(OLD_BIN)/python -m pip install -q -r requirements-dev.txt
 	touch $@
 
-.venv-py38/built test-py38: export CC := $(OLD_GCC)-gcc
-.venv-py38/built test-py38: export CXX := $(OLD_GCC)-g++
+# Without their dependencies, which would bring another torch.
+.venv-py38/optimum/installed: .venv-py38/tools
+	rm -rf $(@D)
+	$(INSTALL) $(OLD_BIN)/python -m pip install -q --target $(@D) transformers==4.29.2 psutil \
+		sentencepiece typeguard
+	$(INSTALL) $(OLD_BIN)/python -m pip install -q --no-deps --target $(@D) optimum-graphcore==0.7.1 \
+		optimum==1.6.1 peft==0.3.0 accelerate==0.19.0
+	touch $@
+
+.venv-py38/built test-py38 test-optimum: export CC := $(OLD_GCC)-gcc
+.venv-py38/built test-py38 test-optimum: export CXX := $(OLD_GCC)-g++
 .venv/built: .venv/base
 .venv-py38/built: .venv-py38/tools
 .venv/built .venv-py38/built: $(NATIVE) pyproject.toml
