@@ -23,6 +23,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
         pytest.importorskip("transformers")
     if "torch.export" in code and not versions.HAS_EXPORT:
         pytest.skip("needs torch 2.7 or later")
+    if "create_block_mask" in code and not versions.HAS_FLEX:
+        pytest.skip("needs torch 2.6 or later")
     if ".onnx" in code:
         pytest.importorskip("onnxscript")
     namespace = {"__name__": "example"}

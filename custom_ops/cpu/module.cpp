@@ -175,7 +175,9 @@ public:
   py::tuple attention(const OwnedLayout &layout, py::handle q, py::handle k, py::handle v,
                       py::handle options) const {
     AttentionInputs in(read_, names_, layout, q, k, v, options);
-    const Operand out = read_.result(in.q, in.dtype, in.perQuery(in.v.size[3]));
+    const Operand out = options.attr(names_.outByToken).cast<bool>()
+                            ? read_.resultByToken(in.q, in.perQuery(in.v.size[3]))
+                            : read_.result(in.q, in.dtype, in.perQuery(in.v.size[3]));
     const Operand softmaxStats = read_.result(in.q, in.wide, in.perQuery(2));
     const Operand lse = options.attr(names_.returnsLse).cast<bool>()
                             ? read_.result(in.q, in.wide, in.perQuery(1))

@@ -47,6 +47,7 @@ class AttentionOptions(NamedTuple):
     dropout_p: float = 0.0
     seed: Tensor | None = None  # int64 [1], with dropout, unless PopART draws the mask
     returns_lse: bool = False
+    out_by_token: bool = False  # lets `out` lie in memory as [B, Lq, H, Dv], which saves a copy
 
 
 class AttentionOutput(NamedTuple):

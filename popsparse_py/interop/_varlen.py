@@ -150,6 +150,8 @@ def _run(
     by_sample = q.unflatten(0, (given.samples, q.shape[0] // given.samples))
     q, k, v = attention_checks.operands(*[x.transpose(1, 2) for x in (by_sample, k[None], v[None])])
     options = attention_checks.plain_options(q, k, scale, wants_lse)
+    if not tracing.is_compiling():  # a custom op's results are contiguous
+        options = options._replace(out_by_token=True)
     results: Any = api.attend(q, k, v, layout, FROM_ZERO, options, None, None)
     out = (results[0] if wants_lse else results).transpose(1, 2).flatten(0, 1).contiguous()
     return [out, results[1].transpose(0, 1).flatten(1).contiguous()] if wants_lse else [out]

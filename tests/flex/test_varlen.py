@@ -173,3 +173,18 @@ def test_bad_input(changes, message):
     given.update({"cu_seq_q": [0, 2, 6], "cu_seq_k": [0, 2, 6], "max_q": 6, "max_k": 8, **changes})
     with pytest.raises((ValueError, TypeError), match=message):
         varlen_attn(**{x: torch.tensor(y) if type(y) is list else y for x, y in given.items()})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("heads, kv_heads, queries, dim", [(11, 11, 1, 32), (6, 3, 3, 20)])
+def test_decoding_gives_the_same_bits_on_keys_stored_by_token(dtype, heads, kv_heads, queries, dim):
+    q = torch.randn(3, heads, queries, dim).to(dtype)
+    k, v = (torch.randn(3, 1100, kv_heads, n).to(dtype).transpose(1, 2) for n in (dim, 16))
+    k[1, :, 900] = math.nan
+    settings = {"q_offset": torch.tensor([1090, 899, -2]), "sinks": torch.randn(heads)}
+    for length in 1100, 900:  # with the NaN, a second pass follows
+        found, wanted = (
+            ps.attention(q, x[:, :, :length], y[:, :, :length], ps.patterns.causal(), **settings)
+            for x, y in ((k, v), (k.contiguous(), v.contiguous()))
+        )
+        torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)

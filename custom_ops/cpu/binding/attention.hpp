@@ -15,7 +15,8 @@ struct OptionNames {
                    relativeBias = interned("relative_bias"), distance = interned("distance"),
                    distances = interned("distances"), sinks = interned("sinks"),
                    returnsLse = interned("returns_lse"), indices = interned("block_indices"),
-                   qBlockSize = interned("q_block_size"), kvBlockSize = interned("kv_block_size");
+                   qBlockSize = interned("q_block_size"), kvBlockSize = interned("kv_block_size"),
+                   outByToken = interned("out_by_token");
 };
 
 /// The inputs that the forward and backward passes share.

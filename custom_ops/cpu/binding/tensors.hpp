@@ -152,6 +152,15 @@ public:
     return result;
   }
 
+  /// A result of [B, H, L, D] that lies in memory as [B, L, H, D].
+  Operand resultByToken(const Operand &like, const Sizes &sizes) const {
+    Operand out = result(like, like.dtype, {sizes[0], sizes[2], sizes[1], sizes[3]});
+    out.source.attr("transpose_")(1, 2);
+    std::swap(out.size[1], out.size[2]);
+    std::swap(out.stride[1], out.stride[2]);
+    return out;
+  }
+
 private:
   void readShape(Operand &operand) const {
     const py::object dtype = operand.source.attr(torch_.dtype);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "key_block_major/forward.hpp"
+#include "per_query/across_heads.hpp"
 #include "per_query/forward.hpp"
 #include "query_tiled/forward.hpp"
 #include "schedule.hpp"
@@ -28,6 +29,9 @@ inline Index forwardParts(const Layout &layout, const Attention &problem, Index 
 template <class W>
 void attentionForward(const Layout &layout, const Attention &problem, int threads) {
   threads = attentionThreads(layout, problem, threads);
+  if constexpr (kIsPlain<W>)
+    if (const Index across = headsAcross(layout, problem, threads); across > 1)
+      return decodeAcrossHeads<W>(layout, problem, across, threads);
   const Index heads = problem.q.size[1], together = headsTogether(layout, problem);
   const Index teams = problem.q.size[0] * heads / together;
   const Index parts = forwardParts(layout, problem, teams, threads);

@@ -32,22 +32,32 @@ public:
   }
 
   void run(Range queries, const KeyList &list) {
+    start(queries);
+    list.forEachChunk(kQueryKeys, [&](const KeyChunk &chunk) { step(chunk, queries); });
+    finish(queries);
+  }
+
+  void start(Range queries) {
     forEachRow(queries, [&](Index row, const Head &head, Index query) {
       pack(head.rows(head.problem.q, query), 1, head.dim, q_ + row * dim_, dim_, dim_);
       // Starting from the lowest finite value avoids inf - inf in an empty row.
       peaks_[row] = kLowest<T>, sums_[row] = 0;
     });
     zero<T>(out_, rows_ * valueDim_);
-    Index chunks = 0;
-    list.forEachChunk(kQueryKeys, [&](const KeyChunk &chunk) {
-      if (isAlone_)
-        withElements<T>(first_.keys(),
-                        [&](const auto *keys) { addAlone(chunk, queries.begin, keys); });
-      else
-        add(chunk, queries);
-      if (++chunks % kChunksPerFlush == 0)
-        flush();
-    });
+    chunks_ = 0;
+  }
+
+  void step(const KeyChunk &chunk, Range queries) {
+    if (isAlone_)
+      withElements<T>(first_.keys(),
+                      [&](const auto *keys) { addAlone(chunk, queries.begin, keys); });
+    else
+      add(chunk, queries);
+    if (++chunks_ % kChunksPerFlush == 0)
+      flush();
+  }
+
+  void finish(Range queries) {
     flush();
     forEachRow(queries, [&](Index row, const Head &head, Index query) {
       scaleRow(out_, row, RowTotals<T>(head).finish(query, peaks_[row], T(sums_[row])));
@@ -173,6 +183,7 @@ private:
   const Buffer<double> sums_;
   const bool isAlone_;
   Prefetcher prefetcher_;
+  Index chunks_ = 0;
 };
 
 } // namespace
