@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import strategies
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import popsparse_py as ps
 from popsparse_py._compat import versions
@@ -164,7 +165,7 @@ def test_a_mask_of_vectors_under_a_transform():
     torch.testing.assert_close(found, wanted)
 
 
-def test_no_tensor_has_all_queries_by_all_keys():
+def test_no_tensor_has_all_queries_by_all_keys(backend):
     class Sizes(TorchDispatchMode):
         largest = 0
 
@@ -176,7 +177,18 @@ def test_no_tensor_has_all_queries_by_all_keys():
     q, table = torch.randn(1, 1, 2048, 4, requires_grad=True), torch.ones(2048, requires_grad=True)
     with Sizes() as sizes:
         flex_attention(q, q, q, lambda s, b, h, i, j: s * table[(i + j) // 2]).sum().backward()
-    assert 0 < sizes.largest <= 2048**2 // 8
+    assert 0 < sizes.largest <= 2048**2 // 4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant):
+    q, table, mask = random(*SHAPE), random(LENGTH), block_mask(causal)
+
+    def attend(q):
+        return flex_attention(q, q, q, lambda s, b, h, i, j: s * table[j].exp(), mask).sum()
+
+    checkpoint(attend, q, use_reentrant=reentrant).backward()
+    torch.testing.assert_close((q.grad, table.grad), torch.autograd.grad(attend(q), [q, table]))
 
 
 def test_autocast():

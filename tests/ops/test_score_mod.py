@@ -71,7 +71,7 @@ def test_it_comes_before_the_other_options(target):
 @pytest.mark.parametrize("q_offset", [23, torch.tensor([23, 9])])
 def test_it_reads_the_offsets(target, mod, q_offset):
     if isinstance(q_offset, torch.Tensor) and not target.takes_tensor_offsets:
-        return
+        pytest.skip("needs offsets that are tensors")
     mod = bound(mod, torch.randn(2 * LENGTH)) if mod is MODS["masking"][1] else mod
     _, _, i, j = score_mods.positions(1, 1, 3, LENGTH)
     mask = i + torch.as_tensor(q_offset).view(-1, 1, 1, 1) >= j + 5

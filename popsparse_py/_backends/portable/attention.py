@@ -22,6 +22,7 @@ from .score_mods import MASKED
 _DIFFERENTIABLE = ("scale_tensor", "relative_bias", "bias", "sinks")
 _CONSTANT = ("distances", "key_mask", "q_segments", "k_segments", "block_indices", "seed")
 _NO_TENSORS: Any = dict.fromkeys(_DIFFERENTIABLE + _CONSTANT)
+_SMALLER_IN_CACHE, _LARGE_GRADIENT = 32, 2**21
 
 
 def attend(
@@ -45,7 +46,9 @@ def attend(
         is_operand = x.is_floating_point() and non_finite.may_need_grad([x])
         (operands if is_operand else constants)[name] = x
     dtypes = {name: x.dtype for name, x in captured.items()}
-    plan = GatherPlan(operands, index, options, is_traced, program.width() if program else 1)
+    plan = GatherPlan(
+        operands, index, options, is_traced, 1 if is_traced else _cost_of_score(program, q)
+    )
     # `chunks` lives until the backward pass, for which only autograd may keep tensors.
     scalars = options._replace(**_NO_TENSORS) if constants or len(operands) > 3 else options
     bare, constant_names = program and program._replace(tensors=[]), list(constants)
@@ -76,6 +79,17 @@ def attend(
         op = recompute.ChunkedOp(chunks, len(operands), results[: 1 + options.returns_lse])
         out, *lse = recompute.run(op, *operands.values(), *constants.values())
     return [x.contiguous() for x in (out.to(dtype), *lse)]
+
+
+def _cost_of_score(program: Program | None, q: Tensor) -> int:
+    """A `score_mod` makes more passes over the scores, so on a CPU its chunks are smaller.
+
+    But each chunk makes a whole gradient of each captured tensor, so not if those are large.
+    """
+    if program is None:
+        return 1
+    trained = sum(x.numel() for x in program.tensors if non_finite.may_need_grad([x]))
+    return program.width() * (_SMALLER_IN_CACHE if q.is_cpu and trained < _LARGE_GRADIENT else 1)
 
 
 def _tensors(options: AttentionOptions, names: Sequence[str]) -> dict[str, Tensor]:

@@ -38,9 +38,9 @@ class GatherPlan:
         index: BlockIndex,
         options: Any,
         is_traced: bool,
-        score_width: int,  # the elements that a `score_mod` holds for each score
+        score_cost: int,  # how many times as much a score counts towards the size of a chunk
     ) -> None:
-        self._per_score = _COPIES_OF_SCORES * score_width
+        self._per_score = _COPIES_OF_SCORES * score_cost
         self.shapes = {name: (*x.shape[:1], *map(int, x.shape[1:])) for name, x in operands.items()}
         self.index, self.device, self.is_traced = index, operands["q"].device, is_traced
         batch, heads, queries, _ = self.shapes["q"]

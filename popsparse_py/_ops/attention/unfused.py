@@ -1,7 +1,7 @@
 """Attention without a fused kernel: as SDDMM, softmax and SpMM on any backend, or by gathering.
 
-Gathering (`portable/attention.py`) serves every selection, and all of `portable` unless the call
-is traced for another runtime.
+Gathering (`portable/attention.py`) serves every selection, and all of `portable` and any
+`score_mod`, unless the call is traced for another runtime.
 """
 
 from __future__ import annotations
@@ -43,7 +43,8 @@ def attention(
             lse = zeros(q.shape[:3], [q]).float() + MASKED if options.returns_lse else None
             return AttentionOutput(zeros((*q.shape[:3], v.shape[3]), [q, k, v]), None, lse)
     is_traced = blocks.is_export_or_ipu_trace() or isinstance(q.shape[0], SymInt)
-    gathers = (selects or (backend == "portable" and not is_traced)) and layout.num_blocks
+    wants_chunks = backend == "portable" or (program is not None and backend != "ipu")
+    gathers = (selects or (wants_chunks and not is_traced)) and layout.num_blocks
     if not (gathers and q.shape[0]):
         attend = functools.partial(_in_three_steps, layout, options, program, backend)
     elif not is_traced and (q.shape[2] < k.shape[2] or non_finite.can_branch(q)):
