@@ -62,7 +62,7 @@ private:
     if (!bfloat16Kernel || !bfloat16Kernel(layout, problem, threads))
       kernel(layout, problem, threads);
     problem.isSecondPass = true;
-    if (needsSecondPass)
+    if (needsSecondPass && problem.instructionCount == 0)
       kernel(layout, problem, threads);
   }
 };

@@ -2,6 +2,7 @@
 #include "../core/sub_block_mask.hpp"
 #include "binding/attention.hpp"
 #include "binding/int8.hpp"
+#include "binding/score_program.hpp"
 #include "instruction_sets.hpp"
 #include "openmp.hpp"
 
@@ -173,8 +174,11 @@ public:
 
   /// `out`, `softmaxStats` and `lse`, as `Attention` describes them.
   py::tuple attention(const OwnedLayout &layout, py::handle q, py::handle k, py::handle v,
-                      py::handle options) const {
+                      py::handle options, const py::list &instructions) const {
     AttentionInputs in(read_, names_, layout, q, k, v, options);
+    const ScoreProgramInputs program(read_, in, instructions);
+    in.problem.instructions = program.instructions.data();
+    in.problem.instructionCount = program.instructions.size();
     const Operand out = options.attr(names_.outByToken).cast<bool>()
                             ? read_.resultByToken(in.q, in.perQuery(in.v.size[3]))
                             : read_.result(in.q, in.dtype, in.perQuery(in.v.size[3]));
@@ -328,7 +332,8 @@ PYBIND11_MODULE(_native, module) {
       .def("rms_norm", &Runner::rmsNorm)
       .def("sampled", &Runner::sddmm)
       .def("softmax", &Runner::softmax)
-      .def("attention", &Runner::attention)
+      .def("attention", &Runner::attention, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+           py::arg("instructions") = py::list())
       .def("attention_backward", &Runner::attentionBackward)
       .def("summarise", &Runner::summarise)
       .def("choose", &Runner::choose)

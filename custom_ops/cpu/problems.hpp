@@ -101,6 +101,38 @@ struct Softmax {
   Tensor values, grad, out;
 };
 
+/// How far the tables of a `ScoreInstruction` reach past the positions that count.
+constexpr Index kScorePadding = 64;
+
+/// One step of a `score_mod`. Every value is a float, and a truth value is 0 or 1.
+struct ScoreInstruction {
+  enum class Op : int {
+    Score,
+    Constant,   ///< `number`.
+    ByKey,      ///< table[key], or its only entry.
+    ByQuery,    ///< table[query].
+    ByDistance, ///< table[its middle + query - key].
+    LookUp,     ///< table[a].
+    Position,   ///< a as an index below `number`, counted from the end if negative; or else NaN.
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Maximum,
+    Minimum,
+    Less,
+    LessOrEqual,
+    Unequal,
+    Where,
+    Floor, ///< Below 2^22 in magnitude.
+    Exp,
+    Tanh,
+  } op;
+  int a, b, c; ///< The earlier instructions whose results are the operands.
+  float number;
+  Tensor table; ///< Contiguous float32 [B or 1, H or 1, 1, n].
+};
+
 /// B is the batch, H the query heads, Lq the queries and Lk the keys. An optional tensor that is
 /// absent has no data. "Acc" means the accumulation dtype.
 struct Attention {
@@ -122,6 +154,9 @@ struct Attention {
   Index qBlockSize = 1, kvBlockSize = 1;
   double scale = 1, softcap = 0, dropout = 0;
   std::uint64_t seed = 0;
+  /// A `score_mod`, for a forward pass in float. No second pass follows it.
+  const ScoreInstruction *instructions = nullptr;
+  Index instructionCount = 0;
   // `InstructionSet` sets these; see kernels/attention/second_pass.hpp.
   bool *needsSecondPass = nullptr, isSecondPass = false;
 

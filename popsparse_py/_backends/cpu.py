@@ -24,6 +24,7 @@ from .interface import (
 # The query-tiled kernel scores a key for this many queries if any of them attends to it.
 _STRIP = 16
 _SAMPLED_STRIPS = 64
+_FEW_QUERIES = 8  # `kFewQueries`
 
 
 def _by_rows(index: BlockIndex) -> _native.Layout:
@@ -149,13 +150,25 @@ class CpuKernels:
         return not options.bias_requires_grad or options.block_indices is not None
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, index: BlockIndex, options: AttentionOptions
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        index: BlockIndex,
+        options: AttentionOptions,
+        *instructions: list[Any],
     ) -> AttentionOutput:
+        """With the `instructions` of a `score_mod`, a masked NaN may reach the result."""
         layout = index.derived(_for_attention, _for_attention)
         out, softmax_stats, lse = self._native.attention(
-            layout, q, k, v, _in_native_types(options, q)
+            layout, q, k, v, _in_native_types(options, q), *instructions
         )
         return AttentionOutput(out, softmax_stats, None if lse is None else lse.squeeze_(3))
+
+    def suits_instructions(self, q: Tensor, index: BlockIndex) -> bool:
+        """They run only in float32 on the query-tiled schedule."""
+        is_tiled = index.shape[0] > _FEW_QUERIES and not index.derived(_is_scattered, _is_scattered)
+        return is_tiled and q.dtype is not torch.float64 and q.numel() > 0 and index.num_blocks > 0
 
     def attention_backward(
         self,

@@ -49,6 +49,11 @@ def _image_bias() -> Mod:
     return mod
 
 
+def _gelu() -> Mod:
+    """The kernel cannot interpret this one, so its forward pass runs in chunks too."""
+    return lambda score, b, h, i, j: torch.nn.functional.gelu(score)
+
+
 def _by_pieces(mod: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The reference: dense attention of each piece of the queries to the keys near it."""
     pieces, heads = [], torch.arange(_HEADS)[:, None, None]
@@ -132,7 +137,7 @@ def paged(page_size: int, sequences: int = 32, keys: int = 4096) -> Benchmark:
     )
 
 
-_NOT_FUSED = {"decay": _decay, "2-D bias": _image_bias}
+_NOT_FUSED = {"decay": _decay, "2-D bias": _image_bias, "GELU": _gelu}
 _FLEX: Rows = {
     "no score_mod": partial(modified, lambda: None),
     "soft cap": partial(modified, _soft_cap),

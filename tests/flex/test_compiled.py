@@ -58,6 +58,19 @@ def test_values_and_gradients(backend, mod):
     assert_same(compiled(attend)(*inputs, window()), attend(*inputs, window()), inputs)
 
 
+def test_inference_under_inductor():
+    def attend(q, mask):
+        mods = (
+            lambda s, b, h, i, j: s + (j - i) / 8,
+            lambda s, b, h, i, j: torch.where(i + j == 9, -torch.inf, s),
+            lambda s, b, h, i, j: s.sin(),
+        )
+        return [ps.interop.flex_attention(q, q, q, mod, mask) for mod in mods]
+
+    q, mask = torch.randn(SHAPE), window()
+    torch.testing.assert_close(compiled(attend, backend="inductor")(q, mask), attend(q, mask))
+
+
 def test_other_options_of_attention():
     def attend(q, table, bias):
         def mod(s, b, h, i, j):

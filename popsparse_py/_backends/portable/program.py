@@ -45,6 +45,7 @@ class Step(NamedTuple):
     kwargs: tuple[tuple[str, Argument], ...]
     output: int  # which of several results, or -1 for the only one
     size: int  # the program's number that counts the result's elements, or -1 if it is 0-d
+    dtype: torch.dtype
     is_detached: bool
 
     @property
@@ -138,6 +139,10 @@ class Program(NamedTuple):
 
     def reads(self, *inputs: int) -> bool:
         return not self.graph.reads.get(self.graph.result, frozenset()).isdisjoint(inputs)
+
+    def up_to(self, value: Argument) -> Program:
+        """The program whose result is this value."""
+        return self._replace(form=(*self.form[:-1], value))
 
     def width(self) -> int:
         """The most elements that one value has for each score."""

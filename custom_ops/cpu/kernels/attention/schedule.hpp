@@ -17,6 +17,8 @@ enum class Schedule {
 };
 
 inline Schedule scheduleOf(const Layout &layout, const Attention &problem) {
+  if (problem.instructionCount > 0)
+    return Schedule::QueryTiled;
   if (problem.isSecondPass)
     return Schedule::PerQuery;
   if (!problem.indices.data) {

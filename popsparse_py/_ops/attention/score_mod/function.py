@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .... import _backends
 from ...._backends.interface import AttentionOptions, AttentionOutput, acc_dtype
+from ...._backends.portable import non_finite
 from ...._backends.portable.program import Program
 from ...._compat import autocast, autograd, tracing
 from ...._compat.custom_op import custom_op
@@ -17,7 +18,8 @@ from ....layout import Layout
 from ... import dispatch
 from .. import function, unfused
 from . import chunked
-from .fusion import fuse
+from .fusion import adds_bias, fuse
+from .instructions import translate
 from .trace import PackedProgram, Traced, packed, unpacked
 
 _FIELDS = len(AttentionOptions._fields)
@@ -34,18 +36,51 @@ def attention(
     program: Traced,
 ) -> Tensor | tuple[Tensor, Tensor]:
     inputs = [q, k, v, *options, *program.tensors]
+    tensors = [x for x in inputs if isinstance(x, Tensor)]
     if tracing.is_compiling():
         program = packed(program)
     else:
         program = unpacked(program)
+        if not dispatch.needs_grad(*tensors) and adds_bias(program):
+            results = _interpret(layout, backend, [q, k, v], options, program)
+            if results is not None:
+                return function.returned(results)
         with autocast.off(q):
             fused = fuse(program, options, q, layout._index, backend)
         if fused is not None:
             return function.attend(layout, backend, q, k, v, fused)
         if not chunked.covers(options, backend):
             return function.returned(unfused.attention(q, k, v, layout, options, backend, program))
-    run = dispatch.runner(_Attention, backend, *[x for x in inputs if isinstance(x, Tensor)])
+    run = dispatch.runner(_Attention, backend, *tensors)
     return run(layout, backend, program.form, program.numbers, *inputs)
+
+
+def _interpret(
+    layout: Layout, backend: str, qkv: list[Tensor], options: AttentionOptions, program: Program
+) -> AttentionOutput | None:
+    """A forward pass in which the CPU's kernel interprets the program, or None if it cannot.
+
+    That is also quicker than `relative_bias`, which prepares for a backward pass.
+    """
+    kernels, q, index = _backends.load(backend), qkv[0], layout._index
+    if not (chunked.covers(options, backend) and kernels.suits_instructions(q, index)):
+        return None
+    with autocast.off(q):
+        code = translate(program, q, index)
+    results = code and kernels.attention(*qkv, index, options, code)
+    # Another route keeps a masked NaN out, or reports an index that is out of range.
+    return results if results and non_finite.is_finite(results.out) else None
+
+
+def _not_fused(
+    layout: Layout, backend: str, qkv: list[Tensor], options: AttentionOptions, program: Program
+) -> AttentionOutput:
+    q, k, v = qkv
+    if not chunked.covers(options, backend):
+        return unfused.attention(q, k, v, layout, options, backend, program)
+    return _interpret(layout, backend, qkv, options, program) or chunked.forward(
+        _backends.load(backend), q, k, v, layout._index, options, program
+    )
 
 
 def _split(inputs: Any) -> tuple[list[Tensor], AttentionOptions, list[Tensor]]:
@@ -55,7 +90,7 @@ def _split(inputs: Any) -> tuple[list[Tensor], AttentionOptions, list[Tensor]]:
 
 
 class _Attention(torch.autograd.Function):
-    """Eagerly it runs in chunks. When compiled, its ops choose as `attention` does."""
+    """Eagerly it serves what is not fused. When compiled, its ops choose as `attention` does."""
 
     @staticmethod
     def forward(
@@ -64,13 +99,12 @@ class _Attention(torch.autograd.Function):
         qkv, options, captured = _split(inputs)
         if tracing.is_compiling():
             out, stats, *lse = _modified_attention_operator(
-                layout._handle, backend, qkv, form, numbers, captured, *options
+                layout._handle, backend, ctx is not None, qkv, form, numbers, captured, *options
             )
             results, kept = AttentionOutput(out, stats, lse[0] if lse else None), [out, stats]
         else:
-            q, k, v = qkv
-            program, kernels, kept = Program(form, numbers, captured), _backends.load(backend), []
-            results = chunked.forward(kernels, q, k, v, layout._index, options, program)
+            program, kept = Program(form, numbers, captured), []
+            results = _not_fused(layout, backend, qkv, options, program)
         if ctx is not None:
             places = [n for n, x in enumerate(inputs) if isinstance(x, Tensor)]
             others = [None if isinstance(x, Tensor) else x for x in inputs]
@@ -144,7 +178,7 @@ def _pull_back(
     return [torch.zeros_like(x) if grad is None else grad for x, grad in zip(leaves, found)]
 
 
-def _fake(layout: Tensor, backend: str, qkv: list[Tensor], program: Any, options: Any) -> Any:
+def _fake(layout: Tensor, backend: str, _: bool, qkv: Any, program: Any, options: Any) -> Any:
     q, k, v = qkv
     return function.fake(layout, backend, q, k, v, options)
 
@@ -153,6 +187,7 @@ def _fake(layout: Tensor, backend: str, qkv: list[Tensor], program: Any, options
 def _modified_attention_operator(
     layout: Tensor,
     backend: str,
+    has_backward: bool,
     qkv: list[Tensor],
     given: PackedProgram,
     options: AttentionOptions,
@@ -160,14 +195,12 @@ def _modified_attention_operator(
     """The fields of `AttentionOutput`, without `lse` if there is none."""
     (q, k, v), program, mask = qkv, unpacked(given), Layout._of_handle(layout)
     with torch.no_grad():
-        fused = fuse(program, options, q, mask._index, backend)
+        is_quicker = not has_backward and adds_bias(program)
+        results = _interpret(mask, backend, qkv, options, program) if is_quicker else None
+        fused = None if results else fuse(program, options, q, mask._index, backend)
         if fused is not None:
             return function.results_of(mask, backend, q, k, v, fused)
-        if chunked.covers(options, backend):
-            kernels = _backends.load(backend)
-            out, _, lse = chunked.forward(kernels, q, k, v, mask._index, options, program)
-        else:
-            out, _, lse = unfused.attention(q, k, v, mask, options, backend, program)
+        out, _, lse = results or _not_fused(mask, backend, qkv, options, program)
     stats = q.new_zeros((*q.shape[:3], 2), dtype=acc_dtype(q.dtype))
     return [x.contiguous() for x in (out, stats, lse) if x is not None]
 

@@ -139,7 +139,8 @@ class Recorder(TorchFunctionMode):
         named = tuple([(name, self._argument(x)) for name, x in kwargs.items()])
         size = self._argument(result.numel())[1] if result.dim() else -1
         is_detached = self.had_grad and not torch.is_grad_enabled()
-        self._form.append((function, self._arguments(args), named, output, size, is_detached))
+        given = self._arguments(args)
+        self._form.append((function, given, named, output, size, result.dtype, is_detached))
         self._values.append(result)
 
     def _index(self, source: Tensor, index: Any) -> Tensor:

@@ -26,7 +26,6 @@ inline Index headsAcross(const Layout &layout, const Attention &problem, int thr
   return clamped(forEachThread, 1, kMostHeadsAcross);
 }
 
-/// Each head gets the chunks, and so the result, that it would get alone.
 template <class T> class AcrossHeadsForward {
 public:
   AcrossHeadsForward(const Head &first, Index keyHeads, Index sharing, Index queries)

@@ -4,6 +4,7 @@
 
 #include "chunk_operand.hpp"
 #include "diagonals.hpp"
+#include "score_program.hpp"
 
 namespace popsparse_py::cpu {
 namespace {
@@ -29,7 +30,7 @@ public:
         dropout(head.problem), diagonals(head), scores(kChunkKeys * kPanelStride<T>),
         slopes(scoring.hasCap ? kChunkKeys * kStrip<T> : 0), head_(head),
         queries_(wordsFor<W>(head.dim) * kPanelStride<W>),
-        bias_(scoring.hasBias ? kChunkKeys * kPanelStride<T> : 0) {}
+        bias_(scoring.hasBias ? kChunkKeys * kPanelStride<T> : 0), program_(head) {}
 
   ChunkOperand<W> keys, values;
   const Scoring<T> scoring;
@@ -65,9 +66,13 @@ public:
                                 Vec<T> (&peaks)[DenseTile::kVectors]) {
     keys.dot(strip, queries_, scores);
     T *const first = scores + strip.lane;
-    if (!scoring.isPlain())
+    const bool isPlain = scoring.isPlain() && !program_.exists();
+    if (!scoring.isPlain() || (!isPlain && !kIsPlain<W>))
       applyScoring(strip);
-    const T scale = scoring.isPlain() ? lateScale() : 1;
+    if constexpr (std::is_same_v<T, float>)
+      if (program_.exists())
+        program_.apply(chunk, strip, range_.begin, scores);
+    const T scale = isPlain ? lateScale() : 1;
     strip.forEachKey([&](Index n) {
       T *const row = first + n * kPanelStride<T>;
       const QueryBits bits = chunk.seenBy[n] >> strip.lane;
@@ -109,6 +114,7 @@ private:
   const Head &head_;
   const Buffer<W> queries_;
   const Buffer<T> bias_;
+  const ScoreProgram program_;
   Range range_ = {0, 0};
   std::uint32_t queryCodes_[kPanelQueries], keyCodes_[kChunkKeys];
 };
