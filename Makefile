@@ -13,10 +13,11 @@ TORCH_ENVS ?= .venv-torch
 # Each test process gets one core; the tests of threading choose their own thread counts.
 PYTEST := -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
-# These compile GPU kernels, graphs or C++, or download a model.
+# These compile GPU kernels, graphs or C++, start many processes, or download a model.
 SLOW := tests/cuda/test_compilation.py tests/compile/test_fullgraph.py tests/ipu/test_build.py \
 	tests/hf/test_pretrained.py tests/models/test_transformers_models.py \
-	tests/serving/test_export.py tests/ipu/test_check_ipu.py tests/hf/test_standard_loaders.py
+	tests/serving/test_export.py tests/ipu/test_check_ipu.py tests/hf/test_standard_loaders.py \
+	tests/ipu/test_memory.py
 NATIVE := setup.py $(shell find custom_ops/core custom_ops/cpu custom_ops/onnxruntime -name '*.?pp')
 INSTALL := POPSPARSE_DEVELOP=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 

@@ -68,10 +68,11 @@ class FusedAttention(Fused):
         cache_names = parameters & _CACHE_NAMES
         if len(layers) != 4 or len(cache_names) != 1 or not parameters >= _INPUTS:
             return None
-        trials = [_Trial(module, *cache_names, has_cache) for has_cache in (True, False)]
+        (cache_name,) = cache_names
+        trials = [_Trial(module, cache_name, has_cache) for has_cache in (True, False)]
         for names in itertools.permutations(layers):
             if all(trial.is_explained_by(*map(layers.get, names)) for trial in trials):
-                return names, cache_names.pop()
+                return names, cache_name
         return None
 
 
@@ -93,6 +94,8 @@ class _Trial(_Opaque):
 
     The module learns nothing of positions, so one whose result depends on them raises.
     """
+
+    _is_plain: bool  # set by `attend`, so a module that never attends raises
 
     def __init__(self, module: Any, cache_name: str, has_cache: bool) -> None:
         self._module, self._stored = module, None

@@ -31,7 +31,8 @@ class Fused(nn.Module):
     def try_on(cls, module: Any) -> bool:
         found = cls._recognize(module)
         if found is not None:
-            module._fusion, module.__class__ = found, _mixed(cls, module.__class__)
+            kinds: Any = cls, module.__class__
+            module._fusion, module.__class__ = found, _mixed(*kinds)
         return found is not None
 
     @staticmethod
