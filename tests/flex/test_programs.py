@@ -205,7 +205,8 @@ def changes_a_table(s, b, h, i, j):
 @pytest.mark.filterwarnings("ignore:.*jit.*")
 def test_a_step_that_cannot_be_traced_is_refused():
     q, hidden = torch.randn(SHAPE), torch.jit.trace(torch.sin, torch.ones(()))
-    with pytest.raises(ValueError, match="cannot be traced"):
+    message = "cannot be traced" if versions.HAS_INDEXING_IN_MODES else "found type 'Box'"
+    with pytest.raises((ValueError, RuntimeError), match=message):
         ps.attention(q, q, q, WINDOW, score_mod=lambda s, b, h, i, j: hidden(s))
 
 

@@ -1,7 +1,7 @@
-"""Hides tensors from Dynamo, which shows `abs(x)`, `+x` and unpacking to no torch function mode.
+"""Boxes, whose every use reaches a torch function mode.
 
-A box turns them into calls that the recorder sees. It serves only where plain tensors have failed,
-since Dynamo understands fewer uses of it.
+With plain tensors, Dynamo shows a mode neither `abs(x)` nor unpacking, and torch 2.0 shows it no
+indexing. Boxes serve only there, since fewer functions accept one.
 """
 
 from __future__ import annotations
@@ -11,15 +11,22 @@ from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
+
+from ...._compat import tracing
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul"
-_OTHERS = "eq ne lt le gt ge neg invert getitem"
+_OTHERS = "eq ne lt le gt ge neg invert"
 
 
 class Box:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.shape, self.ndim = tensor, tensor.shape, tensor.ndim
         self.dtype, self.device = tensor.dtype, tensor.device
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return NotImplemented  # the recorder comes first; this makes torch accept the argument
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return lambda *args, **kwargs: getattr(self.tensor, name)(*args, **kwargs)
@@ -31,10 +38,21 @@ class Box:
         return self
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([self.tensor[n] for n in range(self.shape[0])])
+        return iter([self[n] for n in range(self.shape[0])])
+
+    def __getitem__(self, index: Any) -> Any:
+        if tracing.is_compiling():
+            return self.tensor[unboxed(index)]
+        return handle_torch_function(Tensor.__getitem__, (self,), self, index)
 
     def __bool__(self) -> bool:
         return bool(self.tensor)
+
+    def __index__(self) -> int:
+        return operator.index(self.tensor)
+
+    def __float__(self) -> float:
+        return float(self.tensor)
 
 
 def _define(name: str, like: str, order: int = 1) -> None:
@@ -51,8 +69,10 @@ for _name in _OTHERS.split():
 
 
 def boxed(x: Any) -> Any:
-    """Not a tensor with a gradient: in a box, it would lose an `autograd.Function`'s backward."""
-    return Box(x) if isinstance(x, Tensor) and not x.requires_grad else x
+    """For Dynamo not a tensor with a gradient, or it would miss an `autograd.Function` of that."""
+    if not isinstance(x, Tensor) or (x.requires_grad and tracing.is_compiling()):
+        return x
+    return Box(x)
 
 
 def unboxed(x: Any) -> Any:

@@ -99,7 +99,7 @@ def _trace(name: str, function: Callable[..., Any], like: Tensor) -> Traced:
 
 
 def _trace_eagerly(name: str, function: Callable[..., Any], like: Tensor) -> Program:
-    recorder = Recorder(name, like.device)
+    recorder = (Recorder if versions.HAS_INDEXING_IN_MODES else BoxingRecorder)(name, like.device)
     if is_export_or_ipu_trace():
         return recorder.run(function, [like.new_zeros((), dtype=x) for x in _dtypes(like)])
     program = _record(recorder, function, like)
