@@ -122,7 +122,7 @@ def paged(page_size: int, sequences: int = 32, keys: int = 4096) -> Benchmark:
     k, v = pools[:, table].flatten(1, 3)
     by_head = [x.unflatten(0, (sequences, keys)).transpose(1, 2).contiguous() for x in (k, v)]
     offsets = torch.arange(sequences + 1)
-    in_pages = {"block_table": table.int(), "seqused_k": torch.full((sequences,), keys)}
+    in_pages: Any = {"block_table": table.int(), "seqused_k": torch.full((sequences,), keys)}
     peers = [
         Baseline("in one piece", partial(varlen_attn, q, k, v, offsets, offsets * keys, 1, keys)),
         Baseline(

@@ -41,8 +41,9 @@ def to_index(
     first, last, col = firsts[strip], lasts[strip], lefts[strip] + rank
     keys = lines[first] * geometry.grid[1] + place(rows.sequence[first], col)
 
-    def coordinates(own: np.ndarray) -> tuple[np.ndarray, ...]:
-        return np.unravel_index(own, (geometry.groups, *geometry.grid))
+    def coordinates(own: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        groups, rows, cols = np.unravel_index(own, (geometry.groups, *geometry.grid))
+        return groups, rows, cols
 
     left = col * width
     covers = (rows.starts[last] <= left) & (rows.stops[first] >= left + width)

@@ -148,7 +148,8 @@ def _run(
     else:
         layout = layout_of(given)
     by_sample = q.unflatten(0, (given.samples, q.shape[0] // given.samples))
-    q, k, v = attention_checks.operands(*[x.transpose(1, 2) for x in (by_sample, k[None], v[None])])
+    q, k, v = (x.transpose(1, 2) for x in (by_sample, k[None], v[None]))
+    q, k, v = attention_checks.operands(q, k, v)
     options = attention_checks.plain_options(q, k, scale, wants_lse)
     if not tracing.is_compiling():  # a custom op's results are contiguous
         options = options._replace(out_by_token=True)

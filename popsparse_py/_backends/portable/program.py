@@ -79,7 +79,7 @@ def _is_pointwise(function: Any, operands: int) -> bool:
     name = name_of(function).strip("_")
     if name in _POINTWISE or updates_in_place(function) or (name, operands) in _EXTREMES:
         return True
-    op = getattr(torch.ops.aten, name, None) if name else None
+    op: Any = getattr(torch.ops.aten, name, None) if name else None
     overloads = op.overloads() if callable(getattr(op, "overloads", None)) else ()
     return any(torch.Tag.pointwise in getattr(op, x).tags for x in overloads)
 
@@ -122,7 +122,7 @@ class Lookup(NamedTuple):
     """Entries of a captured tensor, cut off from autograd's graph as a leaf of their own."""
 
     captured: int
-    index: GatherIndex
+    places: GatherIndex
     found: Tensor
 
 

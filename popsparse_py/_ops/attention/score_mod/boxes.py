@@ -43,7 +43,8 @@ class Box:
     def __getitem__(self, index: Any) -> Any:
         if tracing.is_compiling():
             return self.tensor[unboxed(index)]
-        return handle_torch_function(Tensor.__getitem__, (self,), self, index)
+        function: Any = Tensor.__getitem__
+        return handle_torch_function(function, (self,), self, index)
 
     def __bool__(self) -> bool:
         return bool(self.tensor)

@@ -141,5 +141,5 @@ def _pull_back(
     for lookup, part in zip(lookups, found[len(places) :]):
         if part is not None:
             total = totals[lookup.captured]
-            lookup.index.add(total, part.to(total.dtype))
+            lookup.places.add(total, part.to(total.dtype))
     return of_products

@@ -21,7 +21,7 @@ _CHUNK_SCORES = 2**19
 class Band(NamedTuple):
     """Neighbouring block rows of one group, with only the block columns that they use."""
 
-    index: BlockIndex
+    layout: BlockIndex
     queries: range
     keys: range | np.ndarray
     corners: np.ndarray  # [2, blocks, 1, 1]: each block's first query and key, in the whole layout
@@ -37,7 +37,7 @@ def chunks(q: Tensor, k: Tensor, index: BlockIndex, width: int) -> Iterator[Chun
         sample, head = divmod(group, per_sample)
         samples = range(batch) if index.samples == 1 else range(sample, sample + 1)
         own_heads = range(heads) if per_sample == 1 else range(head, head + 1)
-        size = max(band.index.num_blocks * index.geometry.block_elements, len(band.keys) * 32)
+        size = max(band.layout.num_blocks * index.geometry.block_elements, len(band.keys) * 32)
         at_once = max(1, budget // size)
         step = at_once // gqa_size * gqa_size or _largest_divisor(gqa_size, at_once)
         for of_batch in arithmetic.slices(len(samples), max(1, at_once // len(own_heads))):
@@ -74,10 +74,9 @@ def _band(index: BlockIndex, first: int, offsets: np.ndarray) -> Band:
     ids = index.tile_ids[stored]
     tiles = np.unique(ids[ids != bitmask.FULL])
     ids = np.where(ids == bitmask.FULL, ids, tiles.searchsorted(ids))
-    arrays = [x.astype(np.int32) for x in (offsets - offsets[0], cols, ids)]
-    offsets, cols, ids = arrays
+    starts, columns, tile_ids = (x.astype(np.int32) for x in (offsets - offsets[0], cols, ids))
     geometry = Geometry((len(queries), len(keys)), index.block)
-    own = BlockIndex(geometry, offsets, cols, ids, index.tiles[tiles])
+    own = BlockIndex(geometry, starts, columns, tile_ids, index.tiles[tiles])
     corners = np.stack([queries.start + own.stacked_rows() * height, used[cols] * width])
     return Band(own, queries, keys, corners[:, :, None, None])
 
@@ -88,7 +87,7 @@ class Chunk:
     def __init__(
         self, band: Band, batch: range, heads: range, whole: BlockIndex, q: Tensor, k: Tensor
     ) -> None:
-        self.index, self._band, self._shape, self._like = band.index, band, whole.shape, q
+        self.index, self._band, self._shape, self._like = band.layout, band, whole.shape, q
         self._batch, self._heads, gqa_size = batch, heads, q.shape[1] // k.shape[1]
         kv_heads = range(heads[0] // gqa_size, heads[-1] // gqa_size + 1)
         self._by_kv_head = len(batch), len(kv_heads), len(heads) // len(kv_heads)

@@ -152,8 +152,7 @@ def _gradients(
         kernels = _backends.load(backend)
         return chunked.backward(kernels, qkv, layout._index, options.scale, program, grads, flags)
     with autograd.recording():
-        inputs = [*qkv, *options, *program.tensors]
-        inputs = _as_leaves(inputs, wanted, has_graph)
+        inputs = _as_leaves([*qkv, *options, *program.tensors], wanted, has_graph)
         (q, k, v), options, captured = _split(inputs)
         program = program._replace(tensors=captured)
         out, _, lse = unfused.attention(q, k, v, layout, options, backend, program)

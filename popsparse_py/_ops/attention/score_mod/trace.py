@@ -131,7 +131,8 @@ def _record(recorder: Recorder, function: Callable[..., Any], like: Tensor) -> P
         return inputs[0], program.tensors
 
     inputs = [torch.zeros(1, dtype=x, device=like.device) for x in _dtypes(like)]
-    _, captured = torch.vmap(run, out_dims=(0, None))(*inputs)
+    out_dims: Any = 0, None
+    _, captured = torch.vmap(run, out_dims=out_dims)(*inputs)
     return Program(complete[0].form, complete[0].numbers, list(captured)) if complete else None
 
 
