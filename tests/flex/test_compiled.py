@@ -187,3 +187,26 @@ def test_pages():
         torch.testing.assert_close(function(q, pool, table, used), attend(q, pool, table, used))
     with pytest.raises(ValueError, match="outside the pool"):
         function(q, pool, table + 3, used)
+
+
+@pytest.mark.skipif(not versions.HAS_EXPORT, reason="needs torch 2.7 or later")
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_an_onnx_export_keeps_the_score_mod(tmp_path):
+    pytest.importorskip("onnxscript")
+    runtime = pytest.importorskip("onnxruntime")
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Parameter(torch.randn(HEADS, LENGTH))
+
+        def forward(self, q):
+            def mod(s, b, h, i, j):
+                return s * self.table[h, i - j]
+
+            return ps.attention(q, q, q, P.causal(), score_mod=mod)
+
+    model, q, path = Model().eval(), torch.randn(SHAPE), str(tmp_path / "model.onnx")
+    torch.onnx.export(model, (torch.randn(SHAPE),), path, dynamo=True, verbose=False)
+    (found,) = runtime.InferenceSession(path).run(None, {"q": q.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), model(q))

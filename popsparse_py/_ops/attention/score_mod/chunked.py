@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,7 +36,8 @@ def forward(
     options: AttentionOptions,
     program: Program,
 ) -> AttentionOutput:
-    out = q.new_zeros(*q.shape[:3], v.shape[3])
+    has_empty_rows = not np.diff(index.row_offsets).all()  # which no chunk writes
+    out = (q.new_zeros if has_empty_rows else q.new_empty)(*q.shape[:3], v.shape[3])
     lse = _empty_rows(q) if options.returns_lse else None
     for chunk in chunks(q, k, index, program.width()):
         products = kernels.sddmm(chunk.queries(q) * options.scale, chunk.keys(k).mT, chunk.index)
