@@ -40,7 +40,7 @@ int main(int count, char **arguments) try {
   Ort::SessionOptions options;
   options.RegisterCustomOpsLibrary(arguments[1]);
   Ort::Session session(environment, arguments[2], options);
-  for (std::string line; std::getline(std::cin, line);)
+  for (std::string line; std::getline(std::cin >> std::ws, line);)
     answer(session, line);
 } catch (const std::exception &error) {
   std::cerr << error.what() << '\n';

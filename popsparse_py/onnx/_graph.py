@@ -22,7 +22,7 @@ def optimize(model: Any) -> None:
 def expand_attention_masks(model: Any) -> None:
     """onnxruntime's `Attention` does not broadcast a mask over the queries or the keys."""
     for node in [x for x in model.graph.all_nodes() if _is(x, "Attention")]:
-        q, k, _, mask = [*node.inputs, None][:4]
+        (q, k), mask = node.inputs[:2], node.inputs[3] if len(node.inputs) > 3 else None
         if mask is None or any(x.shape is None or len(x.shape) != 4 for x in (q, k)):
             continue
         if mask.shape is None or mask.shape[-2:] != (q.shape[2], k.shape[2]):
@@ -45,7 +45,7 @@ def skip_head_transposes(model: Any) -> None:
         is_plain = len(node.inputs) <= 4 and len(node.outputs) == 1 and not out.is_graph_output()
         if not is_plain or None in sources or len(users) != 1 or not _swaps_heads(users[0]):
             continue
-        heads, kv_heads, width = node.inputs[0].shape[1], *node.inputs[2].shape[1::2]
+        heads, (_, kv_heads, _, width) = node.inputs[0].shape[1], node.inputs[2].shape
         for position, source in enumerate(sources):
             node.replace_input_with(position, source)
         for name, count in ("q_num_heads", heads), ("kv_num_heads", kv_heads):
