@@ -27,6 +27,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
         pytest.skip("needs torch 2.6 or later")
     if ".onnx" in code:
         pytest.importorskip("onnxscript")
+        if not versions.HAS_ONNX_OPS:
+            pytest.skip("needs torch 2.9 or later")
     namespace = {"__name__": "example"}
     for number, example in enumerate(examples(page), 1):
         exec(compile(example, f"{page.name}, example {number}", "exec"), namespace)

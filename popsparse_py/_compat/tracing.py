@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
-from .versions import HAS_EXPORT, HAS_OPERATORS, TORCH_VERSION
+from .versions import HAS_EXPORT, HAS_ONNX_OPS, HAS_OPERATORS, TORCH_VERSION
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _RECORDING_MODES = ("FakeTensorMode", "ProxyTorchDispatchMode")
@@ -77,7 +77,7 @@ def is_exporting_onnx() -> bool:
 
 @assume_constant_result
 def _is_in_onnx_export() -> bool:
-    return torch.onnx.is_in_onnx_export()  # which Dynamo would take to be False
+    return HAS_ONNX_OPS and torch.onnx.is_in_onnx_export()  # Dynamo would take that to be False
 
 
 def exporting() -> ContextManager[None]:

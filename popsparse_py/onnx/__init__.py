@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat import tracing, versions
+from .._compat import versions
 from .._ops.export import onnx_target
 from .._utils import optional
 from .._utils.interrupts import with_cleanup
@@ -17,7 +17,6 @@ from . import _interface
 
 __all__ = ["export", "library_path"]
 
-_DEFAULT_OPSET = onnx_target.ATTENTION_OPSET if versions.TORCH_VERSION >= (2, 9) else 18
 # The keywords of `torch.onnx.export` that it passes to `ONNXProgram.save`, and their names there.
 _SAVING = {
     "external_data": "external_data",
@@ -30,7 +29,7 @@ def export(model: nn.Module, args: Any, path: str | os.PathLike[str], **kwargs: 
     """`torch.onnx.export`, with each sparse or int8 linear layer as one node of our domain.
 
     A node also takes over the activation that follows it. A session can load the file once it has
-    registered `library_path()`. This needs torch 2.7 or later, and the `onnx` extra.
+    registered `library_path()`. This needs torch 2.9 or later, and the `onnx` extra.
 
     Args:
         model: The model. It is exported in eval mode, and then gets its own mode back.
@@ -55,8 +54,8 @@ def export(model: nn.Module, args: Any, path: str | os.PathLike[str], **kwargs: 
         >>> session.run(["output"], {"input": torch.randn(5, 32).numpy()})[0].shape
         (5, 16)
     """
-    if not versions.HAS_EXPORT:
-        raise RuntimeError(tracing.NO_EXPORT)
+    if not versions.HAS_ONNX_OPS:
+        raise RuntimeError(f"ps.onnx.export needs torch 2.9 or later, got {torch.__version__}")
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     if not kwargs.pop("dynamo", True):
@@ -69,7 +68,7 @@ def export(model: nn.Module, args: Any, path: str | os.PathLike[str], **kwargs: 
     example = _interface.read_example(model, args, kwargs.pop("kwargs", None))
     defaults = {"verbose": False, "input_names": _interface.input_names(model, *example)}
     frees_sizes = kwargs.get("dynamic_shapes") is None and kwargs.get("dynamic_axes") is None
-    kwargs["opset_version"] = kwargs.get("opset_version") or _DEFAULT_OPSET
+    kwargs["opset_version"] = kwargs.get("opset_version") or onnx_target.ATTENTION_OPSET
     optimizes = kwargs.pop("optimize", True)
     modes = {module: module.training for module in model.modules()}
 

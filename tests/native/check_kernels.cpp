@@ -8,6 +8,7 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <numeric>
 #include <random>
 
 using namespace popsparse_py;
@@ -232,6 +233,32 @@ void checkInt8(const InstructionSet &kernels) {
     }
 }
 
+/// The float layer of the onnxruntime library, with one block for each 16 outputs.
+void checkPrepared(const Kernels &kernels) {
+  const Index strips = draw(1, 6), n = draw(1, 300), rows = draw(1, 40), m = 16 * strips;
+  std::vector<std::int32_t> offsets(strips + 1), columns(strips, 0), ids(strips, kFullTile);
+  std::iota(offsets.begin(), offsets.end(), 0);
+  const Layout layout = {{m, n, 16, n, 1, offsets.data(), columns.data(), ids.data()}};
+  const Array weight(DType::Float32, strips, 16, n), bias(DType::Float32, 1, m);
+  const Array input(DType::Float32, rows, n), out(DType::Float32, rows, m);
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::vector<Line> packed(kernels.prepared.bytes(layout) / sizeof(Line));
+  kernels.prepared.prepare(layout, weight, packed.data());
+  kernels.prepared.linear(
+      {&layout, packed.data(), {}, bias, 1, kernels.activations.gelu, input, out}, 2);
+  const Formula sums = product(rows, n, m, std::cref(input), flip(std::cref(weight)));
+  for (Index e = 0; e < rows * m; ++e) {
+    const double x = sums(e / m, e % m) + bias(0, e % m); // which a float holds exactly
+    if (!(std::abs(out(e / m, e % m) - x * std::erfc(-x / std::sqrt(2)) / 2) < 2e-6)) {
+      std::printf("wrong prepared layer: sizes %ld %ld %ld\n", m, n, rows);
+      ++failures;
+      return;
+    }
+  }
+}
+
 } // namespace
 
 /// The arguments name the instruction sets that the processor must be found to have, in order.
@@ -246,6 +273,7 @@ int main(int count, char **arguments) {
         checkOne(kernels, DType::Float64, 1e-12);
         checkOne(kernels, DType::Float32, 5e-6);
         checkOne(kernels, DType::Float16, 2e-3);
+        checkPrepared(*kernels.general);
       }
       checkOne(kernels, DType::BFloat16, 1.6e-2);
       checkInt8(kernels);

@@ -17,7 +17,7 @@ from support.onnx_models import KINDS, assert_matches, layer_of, load, onnx, run
 
 pytest.importorskip("onnxscript")
 pytestmark = [
-    pytest.mark.skipif(not versions.HAS_EXPORT, reason="needs torch 2.7 or later"),
+    pytest.mark.skipif(not versions.HAS_ONNX_OPS, reason="needs torch 2.9 or later"),
     pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
 ]
 FREE = ({0: "batch", 1: "length"},)
@@ -158,12 +158,13 @@ class Attention(nn.Module):
         q = x.unflatten(2, (4, 4)).transpose(1, 2)
         k, v, segments = q[:, :2], q[:, 2:], kept.cumsum(1) // 3
         bias = torch.where(kept, x[..., 0], -torch.inf)[:, None, None]
+        some = kept | ~kept.any(1, keepdim=True)  # torch's exporter needs a key for each query
         return (
             ps.attention(q, k, v, P.full()),
             ps.attention(q, q, q, P.full(), key_mask=kept, scale=0.3),
             ps.attention(q, k, v, P.causal(), bias=bias, softcap=2.0),
             ps.attention(q, k, v, P.band(2, 1), q_offset=1, segment_ids=segments),
-            functional.scaled_dot_product_attention(q, q, q, kept[:, None, None]),
+            functional.scaled_dot_product_attention(q, q, q, some[:, None, None]),
             functional.scaled_dot_product_attention(q, q, q, is_causal=True),
         )
 
