@@ -137,6 +137,7 @@ def attend(
     if backend == "portable" and program is None and keep_kernels.covers(mask, options, topk):
         return keep_kernels.attention(q, k, v, mask, starts, options, topk)
     if backend == "portable" and program is None and onnx_attention.covers(mask, options, topk):
+        assert not isinstance(mask, Layout)
         return onnx_attention.attention(q, k, v, mask, starts, options)
     selects = topk is not None or options.block_indices is not None
     layout = layout_cache.lower(mask, q, k, starts, backend, selects)

@@ -120,7 +120,7 @@ private:
     case Op::Position:
       return unary([=](V x) {
         const V place = x < 0 ? x + number : x;
-        return (place >= 0) & (place < number) ? place : splat(__builtin_nanf(""));
+        return ((place >= 0) & (place < number)) ? place : splat(__builtin_nanf(""));
       });
     case Op::Add:
       return binary([](V a, V b) { return a + b; });
@@ -131,9 +131,9 @@ private:
     case Op::Divide:
       return binary([](V a, V b) { return a / b; });
     case Op::Maximum:
-      return binary([](V a, V b) { return (a > b) | (a != a) ? a : b; });
+      return binary([](V a, V b) { return ((a > b) | (a != a)) ? a : b; });
     case Op::Minimum:
-      return binary([](V a, V b) { return (a < b) | (a != a) ? a : b; });
+      return binary([](V a, V b) { return ((a < b) | (a != a)) ? a : b; });
     case Op::Less:
       return binary([=](V a, V b) { return a < b ? one : none; });
     case Op::LessOrEqual:
