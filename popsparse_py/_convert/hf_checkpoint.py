@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .find_modules import is_pretrained
 
 MARKERS = ".layout", ".absmax"  # the key that only a sparse layer has, and only an int8 table
+SHAPE_CHECK = "popsparse_py_shape_check"  # the pattern of the conversion in hf/_unmarked.py
 _ADDED = "layout", "scale", "absmax"
 
 
@@ -73,6 +74,7 @@ def own_keys(
 
     if rules is None:
         rules = conversion_mapping.get_model_conversion_mapping(model, key_mapping)
+    rules = [rule for rule in rules if rule.source_patterns != [SHAPE_CHECK]]
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     converter_of: Any = {pattern: rule for rule in converters for pattern in rule.source_patterns}

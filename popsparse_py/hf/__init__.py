@@ -35,6 +35,9 @@ def enable() -> None:
     `pipeline`, sentence-transformers and peft. peft's own functions then also adapt sparse layers,
     as `get_peft_model` does. Other folders and models load as before. It may be called again.
 
+    A sparse folder whose `config.json` does not name this package, as in earlier releases, then
+    raises whatever the keywords. `from_pretrained` of this module opens it.
+
     Examples:
         >>> from transformers import AutoModel, GPT2Config
         >>> model = AutoModel.from_config(GPT2Config(n_embd=32, n_layer=1, n_head=2))

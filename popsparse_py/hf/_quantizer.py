@@ -23,7 +23,7 @@ from .._convert import find_modules, hf_checkpoint, hf_config, load_sparse, repl
 from .._convert.hf_checkpoint import MARKERS
 from ..layout import Layout
 from ..nn import _copying
-from . import _saving
+from . import _saving, _unmarked
 
 # Keywords that would quantize or split a layer's blocks as if they were a matrix.
 _FOR_DENSE = "quantization_config", "tp_plan", "tp_size", "device_mesh", "distributed_config"
@@ -33,6 +33,7 @@ _FOR_DENSE = "quantization_config", "tp_plan", "tp_size", "device_mesh", "distri
 def register() -> None:
     register_quantization_config(hf_config.QUANT_METHOD)(Config)
     register_quantizer(hf_config.QUANT_METHOD)(_Quantizer)
+    _unmarked.register()
 
 
 class Config(QuantizationConfigMixin):

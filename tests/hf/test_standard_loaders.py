@@ -152,6 +152,44 @@ def test_no_keyword_makes_a_converted_layer_random(options, message, tmp_path):
         BASE.from_pretrained(tmp_path, ignore_mismatched_sizes=True, **options)
 
 
+@pytest.mark.parametrize("converted", ["sparse", "int8", "table"])
+@pytest.mark.parametrize("auto", [BASE, CLASSIFIER])
+def test_a_folder_that_does_not_name_the_package_is_not_left_random(converted, auto, tmp_path):
+    model = dense()
+    config = copy.deepcopy(model.config)
+    if converted == "sparse":
+        ps.sparsify(model, (8, 4), 0.5)
+    else:
+        ps.quantize(model, dense=converted == "int8", embeddings=converted == "table")
+    model.save_pretrained(tmp_path)
+    config.save_pretrained(tmp_path)  # as earlier releases left it
+    for options in {}, {"ignore_mismatched_sizes": True, "dtype": torch.bfloat16}:
+        with pytest.raises(ValueError, match=r"weight was saved .*popsparse_py.hf.from_pretrained"):
+            auto.from_pretrained(tmp_path, **options)
+    ps.hf.from_pretrained(auto, tmp_path, strict=False).save_pretrained(tmp_path / "again")
+    loaded = auto.from_pretrained(tmp_path / "again").base_model
+    assert torch.equal(loaded(TOKENS)[0], model(TOKENS)[0])
+
+
+def test_a_layout_of_the_model_s_own_loads_as_before(tmp_path):
+    class Own(transformers.BertModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.extra = torch.nn.Conv1d(2, 2, 3)
+            self.extra.register_buffer("layout", torch.arange(3))
+
+    model = Own(dense().config)
+    model.save_pretrained(tmp_path)
+    loaded = Own.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_dense_model_keeps_nothing_that_needs_the_package(tmp_path):
+    dense().save_pretrained(tmp_path)
+    conversions = BASE.from_pretrained(tmp_path)._weight_conversions
+    assert b"popsparse_py.hf" not in pickle.dumps(conversions)
+
+
 def test_layers_that_only_a_key_mapping_finds_are_not_left_random(tmp_path):
     model = pruned()
     state = {key.replace(".query.", ".q."): x for key, x in model.state_dict().items()}
