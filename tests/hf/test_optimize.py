@@ -288,7 +288,7 @@ def test_transformers_still_finds_a_fused_attention_by_its_class():
     assert len(fast(tokens(5), output_attentions=True).attentions) == len(fast.model.layers)
 
 
-@pytest.mark.parametrize("name", ["mlp.up_proj", "self_attn.o_proj"])
+@pytest.mark.parametrize("name", ["mlp.up_proj", "mlp.act_fn", "self_attn.o_proj"])
 def test_a_fused_module_follows_later_changes(name):
     fast, ids, seen = optimized(plain()), tokens(9), []
     before = fast(ids).logits

@@ -72,11 +72,14 @@ def takes_kernel(x: Any) -> bool:
 
 
 def int8_operands(module: nn.Module, names: Iterable[str]) -> list[Any] | None:
-    """None if one of these children must be called as a module."""
+    """Those of the named children, or None if any child must be called as a module."""
+    children: Any = module._modules
+    if not all(x is None or _is_unhooked(x) for x in children.values()):
+        return None
     operands = []
     for name in names:
-        layer: Any = module._modules[name]
-        if type(layer) is not QuantizedBlockSparseLinear or not _is_unhooked(layer):
+        layer = children[name]
+        if type(layer) is not QuantizedBlockSparseLinear:
             return None
         weight, scale, bias, layout = layer._operands()
         if dispatch.needs_grad(scale, bias):
