@@ -7,8 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 
 from popsparse_py._cli import main
+from popsparse_py._cli.check_ipu.cases import CASES
 from popsparse_py._cli.check_ipu.device import Compilation
 from popsparse_py._cli.check_ipu.report import Report
 from popsparse_py._cli.check_ipu.speed import Timing
@@ -25,6 +27,16 @@ def test_without_an_sdk_it_says_so(capsys):
 def test_an_unknown_case_is_refused(capsys):
     assert main(["check-ipu", "sofmax"]) == 1
     assert "no case 'sofmax'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("share", [0, 0.2, 0.5])
+def test_the_case_of_dropout_fails_at_another_rate(share):
+    torch.manual_seed(0)
+    reference = CASES["attention-dropout"].make().reference
+    draws = torch.rand(1, 2, 96, 96)
+    reference(draws >= 0.25)
+    with pytest.raises(ValueError, match="of the weights, and not 25%"):
+        reference(draws >= share)
 
 
 def test_a_step_that_hangs_ends_with_the_programs_that_it_started(tmp_path):

@@ -123,6 +123,11 @@ def _attention_with_dropout() -> Problem:
     operands = {"q": q, "k": k, "v": torch.eye(size).repeat(1, 2, 1, 1)}
 
     def reference(out: Tensor) -> nn.Module:
+        visible = attention(q, k, operands["v"], _WINDOW) != 0
+        dropped = (out[visible] == 0).float().mean()
+        if abs(dropped - share) > 0.03:  # over five standard deviations
+            raise ValueError(f"dropout took {dropped:.1%} of the weights, and not {share:.0%}")
+
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             weights = attention(q, k, operands["v"], _WINDOW)
             return (weights * (out != 0) / (1 - share)) @ v
