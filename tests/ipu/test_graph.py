@@ -59,15 +59,15 @@ def test_calls_of_the_fused_op_do_not_grow_with_the_length(standin, monkeypatch,
 
 
 def count_for_product(standin, layout, operation):
-    def multiply(values, x):
+    def multiply(values, x, left):
         if operation == "sampled":
-            return ps.masked_matmul(x, x.mT, layout).values
+            return ps.masked_matmul(left, x.mT, layout).values
         sparse = ps.BlockSparseTensor(values, layout)
         return (sparse if operation == "rows" else sparse.mT) @ x
 
     values = torch.randn(layout.num_blocks, *layout.block)
     with ps.ipu.limit_temporary_memory(2**30):
-        standin.run(multiply, [values, torch.randn(layout.shape[1], 1)])
+        standin.run(multiply, [values, *(torch.randn(n, 1) for n in layout.shape[::-1])])
     return session.counters()
 
 
@@ -84,6 +84,14 @@ def test_padding_adds_at_most_half_to_the_multiply_adds(
 
 
 @pytest.mark.parametrize("name", PATTERNS)
+@pytest.mark.parametrize("operation", ["sampled", "rows", "columns"])
+def test_on_a_whole_ipu_padding_adds_at_most_half_or_eight_blocks_a_tile(standin, name, operation):
+    layout = layout_of(name, 400)
+    blocks = count_for_product(standin, layout, operation)["multiply-adds"] / BLOCK**2
+    assert 0 <= blocks - layout.num_blocks <= max(layout.num_blocks / 2, 8 * 1472)
+
+
+@pytest.mark.parametrize("name", PATTERNS)
 @pytest.mark.parametrize("block_rows", [3, 10, 33])
 @pytest.mark.parametrize("operation", ["sampled", "rows", "columns"])
 def test_little_work_takes_one_product(standin, name, block_rows, operation):
@@ -97,6 +105,8 @@ def test_rows_of_every_length_still_take_four_products(standin, monkeypatch):
     )
     layout = ps.Layout.from_dense_mask(torch.arange(128) < lengths[:, None], 1)
     assert count_for_product(standin, layout, "rows")["matMulGrouped"] == 4
+    sampled = count_for_product(standin, layout, "sampled")  # which can split its rows
+    assert sampled["matMulGrouped"] <= 4 and sampled["multiply-adds"] <= 1.5 * layout.num_blocks
 
 
 @pytest.mark.parametrize("max_bytes, fused", [(3000, False), (30_000, False), (10_000, True)])
