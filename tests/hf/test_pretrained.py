@@ -3,7 +3,6 @@
 import copy
 import pathlib
 import re
-import re
 import runpy
 import sys
 

@@ -98,7 +98,8 @@ class _Trial(_Opaque):
     _is_plain: bool  # set by `attend`, so a module that never attends raises
 
     def __init__(self, module: Any, cache_name: str, has_cache: bool) -> None:
-        self._module, self._stored = module, None
+        self._module = module
+        self._stored: tuple[Tensor, Tensor] | None = None
         width = next(iter(int8_children(module).values())).in_features
         # The large rows pass any limit that the module sets.
         self._x = trial_input(2, 3, width) * torch.tensor([[0.1], [3], [1e5]])
