@@ -58,7 +58,8 @@ def read_split(folder, split):
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"cannot read {path}: {error}") from None
     except (ValueError, csv.Error):
-        raise SystemExit(f"{path}, line {rows.line_num}: expected two texts and a score") from None
+        expected = "two texts and a score, with commas between"
+        raise SystemExit(f"{path}, line {rows.line_num}: expected {expected}") from None
     if not scores:
         raise SystemExit(f"{path} has no sentences")
     return sentences, scores
