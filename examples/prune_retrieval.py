@@ -135,7 +135,9 @@ def evaluate(arguments):
     dense, exported = load_dense(arguments.model), arguments.out / "model.onnx"
     example = encode(pruned, ["A plane is taking off.", "It rains."])
     ps.onnx.export(Embeddings(pruned), example, exported, output_names=["sentence_embedding"])
-    rivals = dense_int8(Embeddings(dense), dense[0].auto_model.config, example)
+    # onnxruntime's optimizer fuses nothing in a graph that ends by normalizing. Cosines stay equal.
+    parts = torch.nn.Sequential(*(x for x in dense if type(x).__name__ != "Normalize"))
+    rivals = dense_int8(Embeddings(parts), dense[0].auto_model.config, example)
     runs = {**rivals, "Pruned int8, onnxruntime": session_of(exported, ps.onnx.library_path())}
 
     order = sorted(range(len(sentences)), key=lambda n: len(sentences[n]))
