@@ -17,12 +17,12 @@ ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 SLOW := tests/cuda/test_compilation.py tests/compile/test_fullgraph.py tests/ipu/test_build.py \
 	tests/hf/test_pretrained.py tests/models/test_transformers_models.py \
 	tests/serving/test_export.py tests/ipu/test_check_ipu.py tests/hf/test_standard_loaders.py \
-	tests/ipu/test_memory.py
+	tests/ipu/test_memory.py tests/flex/test_compiled.py
 NATIVE := setup.py $(shell find custom_ops/core custom_ops/cpu custom_ops/onnxruntime -name '*.?pp')
 INSTALL := POPSPARSE_DEVELOP=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 .PHONY: demo bench test test-slow test-py38 test-torch test-torch-all test-hf-oldest test-triton-oldest sweep \
-	test-optimum test-cuda test-ipu test-emulated test-package test-clang sanitize wheel docs lint format clean
+	test-optimum test-onnxruntime test-cuda test-ipu test-emulated test-package test-clang sanitize wheel docs lint format clean
 
 demo bench: .venv/built
 	$(BIN)/popsparse $@ $(ARGS)
@@ -42,7 +42,7 @@ test-torch: .venv/built $(TORCH_ENVS)-$(TORCH)/installed
 	export CONDA_PREFIX="$(abspath $(TORCH_ENVS)-$(TORCH))" PYTHONPATH="$(CURDIR)" $(ONE_THREAD) && \
 		"$$CONDA_PREFIX/bin/python" $(PYTEST) \
 		-k '(compil or export or torch_internals) $(WITHOUT:%=and not %)' tests/compile tests/models \
-		tests/formats/test_compiled.py tests/test_torch_internals.py tests/test_transforms.py
+		tests/formats/test_compiled.py tests/flex/test_compiled.py tests/test_torch_internals.py tests/test_transforms.py
 
 test-torch-all:
 	for version in $(TORCHES); do $(MAKE) test-torch TORCH=$$version || exit; done
@@ -65,6 +65,11 @@ test-optimum: .venv-py38/built .venv-py38/optimum/installed
 	export PYTHONPATH="$(CURDIR)/.venv-py38/optimum" $(ONE_THREAD) && \
 		$(OLD_BIN)/python -c 'import optimum, transformers; assert transformers.__version__ == "4.29.2"' && \
 		$(OLD_BIN)/python $(PYTEST) tests/transformers4
+
+# Our declarations against onnxruntime's own header, and the C++ example.
+test-onnxruntime: .venv/built .venv/tools .venv-onnxruntime/installed
+	ONNXRUNTIME_CPP="$(CURDIR)/.venv-onnxruntime" $(ONE_THREAD) \
+		$(BIN)/python -m pytest -q tests/serving/test_cpp.py $(ARGS)
 
 sweep: .venv/built .venv/tools
 	$(ONE_THREAD) PYTHONPATH=tests $(BIN)/python -m hf.sweep $(ARGS)
@@ -129,6 +134,10 @@ clean:
 	$(INSTALL) $(BIN)/pip install -q --no-deps --target $(@D) 'triton==$(OLDEST_TRITON)'
 	touch $@
 
+.venv-onnxruntime/installed:
+	$(CONDA) create -q -y -p "$(abspath $(@D))" -c conda-forge onnxruntime-cpp
+	touch $@
+
 .venv-actionlint/bin/actionlint:
 	$(CONDA) create -q -y -p "$(CURDIR)/.venv-actionlint" -c conda-forge actionlint shellcheck
 
@@ -168,7 +177,8 @@ $(TORCH_ENVS)-%/installed: | .venv/base
 # AddressSanitizer and UndefinedBehaviorSanitizer
 
 KERNEL_TESTS := --targets cpu tests/cpu tests/ops tests/selection tests/layouts/test_sub_block_mask.py \
-	tests/test_torch_features.py tests/serving/test_operators.py
+	tests/test_torch_features.py tests/serving/test_operators.py \
+	tests/serving/test_damaged_models.py tests/flex --ignore tests/flex/test_compiled.py
 
 build/clang/built: SETTINGS := CC=clang CXX=clang++
 build/sanitize/built: SETTINGS := POPSPARSE_SANITIZE=1

@@ -12,6 +12,7 @@ nav:
   - quickstart.md
   - attention.md
   - topk.md
+  - flex.md
   - transformers.md
   - pruning.md
   - deployment.md
