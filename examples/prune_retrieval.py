@@ -1,7 +1,7 @@
 """Prunes a sentence encoder, saves it, loads it in a new process and exports it for onnxruntime.
 
 It prints the Spearman correlation on the STS benchmark (Cer et al., 2017), and the speed beside
-onnxruntime's dense int8. It needs the `hf` extra, `sentence-transformers`, `onnx`, `onnxscript` and
+onnxruntime's dense int8. It needs the `hf` and `onnx` extras, `sentence-transformers` and
 `onnxruntime`, and downloads the model. The folder is `data` of
 https://github.com/PhilipMay/stsb-multi-mt. Pruning reads the training sentences, and no scores.
 
