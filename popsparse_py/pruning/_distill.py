@@ -88,9 +88,8 @@ def distill(
 
     Returns:
         A report like that of `sparsify`. It also has `compare`, the result of `ps.compare` with the
-            dense model; `is_held_out`, which is False if that had to use training data;
-            and `share_of_bytes`, the whole model's size over what it
-            was.
+            dense model; `is_held_out`, which is False if that had to use training data; and
+            `share_of_bytes`, the whole model's size over what it was.
 
     Raises:
         ValueError: If there is no layer to prune, if the model cannot run on the first batch, or

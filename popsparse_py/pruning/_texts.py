@@ -76,7 +76,7 @@ class TextEncoder:
         for first in itertools.islice(items, 1):
             items = itertools.chain([first], items)
             is_collated = isinstance(source, DataLoader) and source.batch_sampler is not None
-            if not _starts_with_text(first):
+            if isinstance(first, Texts) or not _starts_with_text(first):
                 yield from items
             elif is_collated or not _is_example(first):
                 in_columns = is_collated and getattr(source, "collate_fn", None) is default_collate

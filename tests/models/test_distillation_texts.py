@@ -101,6 +101,13 @@ def test_each_text_is_either_trained_on_or_held_out(form, texts, tokenizer):
     assert trained | tested == set(map(tuple, tokenizer(texts)["input_ids"]))
 
 
+def test_a_held_out_batch_of_two_texts_is_no_pair(tokenizer):
+    model = build()
+    _, tested = watch(model)
+    quick(model, TEXTS[4:], tokenizer=tokenizer, batch_size=2, held_out=TEXTS[:4])
+    assert tested == set(map(tuple, tokenizer(TEXTS[:4])["input_ids"]))
+
+
 def test_the_order_of_the_texts_does_not_matter(tokenizer):
     model = build()
     twin = copy.deepcopy(model)
