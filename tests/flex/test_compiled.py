@@ -46,6 +46,7 @@ def in_place(t, s, b, h, i, j):
         lambda t, s, b, h, i, j: 3 * torch.tanh(s / 3) - t[h, 0] * (i - j).abs(),
         lambda t, s, b, h, i, j: torch.where(j == 2, -torch.inf, s * t[h, abs(i - j)]),
         lambda t, s, b, h, i, j: s + torch.dot(t[:, i], t[..., j]) * t[:, j].sum(),
+        lambda t, s, b, h, i, j: s * t[h, j % (i - j + 20)] + 9 // (h + (h == 0) * (j + 1)),
         in_place,
     ],
 )

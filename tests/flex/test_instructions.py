@@ -22,6 +22,7 @@ from support.score_mods import pick
 BATCH, HEADS, LENGTH = 2, 2, 150
 TABLE = torch.randn(BATCH, HEADS, 2 * LENGTH, generator=torch.Generator().manual_seed(0))
 IDS = torch.arange(LENGTH) * 7 % 5
+CENTRES = torch.tensor([0.3, 300.7], dtype=torch.bfloat16)
 LOWEST = torch.finfo(torch.float32).min
 
 INTERPRETED = [
@@ -47,6 +48,8 @@ IN_CHUNKS = [
     lambda s, b, h, i, j: s + ((i + j) * 0.25).long() % 3,
     lambda s, b, h, i, j: s + (i + j).to(torch.int8) / 99,
     lambda s, b, h, i, j: torch.add(s, s, alpha=2),
+    lambda s, b, h, i, j: s + (i + CENTRES[h] - j) / 2,
+    lambda s, b, h, i, j: s + (CENTRES[h] > i + j + 150),
 ]
 
 
@@ -88,6 +91,11 @@ def test_any_layout(seed):
     shape = pick(1, HEADS), pick(9, 64, LENGTH), pick(1, 70, LENGTH)
     mask = (torch.rand(shape) < pick(0.01, 0.5, 1)).tril(pick(-20, 0, LENGTH)).triu(pick(-99, -30))
     check(pick(*INTERPRETED[:4]), mask, block=pick(4, 64, (16, 5)))
+
+
+def test_a_table_may_divide_by_zero_at_a_masked_key():
+    mask = torch.ones(LENGTH, LENGTH, dtype=torch.bool) & (IDS > 0)
+    check(lambda s, b, h, i, j: s * (4 // IDS[j]), mask)
 
 
 def test_faults_are_left_to_the_chunks(in_chunks):

@@ -135,6 +135,16 @@ def test_an_index_may_be_out_of_range_only_where_masked(backend):
             ps.attention(q, q, q, WINDOW, score_mod=mod)
 
 
+def test_an_integer_divisor_may_be_zero_only_where_masked(backend):
+    ends, ids = torch.tensor([0, 7, LENGTH]), (torch.arange(LENGTH) >= 7).long()
+    check(lambda s, b, h, i, j: s + j % (ends[ids[i] + 1] - ends[ids[i]]))  # a document's length
+    check(lambda s, b, h, i, j: s + 9 // (i - j + 1))
+    check(lambda s, b, h, i, j: s * torch.div(j, i - j + 1, rounding_mode="trunc"))
+    q = random(*SHAPE)
+    with pytest.raises(ZeroDivisionError, match="divides an integer by zero"):
+        ps.attention(q, q, q, WINDOW, score_mod=lambda s, b, h, i, j: s + 9 % (i - j - 1))
+
+
 def test_a_masked_nan_has_no_effect(backend):
     q, k, v = (random(*SHAPE) for _ in range(3))
     pattern, spoilt = WINDOW & ~P.from_function(lambda i, j: j == 3), torch.arange(LENGTH) == 3

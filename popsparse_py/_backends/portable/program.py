@@ -37,6 +37,8 @@ _POINTWISE = frozenset(
     [*_FILLS, *_UNTAGGED.split(), *[side + x for x in _OPERATORS.split() for side in ("", "r")]]
 )
 _EXTREMES = ("max", 2), ("min", 2)  # which are pointwise with so many tensors
+_DIVISIONS = "div divide floordiv ifloordiv floor_divide mod imod remainder fmod"
+_DIVISORS = {**dict.fromkeys(_DIVISIONS.split(), 1), "rfloordiv": 0, "rmod": 0}  # their places
 
 
 class Step(NamedTuple):
@@ -72,6 +74,11 @@ def name_of(function: Any) -> str:
 def updates_in_place(function: Any) -> bool:
     name = name_of(function)
     return name in _UPDATES or (name.endswith("_") and not name.endswith("__"))
+
+
+def is_divisor(function: Any, place: int) -> bool:
+    """Whether the function divides by its argument at this place."""
+    return _DIVISORS.get(name_of(function).strip("_")) == place
 
 
 @functools.lru_cache(1024)
@@ -161,9 +168,9 @@ class Program(NamedTuple):
     ) -> Tensor:
         """The result for `INPUTS` of one rank, which broadcast.
 
-        Where `masked()` is true, an index may be out of range, and no captured tensor gets a
-        gradient. Given `lookups`, differentiable lookups are listed there, since autograd would
-        make each a gradient of the whole tensor.
+        Where `masked()` is true, an index may be out of range, a divisor may be zero, and no
+        captured tensor gets a gradient. Given `lookups`, differentiable lookups are listed there,
+        since autograd would make each a gradient of the whole tensor.
         """
         return _Evaluation(self, inputs, masked, lookups).result()
 
@@ -223,6 +230,9 @@ class _Evaluation:
             return found if step.output < 0 else found[step.output]
 
         is_scalar = step.size < 0 and all(x.dim() == self._rank for x in tensors)
+        if is_scalar and not step.dtype.is_floating_point:
+            divisors = [x for n, x in enumerate(step.args) if is_divisor(step.function, n)]
+            tensors = [self._nonzero(x) if y in divisors else x for x, y in zip(tensors, operands)]
         if is_scalar and _is_pointwise(step.function, len(tensors)):
             self._shielded.add(value)
             return call(*map(self._shield, operands, tensors))
@@ -235,6 +245,18 @@ class _Evaluation:
         if name in self._shielded or not (x.is_floating_point() and non_finite.may_need_grad([x])):
             return x
         return without_gradient(x, self._masked())
+
+    def _nonzero(self, divisor: Tensor) -> Tensor:
+        if not non_finite.can_branch(divisor) or divisor.all():
+            return divisor
+        zeros = divisor == 0
+        if self._unmasked(zeros).any():
+            raise ZeroDivisionError("the function divides an integer by zero")
+        return divisor.masked_fill(zeros, 1)
+
+    def _unmasked(self, flags: Tensor) -> Tensor:
+        masked = self._masked()
+        return flags if masked is None else flags & ~masked
 
     def _look_up(self, step: Step) -> Tensor:
         name, *picks = step.args
@@ -264,8 +286,7 @@ class _Evaluation:
         if not tracing.running_on_ipu():
             low, high = map(int, torch.aminmax(index)) if index.numel() else (0, 0)
             if low < -size or high >= size:
-                masked, outside = self._masked(), (index < -size) | (index >= size)
-                faults = outside if masked is None else outside & ~masked
+                faults = self._unmasked((index < -size) | (index >= size))
                 if faults.any():
                     raise IndexError(
                         f"index {int(index.expand(faults.shape)[faults][0])} is out of bounds for "

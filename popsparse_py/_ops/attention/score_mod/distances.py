@@ -27,6 +27,7 @@ from ...._layout.index import BlockIndex
 
 SIGNS = {"add": (1, 1), "radd": (1, 1), "sub": (1, -1), "rsub": (-1, 1), "neg": (-1,)}
 SIGNS.update(iadd=(1, 1), isub=(1, -1), float=(1,), double=(1,))
+HALF = torch.float16, torch.bfloat16
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 _SLOTS_AT_ONCE = 2**22
 
@@ -49,7 +50,7 @@ def _next_drift(step: Step, known: dict[Argument, int]) -> int | None:
     if all(drift(x, known) == 0 for x in step.tensors()):
         return 0
     own: list[Any] = [drift(x, known) for x in step.args]
-    if None in own or step.kwargs:
+    if None in own or step.kwargs or step.dtype in HALF:  # which would round a position
         return None
     if step.name in _COMPARISONS:
         return 0 if own[0] == own[1] else None

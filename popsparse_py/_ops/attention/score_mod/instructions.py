@@ -70,7 +70,7 @@ def translate(program: Program, q: Tensor, index: BlockIndex) -> list[Instructio
     """Returns None if it cannot. An index out of range makes the score NaN."""
     try:
         return _Translation(program, q, index).finish()
-    except (_Unsupported, IndexError):  # a table also covers positions that are masked
+    except (_Unsupported, IndexError, ZeroDivisionError):  # a table covers masked positions too
         return None
 
 
@@ -126,6 +126,12 @@ class _Translation:
             return self._value(argument)
         return self._program.numbers[content] if kind == NUMBER else content
 
+    def _dtype(self, name: Argument) -> torch.dtype | None:
+        """None for an input."""
+        if name[0] == CAPTURED:
+            return self._program.tensors[name[1]].dtype
+        return self._graph.steps[name].dtype if name in self._graph.steps else None
+
     def _value(self, name: Argument) -> _Value:
         if name not in self._values:
             self._values[name] = (
@@ -162,6 +168,8 @@ class _Translation:
                 return _bounded(self._emit(Op.UNEQUAL, x, 0), 1)
             _require(is_float or x.bound is not None)
             return _Value(x.place, None if is_float else x.bound)
+        if step.dtype is torch.bool:  # a comparison in half precision rounds its other side
+            _require(not any(self._dtype(x) in distances.HALF for x in step.tensors()))
         args = [self._argument(x) for x in step.args]
         named = {key: self._argument(x) for key, x in step.kwargs}
         if name == "clamp":

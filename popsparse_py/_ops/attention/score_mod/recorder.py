@@ -16,6 +16,7 @@ from ...._backends.portable.program import (
     VALUE,
     Argument,
     Program,
+    is_divisor,
     name_of,
     updates_in_place,
 )
@@ -126,7 +127,14 @@ class Recorder(TorchFunctionMode):
 
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         args = [self._on_device(x) for x in args]
-        results = function(*args, **kwargs)
+        # Only the result's shape and dtype matter, and the example's divisor may be zero.
+        examples = [
+            torch.ones_like(x)
+            if is_divisor(function, n) and self._is_traced(x) and not x.is_floating_point()
+            else x
+            for n, x in enumerate(args)
+        ]
+        results = function(*examples, **kwargs)
         if isinstance(results, Tensor):
             self._add(function, args, kwargs, -1, results)
         elif isinstance(results, (tuple, list)):
