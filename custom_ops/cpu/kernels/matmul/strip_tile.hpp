@@ -48,7 +48,7 @@ template <class Kind, int Height, class W = typename Kind::Word, class Sum = Sum
 POPSPARSE_INLINE void multiplyStripTile(const typename Strips<Kind>::Strip &strip, Range steps,
                                         const W *panel, Range rows, const StripResults &results) {
   constexpr int lanes = kLanes<Sum>, vectors = StripTile::kVectors;
-  constexpr auto eachLane = std::make_index_sequence<lanes>{};
+  [[maybe_unused]] constexpr auto eachLane = std::make_index_sequence<lanes>{};
   constexpr Index lookAhead = 48 * kStripSize; // a model's weights come from L3, at best
   Vec<Sum> sums[Height][vectors] = {};
   const W *weights = strip.weights + steps.begin * kStripSize;

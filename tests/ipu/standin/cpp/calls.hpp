@@ -43,7 +43,8 @@ inline std::size_t ceilDiv(std::size_t a, std::size_t b) { return (a + b - 1) / 
 /// Counts a call, and adds the step in which `compute` fills `out`.
 inline void addCall(const std::string &name, poplar::program::Sequence &prog,
                     const std::vector<poplar::Tensor> &operands, const poplar::Tensor &out,
-                    std::function<Values()> compute, std::function<Load()> scratch = {}, std::function<void(Traffic &)> exchange = {}) {
+                    std::function<Values()> compute, std::function<Load()> scratch = {},
+                    std::function<void(Traffic &)> exchange = {}) {
   for (const poplar::Tensor &operand : operands)
     require(operand.numElements(), name + " of an empty tensor");
   requireWriteable(out);

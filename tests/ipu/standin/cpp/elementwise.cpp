@@ -223,8 +223,9 @@ void addMap(Graph &graph, const Expr &root, const Tensors &inputs, const Tensor 
       if (input.numElements() < out.numElements() || !lieTogether(input, out))
         traffic.addOperand(broadcastTo(input, out.shape()), out);
   };
-  addCall("map", prog, inputs, out, compute,
-          [=, &graph] { return copiesFor(graph, root, inputs, out); }, exchange);
+  addCall(
+      "map", prog, inputs, out, compute,
+      [=, &graph] { return copiesFor(graph, root, inputs, out); }, exchange);
 }
 
 // One operation at a time, each with a result of its own, or else in `target`.

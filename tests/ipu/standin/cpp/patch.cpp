@@ -18,7 +18,8 @@ Patch narrowed(Patch patch, size_t axis, size_t first, size_t count) {
 }
 
 // An axis that returns to its column after `period` steps becomes two, between a head and a tail.
-void splitPeriods(const Patch &patch, size_t axis, size_t head, size_t period, const UsePatch &use) {
+void splitPeriods(const Patch &patch, size_t axis, size_t head, size_t period,
+                  const UsePatch &use) {
   const Patch::Axis whole = patch.axes[axis];
   const size_t periods = (whole.size - head) / period, end = head + periods * period;
   if (head)

@@ -258,7 +258,8 @@ const char *standin_footprints() {
       for (const auto &output : body->device.outputs)
         outputs.push_back(output.second);
       const auto found = standin::footprintOf(body->device.graph, body->program, outputs);
-      out << "(\"" << key << "\"," << found.temporaries << "," << found.steps << "," << found.pieces << "),";
+      out << "(\"" << key << "\"," << found.temporaries << "," << found.steps << "," << found.pieces
+          << "),";
     }
     out << "]";
   });

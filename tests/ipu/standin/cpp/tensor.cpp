@@ -48,7 +48,9 @@ Tensor::Tensor(Variable &variable, Shape shape) {
       cells.push_back(&cell);
     return cells;
   };
-  const auto trace = [&variable](const Patch &patch, const Tracer &tracer) { tracer(variable, patch); };
+  const auto trace = [&variable](const Patch &patch, const Tracer &tracer) {
+    tracer(variable, patch);
+  };
   *this = {variable.type, std::move(shape), {list, trace, {&variable}, false, &variable}};
 }
 
@@ -210,7 +212,9 @@ Tensor concat(const std::vector<Tensor> &parts, unsigned axis) {
   };
   view.trace = [parts, starts](const Patch &patch, const Tracer &tracer) {
     const size_t length = starts.back();
-    const auto after = [&](size_t at) { return std::upper_bound(starts.begin(), starts.end(), at); };
+    const auto after = [&](size_t at) {
+      return std::upper_bound(starts.begin(), starts.end(), at);
+    };
     cut(
         patch, length, [&](size_t column) { return *after(column); },
         [&](const Patch &own) {
