@@ -17,7 +17,8 @@ ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 SLOW := tests/cuda/test_compilation.py tests/compile/test_fullgraph.py tests/ipu/test_build.py \
 	tests/hf/test_pretrained.py tests/models/test_transformers_models.py \
 	tests/serving/test_export.py tests/ipu/test_check_ipu.py tests/hf/test_standard_loaders.py \
-	tests/ipu/test_memory.py tests/flex/test_compiled.py
+	tests/ipu/test_memory.py tests/flex/test_compiled.py tests/models/test_distillation_texts.py \
+	tests/models/test_distillation_torchrun.py
 NATIVE := setup.py $(shell find custom_ops/core custom_ops/cpu custom_ops/onnxruntime -name '*.?pp')
 INSTALL := POPSPARSE_DEVELOP=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
