@@ -1,7 +1,8 @@
 """Measures `ps.hf.optimize` against the float32 model for quality, and against OpenVINO for speed.
 
-It needs the `hf` extra, and downloads the model. OpenVINO's columns need `openvino-genai`, and
-folders from its exporter, which needs transformers 4.57 and so an environment of its own:
+It needs the `hf` extra, and downloads the model. An encoder gets OpenVINO's rows when `openvino` and
+`nncf` are installed. A decoder needs `openvino-genai`, and folders from `optimum-intel`'s exporter,
+which needs transformers 4.57 and so an environment of its own:
 
     optimum-cli export openvino -m HuggingFaceTB/SmolLM2-135M-Instruct --weight-format int8 ov-int8
     python examples/hf_optimize.py --openvino ov-int8 --openvino ov-fp16
@@ -9,6 +10,7 @@ folders from its exporter, which needs transformers 4.57 and so an environment o
 """
 
 import argparse
+import importlib.util
 import inspect
 import math
 import pathlib
@@ -144,18 +146,26 @@ def memory(args):
             )
 
 
-def openvino_encoder(folder, threads):
-    import openvino
+class HiddenStates(torch.nn.Module):
+    """An encoder that takes and returns tensors, as OpenVINO's tracing needs."""
 
-    model = openvino.compile_model(
-        folder / "openvino_model.xml", "CPU", {"INFERENCE_NUM_THREADS": threads}
-    )
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
 
-    def run(ids):
-        inputs = {"input_ids": ids.numpy(), "attention_mask": torch.ones_like(ids).numpy()}
-        return [torch.from_numpy(model(inputs)[0])]
+    def forward(self, input_ids):
+        return self.model(input_ids)[:1]
 
-    return run
+
+def openvino_encoders(args):
+    from openvino_baseline import calibrated_int8, floats
+
+    model, ids = HiddenStates(load(args, kind=AutoModel)), encode(args)[1]["argparse.py"]
+    samples = [{"input_ids": x[None]} for x in torch.tensor(ids).split(512)]
+    runs = {"floats": floats(model, samples[0]), "int8": calibrated_int8(model, samples)}
+    return {
+        f"OpenVINO {name}": lambda ids, run=run: [run(input_ids=ids)] for name, run in runs.items()
+    }
 
 
 def encoder(args):
@@ -165,7 +175,7 @@ def encoder(args):
         "bfloat16 sdpa": load(args, torch.bfloat16, AutoModel),
         "optimize": optimized(args, AutoModel),
         "optimize(int8=False)": optimized(args, AutoModel, int8=False),
-        **{f"OpenVINO {x.name}": openvino_encoder(x, args.threads) for x in args.openvino},
+        **(openvino_encoders(args) if importlib.util.find_spec("nncf") else {}),
     }
     ids = torch.tensor([encode(args)[1]["Compound statements"]])
     for model in models.values():

@@ -1,4 +1,7 @@
-"""What the pruning examples compare with: a dense encoder in OpenVINO, calibrated by NNCF."""
+"""What the examples compare with: a dense encoder in OpenVINO, in floats or calibrated by NNCF.
+
+Each function returns one from the model's inputs to its first output, on torch's number of threads.
+"""
 
 import warnings
 
@@ -9,16 +12,25 @@ import torch
 NAME = "Dense int8, OpenVINO"
 
 
+def floats(model, example):
+    """OpenVINO computes in bfloat16 where the processor has instructions for it."""
+    return _compiled(_converted(model, example))
+
+
 def calibrated_int8(model, batches):
-    """A function from the model's inputs to its first output, on as many threads as torch has."""
+    graph, data = _converted(model, batches[0]), nncf.Dataset(batches, _arrays)
+    kind = nncf.ModelType.TRANSFORMER
+    return _compiled(nncf.quantize(graph, data, model_type=kind, subset_size=len(batches)))
+
+
+def _converted(model, example):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        sizes = [(name, [-1, -1]) for name in batches[0]]
-        graph = openvino.convert_model(model.eval(), example_input=batches[0], input=sizes)
-    data = nncf.Dataset(batches, _arrays)
-    graph = nncf.quantize(
-        graph, data, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(batches)
-    )
+        sizes = [(name, [-1, -1]) for name in example]
+        return openvino.convert_model(model.eval(), example_input=example, input=sizes)
+
+
+def _compiled(graph):
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     request = openvino.Core().compile_model(graph, "CPU", settings).create_infer_request()
     return lambda **batch: torch.from_numpy(request.infer(_arrays(batch))[0])
