@@ -171,7 +171,7 @@ def _pool_as_rows(k: Tensor, v: Tensor, given: Any) -> tuple[Tensor, Tensor, Lay
         layout = layout_of(given, pitch)
     except RepeatedPage:  # so each use gets a copy of its own
         listed = given.block_table.long().clamp(0, pages - 1).to(k.device)
-        table = torch.arange(listed.numel()).view(listed.shape)
+        table = torch.arange(listed.numel(), device="cpu").view(listed.shape)
         k, v, pitch = k[listed.flatten()], v[listed.flatten()], size
         layout = layout_of(given._replace(block_table=table, keys=listed.numel()), size)
     if pitch == size:

@@ -98,6 +98,14 @@ def test_a_table_may_divide_by_zero_at_a_masked_key():
     check(lambda s, b, h, i, j: s * (4 // IDS[j]), mask)
 
 
+@pytest.mark.parametrize("mod", INTERPRETED)
+def test_the_default_device_has_no_effect(mod):
+    q = torch.randn(BATCH, HEADS, LENGTH, 16)
+    with torch.device("meta"):
+        found = ps.attention(q, q, q, P.causal(), score_mod=mod)
+    assert torch.equal(found, ps.attention(q, q, q, P.causal(), score_mod=mod))
+
+
 def test_faults_are_left_to_the_chunks(in_chunks):
     q = torch.randn(BATCH, HEADS, LENGTH, 16)
     spoilt, mod = q.index_fill(2, torch.tensor([LENGTH - 1]), math.nan), INTERPRETED[0]

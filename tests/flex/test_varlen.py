@@ -122,6 +122,15 @@ def test_offsets_and_tables_that_change_in_place():
         dense.assert_close(found, each_alone(q, ends.diff().tolist(), own, (-1, -1)), 10)
 
 
+def test_a_page_may_repeat_under_another_default_device():
+    q, pool, ends = random(2, 2, 4), random(2, 3, 4, 2, 4), offsets([2])
+    settings = {"block_table": torch.tensor([[1, 1]]), "seqused_k": torch.tensor([7])}
+    with torch.device("meta"):
+        found = varlen_attn(q, *pool, ends, None, 2, 7, return_aux=WITH_LSE, **settings)
+    own = [pool[:, [1, 1]].flatten(1, 2)[:, :7]]
+    dense.assert_close(joined(*found), each_alone(q, [2], own, (-1, -1)), 10)
+
+
 def test_no_sequences():
     q = torch.ones(0, 2, 4)
     assert varlen_attn(q, q, q, offsets([]), offsets([]), 0, 0).shape == q.shape

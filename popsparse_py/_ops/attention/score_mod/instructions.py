@@ -8,6 +8,7 @@ exactly. A program that needs anything else runs in chunks.
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from typing import Any, Callable, NamedTuple
 
@@ -147,11 +148,11 @@ class _Translation:
             found = distances.tabulate(part, self._q, self._index).flip(1)[None, :, None]
             found = torch.nn.functional.pad(found, (_PADDING, _PADDING))
         else:
-            is_by_key = kind == Op.BY_KEY
-            own = torch.arange(keys if is_by_key else queries + _PADDING)
+            is_by_key, arange = kind == Op.BY_KEY, functools.partial(torch.arange, device="cpu")
+            own = arange(keys if is_by_key else queries + _PADDING)
             own = (own if is_by_key else own.clamp_(max=queries - 1)).view(1, 1, 1, -1)
-            b, h = torch.arange(batch).view(-1, 1, 1, 1), torch.arange(heads).view(1, -1, 1, 1)
-            found = part.run([torch.zeros(1, 1, 1, 1, dtype=torch.float32), b, h, own, own])
+            b, h = arange(batch).view(-1, 1, 1, 1), arange(heads).view(1, -1, 1, 1)
+            found = part.run([own.new_zeros(1, 1, 1, 1, dtype=torch.float32), b, h, own, own])
             _require(found.dim() == 4)
             found = found if is_by_key else found.expand(-1, -1, -1, own.shape[3])
         assert kind is not None
