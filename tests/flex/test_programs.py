@@ -82,6 +82,18 @@ def test_vectors(backend):
     check(unpacking, [a, c], reference)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_tensor_may_stand_for_a_number(backend):
+    table, limit = random(LENGTH), torch.tensor(0.25, dtype=torch.float64)
+    check(lambda s, b, h, i, j: s.masked_fill(i + j == 9, table[0]), [table])
+    check(lambda s, b, h, i, j: s.clamp(-0.5, limit) + functional.leaky_relu(s, limit))
+    check(
+        lambda s, b, h, i, j: s.masked_fill_(i + j > 9, table[j]) + table[h].masked_fill(i > j, s),
+        [table],
+        lambda s, b, h, i, j: (t := table[j].where(i + j > 9, s)) + t.where(i > j, table[h]),
+    )
+
+
 def test_updates_of_its_own_values(backend):
     table = random(LENGTH)
 

@@ -6,6 +6,7 @@ positions, of size 1 where it does not vary. So what reads the head alone is com
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any, Callable, Iterator, NamedTuple, Sequence, Tuple
 
@@ -89,6 +90,13 @@ def _is_pointwise(function: Any, operands: int) -> bool:
     op: Any = getattr(torch.ops.aten, name, None) if name else None
     overloads = op.overloads() if callable(getattr(op, "overloads", None)) else ()
     return any(torch.Tag.pointwise in getattr(op, x).tags for x in overloads)
+
+
+def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
+    """torch's own takes only one value for all positions."""
+    if isinstance(value, Tensor):
+        return torch.where(mask, value.to(input.dtype), input)
+    return input.masked_fill(mask, value)
 
 
 class Graph(NamedTuple):
@@ -226,7 +234,7 @@ class _Evaluation:
             kwargs = {name: self._fill(x, by_name) for name, x in step.kwargs}
             if updates_in_place(step.function) or kwargs.get("inplace"):
                 args[0] = torch.broadcast_tensors(args[0], *own)[0].clone()
-            found = step.function(*args, **kwargs)
+            found = (_masked_fill if step.name == "masked_fill" else step.function)(*args, **kwargs)
             return found if step.output < 0 else found[step.output]
 
         is_scalar = step.size < 0 and all(x.dim() == self._rank for x in tensors)
@@ -234,8 +242,11 @@ class _Evaluation:
             divisors = [x for n, x in enumerate(step.args) if is_divisor(step.function, n)]
             tensors = [self._nonzero(x) if y in divisors else x for x, y in zip(tensors, operands)]
         if is_scalar and _is_pointwise(step.function, len(tensors)):
-            self._shielded.add(value)
-            return call(*map(self._shield, operands, tensors))
+            # torch takes a 0-d tensor for a number, as in `clamp(x, 0, limit)`, but no larger one.
+            with contextlib.suppress(TypeError):
+                found = call(*map(self._shield, operands, tensors))
+                self._shielded.add(value)
+                return found
         if step.name == "dot" and len(tensors) == 2:  # a matrix product, with nothing expanded
             return torch.einsum("...n,...n->...", *tensors)
         return _mapped(call, self._rank, *tensors)
