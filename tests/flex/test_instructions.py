@@ -47,6 +47,7 @@ IN_CHUNKS = [
     lambda s, b, h, i, j: s + ((i + j) & 3),
     lambda s, b, h, i, j: s + ((i + j) * 0.25).long() % 3,
     lambda s, b, h, i, j: s + (i + j).to(torch.int8) / 99,
+    lambda s, b, h, i, j: s + (i + j).masked_fill(i > j, 2.5) % 3,
     lambda s, b, h, i, j: torch.add(s, s, alpha=2),
     lambda s, b, h, i, j: s + (i + CENTRES[h] - j) / 2,
     lambda s, b, h, i, j: s + (CENTRES[h] > i + j + 150),

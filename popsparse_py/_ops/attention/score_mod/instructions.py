@@ -225,7 +225,7 @@ def _bounded(x: _Value, bound: float | None) -> _Value:
 
 def _integer_bound(name: str, args: list[Any]) -> float:
     bounds: list[Any] = [x.bound if isinstance(x, _Value) else abs(x or 0) for x in args]
-    _require(None not in bounds)
+    _require(None not in bounds and not any(isinstance(x, float) for x in args))  # no truncation
     if name in _OF_INTEGERS:
         _require(type(args[1]) is int and args[1] != 0 and max(bounds) <= _EXACT_QUOTIENT)
         return bounds[1] if name in ("remainder", "mod") else bounds[0]
