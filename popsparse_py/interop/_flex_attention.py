@@ -76,7 +76,7 @@ def flex_attention(
     check_heads(q.shape[1], k.shape[1], enable_gqa)
     if return_lse and return_aux is not None:
         raise ValueError("pass return_lse or return_aux, not both")
-    wants_lse = bool(return_lse if return_aux is None else return_aux.lse)
+    wants_lse = bool(return_lse) or requests_lse(return_aux)
     options = checks.plain_options(q, k, scale, wants_lse)
     mask = _FULL if block_mask is None else _layout(block_mask, q, k)
     program = None if score_mod is None else trace.score_mod(score_mod, q, k)
@@ -97,6 +97,12 @@ def check_heads(heads: int, kv_heads: int, enable_gqa: bool) -> None:
         raise ValueError(
             f"query has {heads} heads and key has {kv_heads}: pass enable_gqa=True to share them"
         )
+
+
+def requests_lse(return_aux: Any) -> bool:
+    if return_aux is not None and not hasattr(return_aux, "lse"):
+        raise TypeError(f"return_aux must be an AuxRequest or None, got {return_aux!r}")
+    return return_aux is not None and bool(return_aux.lse)
 
 
 def _layout(block_mask: Any, q: Tensor, k: Tensor) -> Any:

@@ -16,7 +16,7 @@ from .._ops.attention import checks as attention_checks
 from .._ops.attention.offsets import FROM_ZERO
 from .._utils import checks
 from ..layout import Layout
-from ._flex_attention import check_heads
+from ._flex_attention import check_heads, requests_lse
 from ._sequences import RepeatedPage, Sequences, layout_of
 
 _FEW_QUERIES = 16  # up to which sequences of equal length are batch elements, as in decoding
@@ -87,7 +87,7 @@ def varlen_attn(
     is_batch = count > 1 and 0 < max_q <= _FEW_QUERIES and count * max_q == query.shape[0]
     sizes = query.shape[0], key.shape[0], key.shape[1] if is_paged else 0, count if is_batch else 1
     given = Sequences(*tables, max_q, max_k, *window, *sizes)
-    wants_lse = return_aux is not None and bool(return_aux.lse)
+    wants_lse = requests_lse(return_aux)
     scale = (query.shape[2] or 1) ** -0.5 if scale is None else checks.real("scale", scale)
     results = _run(query, key, value, scale, wants_lse, given)
     return tuple(results) if wants_lse else results[0]
@@ -97,7 +97,7 @@ def _check_operands(query: Tensor, key: Tensor, value: Tensor, is_paged: bool) -
     for name, x in ("query", query), ("key", key), ("value", value):
         checks.tensor(name, x)
     if query.dim() != 3 or key.dim() != 3 + is_paged:
-        form = "[pages, page size, heads, head_dim]" if is_paged else "the same"
+        form = "[pages, page size, heads, head_dim]" if is_paged else "too, without a block_table"
         rule = f"query must be [tokens, heads, head_dim], and key {form}"
     elif key.shape[:-1] != value.shape[:-1] or key.shape[-1] != query.shape[2]:
         rule = "key must have the head dimension of query, and value the tokens and heads of key"

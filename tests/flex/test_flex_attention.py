@@ -231,6 +231,8 @@ def test_bad_arguments():
     q = torch.randn(SHAPE)
     with pytest.raises(ValueError, match="enable_gqa=True"):
         flex_attention(q, q[:, :2], q[:, :2])
+    with pytest.raises(TypeError, match="return_aux must be an AuxRequest"):
+        flex_attention(q, q, q, return_aux=True)
     with pytest.raises(ValueError, match="not both"):
         flex_attention(q, q, q, return_lse=True, return_aux=types.SimpleNamespace(lse=True))
 

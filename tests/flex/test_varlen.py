@@ -167,6 +167,8 @@ PAGED = {"key": torch.ones(3, 4, 2, 8), "value": torch.ones(3, 4, 2, 8), "sequse
         ({"cu_seq_q": [0.0, 2.0, 6.0]}, "must hold integers"),
         ({"max_q": 3}, "max_q is 3, but a sequence has 4"),
         ({"seqused_k": [3, 4]}, r"seqused_k\[0\] is 3, but cu_seq_k gives it 0 to 2"),
+        ({"return_aux": True}, "return_aux must be an AuxRequest or None, got True"),
+        ({**PAGED}, "without a block_table"),
         ({"window_size": (-2, 0)}, "window_size"),
         ({"query": torch.ones(6, 4, 8)}, "enable_gqa"),
         ({"query": torch.ones(1, 6, 2, 8)}, r"query must be \[tokens"),
