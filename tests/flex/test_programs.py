@@ -252,6 +252,13 @@ def test_what_is_refused(mod, error, message):
         ps.attention(q, q, q, WINDOW, score_mod=mod)
 
 
+def test_a_slice_by_a_position_is_refused():
+    q, table = torch.randn(SHAPE), torch.ones(99)
+    message = "must not slice" if versions.HAS_INDEXING_IN_MODES else "calls __index__"
+    with pytest.raises(ValueError, match=message):
+        ps.attention(q, q, q, WINDOW, score_mod=lambda s, b, h, i, j: s * table[i : i + 2].sum())
+
+
 def test_positions_need_an_offset_if_the_lengths_differ():
     q, k = torch.randn(1, 1, 2, 4), torch.randn(1, 1, 5, 4)
     ps.attention(q, k, k, P.full(), score_mod=lambda s, b, h, i, j: s.sin())

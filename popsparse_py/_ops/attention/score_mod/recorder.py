@@ -97,6 +97,8 @@ class Recorder(TorchFunctionMode):
         return x
 
     def _is_traced(self, x: Any) -> bool:
+        if isinstance(x, slice):
+            return self._is_traced(unboxed([x.start, x.stop, x.step]))
         if isinstance(x, (tuple, list)):
             return any(self._is_traced(item) for item in x)
         return isinstance(x, Tensor) and _position(x, self._values) >= 0
@@ -154,6 +156,11 @@ class Recorder(TorchFunctionMode):
     def _index(self, source: Tensor, index: Any) -> Tensor:
         """As in torch, the integers select first, and the rest of the index applies to that."""
         items = index if isinstance(index, tuple) else (index,)
+        if self._is_traced([x for x in items if isinstance(x, slice)]):
+            raise ValueError(
+                f"{self.name} must not slice by its arguments: it runs on many scores at once. "
+                "Write x[i + torch.arange(n)] for x[i : i + n]"
+            )
         taking = [x for x in items if x is not None]
         dims, shift = [], 0
         for n, item in enumerate(taking):
