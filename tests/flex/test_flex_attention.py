@@ -214,7 +214,6 @@ def listing(counts, columns):
         (lambda: torch.ones(LENGTH, LENGTH), TypeError, "must be a BlockMask"),
         (lambda: block_mask(causal, length=41), ValueError, "made for 41 queries"),
         (lambda: block_mask(causal, heads=2), ValueError, "2 for its heads, but query has 4"),
-        (lambda: block_mask(causal)[0], RuntimeError, "sliced"),
         (lambda: listing([1], [[0, 1]]), ValueError, "must list 2 block rows"),
         (lambda: listing([1, 3], [[0, 1], [0, 1]]), ValueError, "kv_num_blocks"),
         (lambda: listing([1, 2], [[0, 1], [0, 2]]), ValueError, "kv_indices"),
@@ -225,6 +224,15 @@ def test_bad_masks(mask, error, message):
     q = torch.randn(SHAPE)
     with pytest.raises(error, match=message):
         flex_attention(q, q, q, block_mask=mask())
+
+
+def test_a_sliced_mask_has_lost_its_function():
+    q, mask = torch.randn(SHAPE), block_mask(causal)[0]
+    if mask.mask_mod is flex.noop_mask:  # older versions of torch keep all of each listed block
+        torch.testing.assert_close(flex_attention(q, q, q, None, mask), expected(q, flex.noop_mask))
+    else:
+        with pytest.raises(RuntimeError, match="sliced"):
+            flex_attention(q, q, q, None, mask)
 
 
 def test_bad_arguments():
