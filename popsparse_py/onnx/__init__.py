@@ -72,15 +72,20 @@ def export(model: nn.Module, args: Any, path: str | os.PathLike[str], **kwargs: 
     optimizes = kwargs.pop("optimize", True)
     modes = {module: module.training for module in model.modules()}
 
-    def convert() -> Any:
-        model.eval()
-        args, keywords = _interface.without_ones(model, example) if frees_sizes else example
+    def trace(fixed: _interface.Sizes) -> Any:
+        args, keywords = _interface.without_ones(model, example, fixed) if frees_sizes else example
         if frees_sizes:
-            kwargs["dynamic_shapes"] = _interface.free_sizes(model, args, keywords)
+            kwargs["dynamic_shapes"] = _interface.free_sizes(model, args, keywords, fixed)
         with onnx_target.onnxruntime_with_library(kwargs["opset_version"]):
             return torch.onnx.export(
                 model, args, kwargs=keywords, dynamo=True, optimize=False, **{**defaults, **kwargs}
             )
+
+    def convert() -> Any:
+        model.eval()
+        program = trace(set())
+        fixed = _interface.fixed_sizes(program) if frees_sizes else set()
+        return trace(fixed) if fixed else program
 
     def restore_modes() -> None:
         for module, mode in modes.items():

@@ -6,12 +6,13 @@ import contextlib
 import functools
 import inspect
 import re
-from typing import Any, Callable, Dict, Iterator, Mapping, Tuple
+from typing import Any, Callable, Dict, Iterator, Mapping, Set, Tuple
 
 import torch
 from torch import Tensor, nn
 
 Example = Tuple[Tuple[Any, ...], Dict[str, Any]]
+Sizes = Set[Tuple[int, int]]  # each is a position among the input tensors, and a dimension
 
 _FREE_SIZES = "batch", "length"
 
@@ -38,14 +39,15 @@ def _mapped(function: Callable[[Tensor], Tensor], x: Any) -> Any:
     return function(x) if isinstance(x, Tensor) else x
 
 
-def without_ones(model: nn.Module, example: Example) -> Example:
+def without_ones(model: nn.Module, example: Example, fixed: Sizes) -> Example:
     """Doubles a batch and a length of 1, since a trace takes such a size to be broadcast.
 
     Only a run can tell them from other sizes of 1, such as a single channel.
     """
-    shapes = [x.shape for _, x in _leaves("", example) if isinstance(x, Tensor)]
+    shapes = [x.shape for x in _tensors(example)]
     for dim in range(len(_FREE_SIZES)):
-        if any(shape[dim : dim + 1] == (1,) for shape in shapes):
+        ones = {(n, dim) for n, shape in enumerate(shapes) if shape[dim : dim + 1] == (1,)}
+        if ones and not ones & fixed:
             args, keywords = larger = _mapped(functools.partial(_doubled, dim), example)
             with contextlib.suppress(Exception), torch.no_grad():
                 model(*_mapped(_copy, args), **_mapped(_copy, keywords))
@@ -66,19 +68,37 @@ def _leaves(name: str, x: Any) -> Iterator[tuple[str, Any]]:
         yield from _leaves(f"{name}_{key}" if name else str(key), value)
 
 
+def _tensors(example: Example) -> list[Tensor]:
+    return [x for _, x in _leaves("", example) if isinstance(x, Tensor)]
+
+
 def input_names(model: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[str]:
     positional = inspect.signature(model.forward).bind_partial(*args).arguments
     return [name for name, x in _leaves("", {**positional, **keywords}) if isinstance(x, Tensor)]
 
 
-def free_sizes(model: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def free_sizes(
+    model: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any], fixed: Sizes
+) -> Any:
     """The `dynamic_shapes`. `AUTO` lets the model fix a size, such as a number of features."""
     shapes = torch.export.ShapesCollection()
-    for _, x in _leaves("", (args, keywords)):
-        if isinstance(x, Tensor):
-            free = [dim for dim, size in enumerate(x.shape[: len(_FREE_SIZES)]) if size > 1]
-            shapes[x] = dict.fromkeys(free, torch.export.Dim.AUTO)
+    for n, x in enumerate(_tensors((args, keywords))):
+        sizes = enumerate(x.shape[: len(_FREE_SIZES)])
+        free = [dim for dim, size in sizes if size > 1 and (n, dim) not in fixed]
+        shapes[x] = dict.fromkeys(free, torch.export.Dim.AUTO)
     return shapes.dynamic_shapes(model, args, keywords)
+
+
+def fixed_sizes(program: Any) -> Sizes:
+    """Those that the model fixed, but that torch left free, with an assertion that ONNX drops."""
+    ranges = program.exported_program.range_constraints
+    names = {str(symbol) for symbol, bounds in ranges.items() if bounds.lower == bounds.upper}
+    return {
+        (n, dim)
+        for n, value in enumerate(program.model.graph.inputs)
+        for dim, size in enumerate(value.shape)
+        if not isinstance(size, int) and size.value in names
+    }
 
 
 def name_sizes(model: Any) -> None:

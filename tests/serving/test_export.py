@@ -112,6 +112,7 @@ def test_names_follow_forward_and_the_mode_is_kept(path):
     assert model.training and model.dropout.training and not model.layer.training
     session, (a, b, c) = load(path), torch.randn(3, 7, 64)
     assert [x.name for x in session.get_outputs()] == ["out", "total"]
+    assert session.get_inputs()[0].shape == ["batch", 64]
     expected = model.eval()(a, pair=[b, c], doubles=True)["out"]
     torch.testing.assert_close(run(session, Tokens=a, pair_0=b, pair_1=c), expected)
 
@@ -178,6 +179,27 @@ def test_attention_under_a_band_takes_any_length(path, opset):
         kept[1:2], kept[2:, :3] = False, False  # queries with no key
         found = load(path).run(None, {"x": x.numpy(), "kept": kept.numpy()})
         torch.testing.assert_close(tuple(map(torch.from_numpy, found)), model(x, kept))
+
+
+class Window(nn.Module):
+    def forward(self, x, kept):
+        q = x.unflatten(2, (4, 4)).transpose(1, 2)
+        return ps.attention(q, q, q, P.sliding_window(3) | P.global_tokens(1), key_mask=kept)
+
+
+def window_input(batch, length):
+    return torch.randn(batch, length, 16), torch.rand(batch, length) < 0.7
+
+
+@pytest.mark.parametrize("length", [1, 9, 70])
+def test_attention_under_another_pattern_keeps_its_length_and_takes_any_batch(path, length):
+    model = Window()
+    ps.onnx.export(model, window_input(1, length), path)
+    session = load(path)
+    assert [x.shape for x in session.get_inputs()] == [["batch", length, 16], ["batch", length]]
+    for batch in 1, 3:
+        x, kept = window_input(batch, length)
+        torch.testing.assert_close(run(session, x=x, kept=kept), model(x, kept))
 
 
 @pytest.mark.parametrize("kind", ["bert", "llama"])

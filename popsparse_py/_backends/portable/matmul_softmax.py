@@ -149,7 +149,8 @@ class Portable:
         return False
 
     def pattern_block(self, q: Tensor, k: Tensor) -> Pair:
-        return max(1, min(64, q.shape[2])), max(1, min(64, k.shape[2]))
+        # In an export the lengths may be symbols, though lowering has already fixed their values.
+        return max(1, min(64, int(q.shape[2]))), max(1, min(64, int(k.shape[2])))
 
 
 def _sum_dtype(index: BlockIndex) -> torch.dtype:
