@@ -34,7 +34,8 @@ def export(model: nn.Module, args: Any, path: str | os.PathLike[str], **kwargs: 
     Args:
         model: The model. It is exported in eval mode, and then gets its own mode back.
         args: An example input: a tensor, a tuple of positional arguments, or a mapping of keyword
-            arguments, such as a tokenizer's result.
+            arguments, such as a tokenizer's result. A mapping that names no parameter of `forward`
+            is an argument itself, if one is missing in its place.
         path: The file to write. It holds the weights too, unless they need over 1.5 GiB.
         **kwargs: Passed to `torch.onnx.export`. By default the first two dimensions of each input
             are free, unless the model fixes them. Inputs are named after the parameters of
@@ -76,6 +77,8 @@ def export(model: nn.Module, args: Any, path: str | os.PathLike[str], **kwargs: 
         args, keywords = _interface.without_ones(model, example, fixed) if frees_sizes else example
         if frees_sizes:
             kwargs["dynamic_shapes"] = _interface.free_sizes(model, args, keywords, fixed)
+        if args and isinstance(args[-1], dict) and not keywords:
+            args = *args, {}  # torch takes a last dictionary for the keywords
         with onnx_target.onnxruntime_with_library(kwargs["opset_version"]):
             return torch.onnx.export(
                 model, args, kwargs=keywords, dynamo=True, optimize=False, **{**defaults, **kwargs}

@@ -20,11 +20,23 @@ _FREE_SIZES = "batch", "length"
 def read_example(model: nn.Module, args: Any, keywords: Mapping[str, Any] | None) -> Example:
     """Positional arguments, and keyword arguments in the order of `forward`'s parameters."""
     args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
-    if keywords is None and args and isinstance(args[-1], Mapping):  # as torch reads a last dict
-        args, keywords = args[:-1], args[-1]
-    bound = inspect.signature(model.forward).bind(*args, **(keywords or {}))
+    signature = inspect.signature(model.forward)
+    if keywords is None and args and isinstance(args[-1], Mapping):
+        if _are_keywords(args[-1], signature, len(args) - 1):
+            args, keywords = args[:-1], args[-1]
+        else:
+            args = *args[:-1], dict(args[-1])
+    bound = signature.bind(*args, **(keywords or {}))
     # torch would take one tensor in two places for one input, and a view's strides for fixed.
     return _mapped(_copy, (bound.args, bound.kwargs))
+
+
+def _are_keywords(mapping: Mapping[str, Any], signature: inspect.Signature, position: int) -> bool:
+    """Not if they name no parameter, and the one at the mapping's `position` needs a value."""
+    if not signature.parameters.keys().isdisjoint(mapping):
+        return True
+    own = list(signature.parameters.values())[position : position + 1]
+    return not any(x.kind <= x.POSITIONAL_OR_KEYWORD and x.default is x.empty for x in own)
 
 
 def _copy(x: Tensor) -> Tensor:

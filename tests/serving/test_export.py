@@ -117,6 +117,22 @@ def test_names_follow_forward_and_the_mode_is_kept(path):
     torch.testing.assert_close(run(session, Tokens=a, pair_0=b, pair_1=c), expected)
 
 
+class Features(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = layer_of("float")
+
+    def forward(self, features, **unused):
+        return self.layer(features["x"]) * features["gain"]
+
+
+def test_a_dictionary_can_be_an_argument_itself(path):
+    model, x, gain = Features(), torch.randn(3, 64), torch.randn(3, 1)
+    ps.onnx.export(model, {"x": x[:2], "gain": gain[:2]}, path)
+    found = run(load(path), features_x=x, features_gain=gain)
+    torch.testing.assert_close(found, model({"x": x, "gain": gain}))
+
+
 def test_keywords_reach_torch(path):
     layer, x = layer_of("int8 form 2"), torch.randn(2, 64)
     names = {"input_names": ["a"], "output_names": ["b"]}
