@@ -59,16 +59,19 @@ def without_ones(model: nn.Module, example: Example, fixed: Sizes) -> Example:
     shapes = [x.shape for x in _tensors(example)]
     for dim in range(len(_FREE_SIZES)):
         ones = {(n, dim) for n, shape in enumerate(shapes) if shape[dim : dim + 1] == (1,)}
-        if ones and not ones & fixed:
-            args, keywords = larger = _mapped(functools.partial(_doubled, dim), example)
+        if not ones or ones & fixed:
+            continue
+        for least_dims in range(dim + 1, 3):  # a vector of one element may be just a number
+            args, keywords = larger = _mapped(functools.partial(_doubled, dim, least_dims), example)
             with contextlib.suppress(Exception), torch.no_grad():
                 model(*_mapped(_copy, args), **_mapped(_copy, keywords))
                 example = larger
+                break
     return example
 
 
-def _doubled(dim: int, x: Tensor) -> Tensor:
-    return torch.cat([x, x], dim) if x.shape[dim : dim + 1] == (1,) else x
+def _doubled(dim: int, least_dims: int, x: Tensor) -> Tensor:
+    return torch.cat([x, x], dim) if x.dim() >= least_dims and x.shape[dim] == 1 else x
 
 
 def _leaves(name: str, x: Any) -> Iterator[tuple[str, Any]]:

@@ -133,6 +133,13 @@ def test_a_dictionary_can_be_an_argument_itself(path):
     torch.testing.assert_close(found, model({"x": x, "gain": gain}))
 
 
+def test_an_input_of_one_number_does_not_fix_a_batch_of_one(path):
+    model, x, gain = Features(), torch.randn(3, 64), torch.randn(1)
+    ps.onnx.export(model, {"x": x[:1], "gain": gain}, path)
+    found = run(load(path), features_x=x, features_gain=gain)
+    torch.testing.assert_close(found, model({"x": x, "gain": gain}))
+
+
 def test_keywords_reach_torch(path):
     layer, x = layer_of("int8 form 2"), torch.randn(2, 64)
     names = {"input_names": ["a"], "output_names": ["b"]}
