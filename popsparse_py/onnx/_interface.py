@@ -27,6 +27,12 @@ def read_example(model: nn.Module, args: Any, keywords: Mapping[str, Any] | None
         else:
             args = *args[:-1], dict(args[-1])
     bound = signature.bind(*args, **(keywords or {}))
+    leaves = [x for _, x in _leaves("", (bound.args, bound.kwargs))]
+    if leaves and not any(isinstance(x, Tensor) for x in leaves):
+        raise TypeError(
+            f"args must hold a tensor, but has only values such as {type(leaves[0]).__name__}. "
+            'Call a tokenizer with return_tensors="pt"'
+        )
     # torch would take one tensor in two places for one input, and a view's strides for fixed.
     return _mapped(_copy, (bound.args, bound.kwargs))
 

@@ -172,6 +172,8 @@ def test_a_failed_export_leaves_the_old_file_and_later_exports_alone(path):
         ps.onnx.export(layer.forward, torch.randn(2, 64), path)
     with pytest.raises(ValueError, match="dynamo must be True"):
         ps.onnx.export(layer, torch.randn(2, 64), path, dynamo=False)
+    with pytest.raises(TypeError, match=r"args must hold a tensor.*return_tensors"):
+        ps.onnx.export(layer, {"input": [[1, 2]]}, path)
     assert path.read_text() == "old"
     torch.onnx.export(layer, (torch.randn(2, 64),), path, dynamo=True, verbose=False)
     assert "BlockSparseLinear" not in operators(path)
