@@ -32,6 +32,11 @@ def check(name: str, batches: Any) -> None:
             f"{name} must be a list, loader or generator of batches or of texts, got "
             f"{type(batches).__name__}. Put a single batch in a list, and a dataset in a DataLoader"
         )
+    if hasattr(batches, "iloc") and hasattr(batches, "columns"):
+        raise TypeError(
+            f"{name} is a data frame, which would give only the names of its columns: "
+            "pass a column of texts, or a list of pairs"
+        )
 
 
 class Reader:

@@ -156,3 +156,14 @@ def test_a_run_resumes_though_a_fresh_model_has_a_new_random_head(tokenizer, tmp
     for model in first, second:
         quick(model, TEXTS, tokenizer=tokenizer, checkpoint=tmp_path / "run")
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def test_the_column_names_of_a_data_frame_are_not_taken_for_texts(tokenizer):
+    class DataFrame:  # as that of pandas
+        columns, iloc = ("text", "label"), None
+
+        def __iter__(self):
+            return iter(self.columns)
+
+    with pytest.raises(TypeError, match="batches is a data frame"):
+        quick(build(), DataFrame(), tokenizer=tokenizer)
