@@ -49,7 +49,7 @@ def quantize(
     - it is a table that is tied to a layer that stays in floats, so the model would only grow.
 
     Args:
-        model: A model or a single layer, which is unchanged if this raises.
+        model: A model or a single block-sparse layer, which is unchanged if this raises.
         include: The layers to convert, as for `sparsify`.
         dense: Also convert `nn.Linear` and transformers' `Conv1D`, with all their blocks kept. An
             output head that is tied to the embeddings gets a weight of its own.
