@@ -7,6 +7,7 @@ the gradients are averaged here. Equal gradients give equal scores, and so equal
 from __future__ import annotations
 
 import atexit
+import time
 from typing import Any, Callable, Sequence
 
 import torch
@@ -90,6 +91,9 @@ def group_of(model: nn.Module, device: torch.device) -> Any:
 
 def _end_group() -> None:
     if distributed.is_initialized():
+        # A gloo thread needs the GIL to free its last tensors, and torch 2.0 holds the GIL while
+        # it waits for that thread to end. Sleeping lets the thread finish first.
+        time.sleep(0.5)
         distributed.destroy_process_group()
 
 
