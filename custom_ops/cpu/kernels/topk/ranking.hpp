@@ -137,7 +137,7 @@ private:
         return low;
       IntVec<T> middle =
           pass < 24 ? ranksOf(scoresOf(low) / 2 + scoresOf(high) / 2) : (low >> 1) + (high >> 1);
-      middle = larger(middle, (isOpen ? low : IntVec<T>{}) + 1);
+      middle = larger(middle, low - isOpen); // true is -1, and a closed lane must not overflow
       middle = middle < high ? middle : high - 1;
       const IntVec<T> counts = countsFrom(middle, rows);
       low = (isOpen & (counts >= budget)) ? middle : low;
