@@ -17,6 +17,14 @@ STEPS = 12
 X = torch.randn(48, 8, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.fixture(autouse=True)
+def _interruptible():
+    """A background job starts with SIGINT ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
 def build(seed=0):
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
