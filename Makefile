@@ -168,7 +168,8 @@ $(TORCH_ENVS)-%/installed: | .venv/base
 
 .venv-py38/built test-py38 test-optimum: export CC := $(OLD_GCC)-gcc
 .venv-py38/built test-py38 test-optimum: export CXX := $(OLD_GCC)-g++
-.venv/built: .venv/base
+# Both builds write the one library for onnxruntime, and GCC 9's has fewer instruction sets.
+.venv/built: .venv/base $(wildcard .venv-py38/built)
 .venv-py38/built: .venv-py38/tools
 .venv/built .venv-py38/built: $(NATIVE) pyproject.toml
 	$(INSTALL) $(@D)/bin/python -m pip install -q --no-build-isolation --no-deps -e .
