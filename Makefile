@@ -168,12 +168,12 @@ $(TORCH_ENVS)-%/installed: | .venv/base
 
 .venv-py38/built test-py38 test-optimum: export CC := $(OLD_GCC)-gcc
 .venv-py38/built test-py38 test-optimum: export CXX := $(OLD_GCC)-g++
-# Both builds write the one library for onnxruntime, and GCC 9's has fewer instruction sets.
-.venv/built: .venv/base $(wildcard .venv-py38/built)
+# Both write the one library for onnxruntime. GCC 9's has fewer instruction sets, so the other follows it.
+.venv/built: .venv/base
 .venv-py38/built: .venv-py38/tools
 .venv/built .venv-py38/built: $(NATIVE) pyproject.toml
 	$(INSTALL) $(@D)/bin/python -m pip install -q --no-build-isolation --no-deps -e .
-	touch $@
+	rm -f .venv/built && touch $@
 
 # Other builds of the kernels, each tested in a copy of the package: with Clang, and under
 # AddressSanitizer and UndefinedBehaviorSanitizer

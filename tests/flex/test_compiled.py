@@ -137,6 +137,16 @@ def test_a_mask_made_in_the_graph_at_any_length():
         assert_same(function(q, ids), attend(q, ids), [q])
 
 
+def test_a_function_of_positions_at_any_length():
+    def attend(q):
+        return ps.attention(q, q, q, P.causal(), score_mod=lambda s, b, h, i, j: s * (i - j).cos())
+
+    function = compiled(attend, dynamic=True)
+    for length in 37, 45:
+        q = random(2, 3, length, 8)
+        assert_same(function(q), attend(q), [q])
+
+
 def test_a_function_keeps_its_backward():
     def attend(q):
         return ps.interop.flex_attention(q, q, q, lambda s, b, h, i, j: StraightThrough.apply(s))

@@ -95,7 +95,12 @@ def _trace(name: str, function: Callable[..., Any], like: Tensor) -> Traced:
                 if not _hides_backward(kind(name, like.device), function, like, program):
                     return packed(program)
                 break
-    return tracing.uncompiled(_trace_eagerly)(name, function, like)
+    return tracing.uncompiled(_trace_and_pack)(name, function, like)
+
+
+def _trace_and_pack(name: str, function: Callable[..., Any], like: Tensor) -> PackedProgram:
+    """After a graph break, Dynamo may not take the form as a constant, but it takes its number."""
+    return packed(_trace_eagerly(name, function, like))
 
 
 def _trace_eagerly(name: str, function: Callable[..., Any], like: Tensor) -> Program:
