@@ -7,6 +7,7 @@ graph and guards the rest.
 
 from __future__ import annotations
 
+import operator
 from typing import Any, Callable, NamedTuple, Union
 
 import torch
@@ -53,7 +54,8 @@ def _number_of(form: tuple[Any, ...]) -> int:
 
 
 def reads(program: Traced, *inputs: int) -> bool:
-    return _reads(program.form, inputs)
+    form = program.form  # under `dynamic=True`, a number is symbolic until `index` fixes it
+    return _reads(operator.index(form) if isinstance(form, int) else form, inputs)
 
 
 @tracing.assume_constant_result
