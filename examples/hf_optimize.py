@@ -1,8 +1,8 @@
 """Measures `ps.hf.optimize` against the float32 model for quality, and against OpenVINO for speed.
 
-It needs the `hf` extra, and downloads the model. An encoder gets OpenVINO's rows when `openvino` and
-`nncf` are installed. A decoder needs `openvino-genai`, and folders from `optimum-intel`'s exporter,
-which needs transformers 4.57 and so an environment of its own:
+It needs the `hf` extra, and downloads the model. An encoder gets OpenVINO's rows when `openvino`
+and `nncf` are installed. A decoder needs `openvino-genai`, and folders from `optimum-intel`'s
+exporter, which needs transformers 4.57 and so an environment of its own:
 
     optimum-cli export openvino -m HuggingFaceTB/SmolLM2-135M-Instruct --weight-format int8 ov-int8
     python examples/hf_optimize.py --openvino ov-int8 --openvino ov-fp16
