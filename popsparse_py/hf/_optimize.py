@@ -74,6 +74,7 @@ def optimize(
         part.set_attn_implementation(_saving.install(own, with_name=False))
     model.eval().requires_grad_(False)
     _choose_dtype(model, parts)
+    _release_checkpoint(model)
     fuse(model)
     if not hasattr(model, "popsparse_is_optimized"):
         model.register_forward_pre_hook(grow_in_place, with_kwargs=True)
@@ -145,6 +146,15 @@ def _cast(model: Any, parts: list[Any], dtype: torch.dtype) -> None:
                 x.data = x.data.to(dtype)
     for part in parts:
         part.config.dtype = dtype
+
+
+def _release_checkpoint(model: Any) -> None:
+    """Copies the last weights out of a memory-mapped file, whose other pages they keep resident."""
+    tensors = [*model.parameters(), *model.buffers()]
+    mapped = [x for x in tensors if x.is_floating_point() and not x.untyped_storage().resizable()]
+    if 2 * sum(x.nbytes for x in mapped) < sum(x.nbytes for x in tensors):
+        for x in mapped:
+            x.data = x.data.clone()
 
 
 def cast_inputs(model: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -21,7 +21,7 @@ from .._layout import int8_form, serialization
 from .._utils import checks
 from ..layout import Layout
 
-_CHUNK_ELEMENTS = 2**20
+_CHUNK_ELEMENTS = 2**16
 _TINY = torch.finfo(torch.float32).tiny
 _REMEDY = "ps.load_sparse gives each layer of a model the kind that was saved"
 SHARDS_REMEDY = (
@@ -92,7 +92,8 @@ def quantized(name: str, weight: Tensor, layout: Layout) -> tuple[Tensor, Tensor
     values, rows = fill_masked(weight, index), layout.block_indices()[1].to(weight.device)
     integers = torch.empty(weight.shape, dtype=torch.int8, device=weight.device)
     scale = weight.new_zeros(index.grid[0], height, dtype=torch.float32)
-    # A few block rows at a time, since an output head in float32 can outweigh its model.
+    # A few block rows at a time: an output head in float32 can outweigh its model, and large
+    # temporaries between the results leave the heap full of holes.
     step = max(1, _CHUNK_ELEMENTS // max(1, height * layout.shape[1]))
     for first in range(0, index.grid[0], step):
         own = slice(*index.row_offsets[[first, min(first + step, index.grid[0])]].tolist())
