@@ -119,14 +119,15 @@ def quality(args):
 
 def codes(args):
     (tokenizer, texts), models = encode(args), (optimized(args), load(args))
-    wanted = kept = 0
+    wanted = kept = others = 0
     for seed, ids in enumerate([*texts.values()] * args.codes):
         if wanted >= args.codes:
             break
         prompts = plant_codes(tokenizer, ids, seed)
         ours, dense = (find_codes(x, tokenizer, prompts, 64)[0] for x in models)
         wanted, kept = wanted + len(dense), kept + len(dense & ours)
-    yield "Planted codes found", f"{kept} of the {wanted} that float32 finds"
+        others += len(ours - dense)
+    yield "Planted codes found", f"{kept} of the {wanted} that float32 finds, and {others} others"
 
 
 def peak_megabytes(args, is_ours):

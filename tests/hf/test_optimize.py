@@ -1,7 +1,10 @@
 """`ps.hf.optimize`."""
 
 import copy
+import gc
 import pickle
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,7 +32,7 @@ def early_budget(monkeypatch):
     """Makes "auto" select in sequences that are short enough to test."""
     monkeypatch.setattr(budget, "STEP", 200)
     monkeypatch.setattr(budget, "TAIL", 8)
-    monkeypatch.setattr(budget, "selector", lambda step: SMALL if step > 0 else None)
+    monkeypatch.setattr(budget, "selector", lambda step, *_: SMALL if step > 0 else None)
 
 
 def plain(kind="llama", auto="AutoModelForCausalLM", **settings):
@@ -173,11 +176,29 @@ def test_auto_is_exact_until_its_first_step_and_in_an_encoder(early_budget):
 
 def test_the_budget_of_auto():
     second, third, fourth = map(ps.TopK, (1024, 1152, 1536))
+    step = ps.TopK(1536, score="bound")
     assert budget.runs(0, 2048, 0, 3) == [(2048, None)]
-    whole = [(2048, None), (2048, second), (2048, third), (1981, fourth), (64, None), (3, fourth)]
+    whole = [(2048, None), (2048, second), (2048, third), (1981, fourth), (64, None), (3, step)]
     assert budget.runs(0, 8192, 3, 3) == whole
-    assert budget.runs(8000, 4, 3, 3) == [(4, fourth)]
+    assert budget.runs(8000, 4, 3, 3) == [(4, step)]
     assert budget.runs(8000, 1, 0, 8) == budget.runs(3000, 1, 0, 3) == [(1, None)]
+
+
+def test_a_decoding_step_finds_one_key_among_unlike_neighbours():
+    q, k = torch.ones(1, 1, 1, 8), torch.randn(1, 1, 8000, 8) / 10
+    k[0, 0, 1600:1616], k[0, 0, 1605] = -1.0, 3.0
+    selection = budget.for_decoding(7999, 1).choose(q, k, P.causal(), q_offset=7999)
+    assert 1605 // 16 in selection.indices
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_int8_model_lets_go_of_its_checkpoint(tmp_path):
+    model, ids = plain(hidden_size=128, intermediate_size=256), tokens(9)
+    model.save_pretrained(tmp_path)
+    fast = ps.hf.optimize(type(model).from_pretrained(tmp_path))
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert_close(fast(ids).logits, optimized(model)(ids).logits)
 
 
 def test_chunks_and_turns_equal_one_pass():

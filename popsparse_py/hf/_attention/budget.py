@@ -15,14 +15,15 @@ TAIL = 64
 
 
 @functools.lru_cache(64)
-def selector(step: int) -> TopK | None:
+def selector(step: int, score: str = "mean") -> TopK | None:
     """For the queries from position `step * STEP`. None means exact attention."""
-    return TopK(max(1024, (step + 1) * STEP * 3 // 16)) if step > 0 else None
+    return TopK(max(1024, (step + 1) * STEP * 3 // 16), score=score) if step > 0 else None
 
 
 def for_decoding(position: int, group: int) -> TopK | None:
     """Exact attention reads each key once for a GQA `group`, but a selection once for each head."""
-    select = selector(position // STEP)
+    # A step that copies from the prompt needs one key, which a block's mean would hide.
+    select = selector(position // STEP, "bound")
     return select if select is not None and position > (group + 1) * select.keys else None
 
 
