@@ -163,7 +163,12 @@ def openvino_encoders(args):
 
     model, ids = HiddenStates(load(args, kind=AutoModel)), encode(args)[1]["argparse.py"]
     samples = [{"input_ids": x[None]} for x in torch.tensor(ids).split(512)]
-    runs = {"floats": floats(model, samples[0]), "int8": calibrated_int8(model, samples)}
+    runs = {
+        "float32": floats(model, samples[0], INFERENCE_PRECISION_HINT="f32"),
+        "by default": floats(model, samples[0]),
+        "int8": calibrated_int8(model, samples),
+        "int8 and float32": calibrated_int8(model, samples, INFERENCE_PRECISION_HINT="f32"),
+    }
     return {
         f"OpenVINO {name}": lambda ids, run=run: [run(input_ids=ids)] for name, run in runs.items()
     }

@@ -12,15 +12,16 @@ import torch
 NAME = "Dense int8, OpenVINO"
 
 
-def floats(model, example):
-    """OpenVINO computes in bfloat16 where the processor has instructions for it."""
-    return _compiled(_converted(model, example))
+def floats(model, example, **settings):
+    """By default, OpenVINO computes in bfloat16 where the processor has instructions for it."""
+    return _compiled(_converted(model, example), settings)
 
 
-def calibrated_int8(model, batches):
+def calibrated_int8(model, batches, **settings):
     graph, data = _converted(model, batches[0]), nncf.Dataset(batches, _arrays)
     kind = nncf.ModelType.TRANSFORMER
-    return _compiled(nncf.quantize(graph, data, model_type=kind, subset_size=len(batches)))
+    graph = nncf.quantize(graph, data, model_type=kind, subset_size=len(batches))
+    return _compiled(graph, settings)
 
 
 def _converted(model, example):
@@ -30,8 +31,8 @@ def _converted(model, example):
         return openvino.convert_model(model.eval(), example_input=example, input=sizes)
 
 
-def _compiled(graph):
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+def _compiled(graph, settings):
+    settings.update(PERFORMANCE_HINT="LATENCY", INFERENCE_NUM_THREADS=torch.get_num_threads())
     request = openvino.Core().compile_model(graph, "CPU", settings).create_infer_request()
     return lambda **batch: torch.from_numpy(request.infer(_arrays(batch))[0])
 
