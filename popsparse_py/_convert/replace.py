@@ -117,10 +117,11 @@ def placeholder_like(layer: Any) -> nn.Module:
     return _dense(layer, zero.expand(layer.layout.shape), contiguous=False)
 
 
-def replace(model: Any, replacements: Mapping[Any, Any]) -> None:
+def replace(model: Any, replacements: Mapping[Any, Any], update_format: bool = True) -> None:
     """Swaps each layer for its replacement, which takes over its hooks and custom attributes.
 
-    Every check comes first, so an error leaves the model unchanged.
+    Every check comes first, so an error leaves the model unchanged. `update_save_format` is slow on
+    a part of a model, so a caller that goes part by part turns it off, and calls it at the end.
     """
     if not replacements:
         update_save_format(model)  # its layers or its config may have come from elsewhere
@@ -158,7 +159,8 @@ def replace(model: Any, replacements: Mapping[Any, Any]) -> None:
     def commit() -> None:
         swap(model, replacements)
         hf_checkpoint.untie(model, [new for old, new in replacements.items() if is_dense(old)])
-        update_save_format(model)
+        if update_format:
+            update_save_format(model)
 
     interrupts.run_to_completion(commit)
 

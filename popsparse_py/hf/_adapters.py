@@ -95,9 +95,10 @@ def _load_adapter(model: Any, model_id: Any, adapter_name: str, *args: Any, **kw
 
 def _merge_and_unload(tuner: Any, *args: Any, **kwargs: Any) -> Any:
     replace.follow_upcast(tuner)
-    merged = type(tuner).merge_and_unload(tuner, *args, **kwargs)
-    replace.update_save_format(merged)
-    return merged
+    try:
+        return type(tuner).merge_and_unload(tuner, *args, **kwargs)
+    finally:  # a merge that fails has made its first layers dense
+        replace.update_save_format(tuner.model)
 
 
 def _add_prompt(model: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any) -> None:
@@ -199,7 +200,7 @@ class _OnSparseLayer(_Module):
         if merge:
             if is_converted(self.base_layer) and self._has_unmerged(adapter_names):
                 dense = replace.dense_like("base_layer", self.base_layer)
-                replace.replace(self, {self.base_layer: dense})
+                replace.replace(self, {self.base_layer: dense}, update_format=False)
             self.merge(safe_merge, adapter_names)
         return self.base_layer
 

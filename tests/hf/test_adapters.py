@@ -1,8 +1,10 @@
 """`ps.hf.get_peft_model`. What is right is peft's own result on the densified model."""
 
 import copy
+import gc
 import pickle
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -256,6 +258,16 @@ def test_merging_keeps_a_layer_s_hooks():
     adapted = ps.hf.get_peft_model(model, lora())
     expected = adapted(TOKENS).logits
     tiny.assert_close(adapted.merge_and_unload()(TOKENS).logits, expected)
+
+
+def test_merging_does_not_search_the_heap_for_each_layer():
+    def searches(targets):
+        adapted = ps.hf.get_peft_model(sparse(), lora(targets))
+        with mock.patch.object(gc, "get_referrers", wraps=gc.get_referrers) as search:
+            adapted.merge_and_unload()
+        return search.call_count
+
+    assert searches("all-linear") == searches(["q_proj"])
 
 
 @pytest.mark.parametrize(
