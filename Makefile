@@ -13,6 +13,8 @@ TORCH_ENVS ?= .venv-torch
 # Each test process gets one core; the tests of threading choose their own thread counts.
 PYTEST := -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
+# Many containers set it, and every process that the tests start would compile all its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 # These compile GPU kernels, graphs or C++, start many processes, or download a model.
 SLOW := tests/cuda/test_compilation.py tests/compile/test_fullgraph.py tests/ipu/test_build.py \
 	tests/hf/test_pretrained.py tests/models/test_transformers_models.py \

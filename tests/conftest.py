@@ -61,6 +61,14 @@ def target(request):
     return chosen
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _frozen_imports():
+    """Garbage collections, and searches for live models, skip the objects that imports made."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def _optimizer_hooks():
     """Undoes what an earlier test's `torch.compile` does in torch 2.0: it ends all step hooks."""
