@@ -1,6 +1,7 @@
 """Judges the model types that are named, or all of them."""
 
 import argparse
+import gc
 import sys
 import warnings
 
@@ -21,6 +22,7 @@ def main():
     unknown = [name for name in named if name not in entries()]
     if unknown:
         parser.error(f"no model that uses AttentionInterface has the type {', '.join(unknown)}")
+    gc.freeze()  # searches for live models then skip all that was imported
     results = {name: judge(name) for name in tqdm(named or entries(), leave=False, disable=None)}
     print_report(results)
     failures = shortfalls(results, is_whole=not named)
