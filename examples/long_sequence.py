@@ -5,6 +5,8 @@ torchrun --standalone --nproc-per-node 2 examples/long_sequence.py
 
 from __future__ import annotations
 
+import time
+
 import torch
 from torch import distributed
 
@@ -27,6 +29,7 @@ def main() -> None:
 
     first = rank * PIECE
     print(f"rank {rank}: tokens {first} to {first + PIECE - 1}, loss {loss.item():.4f}")
+    time.sleep(0.5)  # torch 2.0 deadlocks if a gloo thread is still freeing its tensors
     distributed.destroy_process_group()
 
 

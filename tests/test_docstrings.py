@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import popsparse_py as ps
+from popsparse_py.pruning._ranks import end_group
 
 OPTIONAL = ("transformers", "peft", "scipy", "matplotlib", "onnxscript", "onnxruntime")
 
@@ -59,7 +60,8 @@ def test_the_reference_lists_every_public_module():
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_examples_run(name, tmp_path, monkeypatch):
+def test_examples_run(name, tmp_path, monkeypatch, request):
+    request.addfinalizer(end_group)
     monkeypatch.chdir(tmp_path)
     for text in docstrings(PUBLIC[name]):
         test = doctest.DocTestParser().get_doctest(

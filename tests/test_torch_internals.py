@@ -17,6 +17,7 @@ from popsparse_py._compat import (
     tracing,
     versions,
 )
+from popsparse_py.pruning._ranks import end_group
 
 needs_operators = pytest.mark.skipif(not versions.HAS_OPERATORS, reason="needs torch 2.4 or later")
 
@@ -176,7 +177,7 @@ def test_what_distributed_data_parallel_ignores(monkeypatch):
     try:
         assert parallel(nn.Sequential(copy.copy(layer))).modules_buffers == []
     finally:
-        distributed.destroy_process_group()
+        end_group()
 
 
 @needs_operators

@@ -78,7 +78,6 @@ def attention(
         >>> x = torch.randn(1, 2, 100, 8)  # this rank's 100 tokens
         >>> ps.distributed.attention(x, x, x, P.sliding_window(16)).shape
         torch.Size([1, 2, 100, 8])
-        >>> dist.destroy_process_group()
     """
     rank = distributed.get_rank(group)
     if rank < 0:

@@ -85,11 +85,11 @@ def group_of(model: nn.Module, device: torch.device) -> Any:
         return None
     if distributed.is_torchelastic_launched() and not distributed.is_initialized():
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        atexit.register(_end_group)
+        atexit.register(end_group)
     return distributed.group.WORLD if distributed.is_initialized() else None
 
 
-def _end_group() -> None:
+def end_group() -> None:
     if distributed.is_initialized():
         # A gloo thread needs the GIL to free its last tensors, and torch 2.0 holds the GIL while
         # it waits for that thread to end. Sleeping lets the thread finish first.

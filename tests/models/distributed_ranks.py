@@ -9,6 +9,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import popsparse_py as ps
+from popsparse_py.pruning._ranks import end_group
 
 
 def build(seed=0, density=0.5):
@@ -107,4 +108,4 @@ if __name__ == "__main__":
     )
     torch.save(scenarios(rank), folder / f"{rank}.pt")
     distributed.barrier()
-    distributed.destroy_process_group()
+    end_group()

@@ -10,6 +10,7 @@ from torch import distributed
 
 import popsparse_py as ps
 from popsparse_py import patterns as P
+from popsparse_py.pruning._ranks import end_group
 
 WINDOW = P.sliding_window(9)
 PATTERNS = {
@@ -161,4 +162,4 @@ if __name__ == "__main__":
     )
     torch.save(scenarios(rank), folder / f"{rank}.pt")
     distributed.barrier()
-    distributed.destroy_process_group()
+    end_group()
