@@ -20,7 +20,10 @@ SLOW := tests/cuda/test_compilation.py tests/compile/test_fullgraph.py tests/ipu
 	tests/hf/test_pretrained.py tests/models/test_transformers_models.py \
 	tests/serving/test_export.py tests/ipu/test_check_ipu.py tests/hf/test_standard_loaders.py \
 	tests/ipu/test_memory.py tests/flex/test_compiled.py tests/models/test_distillation_texts.py \
-	tests/models/test_distillation_torchrun.py
+	tests/models/test_distillation_torchrun.py tests/models/test_distributed.py \
+	tests/models/test_export.py tests/compile/test_selection.py tests/compile/test_graph_breaks.py \
+	tests/compile/test_layers.py tests/hf/test_compiled.py tests/hf/test_export.py \
+	tests/ranks/test_distributed_attention.py
 NATIVE := setup.py $(shell find custom_ops/core custom_ops/cpu custom_ops/onnxruntime -name '*.?pp')
 INSTALL := POPSPARSE_DEVELOP=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 

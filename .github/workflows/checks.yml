@@ -16,6 +16,10 @@ jobs:
   checks:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [.ci/run, make sanitize]
     env:
       # PyPI's torch is the CUDA build, which would fill the runner's disk.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -27,5 +31,5 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - run: .ci/run
+      - run: ${{ matrix.command }}
         shell: bash -el {0}
